@@ -1,0 +1,62 @@
+"""`Capabilities`: which cases an entry point can express."""
+
+from dataclasses import dataclass
+
+from attn_conformance.cases.case import DTYPES, Case
+from attn_conformance.cases.words import unknown
+
+# Each name in `Case.features`, with the words that complete "takes no ...".
+FEATURES = {
+    "ragged": "ragged batches",
+    "page": "paged KV",
+    "prefill": "sequences of other than one query",
+    "batch": "batches",
+    "causal": "causal masking",
+    "noncausal": "non-causal attention",
+    "window": "window",
+    "lookahead": "window that ends past the diagonal",
+    "br": "bottom-right alignment",
+    "tl": "top-left alignment",
+    "mask": "boolean mask",
+    "bias": "bias",
+    "softcap": "softcap",
+    "alibi": "ALiBi slopes",
+    "sinks": "sinks",
+    "scale": "scale",
+    "gqa": "grouped KV heads",
+    "dv": "V with a head dim of its own",
+    "views": "strided views",
+    "splits": "forced split count",
+    "fp8": "fp8 KV",
+    "graph": "CUDA graph capture",
+}
+# What any dense attention function is assumed to take.
+BASIC = frozenset({"prefill", "batch", "noncausal", "gqa", "dv", "views"})
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    features: frozenset[str] = BASIC
+    dtypes: tuple[str, ...] = DTYPES
+    head_dims: tuple[int, ...] | None = None
+    page_sizes: tuple[int, ...] | None = None
+    conflicts: tuple[tuple[str, str], ...] = ()  # pairs of features that cannot be used together
+
+    def __post_init__(self) -> None:
+        for feature in self.features.union(*self.conflicts) - FEATURES.keys():
+            raise unknown("feature", feature, FEATURES)
+
+    def why_not(self, case: Case) -> str | None:
+        """The reason that `case` cannot be expressed, or None if it can."""
+        if case.dtype not in self.dtypes:
+            return f"takes no {case.dtype}"
+        if missing := case.features - self.features:
+            return f"takes no {next(words for name, words in FEATURES.items() if name in missing)}"
+        if self.head_dims is not None and not {case.d, case.dv} <= set(self.head_dims):
+            return f"takes no head dim {case.dv if case.d in self.head_dims else case.d}"
+        if case.page is not None and self.page_sizes is not None and case.page not in self.page_sizes:
+            return f"takes no page size {case.page}"
+        for first, second in self.conflicts:
+            if {first, second} <= case.features:
+                return f"takes no {FEATURES[first]} together with {FEATURES[second]}"
+        return None

@@ -1,0 +1,21 @@
+"""A correctness conformance suite for attention kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attn_conformance.backends import Backend, Unsupported, kernel
+    from attn_conformance.cases import Capabilities, Case
+    from attn_conformance.oracle import merge_states, reference_attention
+
+__version__ = "0.1.0"
+__all__ = ["Backend", "Capabilities", "Case", "Unsupported", "kernel", "merge_states", "reference_attention"]
+
+_HOMES = {"Capabilities": "cases", "Case": "cases", "merge_states": "oracle", "reference_attention": "oracle"}
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, because pytest imports this package in every project that has it installed.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'backends')}"), name)

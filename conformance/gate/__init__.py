@@ -1,0 +1,1 @@
+"""Compares a run with what its owner has accepted."""

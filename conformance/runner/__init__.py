@@ -1,0 +1,1 @@
+"""Calls kernels in supervised workers and turns a list of cases into a results file."""

@@ -1,0 +1,1 @@
+"""What came out: result records, their file, and the views built from it. Nothing here imports torch."""

@@ -1,0 +1,141 @@
+"""The records of a results file. `results.schema.json` describes the same shapes for other tools."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+FORMAT = 1
+
+
+class Clause(StrEnum):
+    EMPTY_OUTPUT = "empty-output"
+    EMPTY_LSE = "empty-lse"
+    EMPTY_GRAD = "empty-grad"
+    OUTPUT = "output"
+    LSE = "lse"
+    GRAD = "grad"
+    LSE_GRAD = "lse-grad"
+    MASK = "mask"
+    MERGE = "merge"
+    ISOLATION = "isolation"
+    COMPLETES = "completes"
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    RAISED = "raised"
+    UNSTABLE = "unstable"
+    REFUSED = "refused"
+    UNSUPPORTED = "unsupported"
+    ERROR = "error"
+
+
+# The kernel broke the clause. `error` is not among them: it is the adapter's or the suite's fault.
+BROKEN = frozenset({Outcome.FAIL, Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED, Outcome.UNSTABLE})
+DECLINED = frozenset({Outcome.REFUSED, Outcome.UNSUPPORTED})
+
+
+class Kind(StrEnum):
+    BUG = "bug"
+    CONVENTION = "convention"
+    UNDOCUMENTED = "undocumented"
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """The known deviation that covers a failure."""
+
+    kind: Kind
+    reason: str
+    link: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """The first bad element. Values are text because JSON has no inf or NaN."""
+
+    where: str
+    expected: str
+    actual: str
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A grid over one head of one sequence, one character a cell, shrunk to fit when the sequence is long.
+
+    A mask picture uses `#` (asked and attended), `.` (neither), `+` (attended, not asked), `-` (asked, not attended)
+    and `?` (unreadable). An error picture uses `x` (outside the budget) and `.`.
+    """
+
+    kind: str  # "mask" or "errors"
+    caption: str
+    shape: tuple[int, int]  # before shrinking
+    rows: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    backend: str
+    case: str
+    clause: Clause
+    outcome: Outcome
+    diagnosis: str | None = None
+    family: str = ""
+    message: str = ""  # what went wrong, or why the case was declined
+    explanation: str = ""  # the diagnosis as a sentence
+    ratio: float | None = None  # worst |error| / budget; the limit is 2
+    element: Element | None = None
+    follows: Clause | None = None  # the failure on the same case that this one is a consequence of
+    known: Known | None = None
+    # On a failed `merge`: the change to the LSE that made the merge right, or "none is enough".
+    fixup: str | None = None
+    # Only the smallest case so far of each kind of failure carries these two.
+    picture: Picture | None = None
+    script: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    name: str
+    library: str
+    version: str | None = None
+    absent: str | None = None  # why it cannot run here
+    device: str = ""  # "cpu", or the GPU's name
+    arch: str = ""  # "cpu", or such as "sm90"
+    entry_point: str = ""
+    underneath: str = ""  # the kernel that does the work, where it is another library's
+    private: bool = False  # the entry point is not public API
+    lse_base: str | None = None  # as returned natively: "e" or "2"; None without LSE
+    lse_layout: str = ""
+    lse_dtype: str = ""
+    path: str | None = None
+    commit: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    suite: str  # this package's version
+    revision: int  # of the corpus, budget and diagnoses
+    started: str  # ISO 8601, UTC
+    backends: tuple[BackendInfo, ...]
+    command: str = "run"  # or "fuzz"
+    profile: str | None = None
+    # What narrowed the run: "case", "family" and "clause", each with its values. Empty for a whole profile.
+    filters: dict[str, list[str]] = field(default_factory=dict)
+    shard: tuple[int, int] | None = None  # I of N, counted from 1
+    cases: int = 0  # planned, in this shard
+    machine: dict[str, str] = field(default_factory=dict)  # python, torch, platform, driver
+    format: int = FORMAT
+
+
+@dataclass(frozen=True, slots=True)
+class Closing:
+    """The last record. A run without it is partial."""
+
+    finished: str
+    cases: int
+    # Backends that the run gave up on, with the reason. Their verdicts are incomplete.
+    abandoned: dict[str, str] = field(default_factory=dict)
