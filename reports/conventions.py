@@ -1,0 +1,95 @@
+"""What a kernel does with an empty row, and what makes its LSE safe to merge, read off its verdicts."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from attn_conformance.reports.findings import Finding, Status, case_of
+from attn_conformance.reports.records import BROKEN, Clause, Outcome
+from attn_conformance.reports.rows import Row
+
+NONE_IS_ENOUGH = "none is enough"
+NO_RESULT = "tested, no result"
+
+# What the contract asks for, and what to call a value that has no better name.
+EMPTY = {
+    Clause.EMPTY_OUTPUT: ("0", "not 0"),
+    Clause.EMPTY_LSE: ("-inf", "not -inf"),
+    Clause.EMPTY_GRAD: ("finite", "wrong"),
+}
+_VALUES = {"lse-plus-inf": "+inf", "nan": "NaN", "mean-of-v": "mean of V", "uninitialised": "uninitialised"}
+_ENDINGS = {Outcome.CRASH: "crashes", Outcome.TIMEOUT: "hangs", Outcome.RAISED: "raises", Outcome.UNSTABLE: "unstable"}
+
+
+class Behaviour(NamedTuple):
+    value: str
+    when: str  # "" unless all of its cases share a trait
+    status: Status
+    cases: int
+
+
+class Step(NamedTuple):
+    text: str
+    tone: str  # "good", "fix", "bad" or "none"
+    cases: int = 0  # the failed merges that it stands for
+
+
+def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
+    """Each thing that the kernel was seen to return for an empty row, commonest first."""
+    seen: dict[str, tuple[Status, list[str]]] = {}
+    for finding in row.findings:
+        if finding.clause == clause and finding.status not in (Status.UNSUPPORTED, Status.ERROR):
+            cases = [verdict.case for verdict in finding.verdicts]
+            if clause == Clause.EMPTY_LSE and finding.status == Status.PASS:
+                cases = [case for case in cases if not case_of(case).sinks]  # their LSE is the sink's logit
+        elif clause == Clause.EMPTY_OUTPUT and _dies_without_keys(finding):
+            cases = [verdict.case for verdict in finding.verdicts]
+        else:
+            continue
+        if cases:
+            seen.setdefault(_value(finding), (finding.status, []))[1].extend(cases)
+    found = (Behaviour(value, _when(cases), status, len(set(cases))) for value, (status, cases) in seen.items())
+    return sorted(found, key=lambda behaviour: -behaviour.cases)
+
+
+def merge_fixup(row: Row) -> list[Step]:
+    """What to do to the kernel's LSE before merging partial results, in order."""
+    judged = [f for f in row.findings if f.clause == Clause.MERGE and f.status != Status.UNSUPPORTED]
+    steps = [Step("multiply by ln 2", "fix")] if row.info.lse_base == "2" else []
+    if not judged:
+        return [*steps, Step("not tested", "none")]
+    fixups = Counter(v.fixup or NO_RESULT for f in judged if f.status != Status.PASS for v in f.verdicts)
+    for text in sorted(fixups, key=lambda text: (text in (NONE_IS_ENOUGH, NO_RESULT), text)):
+        steps.append(Step(text, "bad" if text in (NONE_IS_ENOUGH, NO_RESULT) else "fix", fixups[text]))
+    return steps or [Step("none needed", "good")]
+
+
+def _dies_without_keys(finding: Finding) -> bool:
+    """A call that never returns has no verdict on its empty rows, yet that is what the kernel does with them."""
+    return (
+        finding.clause == Clause.COMPLETES
+        and finding.smallest.outcome in BROKEN - {Outcome.FAIL}
+        and all(0 in case_of(verdict.case).kv for verdict in finding.verdicts)
+    )
+
+
+def _value(finding: Finding) -> str:
+    first = finding.smallest
+    if first.outcome in _ENDINGS:
+        return _ENDINGS[first.outcome]
+    right, wrong = EMPTY[finding.clause]
+    if first.outcome == Outcome.PASS:
+        return right
+    if first.diagnosis in _VALUES:
+        return _VALUES[first.diagnosis]
+    actuals = {verdict.element.actual for verdict in finding.verdicts if verdict.element}
+    # One value over several cases is the kernel's constant; over one case it may be any number.
+    if len(actuals) == 1 and (finding.verdicts[1:] or first.diagnosis == "lse-finite"):
+        return actuals.pop()
+    return "finite" if first.diagnosis == "lse-finite" else wrong
+
+
+def _when(case_ids: list[str]) -> str:
+    cases = [case_of(case) for case in case_ids]
+    if all(0 in case.kv for case in cases):
+        return "at Sk = 0"
+    return "with sinks" if all(case.sinks for case in cases) else ""

@@ -1,0 +1,131 @@
+"""What changed between two runs, check by check."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from attn_conformance.reports.findings import size_of
+from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.reports.results import Run
+from attn_conformance.reports.text import one_line, plural
+
+_BAD = BROKEN | {Outcome.ERROR}
+_JUDGED = BROKEN | {Outcome.PASS}
+
+
+class Change(NamedTuple):
+    backend: str
+    case: str
+    clause: Clause
+    old: Verdict | None
+    new: Verdict | None
+
+
+class Group(NamedTuple):
+    """Changes of one sort to one clause of one backend."""
+
+    backend: str
+    clause: Clause
+    before: str
+    after: str
+    cases: int
+    smallest: Change
+
+
+@dataclass
+class Diff:
+    regressions: list[Change] = field(default_factory=list)
+    fixes: list[Change] = field(default_factory=list)
+    lost: list[Change] = field(default_factory=list)  # judged before; now declined or missing
+    unseen: list[Change] = field(default_factory=list)  # failing now, and never run before
+    notes: list[str] = field(default_factory=list)  # why the runs may not be comparable
+
+    @property
+    def sections(self) -> dict[str, list[Change]]:
+        return {
+            "Regressions": self.regressions,
+            "Failing, and not run before": self.unseen,
+            "Lost coverage": self.lost,
+            "Fixes": self.fixes,
+        }
+
+
+def compare(old: Run, new: Run) -> Diff:
+    diff = compare_verdicts(old.verdicts, new.verdicts)
+    diff.notes = caveats(old, new)
+    return diff
+
+
+def caveats(old: Run, new: Run) -> list[str]:
+    notes = [f"The {name} run is partial." for name, run in (("old", old), ("new", new)) if run.partial]
+    if (before := old.header.revision) != (after := new.header.revision):
+        notes.append(f"The suite's revision went from {before} to {after}, so a change may not be the kernel's.")
+    return notes
+
+
+def compare_verdicts(old: Iterable[Verdict], new: Iterable[Verdict]) -> Diff:
+    diff = Diff()
+    earlier = {(v.backend, v.case, v.clause): v for v in old}
+    for now in new:
+        key = now.backend, now.case, now.clause
+        was = earlier.pop(key, None)
+        if was is None:
+            if now.outcome in _BAD:
+                diff.unseen.append(Change(*key, None, now))
+        elif now.outcome in _BAD:
+            if (was.outcome, was.diagnosis) != (now.outcome, now.diagnosis):
+                diff.regressions.append(Change(*key, was, now))
+        elif now.outcome in DECLINED:
+            if was.outcome in _JUDGED:
+                diff.lost.append(Change(*key, was, now))
+        elif was.outcome in _BAD:
+            diff.fixes.append(Change(*key, was, now))
+    diff.lost += [Change(*key, was, None) for key, was in earlier.items() if was.outcome in _JUDGED]
+    return diff
+
+
+def grouped(changes: Iterable[Change]) -> list[Group]:
+    groups: dict[tuple[str, Clause, str, str], list[Change]] = {}
+    for change in changes:
+        groups.setdefault((change.backend, change.clause, _state(change.old), _state(change.new)), []).append(change)
+    return sorted(
+        (Group(*key, len(group), min(group, key=lambda c: size_of(c.case))) for key, group in groups.items()),
+        key=lambda group: (group.backend, list(Clause).index(group.clause), -group.cases, group.before, group.after),
+    )
+
+
+def summary(diff: Diff) -> str:
+    parts = [
+        plural(len(diff.regressions), "regression"),
+        plural(len(diff.fixes), "fix", "fixes"),
+        f"{plural(len(diff.lost), 'check')} lost",
+    ]
+    if diff.unseen:
+        parts.append(f"{plural(len(diff.unseen), 'failing check')} that the old run never ran")
+    return ", ".join(parts)
+
+
+def diff_text(diff: Diff) -> str:
+    lines = []
+    for title, changes in diff.sections.items():
+        if not changes:
+            continue
+        lines.append(f"{title} ({len(changes):,})")
+        backend = None
+        for group in grouped(changes):
+            if group.backend != backend:
+                backend = group.backend
+                lines.append(f"  {one_line(backend)}")
+            change = one_line(f"{group.before} -> {group.after}")
+            lines.append(f"    {group.clause}: {change}, {plural(group.cases, 'case')}")
+            lines.append(f"      smallest: {group.smallest.case}")
+            if (now := group.smallest.new) and now.outcome != Outcome.PASS and now.message:
+                lines.append(f"      {one_line(now.message)[:300]}")
+        lines.append("")
+    return "\n".join([*lines, *diff.notes, f"{summary(diff)}."])
+
+
+def _state(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return "not run"
+    return f"{verdict.outcome} ({verdict.diagnosis})" if verdict.diagnosis else str(verdict.outcome)

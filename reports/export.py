@@ -1,0 +1,86 @@
+"""Writes a report: the page, and the matrix as CSV and Markdown."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from attn_conformance.cases.words import InputError
+from attn_conformance.reports import matrix
+from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Status
+from attn_conformance.reports.records import Clause
+from attn_conformance.reports.render import render
+from attn_conformance.reports.results import Run
+from attn_conformance.reports.rows import Row, absent_of, rows_of
+from attn_conformance.reports.text import csv_text, markdown_text
+
+__all__ = ["markdown", "markdown_text", "write_report"]
+
+_CSV_TEXT = ["library", "backend", "version", "device", "date", "underneath", "notes", "clause", "status"]
+
+
+def write_report(runs: Sequence[Run], out: Path, *, tables: bool = True) -> None:
+    """Writes `index.html` into `out`, and with `tables` also `matrix.csv` and `matrix.md`."""
+    rows, absent = rows_of(runs), absent_of(runs)
+    files = {"index.html": render(runs, rows, absent)}
+    if tables:
+        files |= {"matrix.csv": _csv(rows, absent), "matrix.md": _markdown(rows, absent)}
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            _replace(out / name, text)
+    except OSError as error:
+        raise InputError(f"{out}: cannot write the report: {error.strerror or error}") from None
+
+
+def markdown(runs: Sequence[Run]) -> str:
+    return _markdown(rows_of(runs), absent_of(runs))
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(text.encode(errors="replace"))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _csv(rows: list[Row], absent: dict[str, list[str]]) -> str:
+    lines: list[list[str | int]] = []
+    for row, cells in zip(rows, matrix.cells(rows), strict=True):
+        info = row.info
+        notes = "; ".join(f"{word}: {detail}" for word, detail in row.labels)
+        about = (info.library, info.name, info.version or "", info.device, row.date, info.underneath, notes)
+        for clause, cell in cells.items():
+            numbers = (cell.counts.get(status, 0) for status in Status)
+            lines.append([*map(csv_text, about), clause, cell.status or NOT_RUN.label, *numbers])
+    for reason, names in absent.items():
+        for name in names:
+            lines.append(["", csv_text(name), "", "", "", "", csv_text(reason), "", NOT_RUN.label, *[0] * len(Status)])
+    return pd.DataFrame(lines, columns=[*_CSV_TEXT, *map(str, Status)]).to_csv(index=False, lineterminator="\n")
+
+
+def _markdown(rows: list[Row], absent: dict[str, list[str]]) -> str:
+    blocks = []
+    if rows:
+        table = [["Backend", "Version", "Device", *Clause], ["---"] * 3 + ["---:"] * len(Clause)]
+        for row, cells in zip(rows, matrix.cells(rows), strict=True):
+            labels = ", ".join(label.word for label in row.labels)
+            about = (row.info.name + (labels and f" ({labels})"), row.info.version or "", row.info.device)
+            table.append([*map(markdown_text, about), *map(_markdown_cell, cells.values())])
+        legend = ", ".join(f"{look.symbol} {look.label}" for look in [*LOOKS.values(), NOT_RUN])
+        blocks += ["\n".join(f"| {' | '.join(line)} |" for line in table), f"Numbers are cases. {legend}."]
+    if absent:
+        items = (markdown_text(f"{', '.join(names)}: {reason}") for reason, names in absent.items())
+        blocks += ["Not run:", "\n".join(f"- {item}" for item in items)]
+    return "\n\n".join(blocks or ["No backends."]) + "\n"
+
+
+def _markdown_cell(cell: matrix.Cell) -> str:
+    parts = [
+        f"**{LOOKS[status].symbol} {count} new**" if status == Status.NEW else f"{LOOKS[status].symbol} {count}"
+        for status, count in cell.shown.items()
+    ]
+    return (", ".join(parts) or NOT_RUN.symbol) + (f" of {cell.judged}" if cell.status in TROUBLE else "")

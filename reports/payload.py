@@ -1,0 +1,105 @@
+"""The data behind the page's filters and panels, packed small. `page/data.js` unpacks it."""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from typing import Any
+
+from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Finding, Status, case_of, size_of
+from attn_conformance.reports.records import Clause, Verdict
+from attn_conformance.reports.rows import Row
+from attn_conformance.reports.text import web_link
+
+# Every verdict is counted and can be searched for, but only a finding's smallest cases keep their own message.
+DETAILED_CASES = 100
+MAX_MESSAGE = 2000
+
+CLAUSES = {
+    Clause.EMPTY_OUTPUT: "The output of a row with no visible key is exactly 0.",
+    Clause.EMPTY_LSE: "The log-sum-exp of a row with no visible key is exactly -inf (with a sink: the sink's logit).",
+    Clause.EMPTY_GRAD: "With empty rows or unseen keys every gradient is finite, and theirs are exactly 0.",
+    Clause.OUTPUT: "The output is within the error budget of a float64 reference.",
+    Clause.LSE: "The log-sum-exp is within the error budget of a float64 reference.",
+    Clause.GRAD: "dQ, dK and dV are within the error budget of a float64 reference.",
+    Clause.LSE_GRAD: "A gradient sent into a differentiable LSE reaches Q and K, as ring attention needs.",
+    Clause.MASK: "The kernel attends to exactly the keys asked for: causal, window and mask are not ignored.",
+    Clause.MERGE: "KV split in parts, some empty, and merged by the kernel's LSE equals one pass.",
+    Clause.ISOLATION: "Nothing depends on storage that the call does not own, and inputs come back unchanged.",
+    Clause.COMPLETES: "The call returns: no crash, hang or exception on a supported case.",
+}
+
+Places = dict[tuple[str, str], int]
+
+
+def pack(rows: Sequence[Row]) -> str:
+    """Deflated JSON in base64, which also leaves nothing for an HTML parser to act on."""
+    pairs = {(verdict.case, verdict.family) for row in rows for verdict in row.verdicts}
+    cases = sorted(pairs, key=lambda pair: (size_of(pair[0]), pair[1]))
+    places = {pair: place for place, pair in enumerate(cases)}
+    data = {
+        "looks": {status: look._asdict() for status, look in [*LOOKS.items(), ("none", NOT_RUN)]},
+        "clauses": CLAUSES,
+        "cases": [(case, family or "other", case_of(case).dtype) for case, family in cases],
+        "rows": [_row(row, places) for row in rows],
+    }
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def _row(row: Row, places: Places) -> dict[str, Any]:
+    findings = [_finding(finding, places) for finding in row.findings]
+    return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "findings": findings}
+
+
+def _finding(finding: Finding, places: Places) -> dict[str, Any]:
+    verdicts, first = finding.verdicts, finding.smallest
+    positions = [places[verdict.case, verdict.family] for verdict in verdicts]
+    data: dict[str, Any] = {
+        "clause": finding.clause,
+        "status": finding.status,
+        "outcome": first.outcome,
+        "steps": [after - before for before, after in pairwise([0, *positions])],
+    }
+    if finding.status == Status.PASS:
+        if any(verdict.ratio is not None for verdict in verdicts):
+            data["ratios"] = [_hundredths(verdict.ratio) for verdict in verdicts]
+    elif finding.status in TROUBLE:
+        pictured = next((verdict for verdict in verdicts if verdict.picture), None)
+        scripted = next((verdict for verdict in verdicts if verdict.script), None)
+        data |= {
+            "diagnosis": first.diagnosis,
+            "known": first.known and {"reason": first.known.reason, "link": web_link(first.known.link)},
+            "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
+            "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
+            "script": scripted and {"text": scripted.script, "case": scripted.case},
+        }
+    else:
+        data["reason"] = _clipped(first.message)
+    return data
+
+
+def _detail(verdict: Verdict) -> dict[str, Any]:
+    element = verdict.element
+    detail = {
+        "message": _clipped(verdict.message),
+        "explanation": _clipped(verdict.explanation),
+        "element": element and (element.where, element.expected, element.actual),
+        "ratio": _hundredths(verdict.ratio),
+        "follows": verdict.follows,
+        "fixup": verdict.fixup,
+    }
+    return {key: value for key, value in detail.items() if value}
+
+
+def _hundredths(ratio: float | None) -> int | None:
+    return round(ratio * 100) if ratio is not None and math.isfinite(ratio * 100) else None
+
+
+def _clipped(text: str) -> str:
+    """Keeps both ends: a traceback says what happened on its last line."""
+    half = MAX_MESSAGE // 2
+    return text if len(text) <= MAX_MESSAGE else f"{text[:half]} … {text[-half:]}"

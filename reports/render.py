@@ -1,0 +1,59 @@
+"""Renders the self-contained HTML page from the templates, style and scripts in `page/`."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import groupby
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+
+from attn_conformance.reports import conventions, diff, matrix, payload
+from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Status
+from attn_conformance.reports.results import Run
+from attn_conformance.reports.rows import Row, scope, upgrades
+from attn_conformance.reports.text import plural, web_link
+
+_STYLES = ("base.css", "matrix.css", "panel.css")
+_SCRIPTS = ("dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "main.js")
+
+
+def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -> str:
+    environment = Environment(
+        loader=FunctionLoader(_source), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(number="{:,}".format, plural=plural, web_link=web_link, digest=_digest)
+    environment.globals.update(
+        looks=LOOKS,
+        not_run=NOT_RUN,
+        trouble=TROUBLE,
+        clauses=payload.CLAUSES,
+        conventions=conventions,
+        diff=diff,
+        scope=scope,
+    )
+    cells = dict(zip(rows, matrix.cells(rows), strict=True))
+    pairs = upgrades(rows)
+    return environment.get_template("index.html").render(
+        runs=runs,
+        rows=rows,
+        libraries=[(library, list(group)) for library, group in groupby(rows, lambda row: row.info.library)],
+        cells=cells,
+        statuses={status for line in cells.values() for cell in line.values() for status in cell.counts},
+        absent=absent,
+        changes={new: (old, diff.compare_verdicts(old.verdicts, new.verdicts)) for old, new in pairs},
+        case_count=len({verdict.case for row in rows for verdict in row.verdicts}),
+        check_count=sum(len(f.verdicts) for row in rows for f in row.findings if f.status != Status.UNSUPPORTED),
+        data=payload.pack(rows),
+        style="\n".join(map(_source, _STYLES)),
+        script="\n".join(map(_source, _SCRIPTS)),
+    )
+
+
+def _source(name: str) -> str:
+    return (files("attn_conformance.reports") / "page" / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    """Lets the content security policy allow this inline text and nothing else."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,125 @@
+"""The rows of the matrix: each backend of each run, with all that qualifies its results."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from attn_conformance.reports.findings import Finding, findings_of
+from attn_conformance.reports.records import BackendInfo, Header, Verdict
+from attn_conformance.reports.results import Run
+
+
+class Label(NamedTuple):
+    word: str
+    detail: str
+
+
+@dataclass(eq=False)
+class Row:
+    info: BackendInfo
+    run: Run
+    run_number: int  # from 1
+    verdicts: list[Verdict]
+    repeated: bool = False  # another run has the same name, version and device
+
+    @property
+    def key(self) -> str:
+        """Names the row in links, which outlive a rebuild with more runs."""
+        parts = (self.info.name, self.info.version, self.info.device, self.repeated and f"run{self.run_number}")
+        return "@".join(part for part in parts if part)
+
+    @property
+    def date(self) -> str:
+        return self.run.header.started[:10]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return findings_of(self.verdicts)
+
+    @property
+    def labels(self) -> list[Label]:
+        closing = self.run.closing
+        labels = [Label("private", "the entry point is not public API")] if self.info.private else []
+        if closing is None:
+            labels.append(Label("partial", "the run did not finish"))
+        elif self.info.name in closing.abandoned:
+            labels.append(Label("partial", closing.abandoned[self.info.name]))
+        labels += scope(self.run.header)
+        if self.repeated:
+            labels.append(Label(f"run {self.run_number}", "another run has the same backend, version and device"))
+        return labels
+
+
+def scope(header: Header) -> list[Label]:
+    """How a run differs from a whole run of the standard profile."""
+    labels = []
+    if header.command == "fuzz":
+        labels.append(Label("fuzz", "cases found by search, not the fixed corpus"))
+    elif header.profile not in (None, "standard"):
+        labels.append(Label(str(header.profile), f"the {header.profile} profile"))
+    if header.shard:
+        labels.append(Label("shard {}/{}".format(*header.shard), "one part of a run"))
+    if narrowed := [f"{key} {_some(values)}" for key, values in sorted(header.filters.items()) if values]:
+        labels.append(Label("filtered", "only " + "; ".join(narrowed)))
+    return labels
+
+
+def rows_of(runs: Sequence[Run]) -> list[Row]:
+    """Grouped by library, with the versions of one backend next to each other, oldest first."""
+    rows = []
+    for number, run in enumerate(runs, 1):
+        verdicts: dict[str, list[Verdict]] = {backend.name: [] for backend in run.header.backends}
+        for verdict in run.verdicts:
+            verdicts[verdict.backend].append(verdict)
+        rows += [Row(b, run, number, verdicts[b.name]) for b in run.header.backends if b.absent is None]
+    keys = Counter(row.key for row in rows)
+    libraries: dict[str, int] = {}
+    names: dict[str, int] = {}
+    for row in rows:
+        row.repeated = keys[row.key] > 1
+        libraries.setdefault(row.info.library, len(libraries))
+        names.setdefault(row.info.name, len(names))
+    return sorted(rows, key=lambda row: (libraries[row.info.library], names[row.info.name], _version(row)))
+
+
+def absent_of(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """The names of the backends that no run could use, by reason."""
+    backends = [backend for run in runs for backend in run.header.backends]
+    seen = {backend.name for backend in backends if backend.absent is None}
+    reasons: dict[str, list[str]] = {}
+    for backend in backends:
+        if backend.name not in seen:
+            seen.add(backend.name)
+            reasons.setdefault(backend.absent or "no reason given", []).append(backend.name)
+    return reasons
+
+
+def upgrades(rows: Sequence[Row]) -> list[tuple[Row, Row]]:
+    """Each row with the nearest earlier version or commit of its backend, on the same device if there is one."""
+    pairs = []
+    for position, new in enumerate(rows):
+        earlier = [
+            old
+            for old in reversed(rows[:position])
+            if (old.info.name, old.info.arch, old.run.header.command)
+            == (new.info.name, new.info.arch, new.run.header.command)
+            and (old.info.version, old.info.commit) != (new.info.version, new.info.commit)
+        ]
+        if earlier:
+            pairs.append((next((old for old in earlier if old.info.device == new.info.device), earlier[0]), new))
+    return pairs
+
+
+def _version(row: Row) -> Version:
+    try:
+        return Version(row.info.version or "0")
+    except InvalidVersion:
+        return Version("0")
+
+
+def _some(values: list[str]) -> str:
+    return " or ".join(values[:3]) + (f" or {len(values) - 3:,} more" if values[3:] else "")

@@ -1,0 +1,80 @@
+"""The matrix as plain text, for a terminal or a CI log."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from textwrap import fill
+
+from attn_conformance.reports.findings import LOOKS, NOT_RUN
+from attn_conformance.reports.matrix import Cell, cells
+from attn_conformance.reports.records import Clause
+from attn_conformance.reports.results import Run
+from attn_conformance.reports.rows import Row, absent_of, rows_of
+from attn_conformance.reports.text import one_line
+
+WIDTH = 140
+
+
+def matrix_text(runs: Sequence[Run]) -> str:
+    rows = rows_of(runs)
+    blocks = []
+    if rows:
+        matrix = cells(rows)
+        blocks += [_table(rows, matrix), _legend(matrix), _notes(rows)]
+    if absent := absent_of(runs):
+        lines = (_wrap(f"{reason}: {', '.join(names)}", "  ") for reason, names in absent.items())
+        blocks.append("\n".join(["Not run:", *lines]))
+    return "\n\n".join(block for block in blocks if block) or "No backends."
+
+
+def _table(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> str:
+    # Hyphenated clause names take two lines, which keeps the columns narrow.
+    heads = [clause.rpartition("-") for clause in Clause]
+    lines = [["", *(first + dash for first, dash, _ in heads)], ["", *(last for _, _, last in heads)]]
+    sections: dict[str, list[list[str]]] = {}
+    for row, line in zip(rows, matrix, strict=True):
+        columns = [[f"  {one_line(row.info.name)}"], *map(_words, line.values())]
+        sections.setdefault(_title(row), []).extend(map(list, zip_longest(*columns, fillvalue="")))
+    body = [line for section in sections.values() for line in section]
+    widths = [max(map(len, column)) for column in zip(*lines, *body, strict=True)]
+    room = max(WIDTH - sum(widths[1:]) - 2 * len(Clause), 16)
+    widths[0] = min(widths[0], room)
+
+    def draw(line: list[str]) -> str:
+        name = line[0].ljust(widths[0]) if len(line[0]) <= room else f"{line[0]}\n{'':{room}}"
+        return "  ".join([name, *map(str.rjust, line[1:], widths[1:])]).rstrip()
+
+    text = [*map(draw, lines)]
+    for title, section in sections.items():
+        text += [title, *map(draw, section)]
+    return "\n".join(text)
+
+
+def _title(row: Row) -> str:
+    info = row.info
+    labels = ", ".join(label.word for label in row.labels if label.word != "private")
+    parts = (info.library, info.version, info.device and f"on {info.device}", labels and f"({labels})")
+    return one_line(" ".join(part for part in parts if part))
+
+
+def _words(cell: Cell) -> list[str]:
+    return [f"{count} {LOOKS[status].word}" for status, count in cell.shown.items()] or [NOT_RUN.word]
+
+
+def _legend(matrix: list[dict[Clause, Cell]]) -> str:
+    used = {status for line in matrix for cell in line.values() for status in cell.shown or [None]}
+    looks = [look for status, look in [*LOOKS.items(), (None, NOT_RUN)] if status in used]
+    lines = (f"  {look.word:<6} {look.meaning}" for look in looks)
+    return "\n".join(["Numbers are cases. A cell with failures shows only those.", *lines])
+
+
+def _notes(rows: list[Row]) -> str:
+    notes: dict[str, dict[str, None]] = {}
+    for row in rows:
+        for word, detail in row.labels:
+            if word in ("partial", "private"):
+                notes.setdefault(f"{word.capitalize()} ({detail})", {})[row.info.name] = None
+    return "\n".join(_wrap(f"{note}: {', '.join(names)}") for note, names in notes.items())
+
+
+def _wrap(text: str, indent: str = "") -> str:
+    return fill(one_line(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False)
