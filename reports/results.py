@@ -3,13 +3,15 @@
 import gzip
 import json
 import lzma
+import math
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from types import UnionType
+from typing import IO, Any, get_args, get_origin
 
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.words import InputError, one_of, unknown
@@ -30,10 +32,15 @@ from attn_conformance.reports.records import (
 FILE_NAME = "results.jsonl"
 MAX_RECORDS = 20_000_000
 MAX_LINE = 2**22
+MAX_SHARDS = 100_000
 
 Record = Header | Verdict | Closing
 
 _DEFAULTS = {field.name: field.default for field in fields(Verdict)}
+_TYPES = {
+    record: {field.name: field.type for field in fields(record)}
+    for record in (Header, BackendInfo, Verdict, Known, Element, Picture, Closing)
+}
 _CLAUSES, _OUTCOMES = {str(c): c for c in Clause}, {str(o): o for o in Outcome}
 
 
@@ -54,6 +61,8 @@ def encode(record: Record) -> str:
     if isinstance(record, Verdict):
         values = ((name, getattr(record, name), default) for name, default in _DEFAULTS.items())
         data = {name: value for name, value, default in values if value != default or name == "diagnosis"}
+        if not math.isfinite(record.ratio or 0):
+            del data["ratio"]  # JSON has no inf or NaN
     else:
         data = asdict(record)
     tagged = {"type": type(record).__name__.lower(), **data}
@@ -102,7 +111,7 @@ def stream(path: Path) -> Iterator[Record]:
             if names is not None and not line.endswith("\n"):
                 return  # the writer was killed in mid-line
             raise InputError(f"{path}:{number}: not a results record: {error.msg}") from None
-        except (InputError, TypeError, KeyError, AttributeError, ValueError, RecursionError) as error:
+        except (InputError, TypeError, KeyError, AttributeError, ValueError, OverflowError, RecursionError) as error:
             cause = error if isinstance(error, InputError) else f"malformed record: {error!r}"
             raise InputError(f"{path}:{number}: {cause}") from None
         yield record
@@ -150,7 +159,10 @@ def _decode(data: Any, first: bool) -> Record:
     if not isinstance(data.get("format"), int) or data["format"] > FORMAT:
         raise InputError(f"results format {data.get('format')} is newer than format {FORMAT}; upgrade attn-conformance")
     backends = (_build(BackendInfo, {**b, "warnings": tuple(b.get("warnings", ()))}) for b in data["backends"])
-    return _build(Header, {**data, "backends": tuple(backends), "shard": data.get("shard") and tuple(data["shard"])})
+    header = _build(Header, {**data, "backends": tuple(backends), "shard": data.get("shard") and tuple(data["shard"])})
+    if header.shard is not None and not 1 <= header.shard[0] <= header.shard[1] <= MAX_SHARDS:
+        raise InputError(f"shard takes [I, N] with 1 <= I <= N <= {MAX_SHARDS:,}, not {list(header.shard)}")
+    return header
 
 
 @lru_cache(maxsize=2**16)
@@ -160,17 +172,17 @@ def _canonical_id(text: str) -> str:
 
 def _verdict(data: dict[str, Any]) -> Verdict:
     data["case"] = _canonical_id(data["case"])
-    data["clause"] = _CLAUSES.get(data["clause"]) or Clause(one_of("clause", data["clause"], Clause))
-    data["outcome"] = _OUTCOMES.get(data["outcome"]) or Outcome(one_of("outcome", data["outcome"], Outcome))
+    data["clause"] = _CLAUSES.get(data["clause"]) or Clause(one_of("clause", data["clause"], _CLAUSES))
+    data["outcome"] = _OUTCOMES.get(data["outcome"]) or Outcome(one_of("outcome", data["outcome"], _OUTCOMES))
     for name in ("backend", "family", "message"):
-        if name in data:
+        if isinstance(data.get(name), str):
             data[name] = sys.intern(data[name])
-    if not isinstance(data.get("ratio"), int | float | None):
-        raise InputError(f"ratio takes a number, not {data['ratio']!r}")
+    if isinstance(data.get("ratio"), int):
+        data["ratio"] = float(data["ratio"])
     if data.get("follows"):
-        data["follows"] = Clause(one_of("clause", data["follows"], Clause))
+        data["follows"] = Clause(one_of("clause", data["follows"], _CLAUSES))
     if known := data.get("known"):
-        data["known"] = _build(Known, {**known, "kind": Kind(one_of("kind", known["kind"], Kind))})
+        data["known"] = _build(Known, {**known, "kind": Kind(one_of("kind", known["kind"], map(str, Kind)))})
     if element := data.get("element"):
         data["element"] = _build(Element, element)
     if picture := data.get("picture"):
@@ -179,6 +191,10 @@ def _verdict(data: dict[str, Any]) -> Verdict:
 
 
 def _build(record: Any, data: dict[str, Any]) -> Any:
+    types = _TYPES[record]
+    for name, value in data.items():
+        if name in types and type(value) is not types[name] and not _fits(value, types[name]):
+            raise InputError(f"{name} has the wrong type: {value!r:.80}")
     try:
         return record(**data)
     except TypeError:
@@ -187,3 +203,20 @@ def _build(record: Any, data: dict[str, Any]) -> Any:
             raise unknown("field", name, names) from None
         required = (f.name for f in fields(record) if f.default is MISSING and f.default_factory is MISSING)
         raise InputError(f"missing {', '.join(name for name in required if name not in data)}") from None
+
+
+def _fits(value: object, hint: Any) -> bool:
+    """Whether a value has a field's type, so that a wrong one is named here and not met as a traceback later."""
+    try:
+        return isinstance(value, hint)
+    except TypeError:  # a hint with parameters
+        origin, args = get_origin(hint), get_args(hint)
+    if origin is UnionType:
+        return any(_fits(value, arg) for arg in args)
+    if not isinstance(value, origin):
+        return False
+    if isinstance(value, dict):
+        return all(_fits(item, args[1]) for item in value.values())
+    if origin is tuple and ... not in args:
+        return len(value) == len(args) and all(map(_fits, value, args))
+    return all(_fits(item, args[0]) for item in value)

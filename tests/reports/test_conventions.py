@@ -1,0 +1,57 @@
+import pytest
+
+from attn_conformance.reports.conventions import behaviours, merge_fixup
+from attn_conformance.reports.records import Clause, Element
+from attn_conformance.reports.rows import rows_of
+
+from .samples import MASKED, NO_KEYS, PLAIN, WINDOW, backend, run, verdict
+
+
+def seen(clause, *verdicts):
+    (row,) = rows_of([run(*verdicts)])
+    return [f"{b.value} {b.when}".strip() for b in behaviours(row, Clause(clause))]
+
+
+def test_a_kernel_can_have_several_behaviours():
+    verdicts = verdict(MASKED, "empty-lse"), verdict(NO_KEYS, "empty-lse", "fail", "lse-plus-inf")
+    assert sorted(seen("empty-lse", *verdicts)) == ["+inf at Sk = 0", "-inf"]
+
+
+@pytest.mark.parametrize(("values", "text"), [(("0", "0"), "0"), (("0", "1.5"), "finite")])
+def test_a_finite_lse_is_quoted_only_if_constant(values, text):
+    verdicts = (
+        verdict(case, "empty-lse", "fail", "lse-finite", element=Element("lse[0]", "-inf", value))
+        for case, value in zip((MASKED, NO_KEYS), values, strict=True)
+    )
+    assert seen("empty-lse", *verdicts) == [text]
+
+
+def test_a_pass_with_sinks_does_not_show_minus_infinity():
+    assert seen("empty-lse", verdict(f"{MASKED},sinks=1", "empty-lse")) == []
+
+
+def test_a_crash_without_keys_is_a_behaviour_but_another_crash_is_not():
+    assert seen("empty-output", verdict(NO_KEYS, "completes", "crash")) == ["crashes at Sk = 0"]
+    assert seen("empty-output", verdict(PLAIN, "completes", "crash")) == []
+
+
+@pytest.mark.parametrize(
+    ("base", "merges", "steps"),
+    [
+        ("e", [], ["not tested"]),
+        ("e", [("unsupported", None)], ["not tested"]),
+        ("e", [("pass", None), ("unsupported", None)], ["none needed"]),
+        ("2", [("pass", None)], ["multiply by ln 2"]),
+        ("2", [], ["multiply by ln 2", "not tested"]),
+        ("2", [("fail", "below -3e4 to -inf")], ["multiply by ln 2", "below -3e4 to -inf"]),
+        ("e", [("fail", "none is enough"), ("fail", "+inf to -inf")], ["+inf to -inf", "none is enough"]),
+        ("e", [("pass", None), ("crash", None), ("fail", None)], ["tested, no result"]),
+    ],
+)
+def test_merge_fixup(base, merges, steps):
+    verdicts = (
+        verdict(case, "merge", outcome, fixup=fixup)
+        for case, (outcome, fixup) in zip((PLAIN, MASKED, WINDOW), merges, strict=False)
+    )
+    (row,) = rows_of([run(*verdicts, backends=(backend(lse_base=base),))])
+    assert [step.text for step in merge_fixup(row)] == steps

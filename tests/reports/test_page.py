@@ -1,0 +1,222 @@
+"""The page, in Chromium. Every test also fails on a console error or a network request."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from attn_conformance.reports.export import write_report
+from attn_conformance.reports.payload import DETAILED_CASES
+
+from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, hostile, mixed, run, upgraded, verdict
+
+ALPHA, NEWER, BETA = "alpha-flash@1.9@H200", "alpha-flash@1.10@H200", "beta-op@1.9@H200"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("chromium is not on PATH; on Debian, apt-get install chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    contexts, problems = [], []
+
+    def open_page(runs=None, view="", **options):
+        write_report(runs or [mixed(), upgraded()], tmp_path, tables=False)
+        url = (tmp_path / "index.html").as_uri()
+        contexts.append(browser.new_context(offline=True, **options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(15_000)
+        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("request", lambda request: None if request.url.startswith(url) else problems.append(request.url))
+        page.goto(f"{url}#{view}")
+        if options.get("java_script_enabled", True):
+            page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert problems == []
+
+
+def cell(page, row, column):
+    return page.locator(f'#matrix [data-row="{row}"] [data-column="{column}"] .cell')
+
+
+def words(locator):
+    return " ".join(locator.inner_text().split())
+
+
+def visible_rows(page):
+    return [line.get_attribute("data-row") for line in page.locator("#matrix [data-row]:visible").all()]
+
+
+def open_cell(page, row, column):
+    cell(page, row, column).click()
+    page.locator("#panel[open]").wait_for()
+    return page.locator("#panel")
+
+
+def test_matrix_reads_the_same_without_javascript(visit):
+    static, live = visit(java_script_enabled=False), visit()
+    assert words(static.locator("#matrix")) == words(live.locator("#matrix"))
+    assert words(cell(static, ALPHA, "mask")) == "✖ 1 new ✕ 2 of 4"
+    assert "The window is ignored." in static.locator("#findings").text_content()
+    assert not static.locator("#filters").is_visible()
+
+
+def test_page_qualifies_its_rows(visit):
+    page = visit([mixed(), replace(upgraded(), closing=None)])
+    head = words(page.locator(f'#matrix [data-row="{BETA}"] th'))
+    assert head == "beta-op private 1.9 · H200 · 2026-01-02 runs alpha's flash kernel"
+    assert "partial" in words(page.locator(f'#matrix [data-row="{NEWER}"] th'))
+    assert "gamma is not installed gamma-a, gamma-b" in words(page.locator("#absent"))
+    native = words(page.locator(f'#conventions [data-row="{ALPHA}"]'))
+    assert native.endswith("e [B, H, Sq] fp32 ✓ 0 ≠ +inf not tested +inf to -inf 1 case")
+    changes = words(page.locator("#changes"))
+    assert "alpha-flash 1.9 → 1.10 1 regression, 2 fixes" in changes
+    assert f"mask fail (window-ignored) pass 2 {WINDOW}" in changes
+
+
+def test_filters(visit):
+    page = visit()
+    page.select_option("[name=library]", "beta")
+    assert visible_rows(page) == [BETA]
+    page.click("#clear")
+    page.select_option("[name=dtype]", "fp16")
+    assert words(cell(page, ALPHA, "mask")) == "✕ 1 of 1"
+    page.click("#clear")
+    page.select_option("[name=family]", "basic")
+    assert words(cell(page, ALPHA, "mask")) == "✓ 1"
+    page.click("#clear")
+    page.select_option("[name=outcome]", "crash")
+    assert visible_rows(page) == [BETA]
+    page.click("#clear")
+    page.check("[name=new]")
+    assert visible_rows(page) == [ALPHA, NEWER]
+    assert [words(cell(page, ALPHA, column)) for column in ("mask", "merge", "lse")] == ["✖ 1 new of 4", "", "·"]
+
+
+def test_family_view_counts_each_case_once_at_its_worst(visit):
+    page = visit()
+    page.get_by_text("Case families").click()
+    texts = [words(cell(page, ALPHA, family)) for family in ("basic", "empty", "window")]
+    assert texts == ["✓ 1", "✖ 1 new ≠ 1 of 2", "✕ 2 of 2"]
+    assert open_cell(page, ALPHA, "empty").locator(".card:not(.pass)").count() == 3
+
+
+def test_search(visit):
+    page = visit()
+    for query, count in [("kv=1", 1), ("window", 2), ("DTYPE = bfloat16, window", 1), (PLAIN, 1), ("kv=7", 0)]:
+        page.fill("[name=q]", query)
+        assert int(words(page.locator("#matches")).split()[0]) == count, query
+    assert page.locator("#nothing").is_visible()
+
+
+def test_a_failing_cell_has_what_a_fix_needs(visit):
+    page = visit(permissions=["clipboard-read", "clipboard-write"])
+    panel = open_cell(page, ALPHA, "mask")
+    assert panel.locator(".card").count() == 3
+    card = panel.locator(".card.bug")
+    for text in ("2 cases", "The window is ignored.", "The window is dropped.", WINDOW, "Expected 0.25 Actual 0.75"):
+        assert text in words(card)
+    assert card.get_by_role("link", name="Upstream").get_attribute("href") == LINK
+    assert card.get_by_role("img", name="Asked").locator(".extra").count() == 0
+    assert card.get_by_role("img", name="Actual").locator(".extra, .missed").count() == 2
+    card.get_by_role("button", name="Copy script").click()
+    card.get_by_role("button", name="Copied").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == SCRIPT
+
+
+def test_other_cells_explain_themselves(visit):
+    page = visit()
+    for column, text in [("output", "at most 25%"), ("grad", "1 no backward"), ("lse", "Not run")]:
+        assert text in words(open_cell(page, ALPHA, column))
+        page.get_by_role("button", name="Close").click()
+    open_cell(page, ALPHA, "merge").get_by_role("link", name="empty-lse").click()
+    page.get_by_text("The LSE is +inf.").wait_for()
+    assert "cell=empty-lse" in page.url
+
+
+def test_a_case_past_the_detailed_ones_is_still_found(visit):
+    cases = [f"q={q},kv=9,h=1,d=16,dtype=fp32" for q in range(1, DETAILED_CASES + 3)]
+    page = visit([run(*(verdict(case, "output", "fail", message=f"bad {case}") for case in cases))])
+    page.fill("[name=q]", cases[-1])
+    text = words(open_cell(page, ALPHA, "output"))
+    assert f"--case {cases[-1]}" in text
+    assert f"Values from {cases[0]}" in text
+
+
+def test_a_link_restores_the_view(visit):
+    page = visit()
+    page.select_option("[name=dtype]", "bf16")
+    page.fill("[name=q]", "window")
+    page.get_by_role("link", name="Native conventions").click()
+    shown = words(open_cell(page, ALPHA, "mask"))
+    assert f"Smallest case {LONG_WINDOW}" in shown
+    assert f"Repro script for {WINDOW}" in shown
+    again = visit(view=page.url.partition("#")[2])
+    assert words(again.locator("#panel")) == shown
+    assert (again.input_value("[name=dtype]"), again.input_value("[name=q]")) == ("bf16", "window")
+    page.go_back()
+    page.locator("#panel").wait_for(state="hidden")
+    assert page.input_value("[name=q]") == "window"
+
+
+def test_a_stale_link_shows_the_whole_matrix(visit):
+    page = visit(view="by=%&library=gone&row=gone&cell=constructor")
+    assert visible_rows(page) == [ALPHA, NEWER, BETA]
+    assert not page.locator("#panel").is_visible()
+
+
+def test_keyboard(visit):
+    page = visit()
+    page.keyboard.press("/")
+    assert page.locator(":focus").get_attribute("name") == "q"
+    cell(page, ALPHA, "empty-output").focus()
+    for key in ("ArrowUp", "ArrowDown", "End", "ArrowLeft", "Enter"):
+        page.keyboard.press(key)
+    assert words(page.locator("#panel[open] h2")) == "alpha-flash / isolation"
+    page.keyboard.press("Escape")
+    page.wait_for_url(lambda url: "cell=" not in url)
+    assert page.locator(":focus").get_attribute("aria-label") == "alpha-flash 1.10, isolation: not run"
+
+
+def test_theme_follows_the_system_until_switched(visit):
+    page = visit(color_scheme="dark")
+    background = "getComputedStyle(document.body).backgroundColor"
+    assert page.evaluate(background) != "rgb(255, 255, 255)"
+    page.click("#theme")
+    assert page.evaluate(background) == "rgb(255, 255, 255)"
+
+
+def test_a_narrow_screen_scrolls_only_the_tables(visit):
+    page = visit(viewport={"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    body = open_cell(page, ALPHA, "mask").locator(".body")
+    assert body.evaluate("body => body.scrollWidth") <= 375
+
+
+def test_hostile_text_stays_text(visit):
+    page = visit(hostile())
+    page.locator('#matrix [data-column="merge"] a.bug').click()
+    assert page.locator("#panel .diagnosis").text_content() == HOSTILE
+    assert page.locator("#panel pre").text_content() == HOSTILE
+    page.keyboard.press("Escape")
+    page.get_by_text("Case families").click()
+    page.locator("#matrix a.bug").click()
+    page.locator("#panel[open]").wait_for()
+    for shown in (page, visit(hostile(), java_script_enabled=False)):
+        assert shown.title() == "Attention kernel conformance"
+        assert shown.locator("img, [onerror], a:not([href^='#'])").count() == 0
+        assert shown.locator("script").count() == 2

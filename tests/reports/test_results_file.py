@@ -1,0 +1,100 @@
+"""The results file, and the schema that describes it."""
+
+import json
+from dataclasses import MISSING, fields, replace
+from importlib.resources import files
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from attn_conformance.cases.words import InputError
+from attn_conformance.reports import records, results
+
+from .samples import PLAIN, mixed, run, verdict
+
+SCHEMA = json.loads((files("attn_conformance.reports") / "results.schema.json").read_text())
+VALIDATOR = Draft202012Validator(SCHEMA)
+SHAPES = {
+    "header": records.Header,
+    "verdict": records.Verdict,
+    "closing": records.Closing,
+    "backend": records.BackendInfo,
+    "known": records.Known,
+    "element": records.Element,
+    "picture": records.Picture,
+}
+
+
+def lines_of(sample):
+    return [results.encode(record) for record in (sample.header, *sample.verdicts, sample.closing)]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_schema_has_the_fields_of_each_record(name):
+    shape = SCHEMA["$defs"][name]
+    declared = fields(SHAPES[name])
+    assert [key for key in shape["properties"] if key != "type"] == [field.name for field in declared]
+    needed = {field.name for field in declared if field.default is field.default_factory is MISSING}
+    assert set(shape["required"]) - {"type", "format", "diagnosis"} == needed
+
+
+def test_schema_has_the_same_words_and_version():
+    Draft202012Validator.check_schema(SCHEMA)
+    for words in (records.Clause, records.Outcome, records.Kind):
+        assert SCHEMA["$defs"][words.__name__.lower()]["enum"] == list(words)
+    assert SCHEMA["$defs"]["header"]["properties"]["format"]["const"] == records.FORMAT
+
+
+def test_written_lines_fit_the_schema():
+    lines = lines_of(mixed()) + lines_of(run(shard=(1, 2), filters={"case": [PLAIN]}, machine={"python": "3.11"}))
+    assert [error.message for line in lines for error in VALIDATOR.iter_errors(json.loads(line))] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "change", "message"),
+    [
+        (0, {"format": 2}, "format 2 is newer"),
+        (0, {"shard": [0, 2]}, "shard takes"),
+        (0, {"shard": [1]}, "shard has the wrong type"),
+        (0, {"started": 5}, "started has the wrong type"),
+        (0, {"filters": {"case": [1]}}, "filters has the wrong type"),
+        (1, {"outcome": "pas"}, "did you mean 'pass'"),
+        (1, {"ratoi": 1}, "did you mean 'ratio'"),
+        (1, {"ratio": "1"}, "ratio has the wrong type"),
+        (1, {"diagnosis": ["nan"]}, "diagnosis has the wrong type"),
+        (1, {"message": None}, "message has the wrong type"),
+        (2, {"abandoned": ["a"]}, "abandoned has the wrong type"),
+    ],
+)
+def test_reader_and_schema_refuse_the_same_lines(line, change, message, tmp_path):
+    data = [json.loads(text) for text in lines_of(run(verdict(PLAIN, "output")))]
+    data[line] |= change
+    assert not VALIDATOR.is_valid(data[line])
+    (tmp_path / results.FILE_NAME).write_text("".join(json.dumps(item) + "\n" for item in data))
+    with pytest.raises(InputError, match=f"results.jsonl:{line + 1}: .*{message}"):
+        results.read(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".xz"])
+def test_round_trip(suffix, tmp_path):
+    path = tmp_path / f"results.jsonl{suffix}"
+    results.write(path, mixed())
+    assert results.read(path) == replace(mixed(), path=path)
+
+
+def test_bom_crlf_and_blank_lines_change_nothing(tmp_path):
+    path = tmp_path / results.FILE_NAME
+    path.write_bytes("\n".join(lines_of(mixed())).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert results.read(path) == replace(mixed(), path=path)
+
+
+def test_a_file_cut_in_mid_line_is_a_partial_run(tmp_path):
+    (tmp_path / results.FILE_NAME).write_text("".join(lines_of(mixed())[:4])[:-9])
+    cut = results.read(tmp_path)
+    assert cut.partial
+    assert cut.verdicts == mixed().verdicts[:2]
+
+
+@pytest.mark.parametrize("ratio", [float("inf"), float("nan")])
+def test_a_ratio_that_json_cannot_hold_is_left_out(ratio):
+    assert "ratio" not in json.loads(results.encode(verdict(PLAIN, "output", "fail", ratio=ratio)))
