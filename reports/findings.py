@@ -34,9 +34,9 @@ LOOKS = {
     Status.BUG: Look("✕", "bug", "wrong result or crash", "known wrong result or crash on input that the docs allow"),
     Status.ERROR: Look("!", "ERROR", "suite error", "the adapter or the suite is at fault, not the kernel"),
     Status.UNDOCUMENTED: Look("?", "undoc", "undocumented use", "fails on a private op, or where the docs are silent"),
-    Status.CONVENTION: Look("≠", "conv", "differs by convention", "breaks this contract, but no promise of its own"),
+    Status.CONVENTION: Look("≠", "conv", "differs by convention", "breaks this contract, not the library's docs"),
     Status.PASS: Look("✓", "ok", "pass", "the clause was exercised and held"),
-    Status.UNSUPPORTED: Look("\N{EN DASH}", "n/a", "unsupported", "the kernel cannot express the case, or refused it"),
+    Status.UNSUPPORTED: Look("⊘", "n/a", "unsupported", "the kernel cannot express the case, or refused it"),
 }
 NOT_RUN = Look("·", ".", "not run", "no case exercised the clause")
 TROUBLE = tuple(status for status in Status if status not in (Status.PASS, Status.UNSUPPORTED))

@@ -4,14 +4,13 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
-from itertools import groupby
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from attn_conformance.reports import conventions, diff, matrix, payload
 from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Status
 from attn_conformance.reports.results import Run
-from attn_conformance.reports.rows import Row, scope, upgrades
+from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
 from attn_conformance.reports.text import plural, web_link
 
 _STYLES = ("base.css", "matrix.css", "panel.css")
@@ -37,7 +36,7 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
     return environment.get_template("index.html").render(
         runs=runs,
         rows=rows,
-        libraries=[(library, list(group)) for library, group in groupby(rows, lambda row: row.info.library)],
+        sections=sections_of(rows),
         cells=cells,
         statuses={status for line in cells.values() for cell in line.values() for status in cell.counts},
         absent=absent,

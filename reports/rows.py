@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -36,6 +37,10 @@ class Row:
     def date(self) -> str:
         return self.run.header.started[:10]
 
+    @property
+    def facts(self) -> list[str]:
+        return [fact for fact in (self.info.version, self.info.device, self.date) if fact]
+
     @cached_property
     def findings(self) -> list[Finding]:
         return findings_of(self.verdicts)
@@ -54,6 +59,14 @@ class Row:
         return labels
 
 
+class Section(NamedTuple):
+    """The rows of one library on one architecture."""
+
+    library: str
+    shared: list[str]  # the facts that hold for every row, to be said once
+    rows: list[Row]
+
+
 def scope(header: Header) -> list[Label]:
     """How a run differs from a whole run of the standard profile."""
     labels = []
@@ -69,7 +82,7 @@ def scope(header: Header) -> list[Label]:
 
 
 def rows_of(runs: Sequence[Run]) -> list[Row]:
-    """Grouped by library, with the versions of one backend next to each other, oldest first."""
+    """Grouped by library and architecture, with the versions of one backend next to each other, oldest first."""
     rows = []
     for number, run in enumerate(runs, 1):
         verdicts: dict[str, list[Verdict]] = {backend.name: [] for backend in run.header.backends}
@@ -77,13 +90,22 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
             verdicts[verdict.backend].append(verdict)
         rows += [Row(b, run, number, verdicts[b.name]) for b in run.header.backends if b.absent is None]
     keys = Counter(row.key for row in rows)
-    libraries: dict[str, int] = {}
-    names: dict[str, int] = {}
     for row in rows:
         row.repeated = keys[row.key] > 1
-        libraries.setdefault(row.info.library, len(libraries))
-        names.setdefault(row.info.name, len(names))
-    return sorted(rows, key=lambda row: (libraries[row.info.library], names[row.info.name], _version(row)))
+    libraries, archs, names = ([getattr(row.info, key) for row in rows] for key in ("library", "arch", "name"))
+
+    def place(row: Row) -> tuple[int, int, int, Version]:
+        return libraries.index(row.info.library), archs.index(row.info.arch), names.index(row.info.name), _version(row)
+
+    return sorted(rows, key=place)
+
+
+def sections_of(rows: Sequence[Row]) -> list[Section]:
+    sections = []
+    for (library, _), members in groupby(rows, lambda row: (row.info.library, row.info.arch)):
+        group = list(members)
+        sections.append(Section(library, [f for f in group[0].facts if all(f in row.facts for row in group)], group))
+    return sections
 
 
 def absent_of(runs: Sequence[Run]) -> dict[str, list[str]]:

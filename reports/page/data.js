@@ -24,7 +24,13 @@ function matchesTerm(item, term) {
   const [key, value] = term.split("=");
   if (!value) return item.id.includes(term);
   return item.fields.some(
-    (field) => field === term || (field.startsWith(`${key}=`) && field.slice(key.length + 1).split("+").includes(value)),
+    (field) =>
+      field === term ||
+      (field.startsWith(`${key}=`) &&
+        field
+          .slice(key.length + 1)
+          .split("+")
+          .includes(value)),
   );
 }
 
@@ -44,7 +50,8 @@ function keptCases(view) {
   const found = search(view.q);
   return Uint8Array.from(
     data.cases,
-    (item) => (!view.dtype || item.dtype === view.dtype) && (!view.family || item.family === view.family) && found(item),
+    (item) =>
+      (!view.dtype || item.dtype === view.dtype) && (!view.family || item.family === view.family) && found(item),
   );
 }
 
@@ -58,7 +65,9 @@ function keepsFinding(view, finding) {
 function tally(row, view, kept) {
   const columns = new Map();
   const column = (name) => columns.get(name) ?? columns.set(name, { counts: {}, judged: 0 }).get(name);
-  const groups = view.by ? [row.findings] : Object.keys(data.clauses).map((c) => row.findings.filter((f) => f.clause === c));
+  const groups = view.by
+    ? [row.findings]
+    : Object.keys(data.clauses).map((c) => row.findings.filter((f) => f.clause === c));
   for (const group of groups) {
     const counted = new Uint8Array(kept.length);
     const judged = new Uint8Array(kept.length);

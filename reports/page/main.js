@@ -14,7 +14,11 @@ function fillChoices() {
     library: distinct(data.rows, "library"),
     dtype: distinct(data.cases, "dtype").sort(),
     family: families,
-    outcome: [["failures", "any failure"], ...statuses.map((status) => [status, data.looks[status].label]), ...endings.sort()],
+    outcome: [
+      ["failures", "any failure"],
+      ...statuses.map((status) => [status, data.looks[status].label]),
+      ...endings.sort(),
+    ],
   };
   for (const [name, options] of Object.entries(choices)) {
     for (const option of options) {
@@ -69,8 +73,8 @@ function returnFocus(view) {
 
 function applyForm() {
   const view = formView();
-  history.replaceState(null, "", viewLink(view));
   show(view);
+  history.replaceState(null, "", viewLink(view));
 }
 
 function setUpTheme() {

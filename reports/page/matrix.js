@@ -76,7 +76,9 @@ function findCell(key, column) {
 
 table.addEventListener("keydown", (event) => {
   if (!event.target.matches("a.cell") || event.altKey || event.ctrlKey || event.metaKey) return;
-  const grid = [...table.querySelectorAll("tr[data-row]:not([hidden])")].map((line) => [...line.querySelectorAll("a.cell")]);
+  const grid = [...table.querySelectorAll("tr[data-row]:not([hidden])")].map((line) => [
+    ...line.querySelectorAll("a.cell"),
+  ]);
   const y = grid.findIndex((line) => line.includes(event.target));
   const x = grid[y].indexOf(event.target);
   const moves = {

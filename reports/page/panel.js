@@ -6,7 +6,11 @@ const LISTED = 100;
 const caseAt = (finding, i) => data.cases[finding.cases[i]].id;
 const shellWord = (word) => (/^[\w=,:+./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const facts = (pairs) =>
-  el("dl", {}, pairs.filter(([, value]) => value).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
+  el(
+    "dl",
+    {},
+    pairs.filter(([, value]) => value).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]),
+  );
 
 function drawPanel(row, view, kept) {
   const all = findingsIn(row, view, kept);
@@ -20,10 +24,15 @@ function drawPanel(row, view, kept) {
   const body = el(
     "div",
     { class: "body" },
-    el("p", { class: "lead" }, view.by ? `Every clause, on the ${view.cell} cases.` : `Holds when: ${data.clauses[view.cell]}`),
+    el(
+      "p",
+      { class: "lead" },
+      view.by ? `Every clause, on the ${view.cell} cases.` : `The contract: ${data.clauses[view.cell]}`,
+    ),
     row.labels.map(([word, detail]) => el("p", { class: "note" }, el("span", { class: "badge" }, word), " ", detail)),
     row.warnings.map((warning) => el("p", { class: "banner" }, warning)),
-    filters.length > 0 && el("p", { class: "banner" }, `Filtered: ${filters.join(", ")}. `, el("a", { href: unfiltered }, "Show all")),
+    filters.length > 0 &&
+      el("p", { class: "banner" }, `Filtered: ${filters.join(", ")}. `, el("a", { href: unfiltered }, "Show all")),
     !all.length && el("p", {}, "Not run: no case here was checked on this backend."),
     failures.map((finding) => failureCard(row, view, finding)),
     found.filter((finding) => finding.status === "pass").map((finding) => passCard(view, finding)),
@@ -35,7 +44,11 @@ function drawPanel(row, view, kept) {
       ["Device", [row.device, row.arch !== row.device && row.arch].filter(Boolean).join(", ")],
       ["Commit", row.commit],
     ]),
-    el("p", { class: "muted" }, "To dispute this cell, run its script and open an issue on the attn-conformance tracker with the output."),
+    el(
+      "p",
+      { class: "muted" },
+      "To dispute this cell, run its script and open an issue on the attn-conformance tracker with the output.",
+    ),
   );
   const about = [`${row.library} ${row.version ?? ""}`, row.device, row.date].filter(Boolean).join(" · ");
   panel.replaceChildren(el("header", {}, el("div", {}, title, el("div", { class: "muted" }, about)), close), body);
@@ -92,11 +105,20 @@ function reproBlock(row, script, smallest) {
   const blocks = [];
   if (script) {
     const text = el("pre", { tabindex: 0 }, script.text);
-    const summary = el("summary", {}, "Repro script", script.case !== smallest && [" for ", el("code", {}, script.case)]);
+    const summary = el(
+      "summary",
+      {},
+      "Repro script",
+      script.case !== smallest && [" for ", el("code", {}, script.case)],
+    );
     blocks.push(el("div", { class: "repro" }, el("details", {}, summary, text), copyButton("Copy script", text)));
   }
   if (script?.case !== smallest) {
-    const command = el("code", {}, `attn-conformance repro --backend ${shellWord(row.name)} --case ${shellWord(smallest)}`);
+    const command = el(
+      "code",
+      {},
+      `attn-conformance repro --backend ${shellWord(row.name)} --case ${shellWord(smallest)}`,
+    );
     blocks.push(el("div", { class: "repro" }, el("p", {}, command), copyButton("Copy command", command)));
   }
   return blocks;
@@ -106,8 +128,11 @@ function caseList(finding) {
   const { picks } = finding;
   const items = picks
     .slice(0, LISTED)
-    .map((i) => el("li", {}, el("code", {}, caseAt(finding, i)), el("div", { class: "muted" }, finding.details[i]?.message)));
-  const title = picks.length > LISTED ? `The ${LISTED} smallest cases (search to find others)` : `All ${picks.length} cases`;
+    .map((i) =>
+      el("li", {}, el("code", {}, caseAt(finding, i)), el("div", { class: "muted" }, finding.details[i]?.message)),
+    );
+  const title =
+    picks.length > LISTED ? `The ${LISTED} smallest cases (search to find others)` : `All ${picks.length} cases`;
   return el("details", {}, el("summary", {}, title), el("ul", {}, items));
 }
 
@@ -129,6 +154,7 @@ function declinedCard(findings) {
     return el("tr", { title: example }, el("td", {}, number(places.size)), el("td", {}, text));
   });
   const total = new Set(sorted.flatMap(([, places]) => [...places])).size;
-  const more = sorted.length > LISTED && el("p", { class: "muted" }, `And ${plural(sorted.length - LISTED, "more reason")}.`);
+  const more =
+    sorted.length > LISTED && el("p", { class: "muted" }, `And ${plural(sorted.length - LISTED, "more reason")}.`);
   return card("unsupported", "unsupported", [], total, el("table", { class: "reasons" }, lines), more);
 }

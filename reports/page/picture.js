@@ -52,18 +52,33 @@ function drawGrid(title, rows, paints) {
 }
 
 function drawBudget(finding) {
-  const picks = finding.picks.filter((i) => finding.ratios?.[i] != null).sort((a, b) => finding.ratios[a] - finding.ratios[b]);
+  const picks = finding.picks
+    .filter((i) => finding.ratios?.[i] != null)
+    .sort((a, b) => finding.ratios[a] - finding.ratios[b]);
   if (!picks.length) return null;
   const [median, worst] = [picks[picks.length >> 1], picks.at(-1)];
   const bins = new Array(BINS).fill(0);
   for (const i of picks) bins[Math.min(BINS - 1, Math.floor((BINS * finding.ratios[i]) / BUDGET_LIMIT))]++;
   const tallest = Math.max(...bins);
-  const d = bins.map((count, x) => (count ? `M${x + 0.06} 40h.88v-${Math.max(1.5, (38 * count) / tallest)}h-.88z` : "")).join("");
-  const frame = { viewBox: `0 0 ${BINS} 40`, preserveAspectRatio: "none", role: "img", "aria-label": "Cases by budget used" };
+  const d = bins
+    .map((count, x) => (count ? `M${x + 0.06} 40h.88v-${Math.max(1.5, (38 * count) / tallest)}h-.88z` : ""))
+    .join("");
+  const frame = {
+    viewBox: `0 0 ${BINS} 40`,
+    preserveAspectRatio: "none",
+    role: "img",
+    "aria-label": "Cases by budget used",
+  };
   return el(
     "div",
     { class: "budget" },
-    el("p", {}, "Error budget used: at most ", el("b", {}, budgetShare(finding.ratios[worst])), `, median ${budgetShare(finding.ratios[median])}.`),
+    el(
+      "p",
+      {},
+      "Error budget used: at most ",
+      el("b", {}, budgetShare(finding.ratios[worst])),
+      `, median ${budgetShare(finding.ratios[median])}.`,
+    ),
     el("svg", frame, el("path", { d })),
     el("div", { class: "axis" }, el("span", {}, "0%"), el("span", {}, "50%"), el("span", {}, "100%: fails")),
     el("p", { class: "muted" }, "Closest to the limit: ", el("code", {}, data.cases[finding.cases[worst]].id)),

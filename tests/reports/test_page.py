@@ -77,9 +77,13 @@ def test_matrix_reads_the_same_without_javascript(visit):
 
 def test_page_qualifies_its_rows(visit):
     page = visit([mixed(), replace(upgraded(), closing=None)])
-    head = words(page.locator(f'#matrix [data-row="{BETA}"] th'))
-    assert head == "beta-op private 1.9 · H200 · 2026-01-02 runs alpha's flash kernel"
-    assert "partial" in words(page.locator(f'#matrix [data-row="{NEWER}"] th'))
+    assert [words(head) for head in page.locator("#matrix tbody th").all()] == [
+        "alpha H200 · 2026-01-02",
+        "alpha-flash 1.9",
+        "alpha-flash partial 1.10 · what changed",
+        "beta 1.9 · H200 · 2026-01-02",
+        "beta-op private runs alpha's flash kernel",
+    ]
     assert "gamma is not installed gamma-a, gamma-b" in words(page.locator("#absent"))
     native = words(page.locator(f'#conventions [data-row="{ALPHA}"]'))
     assert native.endswith("e [B, H, Sq] fp32 ✓ 0 ≠ +inf not tested +inf to -inf 1 case")

@@ -3,6 +3,7 @@
 import json
 from dataclasses import MISSING, fields, replace
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -98,3 +99,11 @@ def test_a_file_cut_in_mid_line_is_a_partial_run(tmp_path):
 @pytest.mark.parametrize("ratio", [float("inf"), float("nan")])
 def test_a_ratio_that_json_cannot_hold_is_left_out(ratio):
     assert "ratio" not in json.loads(results.encode(verdict(PLAIN, "output", "fail", ratio=ratio)))
+
+
+def test_the_example_in_the_docs_is_a_valid_file(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "results-format.md").read_text(encoding="utf-8")
+    example = page.split("```json\n")[1].split("```")[0]
+    assert all(VALIDATOR.is_valid(json.loads(line)) for line in example.splitlines())
+    (tmp_path / results.FILE_NAME).write_text(example)
+    assert not results.read(tmp_path).partial

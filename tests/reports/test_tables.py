@@ -86,7 +86,7 @@ def test_csv_holds_no_formula(tmp_path):
 
 
 def test_markdown_matrix():
-    row = "| alpha-flash | 1.9 | H200 | ✓ 2 | ≠ 2 of 2 | · | ✓ 2 | · | \N{EN DASH} 1 | · | **✖ 1 new**, ✕ 2 of 4 |"
+    row = "| alpha-flash | 1.9 | H200 | ✓ 2 | ≠ 2 of 2 | · | ✓ 2 | · | ⊘ 1 | · | **✖ 1 new**, ✕ 2 of 4 |"
     assert row in markdown([mixed()])
 
 
