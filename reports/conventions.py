@@ -1,5 +1,6 @@
 """What a kernel does with an empty row, and what makes its LSE safe to merge, read off its verdicts."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
         else:
             continue
         if cases:
-            seen.setdefault(_value(finding), (finding.status, []))[1].extend(cases)
+            seen.setdefault(_value(finding, row.info.lse_base), (finding.status, []))[1].extend(cases)
     found = (Behaviour(value, _when(cases), status, len(set(cases))) for value, (status, cases) in seen.items())
     return sorted(found, key=lambda behaviour: -behaviour.cases)
 
@@ -72,7 +73,7 @@ def _dies_without_keys(finding: Finding) -> bool:
     )
 
 
-def _value(finding: Finding) -> str:
+def _value(finding: Finding, lse_base: str | None) -> str:
     first = finding.smallest
     if first.outcome in _ENDINGS:
         return _ENDINGS[first.outcome]
@@ -82,10 +83,21 @@ def _value(finding: Finding) -> str:
     if first.diagnosis in _VALUES:
         return _VALUES[first.diagnosis]
     actuals = {verdict.element.actual for verdict in finding.verdicts if verdict.element}
+    if first.diagnosis == "lse-finite":
+        return _sentinel(actuals, lse_base)
     # One value over several cases is the kernel's constant; over one case it may be any number.
-    if len(actuals) == 1 and (finding.verdicts[1:] or first.diagnosis == "lse-finite"):
-        return actuals.pop()
-    return "finite" if first.diagnosis == "lse-finite" else wrong
+    return actuals.pop() if len(actuals) == 1 and finding.verdicts[1:] else wrong
+
+
+def _sentinel(actuals: set[str], lse_base: str | None) -> str:
+    """A finite LSE as the kernel returned it. Verdicts hold it in base e."""
+    try:
+        values = sorted(float(actual) / (math.log(2) if lse_base == "2" else 1) + 0.0 for actual in actuals)
+    except ValueError:
+        return "finite"
+    if not values or not math.isclose(values[0], values[-1], rel_tol=0.01):
+        return "finite"
+    return f"{values[0]:.5g}" if len(values) == 1 else f"near {float(f'{values[0]:.2g}'):g}"
 
 
 def _when(case_ids: list[str]) -> str:

@@ -5,6 +5,8 @@ const LISTED = 100;
 
 const caseAt = (finding, i) => data.cases[finding.cases[i]].id;
 const shellWord = (word) => (/^[\w=,:+./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+// Diagnoses come as clauses. A first word such as dQ keeps its case.
+const sentence = (text) => text?.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
 const facts = (pairs) =>
   el(
     "dl",
@@ -78,7 +80,7 @@ function failureCard(row, view, finding) {
     data.looks[status].label,
     [view.by && finding.clause, finding.outcome !== "fail" && finding.outcome, finding.diagnosis],
     picks.length,
-    el("p", { class: "diagnosis" }, explanation || message),
+    el("p", { class: "diagnosis" }, sentence(explanation) || message),
     known && el("p", { class: "known" }, el("b", {}, `Known (${status}): `), known.reason, " ", upstream(known.link)),
     facts([
       ["Follows from", cause && ["the failure of ", cause, " on the same case"]],

@@ -7,8 +7,8 @@ from attn_conformance.reports.rows import rows_of
 from .samples import MASKED, NO_KEYS, PLAIN, WINDOW, backend, run, verdict
 
 
-def seen(clause, *verdicts):
-    (row,) = rows_of([run(*verdicts)])
+def seen(clause, *verdicts, base="e"):
+    (row,) = rows_of([run(*verdicts, backends=(backend(lse_base=base),))])
     return [f"{b.value} {b.when}".strip() for b in behaviours(row, Clause(clause))]
 
 
@@ -17,13 +17,21 @@ def test_a_kernel_can_have_several_behaviours():
     assert sorted(seen("empty-lse", *verdicts)) == ["+inf at Sk = 0", "-inf"]
 
 
-@pytest.mark.parametrize(("values", "text"), [(("0", "0"), "0"), (("0", "1.5"), "finite")])
-def test_a_finite_lse_is_quoted_only_if_constant(values, text):
+@pytest.mark.parametrize(
+    ("base", "values", "text"),
+    [
+        ("e", ("0", "0"), "0"),
+        ("e", ("0", "1.5"), "finite"),
+        ("2", ("-34652.5", "-34652.5"), "-49993"),
+        ("2", ("-34652.5", "-34655"), "near -50000"),
+    ],
+)
+def test_a_constant_finite_lse_is_quoted_in_its_native_base(base, values, text):
     verdicts = (
         verdict(case, "empty-lse", "fail", "lse-finite", element=Element("lse[0]", "-inf", value))
         for case, value in zip((MASKED, NO_KEYS), values, strict=True)
     )
-    assert seen("empty-lse", *verdicts) == [text]
+    assert seen("empty-lse", *verdicts, base=base) == [text]
 
 
 def test_a_pass_with_sinks_does_not_show_minus_infinity():
