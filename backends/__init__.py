@@ -1,1 +1,17 @@
-"""Whom to ask."""
+"""Whom to ask: the adapter interface, `@kernel`, and one module of adapters for each library."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attn_conformance.backends.base import Backend, Unsupported
+    from attn_conformance.backends.function import kernel
+
+__all__ = ["Backend", "Unsupported", "kernel"]
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, so that the known deviations can be read without torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{'function' if name == 'kernel' else 'base'}"), name)

@@ -41,6 +41,7 @@ class Capabilities:
     head_dims: tuple[int, ...] | None = None
     page_sizes: tuple[int, ...] | None = None
     conflicts: tuple[tuple[str, str], ...] = ()  # pairs of features that cannot be used together
+    latent: bool = False  # takes V from K, so it can run only cases that do the same
 
     def __post_init__(self) -> None:
         for feature in self.features.union(*self.conflicts) - FEATURES.keys():
@@ -50,6 +51,8 @@ class Capabilities:
         """The reason that `case` cannot be expressed, or None if it can."""
         if case.dtype not in self.dtypes:
             return f"takes no {case.dtype}"
+        if self.latent and not case.latent:
+            return "takes no V apart from K"
         if missing := case.features - self.features:
             return f"takes no {next(words for name, words in FEATURES.items() if name in missing)}"
         if self.head_dims is not None and not {case.d, case.dv} <= set(self.head_dims):

@@ -22,8 +22,14 @@ POISONS = ("nan", "inf", "huge")
 REUSES = ("dirty", "graph", "repeat")
 PLAIN = ("plain",) * 4
 
-_CHOICES = {"align": ("br", "tl"), "mask": PATTERNS, "bias": BIASES, "values": VALUES, "poison": POISONS,
-            "reuse": REUSES}  # fmt: skip
+_CHOICES = {
+    "align": ("br", "tl"),
+    "mask": PATTERNS,
+    "bias": BIASES,
+    "values": VALUES,
+    "poison": POISONS,
+    "reuse": REUSES,
+}
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
@@ -62,6 +68,7 @@ class Case:
     parts: tuple[int, ...] | None = None
     reuse: str | None = None
     fp8: bool = False
+    latent: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -194,6 +201,8 @@ class Case:
             raise InputError("logits and values need a scale of at least 2^-8 in magnitude")
         if self.fp8 and (self.dtype == "fp32" or self.logits is not None or self.values not in ("normal", "offset")):
             raise InputError("fp8 needs a 16-bit dtype and ordinary logits")
+        if self.latent and (self.dv > self.d or self.fp8 or "broadcast" in self.views):
+            raise InputError("latent takes V from K, so it needs dv <= d, and neither fp8 nor a broadcast view")
         if self.parts is not None:
             self._check_parts(self.parts)
 

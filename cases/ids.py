@@ -73,6 +73,7 @@ KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
     "parts": _LENGTHS,
     "reuse": _NAME,
     "fp8": _SWITCH,
+    "latent": _SWITCH,
     "seed": _WHOLE,
 }
 

@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 def unknown(what: str, word: object, choices: Iterable[str]) -> InputError:
-    valid = list(choices)
+    valid = list(map(str, choices))
     nearest = get_close_matches(str(word).lower(), valid, n=1, cutoff=0.55)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(valid)}"
     return InputError(f"unknown {what} {word!r}; {hint}")
@@ -17,7 +17,7 @@ def unknown(what: str, word: object, choices: Iterable[str]) -> InputError:
 
 def one_of(what: str, word: object, choices: Iterable[str]) -> str:
     """The choice that `word` spells, whatever its letter case and outer spaces."""
-    valid = list(choices)
+    valid = list(map(str, choices))
     for choice in valid:
         if choice.lower() == str(word).strip().lower():
             return choice

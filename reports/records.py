@@ -36,6 +36,14 @@ class Outcome(StrEnum):
 BROKEN = frozenset({Outcome.FAIL, Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED, Outcome.UNSTABLE})
 DECLINED = frozenset({Outcome.REFUSED, Outcome.UNSUPPORTED})
 
+DIAGNOSES = (
+    "alibi-ignored", "bias-ignored", "causal-alignment", "causal-ignored", "causal-off-by-one", "gqa-order",
+    "input-modified", "lse-alibi-shift", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
+    "lse-without-sink", "mask-ignored", "mean-of-v", "nan", "other-request", "scale-ignored", "sinks-ignored",
+    "softcap-after-mask", "softcap-ignored", "stale-state", "unexplained", "uninitialised", "unowned-storage",
+    "window-clamped", "window-ignored", "window-off-by-one", "window-swapped", "zeros",
+)  # fmt: skip
+
 
 class Kind(StrEnum):
     BUG = "bug"

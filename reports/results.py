@@ -55,6 +55,10 @@ class Run:
     def partial(self) -> bool:
         return self.closing is None or bool(self.closing.abandoned)
 
+    @property
+    def why_partial(self) -> str:
+        return "; ".join(sorted({*self.closing.abandoned.values()})) if self.closing else "it has no closing record"
+
 
 def encode(record: Record) -> str:
     """One line of the file."""
@@ -102,7 +106,7 @@ def stream(path: Path) -> Iterator[Record]:
     names: set[str] | None = None
     for number, line in _lines(path):
         try:
-            record = _decode(json.loads(line), first=names is None)
+            record = decode(json.loads(line), first=names is None)
             if isinstance(record, Header):
                 names = {backend.name for backend in record.backends}
             elif isinstance(record, Verdict) and record.backend not in (names or ()):
@@ -144,7 +148,7 @@ def _lines(path: Path) -> Iterable[tuple[int, str]]:
         raise InputError(f"{path}: cannot read results: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _decode(data: Any, first: bool) -> Record:
+def decode(data: Any, first: bool) -> Record:
     if not isinstance(data, dict) or "type" not in data:
         raise InputError("not a results record: expected an object with a `type`")
     kind = data.pop("type")

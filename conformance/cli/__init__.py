@@ -1,1 +1,77 @@
-"""The command line."""
+"""The command line. Each command imports what it needs when it runs, so `--help`, `report` and `diff` load no torch."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from attn_conformance import __version__
+from attn_conformance.cases.words import InputError
+from attn_conformance.settings import NAMES, add_options
+
+_EXIT = (
+    "Exit status: 0 nothing unexpected; 1 the gate is red; 2 a wrong call, a backend that cannot run, or no verdict."
+)
+_GATE = ("expectations", "no_known", "strict", "junit", "summary")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "attn-conformance", description="Judges attention kernels against a float64 oracle.", epilog=_EXIT
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, help: str, settings: tuple[str, ...] = ()) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        sub.set_defaults(module=module)
+        add_options(sub.add_argument, settings)
+        return sub
+
+    command("backends", "kernels", "list what can run here, and why the rest cannot", ("backend",))
+    command("run", "kernels", "judge backends on the fixed corpus", NAMES)
+
+    fuzz = command(
+        "fuzz", "kernels", "search for failures, and shrink one of each kind", ("backend", "out", "timeout", *_GATE)
+    )
+    fuzz.add_argument("--seconds", metavar="N", help="how long to search (default: 60)")
+    fuzz.add_argument("--examples", metavar="N", type=int, help="stop after this many cases on each backend")
+    fuzz.add_argument("--seed", metavar="N", type=int, default=0, help="(default: 0)")
+    fuzz.add_argument("--save", metavar="FILE", help="add the shrunk cases to a file that `run --cases` replays")
+
+    repro = command("repro", "kernels", "print a standalone script that shows a failure", ("timeout",))
+    repro.add_argument("--backend", metavar="B", action="append", required=True, help="a name or a .py file")
+    repro.add_argument("--case", metavar="ID", dest="case_id", required=True)
+    repro.add_argument("--clause", metavar="C", dest="clause_id", help="(default: the first that fails)")
+
+    accept = command("accept", "files", "record a run's deviations as known", ("expectations",))
+    accept.add_argument("results", metavar="RESULTS", nargs="+", help="results files or their folders")
+
+    report = command("report", "files", "build the HTML report from runs and shards", ("out", *_GATE))
+    report.add_argument("results", metavar="RESULTS", nargs="+", help="results files or their folders")
+    report.add_argument("--gate", action="store_true", help="also rule on the runs (implied by the options above)")
+
+    diff = command("diff", "files", "list regressions, fixes and lost coverage between two runs")
+    diff.add_argument("old", metavar="OLD")
+    diff.add_argument("new", metavar="NEW")
+
+    init = command("init", "files", "write a working @kernel file to start from")
+    init.add_argument("path", metavar="FILE", nargs="?", default="attn_kernel.py", help="(default: attn_kernel.py)")
+    init.add_argument("--layout", choices=("dense", "varlen", "paged"), default="dense")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return getattr(import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
+    except InputError as error:
+        print(f"attn-conformance: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        sys.stdout = None  # type: ignore[assignment, unused-ignore]
+    except OSError as error:
+        print(f"attn-conformance: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("attn-conformance: interrupted; `run --resume` finishes a partial run", file=sys.stderr)
+        return 130
+    return 2

@@ -44,11 +44,7 @@ def test_a_backend_is_absent_only_if_no_run_has_it():
 def test_terminal_shows_known_failures_and_marks_new_ones():
     text = matrix_text([mixed()])
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert lines[2:5] == [
-        "alpha 1.9 on H200",
-        "alpha-flash 2 ok 2 conv . 2 ok . 1 n/a . 1 NEW 1 conv . .",
-        "2 bug",
-    ]
+    assert lines[2:5] == ["alpha 1.9 on H200", "alpha-flash 2 ok 2 conv . 2 ok . 1 n/a . 1 NEW 1 conv . .", "2 bug"]
     assert "gamma is not installed: gamma-a, gamma-b" in lines
     assert text.isascii()
 

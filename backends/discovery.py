@@ -1,0 +1,56 @@
+"""Where backends come from: the built-in modules, users' files, and entry points."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from collections import Counter
+from pathlib import Path
+from types import ModuleType
+
+from attn_conformance.backends import function
+from attn_conformance.backends.base import Backend
+from attn_conformance.cases.words import InputError
+
+ENTRY_POINT_GROUP = "attn_conformance.backends"
+BUILT_IN = tuple(f"{__package__}.{name}" for name in ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax"))
+
+
+def entry_points() -> list[str]:
+    return sorted({point.module for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)})
+
+
+def built_in(source: str) -> list[Backend]:
+    """Importing a built-in module does not import its library, so this is safe outside a worker."""
+    return list(importlib.import_module(source).BACKENDS)
+
+
+def load(source: str) -> list[Backend]:
+    """The backends that a module or a `.py` file defines. This runs its code, so call it in a worker."""
+    if source in BUILT_IN:
+        return built_in(source)
+    already = len(function.declared)
+    module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    found: list[Backend] = list(function.declared[already:])
+    values = list(vars(module).values())
+    found += [value for value in values if isinstance(value, Backend) and value not in found]
+    classes = (value for value in values if inspect.isclass(value) and value.__module__ == module.__name__)
+    made = {type(backend) for backend in found}
+    found += [cls() for cls in classes if issubclass(cls, Backend) and hasattr(cls, "name") and cls not in made]
+    if not found:
+        raise InputError("it defines no kernel; decorate a function with @attn_conformance.kernel")
+    for name, count in Counter(backend.name for backend in found).items():
+        if count > 1:
+            raise InputError(f"it defines {count} kernels named {name!r}; give each its own name=")
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    # As under `python -m`, the kernel's own repository is importable; so are the file's neighbours.
+    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    spec = importlib.util.spec_from_file_location(f"attn_kernel_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

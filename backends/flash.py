@@ -1,0 +1,311 @@
+"""FlashAttention 2, 3 and 4."""
+
+import importlib
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.shared import HALF, flash_window, uneven_queries
+from attn_conformance.cases.case import Case, Window
+
+FLASH_2 = Library(
+    "flash-attn 2", "flash_attn.flash_attn_interface", install="pip install flash-attn", prebuilt=("flash_attn_2_cuda",)
+)
+FLASH_3 = Library(
+    "flash-attn 3",
+    "flash_attn_interface",
+    ("flash_attn_3", "fa3-fwd"),
+    "build hopper/ in flash-attention",
+    prebuilt=("flash_attn_3",),
+)
+FLASH_4 = Library(
+    "flash-attn 4",
+    "flash_attn.cute",
+    ("flash-attn-4",),
+    "pip install flash-attn-4",
+    # Its disk cache is what lets variants be compiled side by side.
+    environment=(("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1"),),
+)
+
+
+def dense_2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+) -> Any:
+    from flash_attn import flash_attn_func
+
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=flash_window(window),
+        softcap=softcap or 0.0,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=True,
+    )[:2]
+
+
+def varlen_2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+) -> Any:
+    from flash_attn import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=flash_window(window),
+        softcap=softcap or 0.0,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=True,
+    )[:2]
+
+
+def kvcache_2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    splits: int | None,
+    kv_lens: Tensor,
+    max_seqlen_q: int,
+    block_table: Tensor | None,
+) -> Any:
+    from flash_attn import flash_attn_with_kvcache
+
+    out, lse = flash_attn_with_kvcache(
+        q.unflatten(0, (len(kv_lens), max_seqlen_q)),
+        k,
+        v,
+        cache_seqlens=kv_lens,
+        block_table=block_table,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=flash_window(window),
+        softcap=softcap or 0.0,
+        alibi_slopes=alibi_slopes,
+        num_splits=splits or 0,
+        return_softmax_lse=True,
+    )
+    return out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
+
+
+def dense_3(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    splits: int | None,
+) -> Any:
+    from flash_attn_interface import flash_attn_func
+
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=flash_window(window),
+        softcap=softcap or 0.0,
+        num_splits=splits or 1,
+        return_attn_probs=True,
+    )
+
+
+def varlen_3(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    splits: int | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+) -> Any:
+    from flash_attn_interface import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=flash_window(window),
+        softcap=softcap or 0.0,
+        num_splits=splits or 1,
+        return_attn_probs=True,
+    )
+
+
+def _build_3_omits(feature: str) -> bool:
+    """flash-attn 3 can be built without some features, and records which."""
+    for module in ("flash_attn_config", "fa3_fwd_config"):
+        try:
+            return bool(importlib.import_module(module).CONFIG["build_flags"].get(f"FLASHATTENTION_DISABLE_{feature}"))
+        except ImportError:
+            continue
+    return False
+
+
+def _limits_3(case: Case) -> str | None:
+    needs = {"FP16": case.dtype == "fp16", "LOCAL": case.window, "SOFTCAP": case.softcap, "SPLIT": case.splits}
+    omitted = [feature for feature, needed in needs.items() if needed and _build_3_omits(feature)]
+    return f"this build has FLASHATTENTION_DISABLE_{omitted[0]}" if omitted else _head_dim_limit(case)
+
+
+def dense_4(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Any:
+    from flash_attn.cute import flash_attn_func
+
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=window or (None, None),
+        softcap=softcap or 0.0,
+        learnable_sink=sinks,
+        return_lse=True,
+    )
+
+
+def varlen_4(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+) -> Any:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=window or (None, None),
+        softcap=softcap or 0.0,
+        learnable_sink=sinks,
+        return_lse=True,
+    )
+
+
+def _variant_4(case: Case) -> Hashable:
+    left, right = case.window or (None, None)
+    bounded = (left is not None, case.causal or right is not None)
+    band = "causal" if left is None and (case.causal or right == 0) else bounded
+    broadcast = tuple(view == "broadcast" for view in case.views)
+    return case.dtype, case.d, case.dv, case.heads // case.kv_heads, band, case.softcap, case.sinks, broadcast
+
+
+def _head_dim_limit(case: Case) -> str | None:
+    return "takes no head dim over 256" if case.d > 256 else None
+
+
+def _row(function: Any, name: str, library: Library, entry_point: str, layout: str, **options: Any) -> Kernel:
+    about = About(library, entry_point, lse_layout="[H, T]" if layout == "varlen" else "[B, H, Sq]")
+    options = {"backward": True, "limits": _head_dim_limit, **options}
+    return Kernel(function=function, name=name, device="cuda", dtypes=HALF, layout=layout, about=about, **options)
+
+
+_V2: dict[str, Any] = {"lacks": ["dv"], "adds": ["graph"]}
+_CACHE: dict[str, Any] = {**_V2, "backward": False, "limits": lambda c: uneven_queries(c) or _head_dim_limit(c)}
+_V3: dict[str, Any] = {"limits": _limits_3, "forward_only": lambda case: _build_3_omits("BACKWARD")}
+
+BACKENDS = (
+    _row(dense_2, "flash-attn-2", FLASH_2, "flash_attn_func", "bshd", **_V2),
+    _row(varlen_2, "flash-attn-2-varlen", FLASH_2, "flash_attn_varlen_func", "varlen", **_V2),
+    _row(
+        kvcache_2,
+        "flash-attn-2-kvcache",
+        FLASH_2,
+        "flash_attn_with_kvcache",
+        "cache",
+        fixed={"block_table": None},
+        **_CACHE,
+    ),
+    _row(
+        kvcache_2,
+        "flash-attn-2-paged",
+        FLASH_2,
+        "flash_attn_with_kvcache(block_table=)",
+        "paged",
+        page_sizes=[256],
+        **_CACHE,
+    ),
+    _row(dense_3, "flash-attn-3", FLASH_3, "flash_attn_func", "bshd", **_V3),
+    _row(varlen_3, "flash-attn-3-varlen", FLASH_3, "flash_attn_varlen_func", "varlen", **_V3),
+    _row(dense_4, "flash-attn-4", FLASH_4, "flash_attn_func", "bshd", compiles=_variant_4),
+    _row(varlen_4, "flash-attn-4-varlen", FLASH_4, "flash_attn_varlen_func", "varlen", compiles=_variant_4),
+)

@@ -1,0 +1,304 @@
+"""FlashInfer. Every entry point is forward only, and returns a base-2 LSE as [T, H]."""
+
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.shared import HALF
+from attn_conformance.cases.case import Case, Window
+
+FLASHINFER = Library(
+    "flashinfer",
+    "flashinfer",
+    ("flashinfer-python",),
+    "pip install flashinfer-python",
+    prebuilt=("flashinfer_jit_cache", "flashinfer_cubin"),
+)
+
+
+@cache
+def workspace() -> Tensor:
+    return torch.zeros(2**28, dtype=torch.uint8, device="cuda")
+
+
+def page_list(block_table: Tensor, kv_lens: Tensor, page: int) -> tuple[Tensor, Tensor, Tensor]:
+    """indptr, indices and last_page_len. A request with no keys has no pages, and a last page of length 0."""
+    pages = (kv_lens + page - 1) // page
+    indices = block_table[torch.arange(block_table.shape[1], device=pages.device) < pages[:, None]]
+    return torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int(), indices, kv_lens - (pages - 1).clamp(min=0) * page
+
+
+def flat_mask(mask: Tensor, q_lens: Tensor, kv_lens: Tensor) -> Tensor:
+    """Each request's [Sq, Sk] mask, flattened and laid end to end."""
+    full = mask.expand(len(q_lens), 1, int(q_lens.max()), -1)
+    return torch.cat([full[n, 0, :sq, :sk].flatten() for n, (sq, sk) in enumerate(zip(q_lens, kv_lens, strict=True))])
+
+
+def options(scale: float, causal: bool, window: Window | None, softcap: float | None) -> dict[str, Any]:
+    """A window has only a left side here; a right side of 0 is what `causal` means."""
+    return {
+        "sm_scale": scale,
+        "causal": causal or (window is not None and window[1] == 0),
+        "window_left": -1 if window is None or window[0] is None else window[0],
+        "logits_soft_cap": softcap,
+    }
+
+
+def paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: float | None,
+    v_scale: float | None,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    backend: str,
+) -> Any:
+    import flashinfer
+
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), backend=backend)
+    wrapper.plan(
+        cu_seqlens_q,
+        *page_list(block_table, kv_lens, k.shape[1]),
+        q.shape[1],
+        k.shape[2],
+        q.shape[2],
+        k.shape[1],
+        head_dim_vo=v.shape[3],
+        custom_mask=None if mask is None else flat_mask(mask, cu_seqlens_q.diff(), kv_lens),
+        q_data_type=q.dtype,
+        kv_data_type=k.dtype,
+        **options(scale, causal, window, softcap),
+    )
+    out, lse = wrapper.run(q, (k, v), k_scale=k_scale, v_scale=v_scale, sinks=sinks, return_lse=True)
+    return out, lse.T
+
+
+def ragged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    mask: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    backend: str,
+) -> Any:
+    import flashinfer
+
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(), backend=backend)
+    wrapper.plan(
+        cu_seqlens_q,
+        cu_seqlens_k,
+        q.shape[1],
+        k.shape[1],
+        q.shape[2],
+        head_dim_vo=v.shape[2],
+        custom_mask=None if mask is None else flat_mask(mask, cu_seqlens_q.diff(), cu_seqlens_k.diff()),
+        q_data_type=q.dtype,
+        **options(scale, causal, window, softcap),
+    )
+    out, lse = wrapper.run(q, k, v, return_lse=True)
+    return out, lse.T
+
+
+def single(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    mask: Tensor | None,
+) -> Any:
+    import flashinfer
+
+    out, lse = flashinfer.single_prefill_with_kv_cache(
+        q[0],
+        k[0],
+        v[0],
+        custom_mask=None if mask is None else mask[0, 0].expand(q.shape[1], -1),
+        backend="fa2",
+        return_lse=True,
+        **options(scale, causal, window, softcap),
+    )
+    return out[None], lse.T[None]
+
+
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    window: Window | None,
+    softcap: float | None,
+    block_table: Tensor,
+    kv_lens: Tensor,
+) -> Any:
+    import flashinfer
+
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), use_tensor_cores=False, backend="fa2")
+    wrapper.plan(
+        *page_list(block_table, kv_lens, k.shape[1]),
+        q.shape[1],
+        k.shape[2],
+        q.shape[2],
+        k.shape[1],
+        sm_scale=scale,
+        window_left=-1 if window is None or window[0] is None else window[0],
+        logits_soft_cap=softcap,
+        q_data_type=q.dtype,
+        kv_data_type=k.dtype,
+    )
+    out, lse = wrapper.run(q, (k, v), return_lse=True)
+    return out, lse.T
+
+
+def mla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+) -> Any:
+    import flashinfer
+
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(), backend="fa2")
+    wrapper.plan(
+        cu_seqlens_q,
+        *page_list(block_table, kv_lens, k.shape[1])[:2],
+        kv_lens,
+        q.shape[1],
+        512,
+        64,
+        k.shape[1],
+        causal,
+        scale,
+        q.dtype,
+        k.dtype,
+    )
+    q_nope, q_pe, k_pe = (x.contiguous() for x in (q[..., :512], q[..., 512:], k[:, :, 0, 512:]))
+    out, lse = wrapper.run(q_nope, q_pe, v[:, :, 0], k_pe, return_lse=True)
+    return out, lse.T
+
+
+def merge_state(outs: Tensor, lses: Tensor) -> Any:
+    import flashinfer
+
+    out, lse = outs[0], lses[0]
+    for part in range(1, len(outs)):
+        out, lse = flashinfer.merge_state(out, lse, outs[part], lses[part])
+    return out, lse.T
+
+
+def merge_states(outs: Tensor, lses: Tensor) -> Any:
+    import flashinfer
+
+    out, lse = flashinfer.merge_states(outs.transpose(0, 1).contiguous(), lses.transpose(0, 1).contiguous())
+    return out, lse.T
+
+
+def _variant(case: Case) -> Hashable:
+    windowed = case.window is not None and case.window[0] is not None
+    return case.dtype, case.d, case.dv, windowed, bool(case.softcap), case.fp8, case.views[1] == case.views[2]
+
+
+def _prefill_limits(case: Case) -> str | None:
+    if case.d != case.dv and (case.d, case.dv) != (192, 128):
+        return "takes no V with a head dim of its own, except 192 with 128"
+    if case.mask == "heads":
+        return "takes one mask for all heads"
+    if case.mask and case.window and case.window[1] == 0:
+        return "a custom mask replaces causal masking"
+    return None
+
+
+def _row(function: Any, name: str, entry_point: str, layout: str, **options: Any) -> Kernel:
+    about = About(FLASHINFER, entry_point, lse_layout="[T, H]")
+    return Kernel(
+        function=function,
+        name=f"flashinfer-{name}",
+        device="cuda",
+        dtypes=HALF,
+        layout=layout,
+        lse_base="2",
+        about=about,
+        **{"compiles": _variant, "argument_checks": _ARGUMENT_CHECKS, **options},
+    )
+
+
+_ARGUMENT_CHECKS = (
+    "does not support sinks|must be positive multiples of 64|kv_len must be greater than or equal to qo_len"
+    "|Unsupported group_size|strides must be identical|must have identical strides|K and V must have same"
+)
+_FA2: dict[str, Any] = {"lacks": ["lookahead"], "conflicts": (("mask", "causal"),), "limits": _prefill_limits}
+_FA3: dict[str, Any] = {**_FA2, "lacks": ["lookahead", "mask", "fp8"], "head_dims": (64, 128, 192, 256)}
+# A merge op is given finished states, so any options may have produced them.
+_MERGE: dict[str, Any] = {
+    "adds": ["causal", "scale", "softcap", "sinks", "mask", "bias"],
+    "head_dims": (64, 128, 256, 512),
+    "compiles": lambda case: "one module",
+}
+_PAGED, _RAGGED = "BatchPrefillWithPagedKVCacheWrapper", "BatchPrefillWithRaggedKVCacheWrapper"
+
+BACKENDS = (
+    _row(paged, "paged-fa2", f"{_PAGED}(backend='fa2')", "paged", fixed={"backend": "fa2"}, **_FA2),
+    _row(paged, "paged-fa3", f"{_PAGED}(backend='fa3')", "paged", fixed={"backend": "fa3"}, **_FA3),
+    _row(ragged, "ragged-fa2", f"{_RAGGED}(backend='fa2')", "varlen", fixed={"backend": "fa2"}, **_FA2),
+    _row(ragged, "ragged-fa3", f"{_RAGGED}(backend='fa3')", "varlen", fixed={"backend": "fa3"}, **_FA3),
+    _row(
+        single,
+        "single-fa2",
+        "single_prefill_with_kv_cache(backend='fa2')",
+        "bshd",
+        **{**_FA2, "lacks": ["lookahead", "batch"]},
+    ),
+    # A lone query sits on the last key, where causal masking and the window's right side hide nothing.
+    _row(
+        decode,
+        "decode",
+        "BatchDecodeWithPagedKVCacheWrapper",
+        "paged",
+        adds=["causal"],
+        lacks=["prefill", "dv"],
+        head_dims=(64, 128, 256, 512),
+    ),
+    _row(
+        mla,
+        "mla",
+        "BatchMLAPagedAttentionWrapper(backend='fa2')",
+        "paged",
+        lacks=["views"],
+        head_dims=(576, 512),
+        latent=True,
+        limits=lambda case: (
+            None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
+        ),
+    ),
+    _row(merge_state, "merge-state", "merge_state", "states", **_MERGE),
+    _row(merge_states, "merge-states", "merge_states", "states", **_MERGE),
+)

@@ -1,0 +1,254 @@
+"""ONNX Runtime's three attention operators. None returns an LSE or has a backward pass."""
+
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.shared import more_queries_than_keys
+from attn_conformance.cases.case import Case, Window
+
+
+def _has_onnx() -> None:
+    import onnx  # noqa: F401
+
+
+def _has_cuda() -> None:
+    import onnxruntime
+
+    _has_onnx()
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise RuntimeError("this build has no CUDAExecutionProvider (pip install onnxruntime-gpu)")
+
+
+ON_CPU = Library("onnxruntime", "onnxruntime", install="pip install onnx onnxruntime", check=_has_onnx)
+ON_CUDA = Library("onnxruntime", "onnxruntime", install="pip install onnx onnxruntime-gpu", check=_has_cuda)
+# The CUDA provider's `sdpa_kernel` option.
+_CUDA_KERNELS = {"flash": 1, "efficient": 2}
+
+
+def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | None, **attributes: Any) -> Tensor:
+    """Runs a graph of one node. An input of None is left out, and so is an attribute."""
+    import onnxruntime
+    from onnx import helper
+
+    feed = {name: x.contiguous().cpu().numpy() for name, x in inputs.items() if x is not None}
+    node = helper.make_node(
+        op,
+        [name * (name in feed) for name in inputs][: list(inputs).index(list(feed)[-1]) + 1],
+        ["y", "pk", "pv"],
+        domain="" if op == "Attention" else "com.microsoft",
+        **attributes,
+    )
+    given = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), None) for n, x in feed.items()]
+    model = helper.make_model(
+        helper.make_graph([node], op, given, [helper.make_empty_tensor_value_info(name) for name in node.output]),
+        ir_version=10,
+        opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)],
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    if sdpa_kernel:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    provider = ("CUDAExecutionProvider", {"sdpa_kernel": sdpa_kernel}) if sdpa_kernel else "CPUExecutionProvider"
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
+    return torch.from_numpy(session.run(None, feed)[0]).to(inputs["q"].device)
+
+
+def window_keys(left: int) -> int:
+    """`local_window_size` counts the query's own key since 1.23.2 was released; before, it did not."""
+    import onnxruntime
+
+    return left + (tuple(map(int, onnxruntime.__version__.split(".")[:2])) > (1, 23))
+
+
+def gqa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    sdpa_kernel: int | None,
+) -> Tensor:
+    # The last Sq keys are the new ones and the rest are the past, which aligns the diagonal bottom-right.
+    past, total = k.shape[1] - q.shape[1], torch.tensor([k.shape[1]], dtype=torch.int32)
+    inputs = {
+        "q": q.flatten(2),
+        "k": k[:, past:].flatten(2),
+        "v": v[:, past:].flatten(2),
+        "past_k": k[:, :past].transpose(1, 2) if past else None,
+        "past_v": v[:, :past].transpose(1, 2) if past else None,
+        "seqlens_k": (total - 1).expand(len(q)),
+        "total": total,
+        "cos": None,
+        "sin": None,
+        "positions": None,
+        "bias": None if bias is None else bias.expand(-1, -1, q.shape[1], -1),
+        "sinks": None if sinks is None else sinks.to(q.dtype),
+    }
+    return run_node(
+        "GroupQueryAttention",
+        inputs,
+        21,
+        sdpa_kernel,
+        num_heads=q.shape[2],
+        kv_num_heads=k.shape[2],
+        scale=scale,
+        softcap=softcap,
+        causal=None if causal else 0,
+        local_window_size=None if window is None or window[0] is None else window_keys(window[0]),
+    ).view(q.shape)
+
+
+def mha(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sdpa_kernel: int | None,
+) -> Tensor:
+    past = k.shape[1] - q.shape[1] if causal else 0
+    inputs = {
+        "q": q.flatten(2),
+        "k": k[:, past:].flatten(2),
+        "v": v[:, past:].flatten(2),
+        "projection_bias": None,
+        "mask": None if mask is None else mask[:, 0].expand(len(q), q.shape[1], -1).int(),
+        "bias": None if bias is None else bias.expand(-1, -1, q.shape[1], -1),
+        "past_k": k[:, :past].transpose(1, 2) if past else None,
+        "past_v": v[:, :past].transpose(1, 2) if past else None,
+    }
+    return run_node(
+        "MultiHeadAttention", inputs, 21, sdpa_kernel, num_heads=q.shape[2], scale=scale, unidirectional=int(causal)
+    ).view(*q.shape[:3], v.shape[3])
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    window: Window | None,
+    softcap: float | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sdpa_kernel: int | None,
+) -> Tensor:
+    past = k.shape[2] - q.shape[2] if (causal or window) and align == "br" else 0
+    inputs = {
+        "q": q,
+        "k": k[:, :, past:],
+        "v": v[:, :, past:],
+        "mask": None
+        if mask is None and bias is None
+        else (bias if mask is None else mask).expand(-1, -1, q.shape[2], -1),  # type: ignore[union-attr]
+        "past_k": k[:, :, :past] if past else None,
+        "past_v": v[:, :, :past] if past else None,
+    }
+    return run_node(
+        "Attention",
+        inputs,
+        25 if window else 23,
+        sdpa_kernel,
+        scale=scale,
+        is_causal=int(causal),
+        softcap=softcap,
+        left_window_size=window and window[0],
+        right_window_size=window and window[1],
+    )
+
+
+def _declared(op: str) -> set[str]:
+    """The inputs and attributes that the installed release gives an operator."""
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    if op not in _DECLARED:
+        schemas = [schema for schema in get_all_operator_schema() if schema.name == op]
+        _DECLARED[op] = {name for s in schemas for name in (*s.attributes, *(given.name for given in s.inputs))}
+    return _DECLARED[op]
+
+
+_DECLARED: dict[str, set[str]] = {}
+_NO_PAST = "aligns bottom-right through its past, so it takes no more queries than keys"
+_ZERO_SCALE = "reads a scale of 0 as the default"
+
+
+def _gqa_limits(case: Case) -> str | None:
+    import onnxruntime
+
+    for needed, name in ((not case.causal, "causal"), (case.sinks, "head_sink"), (case.bias, "attention_bias")):
+        if needed and name not in _declared("GroupQueryAttention"):
+            return f"has no `{name}` in this release"
+    if case.window and case.window[0] == 0 and Version(onnxruntime.__version__) < Version("1.24"):
+        return "cannot express a window of one key in this release"
+    return _NO_PAST if more_queries_than_keys(case) else _ZERO_SCALE if case.scale == 0 else None
+
+
+def _mha_limits(case: Case) -> str | None:
+    if case.mask == "heads":
+        return "takes one mask for all heads"
+    return _NO_PAST if case.causal and more_queries_than_keys(case) else _ZERO_SCALE if case.scale == 0 else None
+
+
+def _attention_limits(case: Case) -> str | None:
+    if case.window and "left_window_size" not in _declared("Attention"):
+        return "has no window before opset 25"
+    return _NO_PAST if "br" in case.features and more_queries_than_keys(case) else None
+
+
+def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **options: Any) -> list[Kernel]:
+    """One row on the CPU, and one for each CUDA kernel that the provider can be told to use."""
+    options |= {"function": function, "lacks": ["views", *options.get("lacks", ())]}
+    on_cpu = Kernel(
+        name=name, device="cpu", dtypes=cpu_dtypes, fixed={"sdpa_kernel": None}, about=About(ON_CPU, op), **options
+    )
+    return [on_cpu] + [
+        Kernel(
+            name=f"{name}-cuda-{kernel}",
+            device="cuda",
+            dtypes=["fp16"],
+            fixed={"sdpa_kernel": number},
+            about=About(ON_CUDA, f"{op} with sdpa_kernel={number}"),
+            **options,
+        )
+        for kernel, number in _CUDA_KERNELS.items()
+    ]
+
+
+BACKENDS = (
+    *_rows(
+        gqa,
+        "ort-gqa",
+        "com.microsoft.GroupQueryAttention",
+        ("fp32", "fp16"),
+        lacks=["dv"],
+        limits=_gqa_limits,
+        conflicts=(("window", "noncausal"),),
+        argument_checks="batch_size must be 1",
+    ),
+    *_rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, limits=_mha_limits),
+    *_rows(
+        attention,
+        "ort-attention",
+        "Attention, opset 23 and later",
+        ("fp32", "fp16"),
+        layout="bhsd",
+        conflicts=(("mask", "bias"),),
+        limits=_attention_limits,
+    ),
+)

@@ -1,0 +1,306 @@
+"""PyTorch: public SDPA forced to each kernel, the aten ops that return LSE, FlexAttention and `varlen_attn`."""
+
+import inspect
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.shared import HALF, aligned_bias, flash_window
+from attn_conformance.cases.case import Case, Window
+
+TORCH = Library("torch", "torch")
+FLEX = Library("torch", "torch.nn.attention.flex_attention", install="needs torch 2.9")
+VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.10")
+FLASH_2 = "PyTorch's copy of flash-attn 2"
+
+
+def sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    forced: str,
+) -> Tensor:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    attn_mask = bias if mask is None else mask
+    if causal and align == "br":
+        from torch.nn.attention.bias import causal_lower_right
+
+        attn_mask = causal_lower_right(q.shape[2], k.shape[2])
+    with sdpa_kernel(getattr(SDPBackend, forced)):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, attn_mask, is_causal=causal and align == "tl", scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+def cpu_flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+
+
+def cuda_flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, window: Window | None) -> Any:
+    left, right = flash_window(window)
+    return torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        None,
+        None,
+        q.shape[1],
+        k.shape[1],
+        0.0,
+        causal,
+        False,
+        scale=scale,
+        window_size_left=left,
+        window_size_right=right,
+    )[:2]
+
+
+def cuda_efficient(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    window: Window | None,
+    bias: Tensor | None,
+) -> Any:
+    out, lse = torch.ops.aten._efficient_attention_forward(
+        q,
+        k,
+        v,
+        None if bias is None else aligned_bias(bias, q, k),
+        None,
+        None,
+        None,
+        None,
+        0.0,
+        (1 if align == "tl" else 2) if causal else 0,
+        True,
+        scale=scale,
+        window_size=None if window is None or window[0] is None else window[0] + 1,
+    )[:2]
+    return out, lse[..., : q.shape[1]]
+
+
+def cuda_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None) -> Any:
+    if bias is not None:
+        bias = bias.expand(-1, -1, q.shape[2], -1)
+    out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, bias, True, 0.0, causal, scale=scale)[:2]
+    return out, lse.reshape(q.shape[:3])
+
+
+@cache
+def compiled_flex() -> Any:
+    import torch._dynamo.config as dynamo
+    import torch.fx.experimental._config as shapes
+    from torch.nn.attention.flex_attention import flex_attention
+
+    # Past its recompile limit, torch.compile would fall back to the dense reference without a word.
+    dynamo.recompile_limit, dynamo.accumulated_recompile_limit, dynamo.fail_on_recompile_limit_hit = 2**20, 2**20, True
+    dynamo.specialize_float, shapes.use_duck_shape = True, False
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+
+def flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    window: Window | None,
+    softcap: float | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+) -> Any:
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
+
+    # The band is held in tensors, so that one compilation serves every window and both alignments.
+    left = 2**30 if window is None or window[0] is None else window[0]
+    right = 0 if causal else 2**30 if window is None or window[1] is None else window[1]
+    shift, low, high = (
+        torch.tensor(n, dtype=torch.int32, device=q.device)
+        for n in (k.shape[2] - q.shape[2] if align == "br" else 0, -left, right)
+    )
+    if mask is not None:
+        mask = mask.expand(*q.shape[:3], k.shape[2]).contiguous()
+    if bias is not None:
+        bias = bias.expand(*q.shape[:3], k.shape[2]).contiguous()
+
+    def keep(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        inside = (j - i - shift >= low) & (j - i - shift <= high)
+        return inside if mask is None else inside & mask[b, h, i, j]
+
+    def modify(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        if bias is not None:
+            score = score + bias[b, h, i, j]
+        if alibi_slopes is not None:
+            score = score - alibi_slopes[h] * (j - i - shift).abs()
+        return score
+
+    blocks = create_block_mask(keep, q.shape[0], None if mask is None else q.shape[1], q.shape[2], k.shape[2], q.device)
+    out, aux = compiled_flex()(
+        q, k, v, modify, blocks, scale, q.shape[1] != k.shape[1], return_aux=AuxRequest(lse=True)
+    )
+    return out, aux.lse
+
+
+def _flex_variant(case: Case) -> Hashable:
+    # torch.compile specialises on sizes of 1, which a length has up to one block of 128.
+    sizes = [min(n, 2) + (n > 128) for n in (case.q[0], case.kv[0])]
+    options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), case.views)
+    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, *sizes, *options
+
+
+def varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+) -> Any:
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    left, right = flash_window(window)
+    gqa: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+    return varlen_attn(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        return_aux=AuxRequest(lse=True),
+        scale=scale,
+        window_size=(left, 0 if causal else right),
+        **gqa,
+    )
+
+
+def _varlen_limits(case: Case) -> str | None:
+    from torch.nn.attention.varlen import varlen_attn
+
+    parameters = inspect.signature(varlen_attn).parameters
+    if "window_size" not in parameters:
+        return "needs torch 2.11 for scale and window_size"
+    return (
+        "takes no grouped KV heads in this release"
+        if "gqa" in case.features and "enable_gqa" not in parameters
+        else None
+    )
+
+
+def _public(name: str, device: str, forced: str, **options: Any) -> Kernel:
+    return Kernel(
+        function=sdpa,
+        name=name,
+        device=device,
+        layout="bhsd",
+        backward=True,
+        fixed={"forced": forced},
+        conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
+        argument_checks="No available kernel|No viable backend",
+        about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", options.pop("underneath", "")),
+        **options,
+    )
+
+
+def _private(op: str, lse_layout: str = "[B, H, Sq]", underneath: str = "") -> About:
+    return About(TORCH, f"aten.{op}", underneath, private=True, lse_layout=lse_layout)
+
+
+BACKENDS = (
+    _public("torch-math", "cpu", "MATH"),
+    _public("torch-sdpa-cpu-flash", "cpu", "FLASH_ATTENTION"),
+    _public("torch-sdpa-math", "cuda", "MATH", adds=["graph"]),
+    _public("torch-sdpa-flash", "cuda", "FLASH_ATTENTION", dtypes=HALF, adds=["graph"], underneath=FLASH_2),
+    _public("torch-sdpa-efficient", "cuda", "EFFICIENT_ATTENTION", adds=["graph"]),
+    _public("torch-sdpa-cudnn", "cuda", "CUDNN_ATTENTION", dtypes=HALF, underneath="cuDNN"),
+    Kernel(
+        function=cpu_flash,
+        name="torch-cpu-flash",
+        device="cpu",
+        layout="bhsd",
+        align="tl",
+        backward=True,
+        lacks=["dv"],
+        about=_private("_scaled_dot_product_flash_attention_for_cpu"),
+    ),
+    Kernel(
+        function=cuda_flash,
+        name="torch-cuda-flash",
+        device="cuda",
+        dtypes=HALF,
+        backward=True,
+        adds=["graph"],
+        lacks=["dv"],
+        about=_private("_flash_attention_forward", underneath=FLASH_2),
+    ),
+    Kernel(
+        function=cuda_efficient,
+        name="torch-cuda-efficient",
+        device="cuda",
+        gqa=False,
+        backward=True,
+        adds=["graph"],
+        conflicts=(("window", "noncausal"),),
+        about=_private("_efficient_attention_forward", "[B, H, Sq], padded to 32"),
+    ),
+    Kernel(
+        function=cuda_cudnn,
+        name="torch-cuda-cudnn",
+        device="cuda",
+        dtypes=HALF,
+        layout="bhsd",
+        align="tl",
+        backward=True,
+        conflicts=(("causal", "bias"),),
+        about=_private("_scaled_dot_product_cudnn_attention", "[B, H, Sq, 1]", "cuDNN"),
+    ),
+    Kernel(
+        function=flex,
+        name="torch-flex",
+        device="cuda",
+        layout="bhsd",
+        backward=True,
+        compiles=_flex_variant,
+        limits=lambda case: "compiles no head dim under 16" if min(case.d, case.dv) < 16 else None,
+        about=About(FLEX, "torch.compile(flex_attention, dynamic=True)", "Triton", lse_layout="[B, H, Sq]"),
+    ),
+    Kernel(
+        function=varlen,
+        name="torch-varlen",
+        device="cuda",
+        dtypes=HALF,
+        layout="varlen",
+        backward=True,
+        lacks=["dv"],
+        limits=_varlen_limits,
+        about=About(VARLEN, "varlen_attn", FLASH_2, lse_layout="[H, T]"),
+    ),
+)

@@ -1,0 +1,27 @@
+"""Translations that several libraries have in common. Repro scripts inline them, so they use only torch."""
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases.case import Case, Window
+
+HALF = ("bf16", "fp16")
+
+
+def flash_window(window: Window | None) -> tuple[int, ...]:
+    """(L, R) with -1 for an unbounded side."""
+    return tuple(-1 if side is None else side for side in window or (None, None))
+
+
+def aligned_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """A full [B, H, Sq, Sk] bias for BSHD inputs, with rows on 16-byte boundaries, as the CUTLASS kernel asks."""
+    full = bias.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    return torch.nn.functional.pad(full, (0, -k.shape[1] % 8))[..., : k.shape[1]]
+
+
+def uneven_queries(case: Case) -> str | None:
+    return "takes the same number of queries for every sequence" if len(set(case.q)) > 1 else None
+
+
+def more_queries_than_keys(case: Case) -> bool:
+    return any(q > kv for q, kv in zip(case.q, case.kv, strict=True))

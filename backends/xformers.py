@@ -1,0 +1,235 @@
+"""xformers: each op pinned, with the bias class that expresses the case."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.shared import HALF, aligned_bias, more_queries_than_keys, uneven_queries
+from attn_conformance.cases.case import Case, Window
+
+
+def _has_kernels() -> None:
+    import xformers.ops
+
+    if not hasattr(xformers.ops, "fmha") or not hasattr(xformers.ops.fmha, "cutlass"):
+        raise RuntimeError("this release holds no attention kernels of its own; 0.0.35 does")
+
+
+XFORMERS = Library("xformers", "xformers", install="pip install xformers==0.0.35", check=_has_kernels)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, scale: float, op: str) -> tuple[Tensor, Tensor]:
+    """BSHD in; out and an LSE of [B, H, Sq or more] out. No one public function returns both LSE and gradients."""
+    from xformers.ops import fmha
+
+    if q.shape[2] != k.shape[2]:
+        q = q.unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
+        k, v = (x[:, :, :, None].expand(-1, -1, -1, q.shape[3], -1) for x in (k, v))
+    ops = getattr(fmha, op)
+    out, lse = fmha.memory_efficient_attention_forward_requires_grad(
+        q.detach(), k.detach(), v.detach(), attn_bias, scale=scale, op=ops.FwOp
+    )
+    if q.requires_grad:
+        out = fmha.memory_efficient_attention(q, k, v, attn_bias, scale=scale, op=(ops.FwOp, ops.BwOp))
+    return out.flatten(2, -2), lse.flatten(1, -2)
+
+
+def dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    window: Window | None,
+    bias: Tensor | None,
+    op: str,
+) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    attn_bias: Any = None if bias is None else aligned_bias(bias, q, k)
+    if bias is not None and q.shape[2] != k.shape[2]:
+        attn_bias = attn_bias.unflatten(1, (k.shape[2], -1))
+    if window is not None and not causal:
+        attn_bias = masks.LocalAttentionFromBottomRightMask(*window)
+    elif window is not None and window[0] is not None:
+        attn_bias = masks.LowerTriangularFromBottomRightLocalAttentionMask(window[0] + 1)
+    elif causal and bias is not None:
+        attn_bias = masks.LowerTriangularMaskWithTensorBias(attn_bias)
+    elif causal:
+        attn_bias = masks.LowerTriangularMask() if align == "tl" else masks.LowerTriangularFromBottomRightMask()
+    out, lse = attend(q, k, v, attn_bias, scale, op)
+    return out, lse[..., : q.shape[1]]
+
+
+def varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    window: Window | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    op: str,
+) -> Any:
+    import torch
+    from xformers.ops.fmha import attn_bias as masks
+
+    lengths = cu_seqlens_q.diff().tolist()
+    blocks = masks.BlockDiagonalMask.from_seqlens(lengths, cu_seqlens_k.diff().tolist(), device=q.device)
+    if window is not None and window[0] is not None:
+        local = blocks.make_local_attention if align == "tl" else blocks.make_local_attention_from_bottomright
+        blocks = local(window[0] + 1)
+    elif causal:
+        blocks = blocks.make_causal() if align == "tl" else blocks.make_causal_from_bottomright()
+    out, lse = attend(q[None], k[None], v[None], blocks, scale, op)
+    if op == "cutlass":  # one padded row for each sequence
+        return out[0], torch.cat([lse[n, :, :length] for n, length in enumerate(lengths)], 1)
+    return out[0], lse[0]
+
+
+def split_k(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    cu_seqlens_q: Tensor,
+    kv_lens: Tensor,
+) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    lengths = cu_seqlens_q.diff().tolist(), k.shape[1], kv_lens.tolist()
+    if window is not None and not causal:
+        padded = masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, *window)
+    elif window is not None and window[0] is not None:
+        padded = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, window[0] + 1)
+    elif causal:
+        padded = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(*lengths)
+    else:
+        padded = masks.BlockDiagonalPaddedKeysMask.from_seqlens(*lengths)
+    out, lse = attend(q[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], padded, scale, "triton_splitk")
+    return out[0], lse[0]
+
+
+def merge_attentions(outs: Tensor, lses: Tensor) -> Any:
+    from xformers.ops import fmha
+
+    out, lse = fmha.merge_attentions(outs[:, None], lses.mT[:, None].contiguous())
+    return out[0], lse[0]
+
+
+def _open_window(case: Case) -> str | None:
+    return "takes a non-causal window only with both sides" if not case.causal and None in (case.window or ()) else None
+
+
+def _varlen_limits(case: Case) -> str | None:
+    if case.causal and case.align == "br" and more_queries_than_keys(case):
+        return "its docs exclude bottom-right causal blocks with more queries than keys"
+    return None
+
+
+def _split_k_limits(case: Case) -> str | None:
+    if (case.causal or case.window) and max(case.q) > 16:
+        return "takes at most 16 queries with a causal or local mask"
+    return (uneven_queries(case) if case.causal or case.window else None) or _open_window(case)
+
+
+def _flash_underneath() -> str:
+    from xformers.ops.fmha import flash
+
+    return "PyTorch's copy of flash-attn 2" if flash._USE_PT_FLASH_ATTN else f"flash-attn {flash.FLASH_VERSION}"
+
+
+def _row(function: Any, name: str, entry_point: str, underneath: Any, lse_layout: str, **options: Any) -> Kernel:
+    return Kernel(
+        function=function,
+        name=f"xformers-{name}",
+        device="cuda",
+        about=About(XFORMERS, entry_point, underneath, lse_layout=lse_layout),
+        forward_only=lambda case: "gqa" in case.features,
+        argument_checks="does not support inputs|No keys are attended to",
+        **options,
+    )
+
+
+_EFFICIENT = "PyTorch's memory-efficient kernel"
+_CUTLASS: dict[str, Any] = {"fixed": {"op": "cutlass"}, "backward": True}
+_FLASH: dict[str, Any] = {"fixed": {"op": "flash"}, "backward": True, "dtypes": HALF, "lacks": ["tl", "bias", "dv"]}
+_TRITON: dict[str, Any] = {"dtypes": HALF, "head_dims": (16, 32, 64, 128, 256, 512)}
+_CAUSAL_WINDOW = ("window", "noncausal")
+
+BACKENDS = (
+    _row(
+        dense,
+        "cutlass",
+        "fmha.cutlass",
+        _EFFICIENT,
+        "[B, H, Sq], padded to 32",
+        **_CUTLASS,
+        conflicts=(_CAUSAL_WINDOW, ("window", "tl"), ("window", "bias")),
+        limits=lambda c: "takes a bias with top-left causal masking only" if c.bias and "br" in c.features else None,
+    ),
+    _row(
+        varlen,
+        "cutlass-varlen",
+        "fmha.cutlass with BlockDiagonalMask",
+        _EFFICIENT,
+        "[B, H, max Sq], padded to 32",
+        layout="varlen",
+        conflicts=(_CAUSAL_WINDOW,),
+        limits=_varlen_limits,
+        **_CUTLASS,
+    ),
+    _row(dense, "flash", "fmha.flash", _flash_underneath, "[B, H, Sq]", limits=_open_window, **_FLASH),
+    _row(
+        varlen,
+        "flash-varlen",
+        "fmha.flash with BlockDiagonalMask",
+        _flash_underneath,
+        "[1, H, T]",
+        layout="varlen",
+        conflicts=(_CAUSAL_WINDOW,),
+        limits=_varlen_limits,
+        **_FLASH,
+    ),
+    _row(
+        dense,
+        "splitk",
+        "fmha.triton_splitk",
+        "",
+        "[B, H, Sq]",
+        fixed={"op": "triton_splitk"},
+        lacks=["causal", "window", "dv"],
+        **_TRITON,
+    ),
+    _row(
+        split_k,
+        "splitk-padded",
+        "fmha.triton_splitk with BlockDiagonalPaddedKeysMask",
+        "",
+        "[1, H, T]",
+        layout="cache",
+        lacks=["dv", "views"],
+        limits=_split_k_limits,
+        **_TRITON,
+    ),
+    _row(
+        merge_attentions,
+        "merge-attentions",
+        "fmha.merge_attentions",
+        "",
+        "[B, H, Sq]",
+        layout="states",
+        adds=["causal", "scale", "softcap", "sinks", "mask", "bias"],
+        head_dims=_TRITON["head_dims"],
+    ),
+)

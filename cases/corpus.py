@@ -1,0 +1,104 @@
+"""The fixed corpus, its profiles, and files of saved cases."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cache
+from pathlib import Path
+
+from attn_conformance.cases import families
+from attn_conformance.cases.case import Case
+from attn_conformance.cases.words import InputError, one_of
+
+# What each revision changed. A lock records the revision that it was accepted at, and the gate excuses exactly the
+# differences that later revisions can explain.
+REVISIONS = {1: ("corpus", "budget", "diagnoses")}
+REVISION = max(REVISIONS)
+
+PROFILES = ("smoke", "standard", "deep")
+FAMILIES = (*families.STANDARD, "generated", *families.DEEP)
+GENERATED = Path(__file__).with_name("generated.txt")
+MAX_TEXT_BYTES = 2**26
+
+# Each case with the family that it is reported under: the first that has it.
+Selection = dict[Case, str]
+
+
+@cache
+def family(name: str) -> tuple[Case, ...]:
+    if name == "generated":
+        return tuple(read_cases(GENERATED))
+    return tuple(dict.fromkeys(map(Case.parse, (families.STANDARD | families.DEEP)[name]())))
+
+
+@cache
+def _everything() -> Selection:
+    return {case: name for name in reversed(FAMILIES) for case in family(name)}
+
+
+def select(profile: str = "standard", only: Collection[str] = ()) -> Selection:
+    """The cases of a profile. A deep family that is asked for by name is included in any profile."""
+    profile, only = one_of("profile", profile, PROFILES), [one_of("family", name, FAMILIES) for name in only]
+    smoke = set(map(Case.parse, families.SMOKE))
+    selection: Selection = {}
+    for name in FAMILIES:
+        if name in only or (not only and (profile == "deep" or name not in families.DEEP)):
+            for case in family(name):
+                if profile != "smoke" or case in smoke or name in families.DEEP:
+                    selection.setdefault(case, name)
+    return selection
+
+
+def named(text: str) -> Case:
+    """A case from its id, or from the name of a report."""
+    word = text.strip().lower()
+    return Case.parse(text if "=" in word else families.REPORTS[one_of("case", word, families.REPORTS)])
+
+
+def family_of(case: Case) -> str:
+    return _everything().get(case, "custom")
+
+
+def shard(selection: Selection, index: int, count: int) -> Selection:
+    """Shard `index` of `count`, from 1. Cases that would compile the same variants stay together where they can."""
+    groups: dict[object, list[Case]] = defaultdict(list)
+    for case in selection:
+        options = case.features & {"window", "scale", "softcap", "alibi", "sinks", "mask", "bias", "gqa"}
+        groups[case.dtype, case.d, case.dv, options].append(case)
+    most = max(1, len(selection) // count // 2)
+    runs = [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
+    shards: list[set[Case]] = [set() for _ in range(count)]
+    for run in sorted(runs, key=len, reverse=True):
+        min(shards, key=len).update(run)
+    return {case: name for case, name in selection.items() if case in shards[index - 1]}
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path}: the file is past the limit of {MAX_TEXT_BYTES // 2**20} MiB")
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{path}: the file is not UTF-8 or UTF-16 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_cases(path: Path) -> list[Case]:
+    """One id a line; `#` starts a comment."""
+    cases = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if text := line.partition("#")[0].strip().strip("\"'"):
+            try:
+                cases.append(named(text))
+            except InputError as error:
+                raise InputError(f"{path}:{number}: {error}") from None
+    return cases
+
+
+def cases_text(cases: Iterable[tuple[Case, str]]) -> str:
+    """The lines of a case file, each case with a comment."""
+    return "".join(f"{case}  # {' '.join(comment.split())}\n" if comment else f"{case}\n" for case, comment in cases)

@@ -1,0 +1,80 @@
+"""The commands that only read and write files."""
+
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from attn_conformance.cases.words import InputError
+from attn_conformance.reports import results
+from attn_conformance.reports.combine import combine
+from attn_conformance.settings import resolve
+
+
+def accept(arguments: Namespace) -> int:
+    from attn_conformance.gate.accept import accept
+
+    path = resolve(vars(arguments), Path.cwd()).expectations
+    if path is None:
+        raise InputError("accept needs --expectations FILE, the file to write")
+    print(accept(combine([*map(results.read, arguments.results)]), Path(path)))
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    from attn_conformance.gate import publish, summary
+    from attn_conformance.gate.ruling import Gate
+    from attn_conformance.reports.export import write_report
+    from attn_conformance.reports.terminal import matrix_text
+
+    settings = resolve(vars(arguments), Path.cwd())
+    given = [*map(results.read, arguments.results)]
+    runs = combine(given)
+    asked = ("gate", "expectations", "no_known", "strict", "junit", "summary")
+    gate = Gate(settings) if any(getattr(arguments, name) for name in asked) else None
+    if gate:
+        runs = [gate.relabel(run) for run in runs]
+    write_report(runs, Path(settings.out))
+    print(matrix_text(runs), f"Report: {Path(settings.out) / 'index.html'}", sep="\n\n")
+    status = 0
+    for number, run in enumerate(runs):
+        if gate:
+            ruling = gate.rule(run)
+            junit = settings.junit and (
+                f"{settings.junit.removesuffix('.xml')}-{number}.xml" if number else settings.junit
+            )
+            publish.write_ci_files(ruling, run, replace(settings, junit=junit))
+            print("", summary.text(ruling, run.header), sep="\n")
+            status = max(status, ruling.exit_status)
+        elif run.partial:
+            print(f"attn-conformance: {run.path or 'a run'} is partial: {run.why_partial}", file=sys.stderr)
+            # Joining shards is a CI step, where a missing one must not pass unnoticed.
+            status = max(status, 0 if any(run is whole and not run.header.shard for whole in given) else 2)
+    return status
+
+
+def diff(arguments: Namespace) -> int:
+    from attn_conformance.reports.diff import compare, diff_text
+
+    old, new = results.read(arguments.old), results.read(arguments.new)
+    changes = compare(old, new)
+    print(diff_text(changes))
+    if changes.regressions or changes.lost:
+        return 1
+    if new.partial:
+        raise InputError(f"{new.path} is partial: {new.why_partial}")
+    if not {verdict.backend for verdict in old.verdicts} & {verdict.backend for verdict in new.verdicts}:
+        raise InputError("nothing was compared: the runs have no backend in common")
+    return 0
+
+
+def init(arguments: Namespace) -> int:
+    path = Path(arguments.path)
+    if path.suffix != ".py":
+        raise InputError(f"{path}: a kernel file must end in .py")
+    if path.exists():
+        raise InputError(f"{path} already exists; give another name")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text((Path(__file__).with_name("starters") / f"{arguments.layout}.py").read_text())
+    print(f"wrote {path}; put your kernel in it, then: attn-conformance run --backend {path}")
+    return 0

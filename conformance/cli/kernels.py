@@ -1,0 +1,124 @@
+"""The commands that call kernels."""
+
+import math
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from attn_conformance.cases import Case, corpus
+from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.files import write_atomically
+from attn_conformance.gate import summary
+from attn_conformance.gate.publish import conclude
+from attn_conformance.gate.ruling import Gate
+from attn_conformance.judge import evidence
+from attn_conformance.reports.records import BROKEN, Clause, Verdict
+from attn_conformance.runner.hints import hints
+from attn_conformance.runner.panel import Panel
+from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.precompile import precompile
+from attn_conformance.runner.progress import Progress
+from attn_conformance.runner.recorder import Recorder
+from attn_conformance.runner.session import Session
+from attn_conformance.runner.supervisor import WorkerFailed
+from attn_conformance.settings import Settings, resolve, seconds
+
+
+def backends(arguments: Namespace) -> int:
+    settings = resolve(vars(arguments), Path.cwd())
+    stored_files = [pattern for pattern in settings.backend if pattern.endswith(".py")]
+    with Panel(arguments.backend or ["*", *stored_files], settings.timeout) as panel:
+        width = max(len(backend.info.name) for backend in panel.described)
+        for info in sorted((backend.info for backend in panel.described), key=lambda info: bool(info.absent)):
+            state = (
+                f"absent  {info.absent}" if info.absent else f"usable  {info.library} {info.version} on {info.device}"
+            )
+            print(f"{info.name:{width}}  {state}", *(f"\n  warning: {warning}" for warning in info.warnings))
+    return 0
+
+
+def run(arguments: Namespace) -> int:
+    settings = resolve(vars(arguments), Path.cwd())
+    plan, gate = Plan.of(settings), Gate(settings)
+    with Panel(settings.backend, settings.timeout) as panel:
+        panel.require()
+        session = Session(panel, gate, plan.clauses)
+        with Recorder(Path(settings.out), plan.header(panel.infos), settings.resume) as recorder:
+            todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
+            try:
+                with Progress() as progress:
+                    precompile(panel, todo, progress)
+                    for number, (case, family) in enumerate(todo.items(), 1):
+                        if len(session.abandoned) < len(session.backends):
+                            recorder.add(session.judge(case, family))
+                            progress("cases", number, len(todo))
+                recorder.finish(len(plan.cases), session.abandoned)
+            except KeyboardInterrupt:
+                panel.close()
+                conclude(settings, gate)
+                raise
+            text, status = conclude(settings, gate, list(hints(session, session.red)))
+    print(text)
+    return status
+
+
+def fuzz(arguments: Namespace) -> int:
+    from attn_conformance import fuzz as fuzzing
+
+    settings = resolve(vars(arguments), Path.cwd())
+    limit = math.inf if arguments.examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
+    if arguments.examples is not None and arguments.examples < 1:
+        raise InputError(f"--examples takes a positive number, not {arguments.examples}")
+    saved = corpus.read_cases(Path(arguments.save)) if arguments.save and Path(arguments.save).exists() else []
+    gate = Gate(settings, exact=False)
+    with Panel(settings.backend, settings.timeout) as panel:
+        panel.require()
+        session = Session(panel, gate)
+        with Recorder(Path(settings.out), Plan.for_fuzzing(arguments.seed).header(panel.infos, "fuzz")) as recorder:
+            with Progress() as progress:
+                fuzzers = fuzzing.fuzz(
+                    session, recorder.add, progress, seconds=limit, examples=arguments.examples, seed=arguments.seed
+                )
+            recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
+            found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
+            write_atomically({Path(settings.out) / "findings.txt": _case_lines(found, [])})
+            text, status = conclude(settings, gate, list(hints(session, session.red)))
+    if arguments.save:
+        before = corpus.read_text(Path(arguments.save)).rstrip("\n") + "\n" if Path(arguments.save).exists() else ""
+        write_atomically({Path(arguments.save): before + _case_lines(found, saved)})
+    for verdict in found:
+        if verdict.known:
+            print(summary.describe(verdict, session.backends[verdict.backend].info), end="\n\n")
+    print(*(f"{fuzzer.name}: {fuzzer.judged:,} cases judged" for fuzzer in fuzzers), "", text, sep="\n")
+    return status
+
+
+def _case_lines(found: list[Verdict], already: list[Case]) -> str:
+    causes: dict[Case, list[str]] = {}
+    for verdict in found:
+        cause = f"{verdict.backend} {verdict.clause} {verdict.diagnosis or verdict.outcome}"
+        causes.setdefault(Case.parse(verdict.case), []).append(cause)
+    return corpus.cases_text((case, "; ".join(said)) for case, said in causes.items() if case not in already)
+
+
+def repro(arguments: Namespace) -> int:
+    case = corpus.named(arguments.case_id)
+    clause = arguments.clause_id and Clause(one_of("clause", arguments.clause_id, Clause))
+    with Panel(arguments.backend, resolve(vars(arguments), Path.cwd()).timeout) as panel:
+        if len(panel.described) > 1:
+            raise InputError(f"repro takes one backend, not {', '.join(info.name for info in panel.infos)}")
+        (backend,), session = panel.described, Session(panel, Gate(Settings(no_known=True)))
+        verdicts = session.judge(case, "") if panel.usable else []
+        failures = [v for v in verdicts if v.outcome in BROKEN and v.script and clause in (None, v.clause)]
+        if failures:
+            print(min(failures, key=lambda verdict: verdict.follows is not None).script, end="")
+            return 0
+        why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
+        with session.expected(case) as expected:
+            fault = evidence.whole_case(expected, backend.traits, clause)
+        try:
+            print(panel.workers[backend.source].ask("script", backend.info.name, case, fault), end="")
+        except WorkerFailed as failure:
+            raise InputError(str(failure)) from None
+        print(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
+    return 0

@@ -1,0 +1,17 @@
+"""Tells attn-conformance how to call a dense attention kernel."""
+
+from torch import Tensor
+
+from attn_conformance import kernel, reference_attention
+
+
+# The keywords that the function names are the features that get tested. Others that it may name:
+# softcap, mask, bias, alibi_slopes, sinks. Other options: layout="bhsd", align="tl", lse_base="2", head_dims=(64, 128).
+@kernel(name="mine", dtypes=("bf16", "fp16"), backward=True)
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, window: tuple[int | None, int | None] | None
+) -> tuple[Tensor, Tensor]:
+    """q is [B, Sq, Hq, D]; k and v are [B, Sk, Hkv, D]. Returns out, shaped like q, and lse as [B, Hq, Sq]."""
+    # Replace this call with your kernel. If it has no LSE, return out alone.
+    out, lse = reference_attention(q, k, v, scale=scale, causal=causal, window=window)
+    return out.to(q.dtype), lse.float()

@@ -1,0 +1,160 @@
+"""Searches for failures with Hypothesis, and shrinks one of each kind."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
+
+import hypothesis
+from hypothesis import HealthCheck, Phase, Verbosity
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from attn_conformance.cases import Case, strategies
+from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
+from attn_conformance.runner.describe import Description
+from attn_conformance.runner.session import Session
+
+BATCH = 60
+# What shrinking one finding may spend. Counts rather than seconds, so that a seed always gives the same finding.
+SHRINK_CALLS = 400
+SHRINK_TIMEOUTS = 4
+SHRINK_COMPILES = 2
+
+Kind = tuple[object, ...]
+
+
+class _Found(Exception):
+    """The failure being shrunk is there."""
+
+
+class _Enough(BaseException):
+    """Stops Hypothesis at once."""
+
+
+def kind_of(verdict: Verdict) -> Kind:
+    return verdict.clause, verdict.outcome, verdict.diagnosis, verdict.known
+
+
+class Fuzzer:
+    """The search on one backend."""
+
+    def __init__(
+        self, session: Session, backend: Description, seed: int, record: Callable[[list[Verdict]], None]
+    ) -> None:
+        self.session, self.backend, self.seed, self.record = session, backend, seed, record
+        self.name = backend.info.name
+        self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles)
+        self.findings: dict[Kind, Verdict] = {}
+        self.judged = 0
+        self._batches = 0
+        self._seen: dict[Case, tuple[float, set[Kind]]] = {}
+        self._compiled: set[Hashable] = set()
+
+    def batch(self, enough: Callable[[], bool]) -> None:
+        """Draws a batch of cases, then shrinks each new kind of failure among them."""
+        self._batches += 1
+        before = set(self.findings)
+
+        def search(case: Case) -> None:
+            if enough() or self.name in self.session.abandoned:
+                raise _Enough
+            hypothesis.target(self._judge(case)[0])
+
+        self._explore(search, shrink=False)
+        for kind in [kind for kind in self.findings if kind not in before]:
+            self._shrink(kind)
+
+    def _shrink(self, kind: Kind) -> None:
+        """Replays the batch, which costs no kernel call, and this time lets Hypothesis see the failure."""
+        calls, compiles = 0, len(self._compiled) + SHRINK_COMPILES
+
+        def fail_on_kind(case: Case) -> None:
+            nonlocal calls
+            if case not in self._seen:
+                if calls >= SHRINK_CALLS or self.name in self.session.abandoned:
+                    raise _Enough
+                if len(self._compiled) >= compiles and self._variant(case) not in self._compiled:
+                    return
+                timed_out = any(Outcome.TIMEOUT in found for found in self._judge(case)[1])
+                calls += SHRINK_CALLS // SHRINK_TIMEOUTS if timed_out else 1
+            score, kinds = self._seen[case]
+            hypothesis.target(score)
+            if kind in kinds:
+                raise _Found
+
+        self._explore(fail_on_kind, shrink=True)
+
+    def _explore(self, test: Callable[[Case], None], shrink: bool) -> None:
+        def run(case: Case) -> None:
+            test(case)
+
+        settings = hypothesis.settings(
+            max_examples=BATCH,
+            phases=[Phase.generate, Phase.target, *[Phase.shrink] * shrink],
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+            verbosity=Verbosity.quiet,
+            report_multiple_bugs=False,
+            derandomize=False,
+        )
+        with suppress(_Found, _Enough):
+            hypothesis.seed(self.seed * 2**20 + self._batches)(settings(hypothesis.given(self.strategy)(run)))()
+
+    def _variant(self, case: Case) -> Hashable:
+        worker = self.session.panel.workers[self.backend.source]
+        return worker.ask("variant", self.name, case) if self.backend.compiles else None
+
+    def _judge(self, case: Case) -> tuple[float, set[Kind]]:
+        if case not in self._seen:
+            self._compiled.add(self._variant(case))
+            verdicts = self.session.judge(case, "fuzz", only=self.name)
+            self.record(verdicts)
+            self.judged += any(verdict.outcome not in DECLINED for verdict in verdicts)
+            failures = [verdict for verdict in verdicts if verdict.outcome in (*BROKEN, Outcome.ERROR)]
+            for verdict in failures:
+                best = self.findings.get(kind_of(verdict))
+                if best is None or Case.parse(verdict.case).size < Case.parse(best.case).size:
+                    self.findings[kind_of(verdict)] = verdict
+            # Steers toward the passing check that is nearest its budget. Rounded, so that noise does not steer.
+            ratio = max((v.ratio or 0 for v in verdicts if v.outcome == Outcome.PASS), default=0)
+            self._seen[case] = round(ratio, 1), set(map(kind_of, failures))
+        return self._seen[case]
+
+
+def fuzz(
+    session: Session,
+    record: Callable[[list[Verdict]], None],
+    report: Callable[[str, int, int, str], None],
+    *,
+    seconds: float = math.inf,
+    examples: int | None = None,
+    seed: int = 0,
+) -> list[Fuzzer]:
+    """Takes the backends in turn, a batch at a time. Shrinking that has begun is finished past the deadline."""
+    if not Path(".hypothesis").exists():
+        set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "attn-conformance-hypothesis")
+    fuzzers, start = [Fuzzer(session, backend, seed, record) for backend in session.backends.values()], time.monotonic()
+
+    def enough(fuzzer: Fuzzer) -> bool:
+        spent, judged = time.monotonic() - start, sum(each.judged for each in fuzzers)
+        note = f"; {judged:,} cases, {sum(len(each.findings) for each in fuzzers)} kinds of failure"
+        if examples:
+            report("fuzzing, cases", min(judged, examples * len(fuzzers) - 1), examples * len(fuzzers), note)
+        else:
+            report("fuzzing, seconds", min(int(spent), math.ceil(seconds) - 1), math.ceil(seconds), note)
+        # Each backend gets a start, however short the time.
+        return fuzzer.judged >= (examples or math.inf) or (spent >= seconds and len(fuzzer._seen) >= 3)
+
+    def active() -> list[Fuzzer]:
+        hopeless = [each for each in fuzzers if not each.judged and len(each._seen) > 10 * BATCH]
+        return [
+            each for each in fuzzers if not enough(each) and each.name not in session.abandoned and each not in hopeless
+        ]
+
+    while waiting := active():
+        for fuzzer in waiting:
+            fuzzer.batch(lambda: enough(fuzzer))  # noqa: B023
+    return fuzzers

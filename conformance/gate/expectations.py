@@ -1,0 +1,158 @@
+"""Known deviations: the TOML file that a person reads and reviews."""
+
+import re
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from attn_conformance import backends
+from attn_conformance.cases import Case
+from attn_conformance.cases.corpus import read_text
+from attn_conformance.cases.selector import Selector
+from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.reports.records import BROKEN, DIAGNOSES, BackendInfo, Clause, Kind, Known, Verdict
+
+FORMAT = 1
+ACCEPTED_MARK = "# `attn-conformance accept` keeps the exact outcomes in the .lock file beside this one."
+MAX_ENTRIES = 10_000
+SHIPPED = Path(backends.__file__).with_name("known")
+_KEYS = ("backend", "clause", "outcome", "diagnosis", "cases", "versions", "arch", "kind", "reason", "link")
+
+parsed_case = lru_cache(maxsize=2**14)(Case.parse)
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """Each tuple lists alternatives; an empty one allows anything."""
+
+    backends: tuple[str, ...]
+    clauses: tuple[str, ...]
+    outcomes: tuple[str, ...]
+    diagnoses: tuple[str, ...]
+    cases: tuple[Selector, ...]
+    versions: SpecifierSet | None
+    arches: tuple[str, ...]
+    known: Known
+    place: str  # file:line
+
+    def applies_to(self, backend: BackendInfo) -> bool:
+        if not any(fnmatchcase(backend.name, glob) for glob in self.backends):
+            return False
+        if self.arches and backend.arch not in self.arches:
+            return False
+        try:
+            return self.versions is None or self.versions.contains(Version(backend.version or ""), prereleases=True)
+        except InvalidVersion:
+            return False
+
+    def selects(self, verdict: Verdict) -> bool:
+        if verdict.clause not in self.clauses:
+            return False
+        return not self.cases or any(selector.matches(parsed_case(verdict.case)) for selector in self.cases)
+
+    def covers(self, verdict: Verdict) -> bool:
+        # Unless it says otherwise an entry is about wrong results, so that it cannot excuse a crash.
+        outcomes = self.outcomes or (BROKEN if self.clauses == (Clause.COMPLETES,) else ("fail",))
+        diagnosed = not self.diagnoses or verdict.diagnosis in self.diagnoses
+        return verdict.outcome in outcomes and diagnosed and self.selects(verdict)
+
+
+def shipped() -> list[Entry]:
+    return [entry for path in sorted(SHIPPED.glob("*.toml")) for entry in read(path)]
+
+
+def was_accepted(path: Path) -> bool:
+    """Whether `accept` began this file, so that a lock belongs beside it."""
+    return ACCEPTED_MARK in read_text(path)
+
+
+def load_toml(path: Path, text: str, newest: int, what: str) -> dict[str, Any]:
+    try:
+        data = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line (\d+)", str(error))
+        raise InputError(f"{path}:{line[1] if line else text.count(chr(10)) + 1}: not valid TOML: {error}") from None
+    version = data.pop("format", 1)
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path}: format takes a whole number from 1, not {version!r}")
+    if version > newest:
+        raise InputError(f"{path}: {what} format {version} is newer than format {newest}; upgrade attn-conformance")
+    return data
+
+
+def read(path: Path) -> list[Entry]:
+    return parse(path, read_text(path))
+
+
+def parse(path: Path, text: str) -> list[Entry]:
+    data, lines = load_toml(path, text, FORMAT, "expectations"), text.split("\n")
+
+    def line_of(pattern: str, start: int = 0) -> int:
+        return next((n for n in range(start, len(lines)) if re.match(rf"[\s\[\"']*{pattern}", lines[n])), start) + 1
+
+    for key in data.keys() - {"deviation"}:
+        raise InputError(f"{path}:{line_of(re.escape(key))}: {unknown('key', key, ('deviation', 'format'))}")
+    tables = data.get("deviation", [])
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InputError(f"{path}:{line_of('deviation')}: each entry starts with [[deviation]], in double brackets")
+    if len(tables) > MAX_ENTRIES:
+        raise InputError(f"{path}: the file is past the limit of {MAX_ENTRIES:,} entries")
+    entries, start = [], 0
+    for table in tables:
+        start = line_of(r"deviation\s*\]\]", start)
+        try:
+            entries.append(_entry(table, f"{path}:{start}"))
+        except _BadKey as error:
+            line = line_of(rf"{re.escape(error.key)}[\"']?\s*=", start) if error.key in table else start
+            raise InputError(f"{path}:{line}: {error}") from None
+    return entries
+
+
+class _BadKey(Exception):
+    def __init__(self, key: str, message: object) -> None:
+        super().__init__(str(message))
+        self.key = key
+
+
+def _entry(table: dict[str, Any], place: str) -> Entry:
+    for key in table.keys() - set(_KEYS):
+        raise _BadKey(key, unknown("key", key, _KEYS))
+
+    def values(key: str, convert: Callable[[str], Any] = str.strip, required: bool = False) -> tuple[Any, ...]:
+        given = table.get(key, [])
+        given = given if isinstance(given, list) else [given]
+        if required and not (given and all(given)):
+            raise _BadKey(key, f"this entry needs a {key}")
+        if not all(isinstance(value, str) for value in given):
+            raise _BadKey(key, f"{key} takes text in quotes, not {table[key]!r}")
+        if len(given) > 1 and key in ("versions", "kind", "reason", "link"):
+            raise _BadKey(key, f"{key} takes one value")
+        try:
+            return tuple(map(convert, given))
+        except (InputError, InvalidSpecifier) as error:
+            raise _BadKey(key, error) from None
+
+    def words(key: str, choices: Any, required: bool = False) -> tuple[str, ...]:
+        return values(key, lambda word: one_of(key, word, sorted(choices)), required)
+
+    link = next(filter(None, values("link")), None)
+    if link and not link.startswith(("http://", "https://")):
+        raise _BadKey("link", f"link takes an http(s) address, not {link!r}")
+    return Entry(
+        values("backend", required=True),
+        words("clause", Clause, required=True),
+        words("outcome", BROKEN),
+        words("diagnosis", DIAGNOSES),
+        values("cases", Selector.parse),
+        next(iter(values("versions", SpecifierSet)), None),
+        values("arch", lambda arch: arch.strip().lower().replace("_", "")),
+        Known(Kind(next(iter(words("kind", Kind)), "bug")), values("reason", required=True)[0], link),
+        place,
+    )

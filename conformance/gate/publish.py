@@ -1,0 +1,38 @@
+"""The end of every run, however it was started: the ruling, the page, and the files that CI reads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from attn_conformance.cases.words import InputError
+from attn_conformance.files import write_atomically
+from attn_conformance.gate import summary
+from attn_conformance.gate.ruling import Gate, Ruling
+from attn_conformance.reports import export, results
+from attn_conformance.reports.results import Run
+from attn_conformance.reports.terminal import matrix_text
+from attn_conformance.settings import Settings
+
+
+def write_ci_files(ruling: Ruling, run: Run, settings: Settings) -> None:
+    if settings.junit:
+        write_atomically({Path(settings.junit): summary.junit(ruling, run)})
+    if settings.summary:
+        try:
+            Path(settings.summary).parent.mkdir(parents=True, exist_ok=True)
+            with Path(settings.summary).open("a", encoding="utf-8") as file:
+                file.write(summary.markdown(ruling, run, export.markdown([run])))
+        except OSError as error:
+            raise InputError(f"cannot write {settings.summary}: {error.strerror}") from None
+
+
+def conclude(settings: Settings, gate: Gate, hints: Sequence[str] = (), *, details: bool = True) -> tuple[str, int]:
+    """Judges the results file as it stands on disk. Returns what to print, and the exit status."""
+    run = results.read(settings.out)
+    ruling = gate.rule(run)
+    ruling.notes += hints
+    export.write_report([run], Path(settings.out), tables=False)
+    write_ci_files(ruling, run, settings)
+    where = f"Results: {run.path}\nReport:  {Path(settings.out) / 'index.html'}"
+    return "\n\n".join(
+        [matrix_text([run]), where, summary.text(ruling, run.header, details=details)]
+    ), ruling.exit_status

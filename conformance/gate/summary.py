@@ -1,0 +1,136 @@
+"""A ruling in words: for the terminal, for a Markdown summary, and as JUnit XML."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from xml.etree import ElementTree
+
+from attn_conformance.gate.expectations import parsed_case
+from attn_conformance.gate.ruling import Ruling, Status
+from attn_conformance.reports.records import DECLINED, BackendInfo, Header, Outcome, Verdict
+from attn_conformance.reports.results import Run
+
+MAX_GROUPS = 25
+_HEADINGS = {
+    Status.NEW: "Not expected",
+    Status.LOST: "Judged when accepted, and now declined",
+    Status.FIXED: "Fixed since they were accepted (run `accept` to record that)",
+    Status.PENDING: "Found by a newer suite than the one accepted with (not red until you `accept`)",
+}
+_MASK_LEGEND = "# attended as asked   + attended, not asked   - asked, not attended   ? not finite"
+
+
+def replay(verdict: Verdict, backend: BackendInfo) -> str:
+    """The command that runs one case again."""
+    source = backend.name
+    if backend.library.endswith(".py") and backend.path:
+        path = Path(backend.path)
+        source = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return shlex.join(["attn-conformance", "run", "--backend", source, "--case", verdict.case])
+
+
+def describe(verdict: Verdict, backend: BackendInfo) -> str:
+    lines = [f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}"]
+    if verdict.message:
+        lines.append(f"  {verdict.message}")
+    if verdict.diagnosis:
+        follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
+        lines.append(f"  diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
+    if verdict.known:
+        lines.append(f"  known {verdict.known.kind}: {verdict.known.reason}")
+    if verdict.picture and verdict.picture.kind == "mask":
+        lines += [
+            f"  {verdict.picture.caption}",
+            *(f"    {row}" for row in verdict.picture.rows),
+            f"    {_MASK_LEGEND}",
+        ]
+    return "\n".join([*lines, f"  replay: {replay(verdict, backend)}"])
+
+
+def groups(verdicts: Iterable[Verdict]) -> list[list[Verdict]]:
+    """Verdicts with one cause, the smallest case first. Causes come before their consequences."""
+    found = defaultdict(list)
+    for verdict in verdicts:
+        cause = verdict.diagnosis or re.sub(r"[\d.]+", "", verdict.message)[:80]
+        clause = "" if verdict.outcome in DECLINED else verdict.clause
+        found[verdict.backend, clause, verdict.outcome, cause].append(verdict)
+    ordered = [sorted(group, key=lambda verdict: parsed_case(verdict.case).size) for group in found.values()]
+    return sorted(ordered, key=lambda group: (all(verdict.follows for verdict in group), group[0].backend))
+
+
+def findings(verdicts: list[Verdict], header: Header) -> str:
+    backends, found = {backend.name: backend for backend in header.backends}, groups(verdicts)
+    texts = []
+    for group in found[:MAX_GROUPS]:
+        others = len({verdict.case for verdict in group}) - 1
+        texts.append(
+            describe(group[0], backends[group[0].backend]) + (f"\n  and {others:,} more cases" if others else "")
+        )
+    if len(found) > MAX_GROUPS:
+        texts.append(f"and {len(found) - MAX_GROUPS} more kinds; index.html has them all")
+    return "\n\n".join(texts)
+
+
+def verdict_line(ruling: Ruling) -> str:
+    fine = ruling.verdicts[Status.FINE]
+    passed = sum(verdict.outcome == Outcome.PASS for verdict in fine)
+    counts = {"pass": passed, "declined": len(fine) - passed}
+    counts |= {str(status): len(ruling.verdicts[status]) for status in Status if status != Status.FINE}
+    word = ("GREEN", "RED", "NO VERDICT")[ruling.exit_status]
+    return f"{word}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count) or 'no checks'}"
+
+
+def text(ruling: Ruling, header: Header, *, details: bool = True) -> str:
+    sections = [
+        f"{heading}:\n\n{findings(ruling.verdicts[status], header)}"
+        for status, heading in _HEADINGS.items()
+        if ruling.verdicts[status] and (details or status not in ruling.red_statuses)
+    ]
+    remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
+    return "\n\n".join([*sections, "\n".join([*remarks, verdict_line(ruling)])])
+
+
+def markdown(ruling: Ruling, run: Run, matrix: str) -> str:
+    # Indented, where no fence in a kernel's message can end the block.
+    body = "\n".join(f"    {line}" for line in text(ruling, run.header).splitlines()[:600])
+    return f"## attn-conformance: {verdict_line(ruling)}\n\n{matrix}\n\n### Findings\n\n{body}\n"
+
+
+def junit(ruling: Ruling, run: Run) -> str:
+    """One test for each backend and case."""
+    backends = {backend.name: backend for backend in run.header.backends}
+    red, tests = set(map(id, ruling.red)), defaultdict(list)
+    for verdict in run.verdicts:
+        tests[verdict.backend, verdict.case].append(verdict)
+    suite = ElementTree.Element("testsuite", name="attn-conformance")
+
+    def add(group: str, name: str, result: str = "", message: str = "", body: str = "") -> None:
+        test = ElementTree.SubElement(suite, "testcase", classname=_xml(group), name=name)
+        if result:
+            ElementTree.SubElement(test, result, message=_xml(message)).text = _xml(body)
+
+    for (backend, case), verdicts in tests.items():
+        if failed := [verdict for verdict in verdicts if id(verdict) in red]:
+            result = "error" if any(verdict.outcome == Outcome.ERROR for verdict in failed) else "failure"
+            message = ", ".join(f"{verdict.clause}: {verdict.outcome}" for verdict in failed)
+            add(backend, case, result, message, "\n\n".join(describe(v, backends[backend]) for v in failed))
+        elif known := next((verdict.known for verdict in verdicts if verdict.known), None):
+            add(backend, case, "skipped", f"known {known.kind}: {known.reason}")
+        elif all(verdict.outcome in DECLINED for verdict in verdicts):
+            add(backend, case, "skipped", verdicts[0].message)
+        else:
+            add(backend, case)
+    for number, problem in enumerate(ruling.problems + ruling.refusals, 1):
+        add("gate", f"problem {number}", "error", problem)
+    suite.set("tests", str(len(suite)))
+    for attribute, result in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{result}"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _xml(words: str) -> str:
+    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "?", words)

@@ -1,0 +1,221 @@
+"""What a case should give: computed once, and only as far as some backend needs it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases import tensors
+from attn_conformance.cases.case import Case
+from attn_conformance.cases.tensors import Inputs
+from attn_conformance.judge.budget import Arithmetic, Budget, sum_groups
+from attn_conformance.oracle import Attention
+from attn_conformance.reports.records import Clause
+
+# Results by name, packed like `Inputs`: out, lse ([Tq, Hq, 1]), dq, dk, dv, and dq_lse, dk_lse for a loss on the LSE.
+Results = dict[str, Tensor]
+PER_KEY = ("dk", "dv", "dk_lse")
+
+
+@dataclass(frozen=True)
+class Reference:
+    arithmetic: Arithmetic
+    right: Results
+    budget: Results
+    sigma: Results  # empty where the RMS rule does not apply
+
+
+def problems(inputs: Inputs, device: str = "cpu") -> list[Attention]:
+    """A uniform batch is one dense problem; a ragged batch is one for each sequence."""
+    case = inputs.case
+    slopes, sinks = (None if x is None else x.to(device) for x in (inputs.alibi_slopes, inputs.sinks))
+
+    def problem(batch: slice, sq: int, sk: int) -> Attention:
+        q, k, v = (
+            dense(x, lengths, batch).to(device)
+            for x, lengths in ((inputs.q, case.q), (inputs.k, case.kv), (inputs.v, case.kv))
+        )
+        mask, bias = (
+            None if x is None else x[batch if len(x) > 1 else slice(None), :, :sq, :sk].to(device)
+            for x in (inputs.mask, inputs.bias)
+        )
+        return Attention.of(
+            q,
+            k,
+            v,
+            align=case.align,
+            scale=case.softmax_scale,
+            causal=case.causal,
+            window=case.window,
+            softcap=case.softcap,
+            mask=mask,
+            bias=bias,
+            alibi_slopes=slopes,
+            sinks=sinks,
+        )
+
+    return [problem(batch, case.q[batch.start], case.kv[batch.start]) for batch in batches(case)]
+
+
+def batches(case: Case) -> list[slice]:
+    return [slice(n, n + 1) for n in range(case.batch)] if case.ragged else [slice(0, case.batch)]
+
+
+def dense(packed: Tensor, lengths: tuple[int, ...], batch: slice) -> Tensor:
+    """Sequences of one length out of a packed tensor, as [B, S, ...]."""
+    start, shape = sum(lengths[: batch.start]), (batch.stop - batch.start, lengths[batch.start])
+    return packed[start : start + shape[0] * shape[1]].unflatten(0, shape)
+
+
+def pack(pieces: Iterable[Tensor]) -> Tensor:
+    """[B, H, S, ...] pieces to one [T, H, ...] tensor."""
+    flat = [piece.transpose(1, 2).flatten(0, 1) for piece in pieces]
+    return flat[0].contiguous() if len(flat) == 1 else torch.cat(flat)
+
+
+def _visible_blocks(problem: Attention) -> Iterator[tuple[slice, slice, Tensor]]:
+    for rows, keys in problem.spans():
+        visible = problem.visible(rows, keys)
+        if visible is None:
+            visible = problem.q.new_ones(1, 1, 1, 1, dtype=torch.bool)
+        yield rows, keys, visible.expand(-1, -1, rows.stop - rows.start, keys.stop - keys.start)
+
+
+def visible_counts(problem: Attention) -> tuple[Tensor, Tensor]:
+    """How many keys each query sees, and how many queries see each key, as [B, Hq, S, 1]."""
+    per_row, per_key = (x.new_zeros(*x.shape[:3], 1, dtype=torch.int64) for x in (problem.q, problem.k))
+    for rows, keys, visible in _visible_blocks(problem):
+        per_row[:, :, rows, 0] = visible.sum(3)
+        per_key[:, :, keys, 0] += visible.sum(2)
+    return per_row, per_key
+
+
+def visible_sums(problem: Attention, values: Tensor) -> Tensor:
+    """For each query, the sum of its visible keys' `values` ([Sk, C])."""
+    sums = values.new_zeros(*problem.q.shape[:3], values.shape[1])
+    for rows, keys, visible in _visible_blocks(problem):
+        sums[:, :, rows] = visible.to(values.dtype) @ values[keys]
+    return sums
+
+
+class Expected:
+    def __init__(self, case: Case, device: str = "cpu") -> None:
+        self.case, self.device = case, device
+        self.group = case.heads // case.kv_heads
+        self.inputs = tensors.build(case)
+        self.problems = problems(self.inputs, device)
+        counts = [visible_counts(problem) for problem in self.problems]
+        self.keys_seen = pack(per_row for per_row, _ in counts)
+        self.empty = self.keys_seen == 0
+        self.unseen = pack(sum_groups(per_key, self.group) for _, per_key in counts) == 0
+        self.any_empty, self.any_unseen = bool(self.empty.any()), bool(self.unseen.any())
+        self.any_live = not self.empty.all()
+        self._references: dict[Arithmetic, Reference] = {}
+        self._probes: dict[tuple[int, int], Tensor] = {}
+
+    @cached_property
+    def clauses(self) -> list[Clause]:
+        """The clauses that this case exercises."""
+        exercised = {
+            **dict.fromkeys((Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE), self.any_empty),
+            Clause.EMPTY_GRAD: self.any_empty or self.any_unseen,
+            **dict.fromkeys((Clause.OUTPUT, Clause.LSE, Clause.GRAD, Clause.LSE_GRAD, Clause.MASK), self.any_live),
+            Clause.MERGE: self.case.parts is not None and sum(self.case.q) > 0,
+            Clause.ISOLATION: sum(self.case.q) > 0,
+        }
+        return [clause for clause in Clause if exercised.get(clause, True)]
+
+    def idle(self, name: str) -> Tensor | None:
+        """Where result `name` belongs to an empty row or an unseen key; None if nowhere."""
+        if name in PER_KEY:
+            return self.unseen if self.any_unseen else None
+        return self.empty if self.any_empty else None
+
+    def locate(self, name: str, token: int) -> tuple[int, int]:
+        """The sequence of a packed token, and its position there."""
+        lengths = self.case.kv if name in PER_KEY else self.case.q
+        sequence, stop = next((n, stop) for n, stop in enumerate(accumulate(lengths)) if token < stop)
+        return sequence, token - stop + lengths[sequence]
+
+    def upstream(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """dO and dLSE for each problem."""
+        for batch in batches(self.case):
+            dout, dlse = (dense(x, self.case.q, batch) for x in (self.inputs.dout, self.inputs.dlse[..., None]))
+            yield dout.to(self.device).double().transpose(1, 2), dlse.to(self.device).double().transpose(1, 2)
+
+    def reference(self, precision: str, backward: bool) -> Reference:
+        arithmetic = Arithmetic.of(self.inputs.q.dtype, precision)
+        kept = self._references.get(arithmetic)
+        if kept is None or (backward and "dq" not in kept.right):
+            solved = [
+                self._solve(problem, arithmetic, upstream if backward else None)
+                for problem, upstream in zip(self.problems, self.upstream(), strict=True)
+            ]
+            fields = (
+                {name: pack(piece[name] for piece in pieces) for name in pieces[0]}
+                for pieces in zip(*solved, strict=True)
+            )
+            kept = self._references[arithmetic] = Reference(arithmetic, *fields)
+        return kept
+
+    @cached_property
+    def independent_errors(self) -> bool:
+        """Whether the inputs are independent and zero-mean, with enough live rows for an RMS to mean something."""
+        case = self.case
+        plain = case.values == "normal" and case.logits is None and case.bias != "low" and "broadcast" not in case.views
+        return plain and int((~self.empty).any(1).sum()) >= 16
+
+    def _solve(
+        self, problem: Attention, arithmetic: Arithmetic, upstream: tuple[Tensor, Tensor] | None
+    ) -> tuple[Results, Results, Results]:
+        powers = (1, 2) if self.independent_errors else (1,)
+        budgets = [Budget(problem, arithmetic, power, upstream is not None) for power in powers]
+        right = dict(zip(("out", "lse"), problem.blank(), strict=True))
+        right |= {n: torch.zeros_like(x, dtype=torch.float64) for n, x in budgets[0].totals.items() if n not in right}
+        for block in problem.blocks():
+            right["out"][:, :, block.rows], right["lse"][:, :, block.rows] = block.out, block.lse
+            gradients = None
+            if upstream is not None:
+                dout, dlse = (x[:, :, block.rows] for x in upstream)
+                gradients = dout, dlse, problem.logit_gradient(block, dout)
+                problem.add_qk_gradients(block, gradients[2], right["dq"], right["dk"])
+                problem.add_qk_gradients(block, block.probs * dlse, right["dq_lse"], right["dk_lse"])
+                right["dv"][:, :, block.keys] += block.probs.mT @ dout
+            for budget in budgets:
+                budget.add(block, gradients)
+        groups = {name: self.group if name in PER_KEY else 1 for name in right}
+        bound, *sigma = ({name: b.finish(name, x, groups[name]) for name, x in right.items()} for b in budgets)
+        return {name: sum_groups(x, groups[name]) for name, x in right.items()}, bound, sigma[0] if sigma else {}
+
+    @cached_property
+    def value_range(self) -> tuple[Tensor, Tensor]:
+        """For each output element, the least and greatest V among the keys that some query of its head sees."""
+        lows, highs = [], []
+        for problem in self.problems:
+            unseen, shape = visible_counts(problem)[1] == 0, (-1, -1, problem.q.shape[2], -1)
+            padded = torch.cat(
+                [
+                    problem.v.masked_fill(unseen, torch.nan),
+                    problem.v.new_full(
+                        (*problem.v.shape[:2], 1, problem.v.shape[3]), torch.nan if problem.sinks is None else 0.0
+                    ),
+                ],
+                2,
+            )
+            lows.append(padded.nan_to_num(torch.inf).amin(2, keepdim=True).expand(shape))
+            highs.append(padded.nan_to_num(-torch.inf).amax(2, keepdim=True).expand(shape))
+        return pack(lows), pack(highs)
+
+    def probe_counts(self, keys: tuple[int, int], under: list[Attention] | None = None) -> Tensor:
+        """For a probe of `keys`, how many visible keys feed each output element."""
+        if under is None and keys in self._probes:
+            return self._probes[keys]
+        one_hot = tensors.probe(self.inputs, *keys).v[:, 0].to(self.device).float()
+        counts = pack(
+            visible_sums(problem, dense(one_hot, self.case.kv, batch)[0])
+            for problem, batch in zip(under or self.problems, batches(self.case), strict=True)
+        )
+        return counts if under else self._probes.setdefault(keys, counts)

@@ -1,0 +1,53 @@
+"""What a kernel did on one case. A case takes several calls, called steps."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from attn_conformance.judge.expected import Results
+from attn_conformance.reports.records import Clause, Outcome
+
+# Steps that repeat the call under a change that must not matter, each with its diagnosis and that as a sentence.
+ISOLATION_STEPS = {
+    "gaps": ("unowned-storage", "the result depends on storage that the call does not own"),
+    "neighbours": ("other-request", "the result depends on the keys or values of another request"),
+    "dirty": ("stale-state", "the result changes after a larger call"),
+    "repeat": ("stale-state", "the result changes when the call is repeated"),
+    "graph": ("stale-state", "the result changes when the call is replayed from a CUDA graph"),
+}
+# The clause that is to blame when a step does not return.
+CLAUSE_OF_STEP = {
+    "forward": Clause.COMPLETES,
+    "backward": Clause.COMPLETES,
+    "lse-backward": Clause.LSE_GRAD,
+    "probes": Clause.MASK,
+    "recovery": Clause.MASK,
+    "parts": Clause.MERGE,
+    "refill-parts": Clause.MERGE,
+    "states": Clause.COMPLETES,
+    **dict.fromkeys(("changed", "refill", *ISOLATION_STEPS), Clause.ISOLATION),
+}
+
+
+class Stop(NamedTuple):
+    outcome: Outcome
+    message: str
+
+
+@dataclass
+class Observation:
+    results: dict[str, Results] = field(default_factory=dict)
+    stops: dict[str, Stop] = field(default_factory=dict)
+    fresh: bool = True  # no other case had run in the worker
+
+    @property
+    def main(self) -> Results:
+        """All that the case's own call gave."""
+        return {n: x for step in ("forward", "backward", "lse-backward") for n, x in self.results.get(step, {}).items()}
+
+
+class Traits(NamedTuple):
+    """What the checks need to know of a backend."""
+
+    name: str
+    precision: str = "fp32"
+    lse_base: str = "e"

@@ -1,0 +1,210 @@
+"""Judges one case on every backend: the path that the CLI, pytest and the fuzzer share."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from attn_conformance.cases import Case
+from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.judge import evidence, pictures
+from attn_conformance.judge.expected import Expected
+from attn_conformance.judge.observation import Observation, Stop
+from attn_conformance.judge.verdicts import Judgement, judge
+from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.runner.describe import Description
+from attn_conformance.runner.panel import Panel
+from attn_conformance.runner.supervisor import Worker, WorkerFailed
+
+DIED = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED)
+# When to give up on a backend, so that a hopeless run ends in bounded time.
+MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
+MAX_TIMEOUTS = 20
+# Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
+GPU_WORK = 2**25
+
+
+class Session:
+    def __init__(self, panel: Panel, gate: Gate, clauses: Collection[Clause] = ()) -> None:
+        self.panel, self.gate, self.clauses = panel, gate, clauses
+        self.backends = {backend.info.name: backend for backend in panel.usable}
+        self.abandoned: dict[str, str] = {}
+        self.red: set[str] = set()
+        self._on_gpu = any(backend.info.arch != "cpu" for backend in panel.usable)
+        self._answered: set[str] = set()
+        self._streaks: dict[str, Counter[Outcome]] = defaultdict(Counter)
+        self._timeouts: Counter[str] = Counter()
+        self._confirmed: set[tuple[object, ...]] = set()
+        self._smallest: dict[tuple[object, ...], tuple[object, ...]] = {}
+        self._families: dict[str, str] = {}
+
+    def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
+        """Every verdict on `case`, and any that replaces one on an earlier case."""
+        backends = [b for name, b in self.backends.items() if name not in self.abandoned and only in (None, name)]
+        with self.expected(case) as expected:
+            observed = self._observe(expected, backends)
+            return [
+                verdict
+                for backend in backends
+                for verdict in self._settle(expected, backend, *observed[backend.info.name], family)
+                # A call that did not return cannot be filtered out: it leaves the chosen clauses unchecked.
+                if not self.clauses or verdict.clause in self.clauses or verdict.outcome in (*DIED, Outcome.ERROR)
+            ]
+
+    def status(self, verdict: Verdict) -> Status:
+        return self.gate.status(verdict, self.backends[verdict.backend].info)
+
+    @contextmanager
+    def expected(self, case: Case) -> Iterator[Expected]:
+        large, threads = case.scores * case.d >= GPU_WORK, torch.get_num_threads()
+        if not large:  # more threads only fight the workers for cores
+            torch.set_num_threads(max(1, min(threads, 4, (os.cpu_count() or 1) // 4)))
+        try:
+            yield Expected(case, "cuda" if large and self._on_gpu and torch.cuda.is_available() else "cpu")
+        finally:
+            torch.set_num_threads(threads)
+
+    def _observe(self, expected: Expected, backends: list[Description]) -> dict[str, tuple[Observation, object]]:
+        """Runs the case in all workers at once, and computes its reference meanwhile."""
+        observed: dict[str, tuple[Observation, object]] = {}
+        by_source = defaultdict(list)
+        for backend in backends:
+            if reason := backend.capabilities.why_not(expected.case):
+                observed[backend.info.name] = Observation(stops={"forward": Stop(Outcome.UNSUPPORTED, reason)}), None
+            else:
+                by_source[backend.source].append(backend)
+
+        def run(worker: Worker, group: list[Description]) -> None:
+            for backend in group:
+                earlier = worker.last
+                observed[backend.info.name] = _call(worker, backend, expected), earlier
+
+        futures = [self.panel.submit(run, self.panel.workers[source], group) for source, group in by_source.items()]
+        asked = [backend for group in by_source.values() for backend in group]
+        for backend in sorted(asked, key=lambda backend: not backend.backward):
+            expected.reference(backend.traits.precision, backend.backward)
+        for future in futures:
+            future.result()
+        return observed
+
+    def _settle(
+        self, expected: Expected, backend: Description, observation: Observation, earlier: object, family: str
+    ) -> list[Verdict]:
+        name, blamed = backend.info.name, []
+        judgement = judge(expected, backend.traits, observation, family)
+        doubts = self._doubts(judgement, observation)
+        if doubts:
+            with Worker(backend.source, self.panel.timeout) as fresh:
+                second = judge(expected, backend.traits, _call(fresh, backend, expected), family)
+            self._confirmed.update(_kind(verdict) for verdict in second.verdicts.values() if verdict.outcome in BROKEN)
+            deaths = [verdict for verdict in doubts if verdict.outcome in DIED]
+            if deaths and not observation.fresh and not any(v.outcome in DIED for v in second.verdicts.values()):
+                self.panel.workers[backend.source].stop()
+                judgement, blamed = second, self._blame(expected, backend, earlier, deaths[0], second)
+            else:
+                _mark_unstable(judgement, second)
+        verdicts = [self._finish(expected, backend, judgement, clause) for clause in judgement.verdicts]
+        self._keep_count(name, verdicts)
+        self._families[backend.source] = family if observation.results else self._families.get(backend.source, "")
+        return verdicts + blamed
+
+    def _doubts(self, judgement: Judgement, observation: Observation) -> list[Verdict]:
+        """Failures to try again in a fresh worker: the first of each kind, and crashes that may be inherited."""
+        return [
+            verdict
+            for verdict in judgement.verdicts.values()
+            if verdict.outcome in BROKEN
+            and self.status(verdict) != Status.KNOWN
+            and (_kind(verdict) not in self._confirmed or (verdict.outcome == Outcome.CRASH and not observation.fresh))
+        ]
+
+    def _blame(
+        self, expected: Expected, backend: Description, earlier: object, death: Verdict, alone: Judgement
+    ) -> list[Verdict]:
+        """A case died in a used worker and not in a fresh one. Finds out whether the case before it is the cause."""
+        if re.search("out of memory|MemoryError|SIGKILL", death.message):
+            return []  # a leak; the worker has been replaced
+        if isinstance(earlier, tuple):
+            name, case = earlier
+            with Worker(backend.source, self.panel.timeout) as fresh, self.expected(case) as before:
+                _call(fresh, self.backends[name], before)
+                if any(stop.outcome in DIED for stop in _call(fresh, backend, expected).stops.values()):
+                    message = f"the call returned, and left the process so that the next call fails: {death.message}"
+                    verdict = Verdict(name, case.id, Clause.COMPLETES, Outcome.CRASH, message=message)
+                    verdict = replace(verdict, family=self._families.get(backend.source, ""))
+                    return [self.gate.label(verdict, self.backends[name].info)]
+        message = f"passed in a fresh worker, and gave `{death.outcome}` after other cases: {death.message}"
+        alone.verdicts[death.clause] = replace(death, outcome=Outcome.UNSTABLE, message=message)
+        return []
+
+    def _finish(self, expected: Expected, backend: Description, judgement: Judgement, clause: Clause) -> Verdict:
+        """Labels a verdict, and gives the smallest case so far of each kind of failure a picture and a script."""
+        verdict = judgement.verdicts[clause]
+        if verdict.outcome not in BROKEN:
+            return verdict
+        verdict, case = self.gate.label(verdict, backend.info), expected.case
+        kind = (verdict.backend, clause, verdict.outcome, verdict.diagnosis, verdict.known)
+        if kind in self._smallest and self._smallest[kind] < case.size:
+            return verdict
+        self._smallest[kind] = case.size
+        worker, miss = self.panel.workers[backend.source], judgement.misses.get(clause)
+        picture = miss and pictures.errors(expected, miss)
+        if miss and clause == Clause.MASK:
+            if recovery := worker.observe("recover", verdict.backend, case).results.get("recovery"):
+                picture = pictures.recovered_mask(expected, miss, recovery)
+        script = None
+        with suppress(WorkerFailed):
+            fault = evidence.fault(expected, backend.traits, judgement, clause)
+            script = worker.ask("script", verdict.backend, case, fault)
+        return replace(verdict, picture=picture, script=script)
+
+    def _keep_count(self, name: str, verdicts: list[Verdict]) -> None:
+        if all(verdict.outcome in DECLINED for verdict in verdicts):
+            return
+        red = {verdict.outcome: verdict for verdict in verdicts if self.status(verdict) == Status.NEW}
+        if red:
+            self.red.add(name)
+        if Outcome.ERROR in red and name not in self._answered and not self.backends[name].info.entry_point:
+            self.abandoned[name] = f"cannot be tested: {red[Outcome.ERROR].message}"
+            return
+        if any(verdict.clause == Clause.GRAD or verdict.clause == Clause.OUTPUT for verdict in verdicts):
+            if Outcome.ERROR not in red and self._varied(verdicts[0]):
+                self._answered.add(name)
+        streaks = self._streaks[name]
+        self._timeouts[name] += Outcome.TIMEOUT in red
+        for outcome, limit in MAX_IN_A_ROW.items():
+            streaks[outcome] = streaks[outcome] + 1 if outcome in red else 0
+            if streaks[outcome] >= limit:
+                self.abandoned[name] = f"given up after {limit} cases in a row gave `{outcome}`"
+        if self._timeouts[name] >= MAX_TIMEOUTS:
+            self.abandoned[name] = f"given up after {MAX_TIMEOUTS} timeouts"
+
+    @staticmethod
+    def _varied(verdict: Verdict) -> bool:
+        """Whether a case's sizes differ enough that an answer with its axes mixed up could not have fitted."""
+        case = Case.parse(verdict.case)
+        return sum(case.q) > 1 and sum(case.q) != case.heads
+
+
+def _call(worker: Worker, backend: Description, expected: Expected) -> Observation:
+    return worker.observe("observe", backend.info.name, expected.case, expected.clauses, {})
+
+
+def _kind(verdict: Verdict) -> tuple[object, ...]:
+    cause = re.sub(r"\d+", "", verdict.message)[:120] if verdict.outcome == Outcome.RAISED else verdict.diagnosis
+    return verdict.backend, verdict.clause, verdict.outcome, cause
+
+
+def _mark_unstable(first: Judgement, second: Judgement) -> None:
+    for clause, verdict in first.verdicts.items():
+        again = second.verdicts.get(clause)
+        if again and again.outcome != verdict.outcome and {again.outcome, verdict.outcome} & BROKEN:
+            worse = verdict if verdict.outcome in BROKEN else again
+            message = f"two runs gave `{verdict.outcome}` and `{again.outcome}`: {worse.message}"
+            first.verdicts[clause] = replace(
+                worse, outcome=Outcome.UNSTABLE, message=message, diagnosis=None, explanation="", follows=None
+            )

@@ -1,0 +1,197 @@
+"""The worker process: the only place where a kernel, or a user's file, is run."""
+
+import faulthandler
+import fcntl
+import multiprocessing
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attn_conformance import repro
+from attn_conformance.backends import discovery
+from attn_conformance.backends.base import Backend, Unsupported
+from attn_conformance.backends.call import BadAnswer, device_of
+from attn_conformance.backends.function import Kernel
+from attn_conformance.cases import Case
+from attn_conformance.cases.words import InputError
+from attn_conformance.judge.expected import Results
+from attn_conformance.judge.observation import Stop
+from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.runner.describe import Description, describe
+from attn_conformance.runner.steps import Step, Steps
+
+_ADAPTERS = Path(discovery.__file__).parent
+_PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError, LookupError)
+# An exception that says one of these leaves the process's CUDA context unusable.
+_DEVICE_FAULTS = (
+    "illegal memory access",
+    "device-side assert",
+    "misaligned address",
+    "illegal instruction",
+    "unspecified launch failure",
+    "illegal address",
+)
+
+
+def serve(connection: Connection, source: str, log: str, environment: dict[str, str]) -> None:
+    _detach(log, environment)
+    server = Server(connection, source)
+    while True:
+        method, arguments = pickle.loads(connection.recv_bytes())
+        try:
+            server.send("return", getattr(server, method)(*arguments))
+        except BaseException as error:
+            server.send("raise", str(error) if isinstance(error, InputError) else _summary(error))
+
+
+def _detach(log: str, environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    os.setsid()
+    # The system kills this group, compilers included, when the parent's pipe closes. It needs no help from a hung kernel.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not parent.is_alive():
+        os._exit(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    faulthandler.enable()
+    if "OMP_NUM_THREADS" not in environment:  # most cases are tiny, and several workers run at once
+        torch.set_num_threads(1)
+
+
+class Server:
+    """Each public method is a request that the supervisor can make."""
+
+    def __init__(self, connection: Connection, source: str) -> None:
+        self.connection, self.source = connection, source
+        self.backends: dict[str, Backend] = {}
+        self.compiled: set[tuple[str, Hashable]] = set()
+
+    def send(self, *message: object) -> None:
+        self.connection.send_bytes(pickle.dumps(message, protocol=5))
+
+    def load(self) -> list[str]:
+        self.backends = {backend.name: backend for backend in discovery.load(self.source)}
+        return list(self.backends)
+
+    def describe(self, name: str) -> Description:
+        return describe(self.backends[name], self.source)
+
+    def variants(self, name: str, cases: list[Case]) -> list[Case]:
+        """One of `cases` for each variant that they would compile."""
+        backend = self.backends[name]
+        runnable = (case for case in sorted(cases, key=lambda case: case.size) if not _why_not(backend, case))
+        first: dict[Hashable, Case] = {}
+        for case in runnable:
+            first.setdefault(backend.variant(case), case)
+        return [case for variant, case in first.items() if variant is not None]
+
+    def variant(self, name: str, case: Case) -> Hashable:
+        return self.backends[name].variant(case)
+
+    def script(self, name: str, case: Case, fault: repro.Fault) -> str:
+        backend = self.backends[name]
+        if reason := _why_not(backend, case):
+            raise InputError(f"{name} cannot run {case}: {reason}")
+        return repro.script(backend, self.source, case, fault)
+
+    def observe(self, name: str, case: Case, clauses: Collection[Clause], overrides: dict[str, Any]) -> None:
+        backend = self.backends[name]
+        if overrides and isinstance(backend, Kernel):
+            backend = replace(backend, **overrides)
+        if reason := _why_not(backend, case):
+            self.send("stop", "forward", Stop(Outcome.UNSUPPORTED, reason))
+        else:
+            self._run(backend, case, Steps(backend, case).plan(clauses))
+
+    def recover(self, name: str, case: Case) -> None:
+        self._run(self.backends[name], case, [("recovery", Steps(self.backends[name], case).recovery)])
+
+    def _run(self, backend: Backend, case: Case, steps: Iterable[Step]) -> None:
+        variant = backend.variant(case)
+        may_compile = variant is not None and (backend.name, variant) not in self.compiled
+        self.compiled.add((backend.name, variant))
+        for step, run in steps:
+            self.send("begin", step, may_compile)
+            try:
+                self.send("results", step, _pack(run()))
+            except BaseException as error:
+                stop = _classify(error, backend, case)
+                self.send("stop", step, stop)
+                if step == "forward" or stop.outcome == Outcome.CRASH:
+                    return
+
+
+def _why_not(backend: Backend, case: Case) -> str | None:
+    if backend.layout == "states" and case.parts is None:
+        return "only merges the parts of a split KV"
+    if "far" in case.views and device_of(backend).type != "cuda":
+        return "offsets past 2^31 are tried on GPUs only"
+    if (
+        backend.precision == "scores16"
+        and case.dtype == "fp16"
+        and abs(case.logits or 0) > 6e4 * abs(case.softmax_scale)
+    ):
+        return "its 16-bit scores cannot hold these logits"
+    return backend.capabilities.why_not(case) or backend.declines(case)
+
+
+def _pack(results: Results) -> dict[str, tuple[Any, ...]]:
+    flat = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1) for name, x in results.items()}
+    return {name: (x.view(torch.uint8).numpy(), x.dtype, results[name].shape) for name, x in flat.items()}
+
+
+def unpack(packed: dict[str, tuple[Any, ...]]) -> Results:
+    return {
+        name: torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
+        for name, (data, dtype, shape) in packed.items()
+    }
+
+
+def _classify(error: BaseException, backend: Backend, case: Case) -> Stop:
+    if isinstance(error, Unsupported):
+        return Stop(Outcome.UNSUPPORTED, str(error) or "declined by the kernel")
+    if isinstance(error, BadAnswer):
+        return Stop(Outcome.ERROR, str(error))
+    if isinstance(error, SystemExit):
+        return Stop(Outcome.CRASH, f"the kernel called exit({error.code!r})")
+    if any(words in str(error) for words in _DEVICE_FAULTS) or _device_is_broken():
+        return Stop(Outcome.CRASH, _summary(error))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    entered = any(frame.f_code.co_name in ("attend", "_differentiate") for frame in frames)
+    in_our_code = Path(frames[-1].f_code.co_filename).is_relative_to(_ADAPTERS)
+    if not entered or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS) and not backend.refuses(error)):  # type: ignore[arg-type]
+        return Stop(Outcome.ERROR, _summary(error))
+    refused = isinstance(error, Exception) and (case.optional or backend.refuses(error))
+    return Stop(Outcome.REFUSED if refused else Outcome.RAISED, _summary(error))
+
+
+def _device_is_broken() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _summary(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith("<")])
+    where = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {text if len(text) <= 600 else f'{text[:400]} ... {text[-200:]}'}{where}"

@@ -1,0 +1,112 @@
+"""The options of a run, declared once for the command line, pytest and `[tool.attn-conformance]`."""
+
+import math
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from attn_conformance.cases.words import InputError, unknown
+
+TABLE = "attn-conformance"
+
+
+def _option(help: str, metavar: str = "", default: Any = None) -> Any:
+    """An option with no metavar is a switch; one whose default is () repeats."""
+    return field(default=default if metavar else False, metadata={"help": help, "metavar": metavar})
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: tuple[str, ...] = _option("a name, a glob or a .py file; repeats (default: every usable one)", "B", ())
+    profile: str | None = _option("smoke, standard (the default) or deep", "PROFILE")
+    case: tuple[str, ...] = _option("run this case instead of a profile; repeats", "ID", ())
+    cases: tuple[str, ...] = _option("a file of case ids, run instead of or beside --profile; repeats", "FILE", ())
+    family: tuple[str, ...] = _option("only this family of the corpus; repeats", "F", ())
+    clause: tuple[str, ...] = _option("only this clause of the contract; repeats", "C", ())
+    expectations: str | None = _option("known deviations, in place of the shipped ones", "FILE")
+    no_known: bool = _option("treat known deviations as failures too")
+    strict: bool = _option("fail when a known deviation has been fixed")
+    out: str = _option("the folder for results.jsonl and index.html (default: attn-results)", "DIR", "attn-results")
+    junit: str | None = _option("also write JUnit XML", "FILE")
+    summary: str | None = _option("append a Markdown summary, as for $GITHUB_STEP_SUMMARY", "FILE")
+    shard: str | None = _option("run part I of N, counted from 1", "I/N")
+    resume: bool = _option("finish the partial run in --out")
+    timeout: float = _option("seconds that a call may take, compiling aside (default: 60)", "SECONDS", 60.0)
+
+    @property
+    def shard_of(self) -> tuple[int, int] | None:
+        if self.shard is None:
+            return None
+        index, _, count = (part.strip() for part in self.shard.partition("/"))
+        if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= 4096):
+            raise InputError(f"shard takes I/N with 1 <= I <= N <= 4096, not {self.shard!r}")
+        return int(index), int(count)
+
+
+NAMES = tuple(option.name for option in fields(Settings))
+_PATHS = ("cases", "expectations", "out", "junit", "summary")
+_SELECTION = ("profile", "case", "cases", "family")
+
+
+def add_options(add: Callable[..., object], names: tuple[str, ...] = NAMES, prefix: str = "") -> None:
+    """Declares options through argparse's `add_argument` or pytest's `addoption`. One not given reads as None."""
+    for option in fields(Settings):
+        if option.name in names:
+            metavar = option.metadata["metavar"]
+            how = {"action": "append" if option.default == () else "store", "metavar": metavar}
+            add(
+                f"--{prefix}{option.name.replace('_', '-')}",
+                default=None,
+                help=option.metadata["help"],
+                **(how if metavar else {"action": "store_true"}),
+            )
+
+
+def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
+    """Options that were given win over those in the nearest pyproject.toml at or above `folder`."""
+    chosen = {name: value for name in NAMES if (value := given.get(name)) is not None}
+    stored = from_pyproject(folder)
+    if chosen.keys() & {"case", "cases"}:  # asking for some cases means those alone
+        stored = {name: value for name, value in stored.items() if name not in _SELECTION}
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored | chosen).items()}
+    values["timeout"] = seconds("timeout", values.get("timeout", Settings.timeout))
+    return Settings(**values)
+
+
+def seconds(name: str, value: Any) -> float:
+    try:
+        if 0 < float(value) < math.inf:
+            return float(value)
+    except ValueError:
+        pass
+    raise InputError(f"{name} takes a positive number of seconds, not {value!r}")
+
+
+def from_pyproject(folder: Path) -> dict[str, Any]:
+    path = next((p for parent in (folder, *folder.parents) if (p := parent / "pyproject.toml").is_file()), None)
+    text = path.read_text("utf-8-sig", errors="replace") if path else ""
+    if path is None or TABLE not in text:
+        return {}
+    try:
+        table = tomllib.loads(text).get("tool", {}).get(TABLE, {})
+        return dict(_setting(key, value, path.parent) for key, value in table.items())
+    except (InputError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path}: [tool.{TABLE}]: {error}") from None
+
+
+def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:
+    name = key.replace("-", "_")
+    if name not in NAMES:
+        raise unknown("setting", key, (name.replace("_", "-") for name in NAMES))
+    default = getattr(Settings, name)
+    values = value if isinstance(value, list) and default == () else [value]
+    kinds = (bool,) if default is False else (int, float) if isinstance(default, float) else (str,)
+    if not all(type(each) in kinds for each in values):
+        raise InputError(
+            f"{key} takes {({bool: 'true or false', int: 'a number', str: 'text'})[kinds[0]]}, not {value!r}"
+        )
+    if kinds == (str,):
+        values = [str(root / each) if name in _PATHS or each.endswith(".py") else each for each in values]
+    return name, values if default == () else values[0]
