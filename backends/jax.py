@@ -102,7 +102,7 @@ def _row(name: str, library: Library, underneath: str, **options: Any) -> Kernel
 
 
 BACKENDS = (
-    _row("xla", ON_CPU, "", device="cpu"),
+    _row("xla", ON_CPU, "", device="cpu", argument_checks="is not supported by dot_general on CPU"),
     _row(
         "cudnn",
         ON_CUDA,
@@ -110,6 +110,7 @@ BACKENDS = (
         device="cuda",
         dtypes=HALF,
         limits=_cudnn_limits,
-        argument_checks="Unsupported sequence length|head dim must be|cuDNN doesn't support|Bias must have",
+        argument_checks="Unsupported sequence length|head dim must be|cuDNN doesn't support|Bias must have"
+        "|Sliding window attention is only supported",
     ),
 )

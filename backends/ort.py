@@ -248,6 +248,7 @@ BACKENDS = (
         "Attention, opset 23 and later",
         ("fp32", "fp16"),
         layout="bhsd",
+        precision="scores16",  # the operator defines Q @ K^T in the type of its inputs
         conflicts=(("mask", "bias"),),
         limits=_attention_limits,
     ),

@@ -100,6 +100,8 @@ def cuda_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, b
     if bias is not None:
         bias = bias.expand(-1, -1, q.shape[2], -1)
     out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, bias, True, 0.0, causal, scale=scale)[:2]
+    if out is None:
+        raise RuntimeError("the op returned no tensors")
     return out, lse.reshape(q.shape[:3])
 
 
@@ -156,7 +158,9 @@ def flex(
             score = score - alibi_slopes[h] * (j - i - shift).abs()
         return score
 
-    blocks = create_block_mask(keep, q.shape[0], None if mask is None else q.shape[1], q.shape[2], k.shape[2], q.device)
+    heads = None if mask is None else q.shape[1]
+    sizes = q.shape[0], heads, q.shape[2], k.shape[2]
+    blocks = None if 0 in sizes else create_block_mask(keep, *sizes, q.device)
     out, aux = compiled_flex()(
         q, k, v, modify, blocks, scale, q.shape[1] != k.shape[1], return_aux=AuxRequest(lse=True)
     )
@@ -280,6 +284,7 @@ BACKENDS = (
         align="tl",
         backward=True,
         conflicts=(("causal", "bias"),),
+        argument_checks="s_q = s_kv = 1 is not supported",
         about=_private("_scaled_dot_product_cudnn_attention", "[B, H, Sq, 1]", "cuDNN"),
     ),
     Kernel(

@@ -143,6 +143,16 @@ def _split_k_limits(case: Case) -> str | None:
     return (uneven_queries(case) if case.causal or case.window else None) or _open_window(case)
 
 
+def _grouped(case: Case) -> bool:
+    return "gqa" in case.features
+
+
+def _cutlass_forward_only(case: Case, dense: bool) -> bool:
+    """`cutlass.BwOp` takes fewer bias classes than `FwOp` does."""
+    local = case.window is not None and case.window[0] is not None
+    return _grouped(case) or (local and (dense or case.align == "br")) or (case.causal and case.bias is not None)
+
+
 def _flash_underneath() -> str:
     from xformers.ops.fmha import flash
 
@@ -155,9 +165,8 @@ def _row(function: Any, name: str, entry_point: str, underneath: Any, lse_layout
         name=f"xformers-{name}",
         device="cuda",
         about=About(XFORMERS, entry_point, underneath, lse_layout=lse_layout),
-        forward_only=lambda case: "gqa" in case.features,
-        argument_checks="does not support inputs|No keys are attended to",
-        **options,
+        argument_checks="does not support inputs|No keys are attended",
+        **{"forward_only": _grouped, **options},
     )
 
 
@@ -175,6 +184,7 @@ BACKENDS = (
         _EFFICIENT,
         "[B, H, Sq], padded to 32",
         **_CUTLASS,
+        forward_only=lambda case: _cutlass_forward_only(case, dense=True),
         conflicts=(_CAUSAL_WINDOW, ("window", "tl"), ("window", "bias")),
         limits=lambda c: "takes a bias with top-left causal masking only" if c.bias and "br" in c.features else None,
     ),
@@ -187,6 +197,7 @@ BACKENDS = (
         layout="varlen",
         conflicts=(_CAUSAL_WINDOW,),
         limits=_varlen_limits,
+        forward_only=lambda case: _cutlass_forward_only(case, dense=False),
         **_CUTLASS,
     ),
     _row(dense, "flash", "fmha.flash", _flash_underneath, "[B, H, Sq]", limits=_open_window, **_FLASH),

@@ -63,8 +63,9 @@ class Worker:
         if self._process is not None:
             return
         # Forking from a process that has only imported torch makes a restart take milliseconds.
+        # autograd would import the second module, which is slow, in each new worker.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([worker.__name__])
+        context.set_forkserver_preload([worker.__name__, "torch.fx.experimental.symbolic_shapes"])
         self._log = tempfile.NamedTemporaryFile(prefix="attn-worker-", suffix=".log")  # noqa: SIM115
         self._connection, theirs = context.Pipe()  # type: ignore[assignment, unused-ignore]
         process = context.Process(target=worker.serve, args=(theirs, self.source, self._log.name, dict(os.environ)))

@@ -33,7 +33,7 @@ _PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError, Lookup
 # An exception that says one of these leaves the process's CUDA context unusable.
 _DEVICE_FAULTS = (
     "illegal memory access",
-    "device-side assert",
+    "device-side assert triggered",
     "misaligned address",
     "illegal instruction",
     "unspecified launch failure",
