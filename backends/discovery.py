@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 from attn_conformance.backends import function
-from attn_conformance.backends.base import Backend
-from attn_conformance.cases.words import InputError
+from attn_conformance.backends.base import LAYOUTS, PRECISIONS, Backend
+from attn_conformance.cases.words import InputError, one_of
 
 ENTRY_POINT_GROUP = "attn_conformance.backends"
 BUILT_IN = tuple(f"{__package__}.{name}" for name in ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax"))
@@ -32,25 +32,51 @@ def load(source: str) -> list[Backend]:
         return built_in(source)
     already = len(function.declared)
     module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-    found: list[Backend] = list(function.declared[already:])
+    # A file may import a built-in adapter to wrap it; those stay the suite's.
+    found: list[Backend] = [k for k in function.declared[already:] if k.function.__module__ not in BUILT_IN]
     values = list(vars(module).values())
     found += [value for value in values if isinstance(value, Backend) and value not in found]
     classes = (value for value in values if inspect.isclass(value) and value.__module__ == module.__name__)
     made = {type(backend) for backend in found}
     found += [cls() for cls in classes if issubclass(cls, Backend) and hasattr(cls, "name") and cls not in made]
     if not found:
-        raise InputError("it defines no kernel; decorate a function with @attn_conformance.kernel")
+        raise InputError(
+            "it defines no kernel; decorate a function with @attn_conformance.kernel, or give a Backend subclass a name"
+        )
+    for backend in found:
+        _check(backend)
     for name, count in Counter(backend.name for backend in found).items():
         if count > 1:
             raise InputError(f"it defines {count} kernels named {name!r}; give each its own name=")
     return found
 
 
+def _check(backend: Backend) -> None:
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or name.endswith(".py"):
+        raise InputError(f"a kernel's name must be one line of text that does not end in .py, not {name!r}")
+    for option, choices in (("layout", LAYOUTS), ("precision", PRECISIONS), ("lse_base", ("e", "2"))):
+        setattr(backend, option, one_of(option, getattr(backend, option), choices))
+
+
+def shadowed() -> list[str]:
+    """Warnings about packages that the current folder holds, and that were imported from somewhere else."""
+    here, warnings = Path.cwd().resolve(), []
+    for folder in (here, here / "src", here / "python"):
+        for source in sorted(folder.glob("*/__init__.py")):
+            name = source.parent.name
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if file and Path(file).resolve() != source.resolve() and name not in sys.stdlib_module_names:
+                warnings.append(f"{name} is imported from {Path(file).parent}, not from the checkout in {folder}")
+    return warnings
+
+
 def _import_file(path: Path) -> ModuleType:
     # As under `python -m`, the kernel's own repository is importable; so are the file's neighbours.
     sys.path[:0] = [str(path.parent), str(Path.cwd())]
     spec = importlib.util.spec_from_file_location(f"attn_kernel_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not through the loader, whose bytecode cache misses an edit that keeps the file's size and second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module

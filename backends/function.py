@@ -32,6 +32,18 @@ _LAYOUT_KEYWORDS = {
     "cache": (*_LENGTHS, "kv_lens"),
 }
 
+# What other libraries call these keywords. Left to its default, such a parameter would go untested.
+_OTHER_NAMES = {
+    **dict.fromkeys(("softmax_scale", "sm_scale", "scaling"), "scale"),
+    **dict.fromkeys(("window_size", "sliding_window", "window_left", "local_window_size"), "window"),
+    **dict.fromkeys(("attn_mask", "attention_mask"), "mask"),
+    **dict.fromkeys(("logits_soft_cap", "logit_cap"), "softcap"),
+    "attn_bias": "bias",
+    "alibi": "alibi_slopes",
+}
+# Without these a function cannot tell the sequences apart.
+_NEEDED = {"varlen": ("cu_seqlens_k",), "paged": ("block_table", "kv_lens")}
+
 # Every kernel made so far, so that a file can define kernels in a loop without naming each.
 declared: list["Kernel"] = []
 
@@ -63,7 +75,7 @@ class Kernel(Backend):
     compiles: Callable[[Case], Hashable] | None = None
 
     def __post_init__(self) -> None:
-        self.name = self.name or self.function.__name__
+        self.name = self.name or getattr(self.function, "__name__", "")
         self.layout = one_of("layout", self.layout, LAYOUTS)
         self.precision = one_of("precision", self.precision, PRECISIONS)
         self.lse_base = one_of("lse_base", self.lse_base, ("e", "2"))
@@ -96,6 +108,9 @@ class Kernel(Backend):
             elif p.name not in (*valid, *self.fixed):
                 if layouts := [layout for layout, names in _LAYOUT_KEYWORDS.items() if p.name in names]:
                     raise InputError(f'kernel {self.name!r}: the keyword {p.name} needs layout="{layouts[0]}"')
+                if p.name in _OTHER_NAMES and _OTHER_NAMES[p.name] not in (other.name for other in parameters):
+                    meant = _OTHER_NAMES[p.name]
+                    raise InputError(f"kernel {self.name!r}: unknown keyword {p.name!r}; did you mean {meant!r}?")
                 # A parameter with a default is the function's own business, unless it looks like a misspelt feature.
                 if p.default is p.empty or get_close_matches(p.name, valid, cutoff=0.7):
                     raise InputError(f"kernel {self.name!r}: {unknown('keyword', p.name, valid)}")
@@ -167,11 +182,16 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     """
     for option in options.keys() - _OPTIONS:
         raise unknown("@kernel option", option, _OPTIONS)
+    for option in ("gqa", "backward"):
+        if not isinstance(options.get(option, False), bool):
+            raise InputError(f"{option} takes True or False, not {options[option]!r}")
     if function is not None and not callable(function):
         raise InputError(f"@kernel takes its options by keyword, as in @kernel(name={function!r})")
 
     def declare(function: Function) -> Function:
-        Kernel(function=function, **options)
+        made = Kernel(function=function, **options)
+        if missing := [keyword for keyword in _NEEDED.get(made.layout, ()) if keyword not in made.keywords]:
+            raise InputError(f'kernel {made.name!r}: layout="{made.layout}" needs the keyword {missing[0]}')
         return function
 
     return declare if function is None else declare(function)

@@ -1,7 +1,10 @@
 """The pytest plugin. Every project that has this package installed loads it, so it stays inert and imports little."""
 
+import re
 from collections.abc import Generator
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 SUITE_FILE = Path(__file__).with_name("test_conformance.py")
 RECORDS = pytest.StashKey[dict[str, Any]]()
 _SUITE = pytest.StashKey["Suite"]()
+_ONLY_LISTING = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,25 +30,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "conformance: judges attention kernels against the float64 oracle")
-    config.pluginmanager.register(_Reports(config))
-    if _wants_suite(config) and not any(_names_suite(argument, config) for argument in config.args):
-        config.args.append(str(SUITE_FILE))
+    config.pluginmanager.register(_Hooks(config))
 
 
 def _wants_suite(config: pytest.Config) -> bool:
     """In a user's repository, the suite joins their tests when one of our options or our settings table asks."""
     if any(config.getoption(f"attn_{name}") is not None for name in (*NAMES, "fuzz")):
         return True
+    if "conformance" not in re.findall(r"(?:not[\s(]+)?\w+", config.getoption("markexpr")):
+        return False
     try:
-        return config.getoption("markexpr") == "conformance" and bool(from_pyproject(config.rootpath))
+        return bool(from_pyproject(config.invocation_params.dir))
     except InputError:
         return True  # the suite reports it
 
 
-def _names_suite(argument: str, config: pytest.Config) -> bool:
-    path = (config.invocation_params.dir / argument.partition("::")[0]).resolve()
-    in_checkout = path.name == SUITE_FILE.name or (path / "conformance" / SUITE_FILE.name).exists()
-    return argument.startswith(__package__ or "") or in_checkout or path == SUITE_FILE.resolve().parent
+def is_ours(path: Path) -> bool:
+    return path.name == SUITE_FILE.name and path.resolve() == SUITE_FILE.resolve()
 
 
 def suite(config: pytest.Config) -> "Suite":
@@ -55,11 +57,30 @@ def suite(config: pytest.Config) -> "Suite":
     return config.stash[_SUITE]
 
 
-class _Reports:
-    """Verdicts travel on test reports, so that under xdist one process still writes them all."""
+class SuiteModule(pytest.Module):
+    def _getobj(self) -> ModuleType:
+        # By name: pytest's own import would put our parent folder on sys.path, ahead of the user's packages.
+        return import_module(f"{__package__}.{SUITE_FILE.stem}")
 
+
+class _Hooks:
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
+        self.config, self.ran, self.summary = config, False, ""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> SuiteModule | None:
+        return SuiteModule.from_parent(parent, path=module_path) if is_ours(module_path) else None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        if _wants_suite(self.config) and not any(is_ours(item.path) for item in items):
+            module = SuiteModule.from_parent(session, path=SUITE_FILE, nodeid=f"{__package__}/{SUITE_FILE.name}")
+            items.extend(session.genitems(module))
+        return (yield)
+
+    # Verdicts travel on test reports, so that under xdist one process still writes them all.
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -71,13 +92,26 @@ class _Reports:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "attn_records") and not hasattr(self.config, "workerinput"):
+            self.ran = True
             suite(self.config).receive(vars(report).pop("attn_records"))
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if _SUITE in self.config.stash and (status := suite(self.config).finish()):
-            session.exitstatus = max(int(session.exitstatus), status)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        status = 0
+        if _SUITE in self.config.stash:
+            self.summary, status = suite(self.config).finish()
+        if not self.ran and exitstatus in (0, 5) and self._was_asked_for():
+            self.summary, status = "nothing was checked: pytest selected none of the suite's tests", 2
+        if status:
+            session.exitstatus = status if exitstatus == 5 else max(exitstatus, status)
+
+    def _was_asked_for(self) -> bool:
+        """By this command line. With our options in `addopts`, people still run single tests of their own."""
+        config = self.config
+        if hasattr(config, "workerinput") or any(config.getoption(name, False) for name in _ONLY_LISTING):
+            return False
+        return any(str(argument).startswith("--attn-") for argument in config.invocation_params.args)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if _SUITE in self.config.stash and (text := suite(self.config).summary):
+        if self.summary:
             terminalreporter.section("attn-conformance")
-            terminalreporter.line(text)
+            terminalreporter.line(self.summary)

@@ -1,6 +1,7 @@
 """The options of a run, declared once for the command line, pytest and `[tool.attn-conformance]`."""
 
 import math
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -46,6 +47,7 @@ class Settings:
 
 
 NAMES = tuple(option.name for option in fields(Settings))
+GATE_NAMES = ("expectations", "no_known", "strict", "junit", "summary")
 _PATHS = ("cases", "expectations", "out", "junit", "summary")
 _SELECTION = ("profile", "case", "cases", "family")
 
@@ -71,6 +73,9 @@ def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     if chosen.keys() & {"case", "cases"}:  # asking for some cases means those alone
         stored = {name: value for name, value in stored.items() if name not in _SELECTION}
     values = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored | chosen).items()}
+    for name, value in values.items():
+        if "" in (value if isinstance(value, tuple) else [value]):  # as from an unset variable in a script
+            raise InputError(f"{name} is given an empty value")
     values["timeout"] = seconds("timeout", values.get("timeout", Settings.timeout))
     return Settings(**values)
 
@@ -87,13 +92,24 @@ def seconds(name: str, value: Any) -> float:
 def from_pyproject(folder: Path) -> dict[str, Any]:
     path = next((p for parent in (folder, *folder.parents) if (p := parent / "pyproject.toml").is_file()), None)
     text = path.read_text("utf-8-sig", errors="replace") if path else ""
-    if path is None or TABLE not in text:
+    if path is None or not re.search("attn[-_]conformance", text):
         return {}
     try:
-        table = tomllib.loads(text).get("tool", {}).get(TABLE, {})
-        return dict(_setting(key, value, path.parent) for key, value in table.items())
-    except (InputError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"{path}: [tool.{TABLE}]: {error}") from None
+        tools = tomllib.loads(text).get("tool", {})
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    table = tools.get(TABLE, tools.get(TABLE.replace("-", "_"), {}))
+    settings: dict[str, Any] = {}
+    if not isinstance(table, dict):
+        raise InputError(f"{path}: the settings go under [tool.{TABLE}], in single brackets")
+    for key, given in table.items():
+        try:
+            settings.update([_setting(key, given, path.parent)])
+        except InputError as error:
+            place = re.search(rf"(?ms)tool\.\W?attn.conformance.*?^\W*{re.escape(key)}\b", text)
+            line = f":{text.count(chr(10), 0, place.end()) + 1}" if place else ""
+            raise InputError(f"{path}{line}: [tool.{TABLE}]: {error}") from None
+    return settings
 
 
 def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:

@@ -1,157 +1,210 @@
 """A run under pytest: one test for each case, across all backends."""
 
 import json
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack, chdir
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
+from attn_conformance.files import write_atomically
 from attn_conformance.gate import summary
+from attn_conformance.gate.coverage import is_miswired
+from attn_conformance.gate.expectations import parsed_case
 from attn_conformance.gate.ruling import Gate
-from attn_conformance.plugin import RECORDS
+from attn_conformance.plugin import RECORDS, is_ours
 from attn_conformance.reports import results
-from attn_conformance.reports.records import DECLINED, Header, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, Header, Verdict
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.recorder import Recorder, finished_verdicts
 from attn_conformance.settings import NAMES, resolve, seconds
 
-if TYPE_CHECKING:
-    from attn_conformance.runner.session import Session
-
 
 class Suite:
+    """Under xdist the workers call `test`, and the controller calls `receive`. Otherwise one process does both."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.summary = config, ""
+        self.config, self.folder = config, config.invocation_params.dir
         self.error: str | None = None
         self._resources = ExitStack()
-        self._recorder: Recorder | None = None
-        self._tests, self._planned, self._cases = 0, 0, 0
-        self._abandoned: dict[str, str] = {}
-        self._hints: set[str] = set()
-        self._hinted: set[str] = set()
+        self._tester: _Tester | None = None
+        self._writer: _Writer | None = None
+        self._told = False
         try:
-            given = {name: config.getoption(f"attn_{name}") for name in NAMES}
-            self.settings = resolve(given, config.invocation_params.dir)
-            self.fuzz_seconds = (limit := config.getoption("attn_fuzz")) and seconds("--attn-fuzz", limit)
-            self.seed = config.getoption("attn_seed") or 0
-            self.plan = Plan.for_fuzzing(self.seed) if self.fuzz_seconds else Plan.of(self.settings)
-            self.gate = Gate(self.settings, exact=not self.fuzz_seconds)
+            with chdir(self.folder):  # here and below: the user's own tests and fixtures may change folder
+                self.settings = resolve({name: config.getoption(f"attn_{name}") for name in NAMES}, self.folder)
+                limit = config.getoption("attn_fuzz")
+                self.fuzz_seconds = 0.0 if limit is None else seconds("--attn-fuzz", limit)
+                self.seed = config.getoption("attn_seed") or 0
+                self.plan = Plan.for_fuzzing(self.seed) if self.fuzz_seconds else Plan.of(self.settings)
+                self.gate = Gate(self.settings, exact=not self.fuzz_seconds)
         except InputError as error:
             self.error = str(error)
 
-    # In the process that runs the tests.
+    @property
+    def tests(self) -> dict[str, Case | None]:
+        """By test id. A run without cases still has one test, which does whatever there is to do."""
+        if self.error or not self.plan.cases:
+            return {"settings" if self.error else "fuzz" if self.fuzz_seconds else "empty-shard": None}
+        return {case.id: case for case in self.plan.cases}
 
-    @cached_property
-    def session(self) -> "Session":
-        from attn_conformance.runner.panel import Panel
-        from attn_conformance.runner.session import Session
-
-        panel = self._resources.enter_context(Panel(self.settings.backend, self.settings.timeout))
-        panel.require()
-        return Session(panel, self.gate, self.plan.clauses)
-
-    def start(self, item: pytest.Item) -> None:
-        """Before each test. What cannot run at all ends the run with one message."""
-        if self.error is None and "header" not in vars(self):
+    def test(self, item: pytest.Item, case: Case | None) -> None:
+        with chdir(self.folder):
             try:
-                self._prepare(item)
+                if self.error is None:
+                    self._tester = self._tester or _Tester(self, item, self._resources)
+                    return self._tester.test(item, case)
             except InputError as error:
                 self.error = str(error)
-        if self.error:
-            item.stash[RECORDS] = {"error": self.error}
-            item.session.shouldfail = "attn-conformance cannot run"
-            pytest.fail(self.error, pytrace=False)
+        # What cannot run at all fails one test, not each.
+        item.stash[RECORDS] = {"error": self.error}
+        told, self._told = self._told, True
+        if told:
+            pytest.skip("attn-conformance cannot run")
+        pytest.fail(self.error, pytrace=False)
 
-    def _prepare(self, item: pytest.Item) -> None:
+    def receive(self, records: dict[str, Any]) -> None:
+        self.error = self.error or records.get("error")
+        try:
+            if self.error is None:
+                with chdir(self.folder):
+                    self._writer = self._writer or _Writer(self, records, self._resources)
+                    self._writer.add(records)
+        except InputError as error:
+            self.error = str(error)
+
+    def finish(self) -> tuple[str, int]:
+        """Closes everything. Returns what to print, and the gate's exit status."""
+        with self._resources, chdir(self.folder):
+            try:
+                if self._writer and not self.error:
+                    return self._writer.finish()
+            except InputError as error:
+                self.error = str(error)
+        # Bad settings do not matter to a run that left our tests out.
+        reached = self._told or self._tester or self.config.pluginmanager.has_plugin("dsession")
+        return (f"error: {self.error}", 2) if self.error and reached else ("", 0)
+
+
+class _Tester:
+    """Runs the kernels, and hangs each test's verdicts on its report."""
+
+    def __init__(self, suite: Suite, item: pytest.Item, resources: ExitStack) -> None:
+        from attn_conformance.runner.panel import Panel
         from attn_conformance.runner.precompile import precompile
+        from attn_conformance.runner.session import Session
 
-        ours = [each for each in item.session.items if each.path == item.path]
-        header = self.plan.header(self.session.panel.infos, "fuzz" if self.fuzz_seconds else "run")
-        if len(ours) < len(self.plan.cases):
-            header = replace(header, cases=len(ours), filters={**header.filters, "pytest": [f"{len(ours)} selected"]})
-        kept = finished_verdicts(Path(self.settings.out), header) if self.settings.resume else []
-        self._kept: dict[str, list[Verdict]] = {}
-        for verdict in kept:
-            self._kept.setdefault(verdict.case, []).append(verdict)
-        self.header, self._first = header, {"header": results.encode(header), "tests": len(ours)}
-        if not hasattr(self.config, "workerinput"):  # xdist's workers already compile side by side
-            cases = [each.callspec.params["case"] for each in ours if hasattr(each, "callspec")]
-            precompile(self.session.panel, filter(None, cases), lambda *progress: None)
+        self.suite, settings, plan = suite, suite.settings, suite.plan
+        panel = resources.enter_context(Panel(settings.backend, settings.timeout))
+        panel.require()
+        self.session = Session(panel, suite.gate, plan.clauses)
+        chosen: list[Any] = [each for each in item.session.items if is_ours(each.path)]
+        header = plan.header(panel.infos, "fuzz" if suite.fuzz_seconds else "run")
+        if len(chosen) < len(plan.cases):
+            filters = {**header.filters, "pytest": [f"{len(chosen)} selected"]}
+            header = replace(header, cases=len(chosen), filters=filters)
+        self._first = {"header": results.encode(header), "tests": len(chosen)}
+        self._kept = defaultdict(list)
+        for verdict in finished_verdicts(Path(settings.out), header) if settings.resume else []:
+            self._kept[verdict.case].append(verdict)
+        self._hinted: set[str] = set()
+        self._miswired: set[str] = set()
+        if not hasattr(suite.config, "workerinput"):  # xdist's workers already compile side by side
+            precompile(panel, filter(None, (each.callspec.params["case"] for each in chosen)), _quiet)
 
-    def judge(self, item: pytest.Item, case: Case) -> list[Verdict]:
-        if case.id in self._kept:
-            self._send(item, [], 1)
-            return self._kept[case.id]
-        verdicts = self.session.judge(case, self.plan.cases[case])
-        self._send(item, verdicts, 1)
-        if len(self.session.abandoned) == len(self.session.backends):
-            item.session.shouldfail = "attn-conformance gave up on every backend"
-        return verdicts
+    def test(self, item: pytest.Item, case: Case | None) -> None:
+        suite, session = self.suite, self.session
+        new: list[Verdict] = []
+        if suite.fuzz_seconds:
+            from attn_conformance.fuzz import fuzz
 
-    def fuzz(self, item: pytest.Item) -> list[Verdict]:
-        from attn_conformance.fuzz import fuzz
-
-        verdicts: list[Verdict] = []
-        fuzzers = fuzz(self.session, verdicts.extend, lambda *progress: None, seconds=self.fuzz_seconds, seed=self.seed)
-        self._send(item, verdicts, sum(fuzzer.judged for fuzzer in fuzzers))
-        return [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
+            fuzzers = fuzz(session, new.extend, _quiet, seconds=suite.fuzz_seconds, seed=suite.seed)
+            self._send(item, new, sum(fuzzer.judged for fuzzer in fuzzers))
+            return self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
+        if case and case.id not in self._kept and len(session.abandoned) < len(session.backends):
+            new = session.judge(case, suite.plan.cases[case])
+        self._send(item, new, int(case is not None))
+        verdicts = self._kept.get(case.id, new) if case else []
+        self._assert_green(verdicts)
+        if all(verdict.outcome in DECLINED for verdict in verdicts):
+            pytest.skip("no backend runs this case")
+        return None
 
     def _send(self, item: pytest.Item, verdicts: list[Verdict], cases: int) -> None:
         from attn_conformance.runner.hints import hints
 
         found = list(hints(self.session, self.session.red - self._hinted))
         self._hinted |= self.session.red
-        lines = "".join(map(results.encode, verdicts))
-        abandoned = dict(self.session.abandoned)
+        lines, abandoned = "".join(map(results.encode, verdicts)), dict(self.session.abandoned)
         item.stash[RECORDS] = {**self._first, "lines": lines, "cases": cases, "abandoned": abandoned, "hints": found}
 
-    def assert_green(self, verdicts: list[Verdict]) -> None:
-        session = self.session
-        if red := [verdict for verdict in verdicts if session.status(verdict) in self.gate.red_statuses]:
-            pytest.fail("\n\n".join(summary.describe(v, session.backends[v.backend].info) for v in red), pytrace=False)
+    def _assert_green(self, verdicts: list[Verdict]) -> None:
+        infos = {info.name: info for info in self.session.panel.infos}
+        ruling = self.suite.gate.sort(verdicts, infos.values(), self.suite.plan.clauses)
+        miswired = {v.backend for v in ruling.red if is_miswired(v, infos[v.backend])}
+        red = [verdict for verdict in ruling.red if verdict.backend not in miswired & self._miswired]
+        self._miswired |= miswired
+        if red:
+            texts = (summary.describe(v, infos[v.backend], ruling.history.get(v)) for v in red)
+            pytest.fail("\n\n".join(texts), pytrace=False)
+        if miswired:
+            pytest.skip("an earlier test says why this kernel cannot be tested")
         if known := [f"{v.backend} `{v.clause}`: {v.known.kind}: {v.known.reason}" for v in verdicts if v.known]:
             raise pytest.xfail.Exception("; ".join(known), pytrace=False)
-        if not self.fuzz_seconds and all(verdict.outcome in DECLINED for verdict in verdicts):
-            pytest.skip("no backend runs this case")
 
-    # In the process that writes the results.
 
-    def receive(self, records: dict[str, Any]) -> None:
-        self.error = self.error or records.get("error")
-        if self.error:
-            return
-        try:
-            if self._recorder is None:
-                header = results.decode(json.loads(records["header"]), first=True)
-                assert isinstance(header, Header)
-                recorder = Recorder(Path(self.settings.out), header, self.settings.resume)
-                self._recorder, self._planned = self._resources.enter_context(recorder), records["tests"]
-                self._usable = {backend.name for backend in header.backends if not backend.absent}
-            self._recorder.add_lines(records["lines"])
-        except InputError as error:
-            self.error = str(error)
-        self._tests, self._cases = self._tests + 1, self._cases + records["cases"]
+class _Writer:
+    """Gathers the tests' verdicts into the results file, and rules on it."""
+
+    def __init__(self, suite: Suite, first: dict[str, Any], resources: ExitStack) -> None:
+        header = results.decode(json.loads(first["header"]), first=True)
+        assert isinstance(header, Header)
+        self.suite, self._tests_left, self._cases = suite, first["tests"], 0
+        self._recorder = resources.enter_context(Recorder(Path(suite.settings.out), header, suite.settings.resume))
+        self._abandoned: dict[str, str] = {}
+        self._hints: set[str] = set()
+
+    def add(self, records: dict[str, Any]) -> None:
+        self._recorder.add_lines(records["lines"])
+        self._tests_left, self._cases = self._tests_left - 1, self._cases + records["cases"]
         self._abandoned |= records["abandoned"]
         self._hints.update(records["hints"])
 
-    def finish(self) -> int:
-        """Closes everything, and returns the gate's exit status."""
-        with self._resources:
-            try:
-                if self._recorder and not self.error:
-                    from attn_conformance.gate.publish import conclude
+    def finish(self) -> tuple[str, int]:
+        from attn_conformance.gate.publish import conclude
 
-                    if self._tests == self._planned or self._usable <= self._abandoned.keys():
-                        self._recorder.finish(self._cases, self._abandoned)
-                    self.summary, status = conclude(self.settings, self.gate, sorted(self._hints), details=False)
-                    # pytest has its own status for a run that -x or Ctrl-C cut short.
-                    return status if self._tests == self._planned or self._abandoned else 1
-            except InputError as error:
-                self.error = str(error)
-        self.summary = self.error or ""
-        return 2 if self.error else 0
+        suite, path = self.suite, self._recorder.path
+        if not self._tests_left:
+            self._recorder.finish(self._cases, self._abandoned)
+            if suite.plan.cases and suite.config.pluginmanager.has_plugin("dsession"):
+                run = results.read(path)
+                records = [run.header, *_as_if_in_turn(run.verdicts, suite.plan.cases), *filter(None, [run.closing])]
+                write_atomically({path: "".join(map(results.encode, records))})  # type: ignore[arg-type]
+        text, status = conclude(suite.settings, suite.gate, sorted(self._hints), details=False)
+        # A run that -x cut short is partial because a test failed, which is status 1.
+        stopped = self._tests_left and suite.config.getoption("maxfail") and not self._abandoned
+        return text, 1 if stopped else status
+
+
+def _as_if_in_turn(verdicts: list[Verdict], cases: Iterable[Case]) -> list[Verdict]:
+    """The verdicts as one process would have written them: in order, with evidence on the smallest case so far."""
+    places = {case.id: place for place, case in enumerate(cases)}
+    ordered = sorted(verdicts, key=lambda verdict: places[verdict.case])
+    smallest: dict[object, tuple[object, ...]] = {}
+    for place, v in enumerate(ordered):
+        if v.outcome in BROKEN:
+            kind, size = (v.backend, v.clause, v.outcome, v.diagnosis, v.known), parsed_case(v.case).size
+            if smallest.setdefault(kind, size) < size:
+                ordered[place] = replace(v, picture=None, script=None)
+            else:
+                smallest[kind] = size
+    return ordered
+
+
+def _quiet(*progress: object) -> None:
+    """pytest shows its own progress."""

@@ -19,7 +19,7 @@ def combine(runs: Sequence[Run]) -> list[Run]:
 def _identity(header: Header) -> Hashable:
     assert header.shard
     filters = frozenset((key, frozenset(values)) for key, values in header.filters.items() if values)
-    backends = frozenset((b.name, b.version, b.device) for b in header.backends if b.absent is None)
+    backends = frozenset((b.name, b.version, b.commit, b.device) for b in header.backends if b.absent is None)
     return header.command, header.revision, header.profile, filters, header.shard[1], backends
 
 

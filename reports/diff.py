@@ -53,6 +53,13 @@ class Diff:
 def compare(old: Run, new: Run) -> Diff:
     diff = compare_verdicts(old.verdicts, new.verdicts)
     diff.notes = caveats(old, new)
+    # A right answer gets no verdict where the budget is too wide to prove anything, so a fix can leave none.
+    whole = not new.header.filters.get("clause")
+    ran = {(v.backend, v.case) for v in new.verdicts if whole and (v.clause, v.outcome) == ("completes", "pass")}
+    lost, diff.lost = diff.lost, []
+    for change in lost:
+        fixed = change.new is None and change.old and change.old.outcome in BROKEN and change[:2] in ran
+        (diff.fixes if fixed else diff.lost).append(change)
     return diff
 
 

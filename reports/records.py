@@ -121,6 +121,7 @@ class BackendInfo:
     path: str | None = None
     commit: str | None = None
     warnings: tuple[str, ...] = ()
+    declares: tuple[str, ...] = ()  # what a user's kernel says it supports, as selector terms
 
 
 @dataclass(frozen=True, slots=True)

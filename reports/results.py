@@ -162,7 +162,8 @@ def decode(data: Any, first: bool) -> Record:
         return _build(Closing, data)
     if not isinstance(data.get("format"), int) or data["format"] > FORMAT:
         raise InputError(f"results format {data.get('format')} is newer than format {FORMAT}; upgrade attn-conformance")
-    backends = (_build(BackendInfo, {**b, "warnings": tuple(b.get("warnings", ()))}) for b in data["backends"])
+    lists = ("warnings", "declares")
+    backends = (_build(BackendInfo, b | {name: tuple(b.get(name, ())) for name in lists}) for b in data["backends"])
     header = _build(Header, {**data, "backends": tuple(backends), "shard": data.get("shard") and tuple(data["shard"])})
     if header.shard is not None and not 1 <= header.shard[0] <= header.shard[1] <= MAX_SHARDS:
         raise InputError(f"shard takes [I, N] with 1 <= I <= N <= {MAX_SHARDS:,}, not {list(header.shard)}")

@@ -7,12 +7,11 @@ from importlib import import_module
 
 from attn_conformance import __version__
 from attn_conformance.cases.words import InputError
-from attn_conformance.settings import NAMES, add_options
+from attn_conformance.settings import GATE_NAMES, NAMES, add_options
 
 _EXIT = (
     "Exit status: 0 nothing unexpected; 1 the gate is red; 2 a wrong call, a backend that cannot run, or no verdict."
 )
-_GATE = ("expectations", "no_known", "strict", "junit", "summary")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +31,10 @@ def _parser() -> argparse.ArgumentParser:
     command("run", "kernels", "judge backends on the fixed corpus", NAMES)
 
     fuzz = command(
-        "fuzz", "kernels", "search for failures, and shrink one of each kind", ("backend", "out", "timeout", *_GATE)
+        "fuzz",
+        "kernels",
+        "search for failures, and shrink one of each kind",
+        ("backend", "out", "timeout", *GATE_NAMES),
     )
     fuzz.add_argument("--seconds", metavar="N", help="how long to search (default: 60)")
     fuzz.add_argument("--examples", metavar="N", type=int, help="stop after this many cases on each backend")
@@ -47,9 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     accept = command("accept", "files", "record a run's deviations as known", ("expectations",))
     accept.add_argument("results", metavar="RESULTS", nargs="+", help="results files or their folders")
 
-    report = command("report", "files", "build the HTML report from runs and shards", ("out", *_GATE))
+    report = command("report", "files", "build the HTML report from runs and shards", ("out", *GATE_NAMES))
     report.add_argument("results", metavar="RESULTS", nargs="+", help="results files or their folders")
-    report.add_argument("--gate", action="store_true", help="also rule on the runs (implied by the options above)")
+    report.add_argument("--gate", action="store_true", help="also rule on the runs (implied by any option but --out)")
 
     diff = command("diff", "files", "list regressions, fixes and lost coverage between two runs")
     diff.add_argument("old", metavar="OLD")

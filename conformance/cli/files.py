@@ -2,13 +2,12 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
-from attn_conformance.settings import resolve
+from attn_conformance.settings import GATE_NAMES, resolve
 
 
 def accept(arguments: Namespace) -> int:
@@ -30,42 +29,35 @@ def report(arguments: Namespace) -> int:
     settings = resolve(vars(arguments), Path.cwd())
     given = [*map(results.read, arguments.results)]
     runs = combine(given)
-    asked = ("gate", "expectations", "no_known", "strict", "junit", "summary")
-    gate = Gate(settings) if any(getattr(arguments, name) for name in asked) else None
-    if gate:
-        runs = [gate.relabel(run) for run in runs]
+    gate = Gate(settings) if any(getattr(arguments, name) for name in ("gate", *GATE_NAMES)) else None
+    runs = [*map(gate.relabel, runs)] if gate else runs
     write_report(runs, Path(settings.out))
     print(matrix_text(runs), f"Report: {Path(settings.out) / 'index.html'}", sep="\n\n")
-    status = 0
-    for number, run in enumerate(runs):
-        if gate:
-            ruling = gate.rule(run)
-            junit = settings.junit and (
-                f"{settings.junit.removesuffix('.xml')}-{number}.xml" if number else settings.junit
-            )
-            publish.write_ci_files(ruling, run, replace(settings, junit=junit))
-            print("", summary.text(ruling, run.header), sep="\n")
-            status = max(status, ruling.exit_status)
-        elif run.partial:
-            print(f"attn-conformance: {run.path or 'a run'} is partial: {run.why_partial}", file=sys.stderr)
-            # Joining shards is a CI step, where a missing one must not pass unnoticed.
-            status = max(status, 0 if any(run is whole and not run.header.shard for whole in given) else 2)
-    return status
+    ruled = [(gate.rule(run), run) for run in runs] if gate else []
+    if gate:
+        publish.write_ci_files(ruled, settings)
+    for ruling, run in ruled:
+        print("", summary.text(ruling, run.header), sep="\n")
+    for run in runs:
+        if run.partial and not gate:
+            print(f"attn-conformance: {run.path} is partial: {run.why_partial}", file=sys.stderr)
+    # Joining shards is a CI step, where a missing or unfinished one must not pass unnoticed.
+    if any(run.partial for run in combine([run for run in given if run.header.shard])):
+        return 2
+    return max((ruling.exit_status for ruling, _ in ruled), default=0)
 
 
 def diff(arguments: Namespace) -> int:
     from attn_conformance.reports.diff import compare, diff_text
 
     old, new = results.read(arguments.old), results.read(arguments.new)
-    changes = compare(old, new)
-    print(diff_text(changes))
-    if changes.regressions or changes.lost:
-        return 1
-    if new.partial:
-        raise InputError(f"{new.path} is partial: {new.why_partial}")
     if not {verdict.backend for verdict in old.verdicts} & {verdict.backend for verdict in new.verdicts}:
         raise InputError("nothing was compared: the runs have no backend in common")
-    return 0
+    changes = compare(old, new)
+    print(diff_text(changes))
+    if new.partial:
+        raise InputError(f"{new.path} is partial: {new.why_partial}")
+    return 1 if changes.regressions or changes.lost else 0
 
 
 def init(arguments: Namespace) -> int:

@@ -1,15 +1,15 @@
 """`accept`: records a run's deviations as known, in the expectations file and its lock."""
 
 import glob
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
-from attn_conformance.cases.corpus import read_text
+from attn_conformance.cases import corpus
 from attn_conformance.cases.selector import terms
 from attn_conformance.cases.words import InputError
 from attn_conformance.files import write_atomically
@@ -17,12 +17,13 @@ from attn_conformance.gate import expectations, lock
 from attn_conformance.gate.expectations import Entry, parsed_case
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Kind, Outcome, Verdict
 from attn_conformance.reports.results import Run
+from attn_conformance.reports.text import one_line, plural
 
 _PREAMBLE = f"""\
 # Known deviations from the attention contract. Edit reasons, kinds and links freely; comments are kept.
-{expectations.ACCEPTED_MARK}
 format = {expectations.FORMAT}
 """
+_LOCKED = "locked = true  # `attn-conformance accept` keeps the exact outcomes in the .lock file beside this one\n"
 _CONVENTIONS = ("lse-plus-inf", "lse-finite", "lse-base-2", "lse-grad-dropped")
 
 
@@ -32,102 +33,120 @@ def accept(runs: list[Run], path: Path) -> str:
         raise InputError(f"{path}: give the expectations file; its lock is written beside it")
     for run in runs:
         _check(run)
-    text = read_text(path) if path.exists() else _PREAMBLE
+    text, lock_path = corpus.read_text(path) if path.exists() else _PREAMBLE, lock.path_for(path)
     entries = expectations.parse(path, text)
-    locked = lock.read(lock.path_for(path)) if lock.path_for(path).exists() else []
-    failures: list[tuple[BackendInfo, Verdict]] = []
-    for run in runs:
-        by_backend = defaultdict(list)
-        for verdict in run.verdicts:
-            by_backend[verdict.backend].append(verdict)
-        for backend in run.header.backends:
-            if verdicts := by_backend[backend.name]:
-                _relock(locked, backend, verdicts, run.header.revision)
-                failures += [(backend, verdict) for verdict in verdicts if verdict.outcome in BROKEN]
-    whole = [run for run in runs if not run.header.filters]
-    gone = {backend.library for run in whole for backend in run.header.backends if backend.library.endswith(".py")}
-    present = {backend.name for run in runs for backend in run.header.backends}
-    locked = [each for each in locked if each.name in present or each.library not in gone]
+    locked = lock.read(lock_path) if lock_path.exists() else []
+    backends = [backend for run in runs for backend in run.header.backends if not backend.absent]
 
-    stale = [entry for entry in entries if _is_stale(entry, runs, failures, locked)]
-    uncovered = [(b, v) for b, v in failures if not any(e.applies_to(b) and e.covers(v) for e in entries)]
-    tables = _new_tables(uncovered)
-    text = _without(text, stale, entries).rstrip("\n") + "\n"
+    needed_before = _needed(entries, locked, backends)
+    remarks = [remark for run in runs for remark in _relock(locked, run)]
+    gone = [each for each in locked if each.is_gone_from([b for run in runs for b in run.header.backends])]
+    remarks += [f"{each.name} is dropped from the lock: {each.library} no longer defines it" for each in gone]
+    locked = [each for each in locked if each not in gone]
+    stale = needed_before - _needed(entries, locked, backends)
+
+    failures = [(b, v) for run in runs for b, verdicts in _by_backend(run) for v in verdicts if v.outcome in BROKEN]
+    tables = _new_tables((b, v) for b, v in failures if not any(e.applies_to(b) and e.covers(v) for e in entries))
+    text = _marked_as_locked(_without(text, stale, entries).rstrip("\n") + "\n")
     text += "".join(f"\n[[deviation]]\n{tomlkit.dumps(table)}" for table in tables)
     expectations.parse(path, text)  # never write what could not be read back
     if path.exists() and b"\r\n" in path.read_bytes():
         text = text.replace("\n", "\r\n")
-    write_atomically({path: text, lock.path_for(path): lock.text(locked)})
-    return (
-        f"accepted {len(failures):,} failing checks: {len(tables)} entries added, {len(stale)} removed as fixed\n"
-        f"wrote {path} and {lock.path_for(path)}; commit both"
+    write_atomically({path: text, lock_path: lock.text(locked)})
+    changes = f"{plural(len(tables), 'entry', 'entries')} added, {len(stale)} removed as fixed"
+    return "\n".join(
+        [
+            f"accepted {plural(len(failures), 'failing check')}: {changes}",
+            *(f"note: {remark}" for remark in remarks),
+            f"wrote {path} and {lock_path}; commit both",
+        ]
     )
 
 
 def _check(run: Run) -> None:
     name = run.path or "the run"
-    if run.partial:
-        raise InputError(f"{name} is partial ({run.why_partial}); only a finished run can be accepted")
     for verdict in run.verdicts:
         if verdict.outcome == Outcome.ERROR:
             raise InputError(f"{name} has errors, which cannot be accepted: {verdict.backend}: {verdict.message}")
+    if run.partial:
+        raise InputError(f"{name} is partial ({run.why_partial}); only a finished run can be accepted")
+    if run.header.command != "run":
+        raise InputError(f"{name} holds random cases; replay its findings.txt with `run --cases`, and accept that")
+    if run.header.revision != corpus.REVISION:
+        raise InputError(
+            f"{name} was judged at revision {run.header.revision} of the suite, and this is revision {corpus.REVISION};"
+            " run and accept with one version"
+        )
     if all(verdict.outcome in DECLINED for verdict in run.verdicts):
         raise InputError(f"{name} checked nothing, so there is nothing to accept")
 
 
-def _relock(locked: list[lock.Locked], backend: BackendInfo, verdicts: list[Verdict], revision: int) -> None:
-    """What this run did not cover keeps its locked outcome, so accepting a narrow run loses nothing."""
-    own = next((each for each in locked if (each.name, each.arch) == (backend.name, backend.arch)), None)
-    if own is None:
-        locked.append(own := lock.Locked(backend.name, backend.arch, backend.library, revision))
-    own.library = backend.library
-    judged = {lock.case_key(verdict.case) for verdict in verdicts}
-    if judged >= own.cases.keys():
-        own.revision = revision
-    for verdict in verdicts:
-        key = lock.case_key(verdict.case)
-        own.cases[key] = {**own.cases.get(key, {}), verdict.clause: lock.signature(verdict)}
+def _by_backend(run: Run) -> list[tuple[BackendInfo, list[Verdict]]]:
+    verdicts = defaultdict(list)
+    for verdict in run.verdicts:
+        verdicts[verdict.backend].append(verdict)
+    return [(backend, verdicts[backend.name]) for backend in run.header.backends if backend.name in verdicts]
 
 
-def _is_stale(
-    entry: Entry, runs: list[Run], failures: list[tuple[BackendInfo, Verdict]], locked: list[lock.Locked]
-) -> bool:
-    """An entry goes only when these runs tried it, and nothing in them or left in the lock could need it."""
-    tried = any(
-        verdict.backend == backend.name and verdict.outcome not in DECLINED and entry.selects(verdict)
-        for run in runs
-        for backend in filter(entry.applies_to, run.header.backends)
-        for verdict in run.verdicts
-    )
-    if not tried or any(entry.applies_to(backend) and entry.covers(verdict) for backend, verdict in failures):
-        return False
-    anywhere = replace(entry, cases=(), versions=None)
-    rerun = {
-        (backend.name, backend.arch, lock.case_key(case), clause)
-        for run in runs
-        for backend in run.header.backends
-        for case, clause in {(v.case, v.clause) for v in run.verdicts if v.backend == backend.name}
+def _relock(locked: list[lock.Locked], run: Run) -> list[str]:
+    """What the run did not cover keeps its locked outcome, so accepting a narrow run loses nothing."""
+    clauses, remarks = set(run.header.filters.get("clause") or Clause), []
+    for backend, verdicts in _by_backend(run):
+        own = next((each for each in locked if (each.name, each.arch) == (backend.name, backend.arch)), None)
+        if own is None:
+            locked.append(own := lock.Locked(backend.name, backend.arch, backend.library, corpus.REVISION))
+        if own.revision > corpus.REVISION:
+            raise InputError(f"{own.name} was accepted with a newer suite; upgrade attn-conformance")
+        judged_before, ran = own.judged(), {lock.case_key(verdict.case): verdict.case for verdict in verdicts}
+        own.library = backend.library
+        own.ids = {key: case for key, case in (own.ids | ran).items() if key not in lock.corpus_ids()}
+        # Cases that the corpus has retired can never run again.
+        old = {key: outcomes for key, outcomes in own.cases.items() if key in own.ids or key in lock.corpus_ids()}
+        own.cases = old | {key: {c: o for c, o in old.get(key, {}).items() if c not in clauses} for key in ran}
+        for verdict in verdicts:
+            own.outcomes(verdict.case)[verdict.clause] = lock.signature(verdict)
+        if lost := sum(key in ran for key, _ in judged_before - own.judged()):
+            remarks.append(f"{own.name}: {plural(lost, 'check')} that had a verdict before now have none")
+        if clauses == set(Clause) and ran.keys() >= old.keys() - own.ids.keys():
+            own.revision = corpus.REVISION
+        elif own.revision < corpus.REVISION:
+            remarks.append(f"{own.name} stays at revision {own.revision} until a run of all its cases is accepted")
+    return remarks
+
+
+def _needed(entries: list[Entry], locked: list[lock.Locked], backends: list[BackendInfo]) -> set[Entry]:
+    """The entries that cover a locked failure. One about other backends or versions cannot be judged, and counts."""
+    failures = [(each, verdict) for each in locked for verdict in each.failures()]
+    return {
+        entry
+        for entry in entries
+        if not any(map(entry.applies_to, backends))
+        or any(entry.names(each.name, each.arch) and entry.covers(verdict) for each, verdict in failures)
     }
-    return not any(
-        anywhere.covers(Verdict(each.name, "", Clause(clause), Outcome(outcome), diagnosis or None))
-        for each in locked
-        if anywhere.applies_to(BackendInfo(each.name, each.library, arch=each.arch))
-        for key, outcomes in each.cases.items()
-        for clause, (outcome, _, diagnosis) in ((c, o.partition("/")) for c, o in outcomes.items())
-        if (each.name, each.arch, key, clause) not in rerun
-    )
 
 
-def _without(text: str, stale: list[Entry], entries: list[Entry]) -> str:
+def _marked_as_locked(text: str) -> str:
+    if expectations.needs_lock(text):
+        return text
+    text = re.sub(r"(?m)^[ \t]*locked[ \t]*=[ \t]*false.*\n", "", text, count=1)
+    after = re.search(r"(?m)^format[ \t]*=.*\n", text)
+    return text[: after.end()] + _LOCKED + text[after.end() :] if after else f"{_LOCKED}\n{text}"
+
+
+def _without(text: str, stale: set[Entry], entries: list[Entry]) -> str:
     """Drops the lines of stale entries, and keeps every comment among them."""
     lines = text.split("\n")
-    starts = [int(entry.place.rpartition(":")[2]) - 1 for entry in entries]
+    starts = [entry.line - 1 for entry in entries]
     for entry, start, stop in reversed(list(zip(entries, starts, [*starts[1:], len(lines)], strict=False))):
         if entry in stale:
-            table: Any = tomlkit.parse("\n".join(lines[start:stop]))["deviation"][0]  # type: ignore[index]
+            try:
+                (table,) = tomlkit.parse("\n".join(lines[start:stop])).item("deviation")  # type: ignore[misc]
+            except (ValueError, KeyError):
+                raise InputError(f"{entry.place}: this entry is fixed, and cannot be cut out; delete it") from None
             items = [table, *(item for _, item in table.value.body)]
             comments = [item.trivia.comment for item in items if not isinstance(item, tomlkit.items.Whitespace)]
-            lines[start:stop] = [*filter(None, comments)]
+            kept = [*filter(None, comments)]
+            lines[start:stop] = [*kept, ""] if kept and not lines[stop - 1].strip() else kept
     return "\n".join(lines)
 
 
@@ -153,7 +172,7 @@ def _new_tables(failures: Iterable[tuple[BackendInfo, Verdict]]) -> list[dict[st
             "diagnosis": diagnosis,
             "cases": smallest.id if len(cases) == 1 else ",".join(sorted(telling)),
             "kind": str(known.kind if known else Kind.CONVENTION if diagnosis in _CONVENTIONS else Kind.BUG),
-            "reason": known.reason if known else f"{said[:200] or outcome}, as on {smallest}",
+            "reason": known.reason if known else f"{one_line(said)[:200] or outcome}, as on {smallest}",
         }
         tables.append({key: value for key, value in table.items() if value} | {"link": (known and known.link) or ""})
     return sorted(tables, key=lambda table: (table["backend"], str(table["clause"]), table.get("diagnosis", "")))

@@ -20,9 +20,9 @@ from attn_conformance.cases.words import InputError, one_of, unknown
 from attn_conformance.reports.records import BROKEN, DIAGNOSES, BackendInfo, Clause, Kind, Known, Verdict
 
 FORMAT = 1
-ACCEPTED_MARK = "# `attn-conformance accept` keeps the exact outcomes in the .lock file beside this one."
 MAX_ENTRIES = 10_000
 SHIPPED = Path(backends.__file__).with_name("known")
+_TOP_KEYS = ("deviation", "format", "locked")
 _KEYS = ("backend", "clause", "outcome", "diagnosis", "cases", "versions", "arch", "kind", "reason", "link")
 
 parsed_case = lru_cache(maxsize=2**14)(Case.parse)
@@ -40,12 +40,18 @@ class Entry:
     versions: SpecifierSet | None
     arches: tuple[str, ...]
     known: Known
-    place: str  # file:line
+    path: Path
+    line: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}"
+
+    def names(self, backend: str, arch: str) -> bool:
+        return any(fnmatchcase(backend, glob) for glob in self.backends) and (not self.arches or arch in self.arches)
 
     def applies_to(self, backend: BackendInfo) -> bool:
-        if not any(fnmatchcase(backend.name, glob) for glob in self.backends):
-            return False
-        if self.arches and backend.arch not in self.arches:
+        if not self.names(backend.name, backend.arch):
             return False
         try:
             return self.versions is None or self.versions.contains(Version(backend.version or ""), prereleases=True)
@@ -68,9 +74,9 @@ def shipped() -> list[Entry]:
     return [entry for path in sorted(SHIPPED.glob("*.toml")) for entry in read(path)]
 
 
-def was_accepted(path: Path) -> bool:
-    """Whether `accept` began this file, so that a lock belongs beside it."""
-    return ACCEPTED_MARK in read_text(path)
+def needs_lock(text: str) -> bool:
+    """Whether `accept` has written to this file, so that a lock belongs beside it."""
+    return tomllib.loads(text).get("locked", False)
 
 
 def load_toml(path: Path, text: str, newest: int, what: str) -> dict[str, Any]:
@@ -97,8 +103,11 @@ def parse(path: Path, text: str) -> list[Entry]:
     def line_of(pattern: str, start: int = 0) -> int:
         return next((n for n in range(start, len(lines)) if re.match(rf"[\s\[\"']*{pattern}", lines[n])), start) + 1
 
-    for key in data.keys() - {"deviation"}:
-        raise InputError(f"{path}:{line_of(re.escape(key))}: {unknown('key', key, ('deviation', 'format'))}")
+    for key in data.keys() - set(_TOP_KEYS):
+        problem = f"{key} belongs under a [[deviation]] line" if key in _KEYS else unknown("key", key, _TOP_KEYS)
+        raise InputError(f"{path}:{line_of(re.escape(key))}: {problem}")
+    if not isinstance(data.get("locked", False), bool):
+        raise InputError(f"{path}:{line_of('locked')}: locked takes true or false")
     tables = data.get("deviation", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InputError(f"{path}:{line_of('deviation')}: each entry starts with [[deviation]], in double brackets")
@@ -108,7 +117,7 @@ def parse(path: Path, text: str) -> list[Entry]:
     for table in tables:
         start = line_of(r"deviation\s*\]\]", start)
         try:
-            entries.append(_entry(table, f"{path}:{start}"))
+            entries.append(_entry(table, path, start))
         except _BadKey as error:
             line = line_of(rf"{re.escape(error.key)}[\"']?\s*=", start) if error.key in table else start
             raise InputError(f"{path}:{line}: {error}") from None
@@ -121,7 +130,7 @@ class _BadKey(Exception):
         self.key = key
 
 
-def _entry(table: dict[str, Any], place: str) -> Entry:
+def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
     for key in table.keys() - set(_KEYS):
         raise _BadKey(key, unknown("key", key, _KEYS))
 
@@ -130,6 +139,8 @@ def _entry(table: dict[str, Any], place: str) -> Entry:
         given = given if isinstance(given, list) else [given]
         if required and not (given and all(given)):
             raise _BadKey(key, f"this entry needs a {key}")
+        if key in table and not given:
+            raise _BadKey(key, f"{key} is an empty list; leave it out to allow any")
         if not all(isinstance(value, str) for value in given):
             raise _BadKey(key, f"{key} takes text in quotes, not {table[key]!r}")
         if len(given) > 1 and key in ("versions", "kind", "reason", "link"):
@@ -154,5 +165,6 @@ def _entry(table: dict[str, Any], place: str) -> Entry:
         next(iter(values("versions", SpecifierSet)), None),
         values("arch", lambda arch: arch.strip().lower().replace("_", "")),
         Known(Kind(next(iter(words("kind", Kind)), "bug")), values("reason", required=True)[0], link),
-        place,
+        path,
+        line,
     )

@@ -5,14 +5,16 @@ import hashlib
 import json
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
-from attn_conformance.cases.corpus import read_text
+from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.words import InputError, one_of
 from attn_conformance.gate.expectations import load_toml
-from attn_conformance.reports.records import BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Outcome, Verdict
 
 FORMAT = 1
 # By clause: the outcome, with "/diagnosis" after a failure.
@@ -22,6 +24,11 @@ Outcomes = dict[str, str]
 @lru_cache(maxsize=2**14)
 def case_key(case: str) -> str:
     return base64.b32encode(hashlib.sha256(case.encode()).digest()[:5]).decode().lower()
+
+
+@cache
+def corpus_ids() -> dict[str, str]:
+    return {case_key(case.id): case.id for case in corpus.select("deep")}
 
 
 def signature(verdict: Verdict) -> str:
@@ -36,10 +43,27 @@ class Locked:
     arch: str
     library: str
     revision: int
-    cases: dict[str, Outcomes] = field(default_factory=dict)
+    cases: dict[str, Outcomes] = field(default_factory=dict)  # by `case_key`
+    ids: dict[str, str] = field(default_factory=dict)  # of the cases outside the corpus, which no key could find again
 
-    def outcome(self, verdict: Verdict) -> str | None:
-        return self.cases.get(case_key(verdict.case), {}).get(verdict.clause)
+    def outcomes(self, case: str) -> Outcomes:
+        return self.cases.get(case_key(case), {})
+
+    def judged(self) -> set[tuple[str, str]]:
+        """The key and clause of each check that was not declined."""
+        return {(key, c) for key, outcomes in self.cases.items() for c, o in outcomes.items() if o not in DECLINED}
+
+    def is_gone_from(self, backends: Sequence[BackendInfo]) -> bool:
+        """Whether the kernel file that defined this backend is among these, and no longer defines it."""
+        from_file = self.library.endswith(".py") and any(backend.library == self.library for backend in backends)
+        return from_file and all(backend.name != self.name for backend in backends)
+
+    def failures(self) -> Iterator[Verdict]:
+        for key, outcomes in self.cases.items():
+            for clause, spelt in outcomes.items():
+                outcome, _, diagnosis = spelt.partition("/")
+                if outcome in BROKEN and (case := self.ids.get(key) or corpus_ids().get(key)):
+                    yield Verdict(self.name, case, Clause(clause), Outcome(outcome), diagnosis or None)
 
 
 def path_for(expectations: Path) -> Path:
@@ -53,19 +77,24 @@ def find(lock: list[Locked], backend: BackendInfo) -> Locked | None:
 
 
 def read(path: Path) -> list[Locked]:
-    data = load_toml(path, read_text(path), FORMAT, "lock")
+    data = load_toml(path, corpus.read_text(path), FORMAT, "lock")
     try:
-        lock = []
-        for table in data["backend"]:
-            lock.append(Locked(table["name"], table["arch"], table["library"], int(table["revision"])))
-            for outcomes, keys in table["outcomes"].items():
-                lock[-1].cases |= dict.fromkeys(keys.split(), _parse_outcomes(outcomes))
-            if len(lock[-1].cases) != table["cases"]:
-                raise InputError(f"{table['name']} lists {len(lock[-1].cases)} cases, not {table['cases']}")
+        return [_locked(table) for table in data["backend"]]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = error if isinstance(error, InputError) else repr(error)
         raise InputError(f"{path}: the lock is damaged ({cause}); restore it, or delete it and run `accept`") from None
-    return lock
+
+
+def _locked(table: dict[str, Any]) -> Locked:
+    locked = Locked(*(table[key].strip() for key in ("name", "arch", "library")), int(table["revision"]))
+    for spelt, words in table["outcomes"].items():
+        ids = {case_key(case.id): case.id for case in (Case.parse(word) for word in words.split() if "=" in word)}
+        keys = [word for word in words.split() if "=" not in word]
+        locked.cases |= dict.fromkeys([*keys, *ids], _parse_outcomes(spelt))
+        locked.ids |= ids
+    if len(locked.cases) != table["cases"]:
+        raise InputError(f"{locked.name} lists {len(locked.cases)} cases, not {table['cases']}")
+    return locked
 
 
 def _parse_outcomes(text: str) -> Outcomes:
@@ -87,7 +116,8 @@ def _spell_outcomes(outcomes: Outcomes) -> str:
 def text(lock: list[Locked]) -> str:
     lines = ["# Written by `attn-conformance accept`. Commit it; do not edit it.", f"format = {FORMAT}"]
     for locked in sorted(lock, key=lambda locked: (locked.name, locked.arch)):
-        fields = {**vars(locked), "cases": len(locked.cases)}
+        fields = {name: getattr(locked, name) for name in ("name", "arch", "library", "revision")}
+        fields["cases"] = len(locked.cases)
         lines += [
             "",
             "[[backend]]",
@@ -96,7 +126,8 @@ def text(lock: list[Locked]) -> str:
         lines += ["", "[backend.outcomes]"]
         keys = defaultdict(list)
         for key, outcomes in locked.cases.items():
-            keys[_spell_outcomes(outcomes)].append(key)
+            keys[_spell_outcomes(outcomes)].append(locked.ids.get(key, key))
         for spelt in sorted(keys):
-            lines += [f'"{spelt}" = """', *textwrap.wrap(" ".join(sorted(keys[spelt])), 117), '"""']
+            words = textwrap.wrap(" ".join(sorted(keys[spelt])), 117, break_long_words=False, break_on_hyphens=False)
+            lines += [f'"{spelt}" = """', *words, '"""']
     return "\n".join(lines) + "\n"

@@ -13,14 +13,14 @@ from attn_conformance.reports.terminal import matrix_text
 from attn_conformance.settings import Settings
 
 
-def write_ci_files(ruling: Ruling, run: Run, settings: Settings) -> None:
+def write_ci_files(ruled: Sequence[tuple[Ruling, Run]], settings: Settings) -> None:
     if settings.junit:
-        write_atomically({Path(settings.junit): summary.junit(ruling, run)})
+        write_atomically({Path(settings.junit): summary.junit(ruled)})
     if settings.summary:
         try:
             Path(settings.summary).parent.mkdir(parents=True, exist_ok=True)
-            with Path(settings.summary).open("a", encoding="utf-8") as file:
-                file.write(summary.markdown(ruling, run, export.markdown([run])))
+            with Path(settings.summary).open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(summary.markdown(ruling, run, export.markdown([run])) for ruling, run in ruled)
         except OSError as error:
             raise InputError(f"cannot write {settings.summary}: {error.strerror}") from None
 
@@ -28,11 +28,15 @@ def write_ci_files(ruling: Ruling, run: Run, settings: Settings) -> None:
 def conclude(settings: Settings, gate: Gate, hints: Sequence[str] = (), *, details: bool = True) -> tuple[str, int]:
     """Judges the results file as it stands on disk. Returns what to print, and the exit status."""
     run = results.read(settings.out)
-    ruling = gate.rule(run)
+    ruling = gate.rule(run, settings.backend or ["*"])
     ruling.notes += hints
     export.write_report([run], Path(settings.out), tables=False)
-    write_ci_files(ruling, run, settings)
-    where = f"Results: {run.path}\nReport:  {Path(settings.out) / 'index.html'}"
-    return "\n\n".join(
-        [matrix_text([run]), where, summary.text(ruling, run.header, details=details)]
-    ), ruling.exit_status
+    write_ci_files([(ruling, run)], settings)
+    blocks = [
+        f"Results: {run.path}\nReport:  {Path(settings.out) / 'index.html'}",
+        summary.text(ruling, run.header, details=details),
+    ]
+    # With every backend given up on, a matrix would only bury the reason.
+    if not run.closing or any(not b.absent and b.name not in run.closing.abandoned for b in run.header.backends):
+        blocks.insert(0, matrix_text([run]))
+    return "\n\n".join(blocks), ruling.exit_status

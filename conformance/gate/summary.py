@@ -3,19 +3,21 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.expectations import parsed_case
 from attn_conformance.gate.ruling import Ruling, Status
 from attn_conformance.reports.records import DECLINED, BackendInfo, Header, Outcome, Verdict
 from attn_conformance.reports.results import Run
+from attn_conformance.reports.text import one_line, plural
 
 MAX_GROUPS = 25
 _HEADINGS = {
     Status.NEW: "Not expected",
-    Status.LOST: "Judged when accepted, and now declined",
+    Status.LOST: "Judged when accepted, and not now",
     Status.FIXED: "Fixed since they were accepted (run `accept` to record that)",
     Status.PENDING: "Found by a newer suite than the one accepted with (not red until you `accept`)",
 }
@@ -31,13 +33,15 @@ def replay(verdict: Verdict, backend: BackendInfo) -> str:
     return shlex.join(["attn-conformance", "run", "--backend", source, "--case", verdict.case])
 
 
-def describe(verdict: Verdict, backend: BackendInfo) -> str:
+def describe(verdict: Verdict, backend: BackendInfo, history: str | None = None) -> str:
     lines = [f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}"]
     if verdict.message:
-        lines.append(f"  {verdict.message}")
+        lines.append(f"  {one_line(verdict.message)}")
     if verdict.diagnosis:
         follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
         lines.append(f"  diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
+    if history:
+        lines.append(f"  {history}")
     if verdict.known:
         lines.append(f"  known {verdict.known.kind}: {verdict.known.reason}")
     if verdict.picture and verdict.picture.kind == "mask":
@@ -60,14 +64,13 @@ def groups(verdicts: Iterable[Verdict]) -> list[list[Verdict]]:
     return sorted(ordered, key=lambda group: (all(verdict.follows for verdict in group), group[0].backend))
 
 
-def findings(verdicts: list[Verdict], header: Header) -> str:
-    backends, found = {backend.name: backend for backend in header.backends}, groups(verdicts)
-    texts = []
+def findings(verdicts: list[Verdict], ruling: Ruling, header: Header) -> str:
+    backends = {backend.name: backend for backend in header.backends}
+    found, texts = groups(v for v in verdicts if not is_miswired(v, backends[v.backend])), []
     for group in found[:MAX_GROUPS]:
         others = len({verdict.case for verdict in group}) - 1
-        texts.append(
-            describe(group[0], backends[group[0].backend]) + (f"\n  and {others:,} more cases" if others else "")
-        )
+        more = f"\n  and {plural(others, 'more case')}" if others else ""
+        texts.append(describe(group[0], backends[group[0].backend], ruling.history.get(group[0])) + more)
     if len(found) > MAX_GROUPS:
         texts.append(f"and {len(found) - MAX_GROUPS} more kinds; index.html has them all")
     return "\n\n".join(texts)
@@ -84,12 +87,13 @@ def verdict_line(ruling: Ruling) -> str:
 
 def text(ruling: Ruling, header: Header, *, details: bool = True) -> str:
     sections = [
-        f"{heading}:\n\n{findings(ruling.verdicts[status], header)}"
+        f"{heading}:\n\n{found}"
         for status, heading in _HEADINGS.items()
-        if ruling.verdicts[status] and (details or status not in ruling.red_statuses)
+        if (details or status not in ruling.red_statuses)
+        and (found := findings(ruling.verdicts[status], ruling, header))
     ]
     remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
-    return "\n\n".join([*sections, "\n".join([*remarks, verdict_line(ruling)])])
+    return "\n\n".join([*sections, "\n".join([*map(one_line, remarks), verdict_line(ruling)])])
 
 
 def markdown(ruling: Ruling, run: Run, matrix: str) -> str:
@@ -98,12 +102,20 @@ def markdown(ruling: Ruling, run: Run, matrix: str) -> str:
     return f"## attn-conformance: {verdict_line(ruling)}\n\n{matrix}\n\n### Findings\n\n{body}\n"
 
 
-def junit(ruling: Ruling, run: Run) -> str:
-    """One test for each backend and case."""
+def junit(ruled: Sequence[tuple[Ruling, Run]]) -> str:
+    """One suite for each run, and one test for each backend and case."""
+    root = ElementTree.Element("testsuites")
+    root.extend([_junit_suite(ruling, run) for ruling, run in ruled])
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
     backends = {backend.name: backend for backend in run.header.backends}
-    red, tests = set(map(id, ruling.red)), defaultdict(list)
+    red, tests = defaultdict(list), defaultdict(list)
     for verdict in run.verdicts:
         tests[verdict.backend, verdict.case].append(verdict)
+    for verdict in ruling.red:
+        red[verdict.backend, verdict.case].append(verdict)
     suite = ElementTree.Element("testsuite", name="attn-conformance")
 
     def add(group: str, name: str, result: str = "", message: str = "", body: str = "") -> None:
@@ -112,10 +124,11 @@ def junit(ruling: Ruling, run: Run) -> str:
             ElementTree.SubElement(test, result, message=_xml(message)).text = _xml(body)
 
     for (backend, case), verdicts in tests.items():
-        if failed := [verdict for verdict in verdicts if id(verdict) in red]:
+        if failed := red[backend, case]:
             result = "error" if any(verdict.outcome == Outcome.ERROR for verdict in failed) else "failure"
             message = ", ".join(f"{verdict.clause}: {verdict.outcome}" for verdict in failed)
-            add(backend, case, result, message, "\n\n".join(describe(v, backends[backend]) for v in failed))
+            body = "\n\n".join(describe(v, backends[backend], ruling.history.get(v)) for v in failed)
+            add(backend, case, result, message, body)
         elif known := next((verdict.known for verdict in verdicts if verdict.known), None):
             add(backend, case, "skipped", f"known {known.kind}: {known.reason}")
         elif all(verdict.outcome in DECLINED for verdict in verdicts):
@@ -127,9 +140,7 @@ def junit(ruling: Ruling, run: Run) -> str:
     suite.set("tests", str(len(suite)))
     for attribute, result in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{result}"))))
-    root = ElementTree.Element("testsuites")
-    root.append(suite)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+    return suite
 
 
 def _xml(words: str) -> str:

@@ -23,7 +23,10 @@ def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
             with Worker(backend.source, session.panel.timeout) as worker:
                 if options := _better_options(session, backend, worker):
                     spelt = " and ".join(f'{option}="{value}"' for option, value in options.items())
-                    yield f"{name} fails ordinary cases as declared, and passes them with {spelt}; set that in @kernel if it is what the kernel means to do"
+                    yield (
+                        f"{name} fails ordinary cases as declared, and passes them with {spelt};"
+                        " set that in @kernel if it is what the kernel means to do"
+                    )
 
 
 def _better_options(session: Session, backend: Description, worker: Worker) -> dict[str, str]:

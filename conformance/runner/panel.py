@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from attn_conformance.backends import discovery
+from attn_conformance.cases.capabilities import BASIC, FEATURES
 from attn_conformance.cases.words import InputError, unknown
 from attn_conformance.judge.observation import Traits
 from attn_conformance.reports.records import BackendInfo
@@ -45,7 +47,7 @@ class Panel:
     def require(self) -> None:
         """A name that was asked for must be able to run, and a glob must match something that can."""
         for pattern in self._patterns or ["*"]:
-            asked = [backend.info for backend in self.described if _asks_for(pattern, backend)]
+            asked = [backend.info for backend in _asked_for(pattern, self.described)]
             absent = [info for info in asked if info.absent]
             if absent and (len(absent) == len(asked) or _is_file(pattern)):
                 raise InputError(f"{absent[0].name} cannot run here: {absent[0].absent}")
@@ -65,7 +67,7 @@ class Panel:
         self.workers = {source: Worker(source, self.timeout) for source in sources}
         described = [b for group in self._threads.map(self._describe_source, self.workers.values()) for b in group]
         for glob in globs:
-            if not any(_asks_for(glob, backend) for backend in described):
+            if not _asked_for(glob, described):
                 raise unknown("backend", glob, [*known, *(n for w in self.workers.values() for n in w.names)])
         seen: dict[str, str] = {}
         for backend in described:
@@ -85,10 +87,21 @@ class Panel:
         for name in worker.names:
             if _is_file(source) or any(fnmatchcase(name, pattern) for pattern in patterns):
                 try:
-                    described.append(worker.ask("describe", name))
+                    described.append(_with_declarations(worker.ask("describe", name)))
                 except WorkerFailed as failure:
                     described.append(_absent(name, source, f"importing its library failed: {failure}"))
         return described
+
+
+def _with_declarations(backend: Description) -> Description:
+    """Records what a user's kernel claims, so that the gate can say which claims no case has tried."""
+    if backend.info.entry_point:
+        return backend
+    can = backend.capabilities
+    declares = [name for name in FEATURES if name in can.features - BASIC - {"lookahead"}]
+    sizes = {"dtype": can.dtypes, "d": can.head_dims or (), "page": can.page_sizes or ()}
+    declares += [f"{key}={value}" for key, values in sizes.items() for value in values]
+    return replace(backend, info=replace(backend.info, declares=tuple(declares)))
 
 
 def _absent(name: str, source: str, reason: str) -> Description:
@@ -99,8 +112,9 @@ def _is_file(pattern: str) -> bool:
     return pattern.endswith(".py")
 
 
-def _asks_for(pattern: str, backend: Description) -> bool:
+def _asked_for(pattern: str, described: list[Description]) -> list[Description]:
     if _is_file(pattern):
-        return backend.source == str(Path(pattern).resolve())
-    # An entry point that did not load might have defined any name.
-    return fnmatchcase(backend.info.name, pattern) or (backend.info.name == backend.source and "*" not in pattern)
+        return [backend for backend in described if backend.source == str(Path(pattern).resolve())]
+    named = [backend for backend in described if fnmatchcase(backend.info.name, pattern)]
+    # A module that did not load stands under its own name, and might have defined any other.
+    return named or [backend for backend in described if backend.info.name == backend.source]

@@ -1,0 +1,106 @@
+"""Whether a run proves what it seems to: the ways in which it could be green by accident."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from attn_conformance.cases import corpus
+from attn_conformance.cases.selector import terms
+from attn_conformance.gate import lock
+from attn_conformance.gate.expectations import parsed_case
+from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.results import Run
+
+# The exit status that a remark calls for, and its words.
+Remark = tuple[int, str]
+NOTE, RED, NO_VERDICT = 0, 1, 2
+
+
+def is_miswired(verdict: Verdict, backend: BackendInfo) -> bool:
+    """An error in a user's kernel is a fault of its wiring, such as a wrong shape, and not a finding."""
+    return verdict.outcome == Outcome.ERROR and not backend.entry_point
+
+
+def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
+    header = run.header
+    backends = {backend.name: backend for backend in header.backends}
+    yield from ((NOTE, f"{backend.name}: {warning}") for backend in header.backends for warning in backend.warnings)
+    miswired = {v.backend: v for v in reversed(unexpected) if is_miswired(v, backends[v.backend])}
+    yield from ((NO_VERDICT, f"{name} cannot be tested: {v.message} (on {v.case})") for name, v in miswired.items())
+    if run.closing is None:
+        yield NO_VERDICT, "the run is partial; finish it with --resume"
+        return
+    died = {verdict.backend for verdict in unexpected if verdict.outcome in (Outcome.CRASH, Outcome.TIMEOUT)}
+    for name, reason in run.closing.abandoned.items():
+        if name not in miswired:
+            yield RED if name in died else NO_VERDICT, f"{name}: {reason}"
+    if header.shard:
+        yield (
+            NOTE,
+            f"this is shard {header.shard[0]}/{header.shard[1]}; `report --gate` on all of them rules on the whole",
+        )
+    elif not run.partial:
+        yield from _unchecked(run)
+
+
+def _unchecked(run: Run) -> Iterator[Remark]:
+    header, judged = run.header, defaultdict(set)
+    for verdict in run.verdicts:
+        if verdict.outcome not in DECLINED:
+            judged[verdict.backend].add(verdict.case)
+    if not judged:
+        yield NO_VERDICT, f"nothing was checked: {_why(run.verdicts)}"
+    elif header.profile and not header.filters:
+        for backend in header.backends:
+            if backend.absent or backend.entry_point:
+                continue
+            if backend.name not in judged:
+                why = _why([verdict for verdict in run.verdicts if verdict.backend == backend.name])
+                yield NO_VERDICT, f"nothing was checked on {backend.name}: {why}"
+                continue
+            tried = set[str]().union(*(terms(parsed_case(case)) for case in judged[backend.name]))
+            if idle := ", ".join(term for term in backend.declares if term not in tried):
+                yield (
+                    NOTE,
+                    f"{backend.name} declares {idle}, which no case that it ran exercises; add some with --cases",
+                )
+
+
+def _why(verdicts: list[Verdict]) -> str:
+    reasons = Counter(f"{verdict.backend}: {verdict.message}" for verdict in verdicts).most_common(3)
+    return "; ".join(reason for reason, _ in reasons) or "no selected case exercises the selected clauses"
+
+
+def of_lock(run: Run, locks: list[lock.Locked], asked: Sequence[str]) -> Iterator[Remark]:
+    header = run.header
+    for name, locked in {locked.name: locked for locked in locks}.items():
+        backend = next((backend for backend in header.backends if backend.name == name), None)
+        if backend and backend.absent:
+            yield NO_VERDICT, f"{name} was accepted, and now cannot run: {backend.absent}"
+        elif locked.is_gone_from(header.backends):
+            yield RED, f"{name} was accepted, and {locked.library} no longer defines it"
+        elif backend is None:
+            wanted = any(fnmatchcase(name, pattern) for pattern in asked)
+            yield NO_VERDICT if wanted else NOTE, f"{name} was accepted, and is not in this run; --backend chooses"
+    ran = Counter(name for name, _ in {(verdict.backend, verdict.case) for verdict in run.verdicts})
+    for backend in header.backends:
+        if not backend.absent:
+            yield from _of_backend(run, backend, lock.find(locks, backend), ran[backend.name])
+
+
+def _of_backend(run: Run, backend: BackendInfo, locked: lock.Locked | None, cases: int) -> Iterator[Remark]:
+    name, header = backend.name, run.header
+    if locked is None:
+        yield NOTE, f"{name} is not in the lock, so nothing guards its coverage until you `accept`"
+        return
+    if locked.arch != backend.arch:
+        yield NOTE, f"{name} was never accepted on {backend.arch}, so it is held to its outcomes on {locked.arch}"
+    if locked.revision > min(header.revision, corpus.REVISION):
+        yield NO_VERDICT, f"{name} was accepted with a newer suite; upgrade attn-conformance, and run again"
+    elif locked.revision < header.revision:
+        yield (
+            NOTE,
+            f"{name} was accepted at revision {locked.revision} of the suite; `accept` moves it to {header.revision}",
+        )
+    elif cases < len(locked.cases) and not (header.filters or header.shard or run.partial):
+        yield NOTE, f"{name} was accepted on {len(locked.cases):,} cases, and this run has {cases:,}"
