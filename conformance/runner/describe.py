@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from attn_conformance.backends import discovery
 from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
 from attn_conformance.backends.function import Kernel
@@ -77,7 +78,8 @@ def describe(backend: Backend, source: str) -> Description:
 def _user_code(source: str) -> dict[str, object]:
     """A user's kernel has no version, so a digest of its file stands in."""
     path = Path(source if source.endswith(".py") else sys.modules[source].__file__ or "")
-    return _checkout(path) | {"version": hashlib.sha256(path.read_bytes()).hexdigest()[:8]}
+    version = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+    return _checkout(path) | {"version": version, "warnings": tuple(discovery.shadowed())}
 
 
 def _library(library: Library) -> dict[str, object]:
