@@ -50,11 +50,15 @@ def ordinary() -> Iterator[str]:
     sizes = shapes((1, 1), (1, 40), (24, 24), (40, 100), (150, 150))
     yield from cross(sizes, EITHER, formats=MAIN + OTHER)
     yield from cross([RAGGED, "q=20,kv=20,b=3", "q=1,kv=77,b=4"], EITHER, formats=MAIN + OTHER)
+    many = "+".join(str(1 + 7 * n % 20) for n in range(35))
+    yield from cross("q=300+129+256,kv=300+129+256", EITHER)
+    yield from cross([f"q={many},kv={many}", "q=5,kv=5,b=9"], "causal=br")
 
 
 def empty_rows() -> Iterator[str]:
     tall = shapes((2, 1), (34, 1), (5, 3), (70, 5), (192, 64), (300, 40))
     yield from cross(tall, "causal=br", ["", "values=offset"])
+    yield from cross(shapes((600, 40)), "causal=br")
     yield from cross(shapes((34, 2), (200, 70)), "causal=br", formats=OTHER)
     yield from cross(shapes((12, 4), (200, 20)), ["window=2:2", "window=2:2,align=tl", "causal=tl,window=2:"])
     for key in ("mask", "bias"):
@@ -86,9 +90,8 @@ def windows() -> Iterator[str]:
     yield from cross(shapes((5, 40), (70, 200), (64, 8)), each("window", "2:", ":20", "3:9", "9:0"), ALIGNED)
     yield from cross(shapes((1, 100), (1, 300), (2, 1100)), "causal=br", each("window", "0:", "16:", "63:", "256:"))
     yield from cross(shapes((40, 300), (300, 300)), "causal=br", each("window", "129:", "255:"))
-    yield from cross(
-        [RAGGED, "q=24,kv=24", "q=150,kv=150", "q=1,kv=100", "q=5,kv=40"], "causal=br,window=7:", formats=OTHER
-    )
+    yield from cross(["q=300,kv=300,window=129:130", "q=3,kv=1100,causal=br,window=512:"])
+    yield from cross("q=40,kv=40,causal=br,window=9:5")
 
 
 def alignment() -> Iterator[str]:
@@ -121,8 +124,11 @@ def tile_edges() -> Iterator[str]:
 
 def split_kv() -> Iterator[str]:
     options = ["", "causal=br", "h=4/2", "causal=br,window=700:", "sinks=1", "values=rising"]
-    yield from cross(shapes((1, 2049), (3, 1027)), options)
+    yield from cross(shapes((1, 2049), (3, 1027)), [*options, "logits=-100000,values=offset"])
+    yield from cross(["q=3,kv=1027,mask=rows", "q=4,kv=1100,causal=br,h=4/2"])
     yield from cross(["q=2,kv=4099", "q=1+1+1,kv=3+1500+260", "q=1,kv=1027,softcap=2", "q=3,kv=1027,mask=left-pad"])
+    # With enough queries for the RMS rule, which is what shows a 16-bit accumulator.
+    yield from cross(shapes((17, 4099)), formats=MAIN[:2])
     forced = ["q=1,kv=700", "q=1,kv=700,h=4/2", "q=3,kv=700,causal=br,window=90:", "q=9,kv=3,causal=br"]
     yield from cross([*forced, "q=1+1,kv=0+700"], each("splits", 2, 16), formats=MAIN[:2])
 
@@ -140,7 +146,8 @@ def merge() -> Iterator[str]:
 def paging() -> Iterator[str]:
     batches = ["q=1+1+1,kv=1+33+300", "q=5+20+3,kv=5+47+257,causal=br", "q=16,kv=256", "q=7,kv=19"]
     yield from cross(batches, each("page", 1, 16, 256))
-    yield from cross("q=3+3,kv=31+100", each("page", 2, 8, 32, 64, 128))
+    yield from cross("q=3+3+3,kv=31+129+128", each("page", 2, 8, 32, 64, 128))
+    yield from cross("q=70+1,kv=700+1100,causal=br", each("page", 1, 256))
     yield from cross("q=2+2,kv=90+300,causal=br,window=20:", each("page", 16, 256))
     batches = ["q=1+1+1+1,kv=32+64+96+48", "q=9+70+5,kv=9+75+20,causal=br", "q=20,kv=37,b=3"]
     yield from cross(batches, each("poison", "nan", "inf", "huge"))
@@ -160,13 +167,15 @@ def gqa() -> Iterator[str]:
     heads = each("h", "4/2", "6/2", "16/2", "4/1")
     yield from cross(["q=20,kv=37", "q=1,kv=70,b=2", "q=37,kv=37,causal=br"], heads)
     yield from cross([RAGGED, "q=150,kv=150", "q=1+1+1,kv=3+70+9", "q=3,kv=70"], "h=4/2", EITHER)
+    yield from cross("q=140,kv=140,b=2,causal=br", heads[1:])
     yield from cross("q=20,kv=20,h=4/2", formats=(*OTHER, "d=256,dtype=bf16"))
 
 
 def modifiers() -> Iterator[str]:
     """Softcap, ALiBi, sinks and bias, strong enough that dropping one shows."""
     options = ["softcap=2", "softcap=50,values=spike-last", "alibi=1", "sinks=1", "bias=dense", "bias=keys"]
-    yield from cross(["q=20,kv=20", "q=150,kv=150,causal=br", "q=1,kv=70", "q=5,kv=300"], options)
+    yield from cross(["q=20,kv=20", "q=1,kv=70"], options)
+    yield from cross(["q=150,kv=150,causal=br", "q=5,kv=300"], ["softcap=50,values=spike-last", "bias=keys"])
     yield from cross("q=20,kv=70", ["softcap=50,values=rising", "softcap=2,values=peaked", "alibi=1,align=tl"])
     masks = ["mask=left-pad", "mask=rows", "bias=blocks", "window=3:3"]
     yield from cross("q=70,kv=70", ["softcap=2", "alibi=1", "sinks=1"], masks)
@@ -192,7 +201,7 @@ def odd_parameters() -> Iterator[str]:
 
 def backward() -> Iterator[str]:
     """Every case runs backward. These add the shapes and masks where only the gradients go wrong."""
-    yield from cross(shapes((3, 1), (130, 1), (260, 33), (260, 260)), ["", "causal=tl"])
+    yield from cross(shapes((3, 1), (130, 1), (1100, 33), (260, 260)), ["", "causal=tl"])
     kinds = ("random", "heads", "left-pad", "right-pad", "blocks", "single")
     yield from cross("q=70,kv=140,b=2", [f"{key}={kind}" for key in ("mask", "bias") for kind in kinds])
     yield from cross(shapes((20, 300)), ["causal=tl", "causal=br,window=5:"])
@@ -224,13 +233,39 @@ def pairs() -> Iterator[str]:
     for pair in combinations(FEATURES, 2):
         positional = {"causal", "window", "alibi"}.intersection(pair)
         # Past a tile on both axes, with unseen keys or empty rows; a square case serves both alignments.
-        sizes = [(37, 70, "br"), (70, 37, "tl"), (133, 133, "br")] if positional else [(37, 133, "br")]
+        sizes = [(67, 128, "br"), (133, 65, "tl"), (133, 133, "br")] if positional else [(67, 133, "br")]
         for q, kv, align in sizes[:1] if {"decode", "splits", "dv"}.intersection(pair) else sizes:
             queries = ("1", "1+1+1") if "decode" in pair else (q, f"{q}+3+20")
             shape = f"q={queries[1]},kv={kv}+3+29" if "ragged" in pair else f"q={queries[0]},kv={kv}"
             batch = "b=2" if "batch" in pair and "ragged" not in pair else ""
             options = [FEATURES[name].format(align=align) for name in pair]
             yield from cross(shape, batch, *options, f"align={align}")
+
+
+def paths() -> Iterator[str]:
+    """Kernels choose a code path by shape, and each path handles the options anew."""
+    sizes = ["q=1,kv=2113,b=2,causal=br", "q=130,kv=576,b=2,causal=br", "q=257,kv=257,causal=br", "q=193,kv=320"]
+    options = [FEATURES[name] for name in ("scale", "softcap", "alibi", "sinks", "mask", "bias", "gqa")]
+    yield from cross(sizes, [*options, "window=100:"])
+    yield from cross("q=130,kv=200,b=2", ["", "causal=tl,window=100:", "causal=tl,h=4/2", "causal=tl,mask=random"])
+    # Options as models combine them.
+    local = ["h=4/2", "softcap=2", "h=4/2,softcap=2,scale=0.25", "h=4/2,sinks=1"]
+    yield from cross(["q=1,kv=1100,b=2", "q=140,kv=140"], "causal=br,window=100:", local)
+    yield from cross("q=140,kv=140,b=3,causal=br", ["h=4/2,softcap=2,alibi=1,window=100:", "mask=heads,bias=dense"])
+
+
+def one_format() -> Iterator[str]:
+    """A little of each family, for kernels that take one dtype and one head dim. Square cases suit both alignments."""
+    cases = ["q=129,kv=129,causal=br", "q=65,kv=65", "q=20,kv=512", "q=3,kv=2111", "q=20,kv=70,parts=30+0+40"]
+    cases += [f"{size},causal=br,window=7:" for size in (RAGGED, "q=1,kv=100", "q=5,kv=40")]
+    cases += [f"q=150,kv=150,causal=br,window={left}:" for left in (0, 63, 64)]
+    cases += ["q=70,kv=70,window=3:9", "q=200,kv=20,causal=tl,window=2:", "q=70,kv=70,causal=br,values=spike-last"]
+    cases += [f"q=20,kv=70,logits={level},values=offset" for level in (-100000, 10000)]
+    cases += ["q=20,kv=37,b=3,poison=nan", "q=1+1+1,kv=4+0+33", f"q=37,kv=37,b=2,{FEATURES['views']}"]
+    cases += ["q=1,kv=70,scale=0.25", "q=70,kv=70,scale=0.25", "q=70,kv=70,bias=rows"]
+    cases += [f"q=140,kv=140,mask={kind}" for kind in ("heads", "left-pad", "rows")]
+    yield from cross(cases, formats=OTHER)
+    yield from cross("q=70,kv=70", ["softcap=2", "alibi=1", "sinks=1"], formats=OTHER[2:])
 
 
 def reuse() -> Iterator[str]:
@@ -273,6 +308,8 @@ STANDARD = _named(
     odd_parameters,
     backward,
     pairs,
+    paths,
+    one_format,
 )
 DEEP = _named(reuse, index_overflow, fp8)
 
@@ -290,7 +327,7 @@ SMOKE = [
     *cross(["q=7,kv=19,page=16", "q=1+1+1,kv=1+33+300,page=256", "q=20,kv=37,b=3,poison=nan"]),
     *cross(["q=37,kv=37,causal=br,h=4/2", "q=20,kv=70,scale=0.25", "q=70,kv=70,causal=br,scale=0.25"]),
     *cross("q=20,kv=20", ["softcap=2", "alibi=1", "sinks=1", "bias=dense"]),
-    *cross(["q=37,kv=70,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
+    *cross(["q=67,kv=128,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
     *cross("q=1,kv=700,splits=2", formats=MAIN[:1]),
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
 ]

@@ -25,6 +25,7 @@ class Arithmetic:
     us: float  # of the scores, where they are narrower than float32
     eta: float  # what underflow can lose
     tanh: float
+    operands: float = 0.0  # what each term of a product loses before it is summed
 
     @classmethod
     def of(cls, dtype: torch.dtype, precision: str) -> "Arithmetic":
@@ -34,7 +35,7 @@ class Arithmetic:
         if dtype != torch.float32:
             return cls(u, u if precision == "scores16" else 0.0, eta, _APPROXIMATE_TANH)
         if precision == "tf32":  # both operands of each product are truncated to 10 bits
-            return cls(2.0**-10, 2.0**-9, eta, _APPROXIMATE_TANH)
+            return cls(2.0**-10, 2.0**-9, eta, _APPROXIMATE_TANH, operands=2.0**-9)
         return cls(u, 0.0, eta, g(0))
 
 
@@ -47,7 +48,7 @@ class Budget:
 
     def __init__(self, problem: Attention, arithmetic: Arithmetic, power: int, backward: bool) -> None:
         self.problem, self.power = problem, power
-        self.u, self.us, self.eta, self.tanh = (x**power for x in vars(arithmetic).values())
+        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in vars(arithmetic).values())
         self.s = abs(problem.scale) ** power
         self.q, self.k, self.v = self.size(problem.q), self.size(problem.k), self.size(problem.v)
         self.length = max(self.q.shape[2], self.k.shape[2])
@@ -81,6 +82,12 @@ class Budget:
         b_probs = torch.addcmul(underflow, probs, relative)
         b_out = b_probs @ self.v[:, :, keys]
         self.totals["out"][:, :, rows], self.totals["lse"][:, :, rows] = b_out, b_lse
+        if self.power == 2 and self.us:
+            # All the keys of a row meet the same rounded Q, and TF32 truncates them all toward zero, so this part
+            # of the error does not average out over the keys.
+            mean_key = self.size(block.probs @ self.problem.k[:, :, keys])
+            shared = (self.q[:, :, rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
+            self.totals["lse"][:, :, rows] += self.us * self.s * shared
         if gradients is None:
             return
 
@@ -90,7 +97,8 @@ class Budget:
         floor = 1 + (1 / self.s if self.s > 2.0**-60 else 0)  # P and s dS may each underflow
         dprobs = self.size(gradients[0].float() @ self.problem.v[:, :, keys].float().mT)
         b_delta = (dout * (b_out + u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
-        b_dprobs = ((self.g(self.v.shape[3]) * dout) @ self.v[:, :, keys].mT).add_(b_delta).add_(dprobs, alpha=self.us)
+        per_product = self.g(self.v.shape[3]) + self.operands
+        b_dprobs = ((per_product * dout) @ self.v[:, :, keys].mT).add_(b_delta).add_(dprobs, alpha=self.us)
         b_dlogits = b_dprobs.mul_(probs).addcmul_(underflow, dprobs.add_(floor))
         self._add_qk(block, "", dlogits, b_dlogits.addcmul_(dlogits, relative), tanh_error)
         dlogits = probs * dlse

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases import Case
+from attn_conformance.judge.expected import pack
 from attn_conformance.oracle import Attention
 
 
@@ -16,6 +17,14 @@ class Hypothesis(NamedTuple):
     id: str
     sentence: str
     change: Callable[[Attention], Attention]
+
+
+class OtherLse(NamedTuple):
+    """What a kernel with the right output may have returned as its LSE."""
+
+    id: str
+    sentence: str
+    values: Tensor
 
 
 def _with(**changes: Any) -> Callable[[Attention], Attention]:
@@ -66,7 +75,7 @@ def _windows(case: Case) -> Iterator[Hypothesis]:
             sentence = f"window keeps one key {'more' if more_left + more_right > 0 else 'fewer'} than asked"
         window = (None if left is None else left + more_left, None if right is None else right + more_right)
         yield Hypothesis("window-off-by-one", sentence, _with(window=window))
-    if not case.causal and (right is None or right > max(case.kv) + 1):
+    if not case.causal and (right is None or right > max(case.kv)):
         sentence = "the window's right side is cut to Sk, which hides keys when Sq > Sk"
         yield Hypothesis("window-clamped", sentence, _with(window=(left, max(case.kv))))
 
@@ -78,7 +87,8 @@ def hypotheses(case: Case) -> Iterator[Hypothesis]:
         left, right = case.window or (None, None)
         yield Hypothesis("causal-ignored", "causal ignored: later keys are attended to", _with(causal=False))
         for offset, sentence in ((1, "attends to the next key too"), (-1, "does not attend to its own position")):
-            if offset < 0 or right != 0:
+            # For a lone query, losing its own position cannot be told from losing the last key.
+            if max(case.q) > 1 and (offset < 0 or right != 0):
                 change = _with(causal=False, window=(left, offset))
                 yield Hypothesis("causal-off-by-one", f"each query {sentence}", change)
     if case.features & {"br", "tl"}:
@@ -102,3 +112,25 @@ def hypotheses(case: Case) -> Iterator[Hypothesis]:
         yield Hypothesis("alibi-ignored", "ALiBi slopes ignored", _with(alibi_slopes=None))
     if case.sinks:
         yield Hypothesis("sinks-ignored", "sinks ignored", _with(sinks=None))
+
+
+def _alibi_shift(problem: Attention) -> Tensor:
+    assert problem.alibi_slopes is not None
+    position = torch.arange(problem.q.shape[2]).to(problem.q) + problem.shift
+    return (problem.alibi_slopes[:, None] * position)[..., None].expand_as(problem.q[..., :1])
+
+
+def other_lses(case: Case, problems: list[Attention], right: Tensor, base: str) -> Iterator[OtherLse]:
+    if base == "e":
+        yield OtherLse("lse-base-2", "LSE is base 2", right / math.log(2))
+    else:
+        yield OtherLse("lse-base-2", "LSE is declared base 2, and is the natural log", right * math.log(2))
+    if case.sinks:
+        alone = pack(replace(problem, sinks=None).forward()[1] for problem in problems)
+        yield OtherLse("lse-without-sink", "the LSE leaves out the sink", alone)
+    if case.alibi:
+        shifted = right + pack(map(_alibi_shift, problems))
+        yield OtherLse("lse-alibi-shift", "with ALiBi the LSE is high by slope x position", shifted)
+    if not case.ragged:
+        by_token = right.view(case.batch, case.heads, case.q[0]).mT.reshape(right.shape)
+        yield OtherLse("lse-layout", "the LSE is stored as [Sq, H] and read as [H, Sq]", by_token)
