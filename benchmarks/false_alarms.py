@@ -1,0 +1,87 @@
+"""Runs the correct styles on generated cases and on the `standard` profile. Any failure is a false alarm."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from planted.harness import failures, run, why_not
+from planted.styles import STYLES
+
+from attn_conformance.backends.base import Backend
+from attn_conformance.cases import Case, corpus, strategies
+from attn_conformance.judge.expected import Expected
+from attn_conformance.reports.records import Clause, Verdict
+
+Work = Iterable[tuple[Case, list[Backend]]]
+
+
+def draw(kernel: Backend, count: int, first_seed: int, taken: set[Case]) -> list[Case]:
+    """`count` cases that `kernel` can run and that are not yet `taken`."""
+    drawn: list[Case] = []
+
+    @settings(max_examples=250, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(strategies.cases(kernel.capabilities))
+    def collect(case: Case) -> None:
+        if len(drawn) < count and case not in taken and not why_not(kernel, case):
+            taken.add(case)
+            drawn.append(case)
+
+    while len(drawn) < count:
+        seed(f"{first_seed} {len(taken)}")(collect)()
+    return drawn
+
+
+def generated(count: int, first_seed: int) -> Iterator[tuple[Case, list[Backend]]]:
+    taken: set[Case] = set()
+    for number, kernel in enumerate(STYLES.values()):
+        share = len(range(number, count, len(STYLES)))
+        yield from ((case, [kernel]) for case in draw(kernel, share, first_seed, taken))
+
+
+def standard() -> Iterator[tuple[Case, list[Backend]]]:
+    for case in corpus.select("standard"):
+        if kernels := [kernel for kernel in STYLES.values() if not why_not(kernel, case)]:
+            yield case, kernels
+
+
+def measure(title: str, work: Work) -> int:
+    counts: Counter[str] = Counter()
+    worst: dict[Clause, Verdict] = {}
+    for case, kernels in work:
+        expected = Expected(case)
+        counts.update(cases=1, runs=len(kernels))
+        for kernel in kernels:
+            judgement = run(kernel, expected)
+            for verdict in failures(judgement):
+                counts["alarms"] += 1
+                print(f"FALSE ALARM {kernel.name} {case} {verdict.clause}: {verdict.message}", flush=True)
+            for clause, verdict in judgement.verdicts.items():
+                counts[clause] += verdict.outcome == "pass"
+                if verdict.ratio is not None:
+                    worst[clause] = max(worst.get(clause, verdict), verdict, key=lambda v: v.ratio)
+    print(f"{title}: {counts['cases']:,} cases, {counts['runs']:,} runs, {counts['alarms']} false alarms")
+    print(f"  {'clause':<13}{'passes':>7}  worst error / budget (the limit is 2)")
+    for clause in Clause:
+        v = worst.get(clause)
+        print(f"  {clause:<13}{counts[clause]:>7,}" + (f"  {v.ratio:.2f}  {v.backend}  {v.case}" if v else ""))
+    sys.stdout.flush()
+    return counts["alarms"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=10_000, help="distinct generated cases, over all styles")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-standard", action="store_true", help="skip the standard profile")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    alarms = measure("generated", generated(arguments.cases, arguments.seed)) if arguments.cases else 0
+    alarms += 0 if arguments.no_standard else measure("standard", standard())
+    return int(alarms > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,231 @@
+"""Tiled online-softmax attention on one sequence, with its backward pass. It shares no code with the oracle.
+
+Values pass through `s.at(stage, value)`, which returns them unchanged unless a fault is planted at that stage.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Hooks = Mapping[str, Callable[[Any, "Sequence"], Any]]
+LOG2E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Style:
+    """Choices that change the rounding and not the answer."""
+
+    tile: tuple[int, int] = (128, 64)  # queries, keys
+    splits: int = 1
+    exp2: bool = False  # and a base-2 LSE
+    round_p: bool = False  # P and dS are rounded to the input dtype before each product
+    precision: str = "fp32"
+    scale_first: bool = False  # Q is scaled and rounded to the input dtype before the product
+
+
+@dataclass
+class Sequence:
+    """One sequence of a call, and where in it the kernel is working."""
+
+    sq: int
+    sk: int
+    heads: int
+    kv_heads: int
+    d: int
+    dtype: torch.dtype
+    scale: float
+    index: int = 0
+    batch: int = 1
+    page: int | None = None
+    align: str = "br"
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    softcap: float | None = None
+    mask: Any = None  # [H, Sq, Sk]
+    bias: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+    splits: int | None = None
+    style: Style = Style()
+    hooks: Hooks = field(default_factory=dict)
+    rows: slice | None = None
+    keys: slice | None = None
+    # Kept for hooks to read.
+    unmasked: Any = None
+    inputs: Any = None
+    lse: Any = None
+
+    def at(self, stage: str, value: Any) -> Any:
+        return self.hooks[stage](value, self) if stage in self.hooks else value
+
+    def with_changes(self, *stages: str) -> "Sequence":
+        changes = {}
+        for stage in stages:
+            changes = self.at(stage, changes)
+        return replace(self, **changes)
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def shift(self) -> int:
+        return self.at("shift", self.sk - self.sq if self.align == "br" else 0)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """How many keys a query sees before and after its own position."""
+        left, right = (math.inf if side is None else side for side in self.window or (None, None))
+        return self.at("reach", (left, min(right, 0) if self.causal else right))
+
+    @property
+    def ahead(self) -> Tensor:
+        """For the current tile, how far each key lies past each query's position."""
+        position = torch.arange(self.rows.start, self.rows.stop) + self.shift
+        return self.at("ahead", torch.arange(self.keys.start, self.keys.stop) - position[:, None])
+
+    def row_tiles(self) -> Iterator[slice]:
+        for start in range(0, self.sq, self.style.tile[0]):
+            self.rows = slice(start, min(start + self.style.tile[0], self.sq))
+            yield self.rows
+
+    def key_tiles(self) -> list[slice]:
+        """The tiles that the current rows can reach."""
+        (left, right), width = self.reach, self.style.tile[1]
+        first, stop = max(0, self.rows.start + self.shift - left), min(self.sk, self.rows.stop + self.shift + right)
+        starts = range(first // width * width, stop, width)
+        return self.at("tiles", [slice(start, min(start + width, self.sk)) for start in starts])
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.style.precision == "tf32" and self.dtype == torch.float32:
+            a, b = ((x.view(torch.int32) & -(1 << 13)).view(torch.float32) for x in (a, b))
+        return a @ b
+
+    def narrow(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).float() if self.style.round_p else x
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp2() if self.style.exp2 else x.exp()
+
+    def log(self, x: Tensor) -> Tensor:
+        return x.log2() if self.style.exp2 else x.log()
+
+    @property
+    def unit(self) -> float:
+        return LOG2E if self.style.exp2 else 1.0
+
+
+def _widen(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """[S, H, D] inputs as float32 [Hq, S, D], and the KV head of each query head."""
+    owner = s.at("kv_head", torch.arange(s.heads) // s.group)
+    q, k, v = (s.at(name, x).transpose(0, 1).float() for name, x in zip("qkv", (q, k, v), strict=True))
+    return q, k[owner], v[owner], owner
+
+
+def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The current tile's masked logits in the exponent's base, and the slope of the softcap."""
+    q, k, slope, (left, right) = q[:, s.rows], k[:, s.keys].mT, None, s.reach
+    if s.style.scale_first:
+        x = (q * s.scale).to(s.dtype).float() @ k
+    elif s.style.precision == "scores16":
+        x = (q @ k).to(s.dtype).float() * s.scale
+    else:
+        x = s.product(q, k) * s.scale
+    x = s.at("dots", x)
+    if s.softcap is not None:
+        bent = torch.tanh(x / s.softcap)
+        x, slope = bent * s.softcap, 1 - bent * bent
+    if s.bias is not None:
+        x = x + s.at("bias", s.bias[:, s.rows, s.keys].float())
+    if s.alibi_slopes is not None:
+        x = x - s.alibi_slopes[:, None, None] * s.at("distance", s.ahead.abs())
+    hidden = None
+    if min(left, right) < math.inf:
+        ahead = s.ahead
+        hidden = (ahead < -left) | (ahead > right)
+    if s.mask is not None:
+        dropped = ~s.at("mask", s.mask[:, s.rows, s.keys])
+        hidden = dropped if hidden is None else hidden | dropped
+    s.unmasked = x
+    if hidden is not None:
+        x = x.masked_fill(s.at("hidden", hidden), s.at("minus_inf", -math.inf))
+    return s.at("logits", x) * s.unit, slope
+
+
+def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> tuple[Tensor, Tensor, Tensor]:
+    """The running maximum, sum and weighted values of the current rows over `tiles`."""
+    shape = (s.heads, s.rows.stop - s.rows.start)
+    top = torch.full((*shape, 1), s.at("first_max", -math.inf))
+    total, acc = torch.zeros(*shape, 1), torch.zeros(*shape, v.shape[2])
+    for s.keys in tiles:
+        x, _ = _scores(s, q, k)
+        new_top = torch.maximum(top, s.at("tile_max", x.amax(2, keepdim=True)))
+        base = s.at("base", (new_top, new_top.masked_fill(new_top == -math.inf, 0)))[-1]
+        p, decay = s.at("p", s.exp(x - base)), s.exp(top - base)
+        total = s.at("total", total * decay + p.sum(2, keepdim=True))
+        acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.narrow(p), v[:, s.keys]))
+        top = new_top
+    return top, total, acc
+
+
+def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output [Sq, Hq, Dv] and the LSE [Hq, Sq]."""
+    s = s.with_changes("options", "forward_options")
+    q, k, v, _ = _widen(s, q, k, v)
+    out, lse = torch.empty(s.heads, s.sq, v.shape[2]), torch.empty(s.heads, s.sq, 1)
+    for rows in s.row_tiles():
+        tiles = s.key_tiles()
+        each = max(1, -(-len(tiles) // (s.splits or s.style.splits)))
+        states = [_sweep(s, q, k, v, tiles[n : n + each]) for n in range(0, max(1, len(tiles)), each)]
+        if s.sinks is not None:
+            top, total, acc = states[0]
+            states.append((s.sinks[:, None, None].expand_as(top) * s.unit, torch.ones_like(total), acc * 0))
+        states = s.at("states", states)
+        top, total, acc = states[0]
+        if len(states) > 1:
+            tops, totals, accs = map(torch.stack, zip(*states, strict=True))
+            top = tops.amax(0)
+            weights = s.at("weights", s.exp(tops - top.masked_fill(top == -math.inf, 0)))
+            total, acc = (weights * totals).sum(0), (weights * accs).sum(0)
+        out[:, rows] = acc / s.at("divisor", total.masked_fill(total == 0, 1))
+        lse[:, rows] = top + s.log(total)
+    return out.transpose(0, 1).to(s.dtype, memory_format=torch.contiguous_format), lse[..., 0]
+
+
+def backward(s: Sequence, saved: tuple[Tensor, ...], dout: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
+    s = s.with_changes("options", "backward_options")
+    s.hooks = {**s.hooks, **{name.removeprefix("backward_"): hook for name, hook in s.hooks.items()}}
+    q, k, v, owner = _widen(s, *saved[:3])
+    out, dout = (x.transpose(0, 1).float() for x in (saved[3], s.at("dout", dout)))
+    lse = s.at("saved_lse", saved[4].masked_fill(saved[4] == -math.inf, math.inf))[..., None]
+    delta = (out * dout).sum(2, keepdim=True) - s.at("dlse", dlse)[..., None] * s.unit
+    dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    for rows in s.row_tiles():
+        tiles = s.key_tiles()
+        for s.keys in tiles:
+            x, slope = _scores(s, q, k)
+            p = s.exp(x - lse[:, rows])
+            ds = p * (s.product(dout[:, rows], v[:, s.keys].mT) - delta[:, rows])
+            ds = s.narrow(ds if slope is None else ds * s.at("slope", slope))
+            dv[:, s.keys] += s.product(s.narrow(p).mT, dout[:, rows])
+            dk[:, s.keys] += s.product(ds.mT, q[:, rows]) * s.at("dk_scale", s.scale)
+            dq[:, rows] = s.at("dq_acc", dq[:, rows] + s.product(ds, k[:, s.keys]) * s.scale)
+    dk, dv = (x.new_zeros(s.kv_heads, *x.shape[1:]).index_add_(0, owner, s.at("shares", x)) for x in (dk, dv))
+    return tuple(s.at(n, x.transpose(0, 1).to(s.dtype)) for n, x in (("dq", dq), ("dk", dk), ("dv", dv)))
+
+
+class Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = forward(s, q, k, v)
+        ctx.sequence, ctx.saved = s, (q.detach(), k.detach(), v.detach(), out, lse)
+        s.inputs, s.lse = ctx.saved[:3], lse
+        return s.at("out", out.clone()), s.at("lse", lse.clone())
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *backward(ctx.sequence, ctx.saved, dout, dlse)
