@@ -48,7 +48,7 @@ class Checks:
     def run(self, clauses: Collection[Clause]) -> dict[Clause, Measure | str]:
         if "states" in self.observation.results:
             only = {Clause.MERGE: self.merge, Clause.COMPLETES: self.completes}
-            return {clause: only.get(clause, lambda: "only merges states")() for clause in clauses}  # type: ignore[operator]
+            return {clause: only.get(clause, lambda: "only merges states")() for clause in clauses}
         return {clause: self._lacks(clause) or getattr(self, clause.replace("-", "_"))() for clause in clauses}
 
     def _lacks(self, clause: Clause) -> str | None:
@@ -143,10 +143,8 @@ class Checks:
     def isolation(self) -> Measure:
         expected, results = self.expected, self.observation.results
         for name in results.get("changed", ()):
-            miss = Miss(
-                name, torch.ones(1), Element(name, "unchanged", "changed"), f"the call changed its input {name}"
-            )
-            return Finding(miss, step="changed")
+            element, message = Element(name, "unchanged", "changed"), f"the call changed its input {name}"
+            return Finding(Miss(name, torch.ones(1), element, message), step="changed")
         for name, bad in self.unwritten().items():
             miss = first_miss(expected, name, bad, self.right[name], self.got[name], "hold what free memory held")
             return Finding(miss, step="refill")

@@ -84,6 +84,8 @@ class Fits:
     def _fits_forward(self, hypothesis: Hypothesis, other: list[Attention]) -> bool:
         out, lse = (pack(pieces) for pieces in zip(*(problem.forward() for problem in other), strict=True))
         seen = pack(visible_counts(problem)[0] for problem in other)
+        if not seen.any():  # an output of nothing but zeros has too many possible causes
+            return False
         failing = Clause.OUTPUT in self.misses or Clause.EMPTY_OUTPUT in self.misses
         # NaN in a row that the kernel takes for empty is a second fault, and no evidence against the first.
         if not self._fits("out", out, (seen == 0) & self.got["out"].isnan(), failing):
