@@ -61,8 +61,9 @@ def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[R
     for case, profile in cases.items():
         if case.reuse == "graph":  # needs a GPU
             continue
-        unsettled = (r for r in records if not (r.example and r.failing >= enough))
-        due = [r for r in unsettled if (profile != "deep" or not r.profile) and r.fault.may_show(case)]
+        # The deep cases are slow, so only faults that are still at large get them.
+        unsettled = (r for r in records if not (r.example and (r.failing >= enough or profile == "deep")))
+        due = [record for record in unsettled if record.fault.may_show(case)]
         expected = Expected(case) if due else None
         for record in due:
             record.add(profile, case, failures(run(record.fault.kernel, expected)))

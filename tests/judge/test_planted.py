@@ -1,0 +1,53 @@
+"""The corpus and the judge, against kernels whose faults are known."""
+
+from functools import cache
+
+import pytest
+from planted.faults import FAMILIES, FAULTS
+from planted.harness import failures, run, why_not
+from planted.hunt import hunt
+from planted.styles import STYLES
+
+from attn_conformance.cases import Case, corpus, families
+from attn_conformance.judge.expected import Expected
+from attn_conformance.reports.records import DIAGNOSES, Clause, Outcome
+
+
+@cache
+def likeliest_first(family):
+    """The cases that should catch a family's faults: its own, then the rest of `standard`, each cheapest first."""
+    own = set(corpus.family("split-kv" if family == "precision" else family))
+    cases = own if family in families.DEEP else corpus.select("standard")
+    return dict.fromkeys(sorted(cases, key=lambda case: (case not in own, case.scores, case.id)), "standard")
+
+
+@pytest.mark.parametrize(
+    ("family", "fault"), [pytest.param(family, f, id=f.name) for family, faults in FAMILIES.items() for f in faults]
+)
+def test_the_corpus_catches_and_names_each_fault(family, fault):
+    (record,) = hunt([fault], likeliest_first(family), enough=1)
+    assert record.example, f"no case breaks {fault.clause} with the diagnosis {fault.diagnosis}: {record.given}"
+    assert not record.wrong
+    assert not failures(run(fault.mended, Expected(record.example)))
+
+
+def test_every_diagnosis_has_a_planted_fault():
+    assert {fault.diagnosis or "unexplained" for fault in FAULTS.values()} == set(DIAGNOSES)
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_a_correct_style_passes_a_sample_of_the_corpus(name):
+    kernel, passed = STYLES[name], set()
+    cases = [case for case in corpus.select("smoke") if not why_not(kernel, case) and case.scores < 10_000]
+    for case in cases[:: len(kernel.capabilities.dtypes) + 1]:
+        judgement = run(kernel, Expected(case))
+        assert not failures(judgement)
+        passed |= {clause for clause, verdict in judgement.verdicts.items() if verdict.outcome == Outcome.PASS}
+    assert passed == set(Clause)
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), [("tf32", "q=193,kv=320,h=2,d=32,dtype=fp32"), ("scaled-q", "q=130,kv=2099,h=2,d=8,dtype=fp16")]
+)
+def test_rounding_shared_by_a_rows_keys_is_no_systematic_error(name, case):
+    assert run(STYLES[name], Expected(Case.parse(case))).verdicts[Clause.LSE].outcome == Outcome.PASS

@@ -1,0 +1,135 @@
+"""Single rules of the judge, each on a case chosen for it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from planted.declare import Design, declare
+from planted.fault import options
+from planted.faults import FAULTS
+from planted.harness import failures, run
+from planted.styles import STYLES
+
+from attn_conformance.cases import Case
+from attn_conformance.judge import pictures
+from attn_conformance.judge.expected import Expected
+from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.runner.steps import Steps
+
+DENSE = Design()
+RAGGED = Design(layout="varlen")
+
+
+def judged(hooks, case, design=DENSE):
+    return run(declare("faulty", design, hooks), Expected(Case.parse(case)))
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("asked", "hooks", "diagnosis"),
+    [
+        ("window=3:3", options(window=None), "window-ignored"),
+        ("causal=br", options(causal=False), "causal-ignored"),
+        ("causal=br", options(align="tl"), "causal-alignment"),
+        ("scale=0.25", options(scale=64**-0.5), "scale-ignored"),
+        ("softcap=2", options(softcap=None), "softcap-ignored"),
+        ("alibi=1", options(alibi_slopes=None), "alibi-ignored"),
+        ("sinks=1", options(sinks=None), "sinks-ignored"),
+        ("mask=random", options(mask=None), "mask-ignored"),
+        ("bias=dense", options(bias=None), "bias-ignored"),
+        ("seed=1", {"kv_head": lambda heads, s: torch.arange(4) % 2}, "gqa-order"),
+    ],
+)
+def test_a_kernel_that_drops_an_option_fails(asked, hooks, diagnosis, dtype):
+    judgement = judged(hooks, f"q=12,kv=20,h=4/2,d=64,dtype={dtype},{asked}")
+    assert {Clause.OUTPUT, Clause.LSE, Clause.GRAD} <= {verdict.clause for verdict in failures(judgement)}
+    assert {verdict.diagnosis for verdict in failures(judgement)} == {diagnosis}
+
+
+@pytest.mark.parametrize(
+    ("hooks", "case"),
+    [
+        pytest.param(options(causal=False), "q=2,kv=2,causal=br", id="causal ignored, or off by one"),
+        pytest.param(options(align="tl"), "q=8,kv=9,causal=br", id="top-left, or off by one"),
+        pytest.param(options(window=None), "q=8,kv=8,causal=br,window=6:", id="window ignored, or off by one"),
+        pytest.param(options(window=(3, 8)), "q=64,kv=8,window=3:9", id="window clamped, or off by one"),
+        pytest.param({"tiles": lambda tiles, s: tiles[:1]}, "q=1,kv=65,causal=br", id="last key, or own position"),
+        pytest.param(options(scale=0.13), "q=20,kv=20", id="no hypothesis"),
+        pytest.param(options(window=None, softcap=None), "q=20,kv=20,window=2:2,softcap=2", id="two faults at once"),
+    ],
+)
+def test_doubt_gives_unexplained(hooks, case):
+    judgement = judged(hooks, f"{case},h=2,d=64,dtype=fp32")
+    assert {verdict.diagnosis for verdict in failures(judgement)} == {"unexplained"}
+
+
+def test_gradients_that_vanish_fit_no_hypothesis():
+    case = Case.parse("q=3,kv=1027,h=2,d=64,dtype=fp16,values=rising")
+    (verdict,) = failures(run(FAULTS["backward-always-causal"].kernel, Expected(case)))
+    assert (verdict.clause, verdict.diagnosis) == (Clause.GRAD, "unexplained")
+
+
+def test_consequences_point_at_their_cause():
+    hooks = {"reach": lambda reach, s: (reach[0] + 1, reach[1])}
+    verdicts = judged(hooks, "q=40,kv=40,h=2,d=64,dtype=bf16,causal=br,window=16:").verdicts
+    assert verdicts[Clause.MASK].explanation == "window keeps 18 keys, 17 asked"
+    assert [verdicts[clause].follows for clause in (Clause.MASK, Clause.OUTPUT, Clause.GRAD)] == [None, "mask", "mask"]
+
+
+def recovered(hooks, text, design=DENSE):
+    kernel, expected = declare("faulty", design, hooks), Expected(Case.parse(text))
+    miss = run(kernel, expected).misses[Clause.MASK]
+    return pictures.recovered_mask(expected, miss, Steps(kernel, expected.case).recovery())
+
+
+@pytest.mark.parametrize("d", [2, 64])
+def test_mask_recovery_reads_back_the_attended_keys(d):
+    picture = recovered(options(align="tl"), f"q=3,kv=5,h=2,d={d},dtype=bf16,causal=br,window=2:")
+    assert picture.rows == ("#--..", "+#--.", "++#--")
+
+
+def test_mask_recovery_shows_the_sequence_that_is_wrong():
+    picture = recovered(options(causal=False), "q=1+3,kv=6+3,h=2,d=16,dtype=fp16,causal=br", RAGGED)
+    assert picture.caption.startswith("sequence 1")
+    assert picture.rows == ("#++", "##+", "###")
+
+
+def test_one_wrong_key_survives_shrinking_the_picture():
+    picture = recovered({"tiles": lambda tiles, s: tiles[:4]}, "q=1,kv=257,h=1,d=64,dtype=bf16")
+    assert picture.shape == (1, 257)
+    assert picture.rows == ("#" * 51 + "-",)
+
+
+ZEROS = {"out": lambda out, s: out * 0}
+EXTREME = "q=20,kv=70,h=2,d=128,dtype=bf16,logits=-100000"
+
+
+def test_a_clause_that_zeros_would_pass_gets_no_verdict():
+    assert Clause.OUTPUT not in judged(ZEROS, EXTREME).verdicts
+    assert Clause.OUTPUT not in judged({}, EXTREME).verdicts
+
+
+def test_a_clause_whose_right_answer_is_zero_still_counts():
+    # A lone key has all the weight whatever Q is.
+    verdict = judged({}, "q=3,kv=1,h=2,d=64,dtype=fp32,scale=0").verdicts[Clause.LSE_GRAD]
+    assert verdict.outcome == Outcome.PASS
+
+
+def test_the_range_of_v_holds_where_the_budget_says_nothing():
+    case = f"{EXTREME},values=offset"
+    verdict = judged(ZEROS, case).verdicts[Clause.OUTPUT]
+    assert (verdict.outcome, verdict.diagnosis) == (Outcome.FAIL, "zeros")
+    assert verdict.ratio < 2 and "between the least and the greatest visible V" in verdict.message
+    assert judged({}, case).verdicts[Clause.OUTPUT].outcome == Outcome.PASS
+
+
+def test_the_rms_rule_catches_what_each_element_allows():
+    judgement = run(FAULTS["accumulator-16-bit"].kernel, Expected(Case.parse("q=17,kv=4099,h=2,d=128,dtype=bf16")))
+    assert judgement.misses[Clause.OUTPUT].systematic and judgement.verdicts[Clause.OUTPUT].ratio < 2
+
+
+@pytest.mark.parametrize(("name", "case"), [("tf32", "dtype=fp32"), ("scores16", "dtype=bf16,logits=100")])
+def test_coarse_arithmetic_passes_only_when_declared(name, case):
+    expected = Expected(Case.parse(f"q=20,kv=70,h=2,d=64,{case}"))
+    assert not failures(run(STYLES[name], expected))
+    assert run(replace(STYLES[name], precision="fp32"), expected).verdicts[Clause.OUTPUT].outcome == Outcome.FAIL
