@@ -1,6 +1,6 @@
 PYTHON ?= python
 
-.PHONY: install lint test report generated mutants history bench matrix
+.PHONY: confirm install lint test report generated mutants history bench matrix
 
 install:
 	$(PYTHON) -m pip install -e '.[dev]'
@@ -24,3 +24,12 @@ generated:
 
 mutants:
 	$(PYTHON) benchmarks/mutants.py
+
+confirm:
+	$(PYTHON) scripts/confirm/run.py
+
+history:
+	$(PYTHON) scripts/history.py
+
+bench:
+	$(PYTHON) benchmarks/speed.py

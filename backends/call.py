@@ -35,6 +35,28 @@ def cache_plan(backend: Backend, case: Case) -> tuple[list[list[int]], int, int]
     return *storage.block_table(case.kv, page), page
 
 
+def plain_options(case: Case) -> dict[str, Any]:
+    """The keywords that are not tensors."""
+    return {
+        **{name: getattr(case, name) for name in ("causal", "align", "window", "softcap", "splits")},
+        "scale": case.softmax_scale,
+        "k_scale": K_SCALE if case.fp8 else None,
+        "v_scale": V_SCALE if case.fp8 else None,
+        "max_seqlen_q": max(case.q),
+        "max_seqlen_k": max(case.kv),
+    }
+
+
+def integer_options(backend: Backend, case: Case) -> dict[str, list[Any]]:
+    """The keywords that say where each sequence lies, which a kernel gets as int32 tensors."""
+    if backend.layout in ("bshd", "bhsd"):
+        return {}
+    queries = {"cu_seqlens_q": [0, *accumulate(case.q)]}
+    if backend.layout == "varlen":
+        return {**queries, "cu_seqlens_k": [0, *accumulate(case.kv)]}
+    return {**queries, "block_table": cache_plan(backend, case)[0], "kv_lens": list(case.kv)}
+
+
 class Call:
     """Views and poison are built here, last and on the device, because `.to()` and `.clone()` erase strides."""
 
@@ -46,22 +68,13 @@ class Call:
         self._inputs = inputs
         self._slots: Tensor | None = None
         case = self.case
-        self.options: dict[str, Any] = {
-            "scale": case.softmax_scale,
-            **{name: getattr(case, name) for name in ("causal", "align", "window", "softcap", "splits")},
-            **{name: self._private(getattr(inputs, name)) for name in ("mask", "bias", "alibi_slopes", "sinks")},
-            "k_scale": K_SCALE if case.fp8 else None,
-            "v_scale": V_SCALE if case.fp8 else None,
-        }
-        if not self.dense:
-            self.options |= {"max_seqlen_q": max(case.q), "max_seqlen_k": max(case.kv)}
-            self.options["cu_seqlens_q"] = self._integers([0, *accumulate(case.q)])
-        if self.layout == "varlen":
-            self.options["cu_seqlens_k"] = self._integers([0, *accumulate(case.kv)])
+        self.options = plain_options(case)
+        self.options |= {n: self._private(getattr(inputs, n)) for n in ("mask", "bias", "alibi_slopes", "sinks")}
+        for name, values in integer_options(backend, case).items():
+            self.options[name] = torch.tensor(values, dtype=torch.int32, device=self.device)
         q = self._arrange(inputs.q, case.q)
         if self.layout in ("paged", "cache"):
             table, pages, page = cache_plan(backend, case)
-            self.options |= {"block_table": self._integers(table), "kv_lens": self._integers(case.kv)}
             self._slots = storage.slots(table, case.kv, page).to(self.device)
             k, v = (storage.scatter(x.to(self.device), self._slots, pages, page, fill) for x in (inputs.k, inputs.v))
         else:
@@ -72,9 +85,6 @@ class Call:
 
     def _private(self, x: Tensor | None) -> Tensor | None:
         return None if x is None else x.to(self.device, copy=True, memory_format=torch.contiguous_format)
-
-    def _integers(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def _arrange(self, packed: Tensor, lengths: tuple[int, ...]) -> Tensor:
         x = packed.unflatten(0, (len(lengths), lengths[0])) if self.dense else packed

@@ -78,5 +78,9 @@ def _import_file(path: Path) -> ModuleType:
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # Not through the loader, whose bytecode cache misses an edit that keeps the file's size and second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    try:
+        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise InputError(f"SyntaxError: {error}") from None
+    exec(code, vars(module))
     return module

@@ -15,10 +15,11 @@ import torch
 
 _PURE = {"math": math, **{f.__name__: f for f in (abs, bool, int, len, max, min, sum)}}
 _UNKNOWN = object()
+_TENSOR_OPTIONS = ("mask", "bias", "alibi_slopes", "sinks")
 
 
 def _is_literal(value: object) -> bool:
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple):
         return all(map(_is_literal, value))
     if isinstance(value, float):
         return math.isfinite(value)
@@ -90,9 +91,9 @@ class _Folder(ast.NodeTransformer):
 
     def test(self, node: ast.expr) -> ast.expr:
         """Settles what it can of `a and b`, and of `x is None` for a parameter that was given."""
-        if isinstance(node, ast.Compare) and isinstance(node.left, ast.Name) and node.left.id in self.given:
-            if ast.unparse(node) in (f"{node.left.id} is None", f"{node.left.id} is not None"):
-                return ast.Constant(isinstance(node.ops[0], ast.IsNot))
+        name, _, comparison = ast.unparse(node).partition(" ")
+        if name in _TENSOR_OPTIONS and name not in self.known and comparison in ("is None", "is not None"):
+            return ast.Constant(comparison == "is not None")
         if not isinstance(node, ast.BoolOp):
             return self.visit(node)
         decisive, rest = isinstance(node.op, ast.Or), []
@@ -102,10 +103,6 @@ class _Folder(ast.NodeTransformer):
             elif bool(truth) == decisive:
                 return ast.Constant(decisive)
         return ast.BoolOp(node.op, rest) if len(rest) > 1 else rest[0] if rest else ast.Constant(not decisive)
-
-    @property
-    def given(self) -> set[str]:
-        return {"mask", "bias", "alibi_slopes", "sinks"} - self.known.keys()
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         assert node.value is not None

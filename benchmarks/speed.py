@@ -1,0 +1,143 @@
+"""Measures the suite's speed, each figure beside its baseline in the same run.
+
+Usage: python benchmarks/speed.py [oracle] [long] [cli] [overhead] [sharing] [standard=BACKEND]
+With no argument it takes every measure that this machine allows.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attn_conformance import Case, reference_attention
+from attn_conformance.backends import discovery
+from attn_conformance.judge.expected import Expected
+from attn_conformance.judge.observation import Observation, Traits
+from attn_conformance.judge.verdicts import judge
+from attn_conformance.reports import results
+from attn_conformance.runner.steps import Steps
+
+GPU = torch.cuda.is_available()
+SCRATCH = Path(tempfile.mkdtemp(prefix="attn-bench-"))
+KERNEL = """\
+import torch
+from attn_conformance import kernel
+
+@kernel(name="{name}", device="cpu", layout="bhsd", align="tl", backward=True)
+def attend(q, k, v, *, causal):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+"""
+
+
+def timed(action, repeats=1):
+    best = float("inf")
+    for _ in range(repeats):
+        start = time.perf_counter()
+        action()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def command(*words, module="attn_conformance", repeats=1):
+    def call():
+        done = subprocess.run([sys.executable, "-m", module, *map(str, words)], capture_output=True, cwd=SCRATCH)
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+
+    return timed(call, repeats)
+
+
+def kernel_file(name):
+    (SCRATCH / f"{name}.py").write_text(KERNEL.format(name=name))
+    return SCRATCH / f"{name}.py"
+
+
+def oracle():
+    for device, heads in [("cuda", 16)] if GPU else [("cpu", 2)]:
+        leaves = [torch.randn(1, 4096, heads, 128, dtype=torch.float64, device=device).requires_grad_() for _ in "qkv"]
+        band = torch.ones(4096, 4096, dtype=torch.bool, device=device).tril().triu(-127)
+        for name, ours, theirs in (
+            ("dense", {}, {}),
+            ("causal", {"causal": True}, {"is_causal": True}),
+            ("128-key window", {"causal": True, "window": (127, 0)}, {"attn_mask": band}),
+        ):
+
+            def own(ours=ours, leaves=leaves):
+                torch.autograd.grad(reference_attention(*leaves, **ours)[0].sum(), leaves)
+
+            def math(theirs=theirs, leaves=leaves):
+                with sdpa_kernel(SDPBackend.MATH):
+                    out = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves), **theirs)
+                torch.autograd.grad(out.sum(), leaves)
+
+            a, b = timed(own, 3), timed(math, 3)
+            print(f"oracle, {device}, {heads} heads, {name}: {a * 1e3:.1f} ms, math {b * 1e3:.1f} ms, {b / a:.2f} times")
+
+
+def long():
+    for length in (32768, 131072) if GPU else ():
+        expected = Expected(Case.parse(f"q={length},kv={length},h=1,d=128,dtype=bf16,causal=br"), "cuda")
+        torch.cuda.reset_peak_memory_stats()
+        inputs = torch.cuda.memory_allocated()
+        seconds = timed(lambda expected=expected: expected.reference("fp32", backward=True))
+        extra = (torch.cuda.max_memory_allocated() - inputs) / 2**30
+        print(f"oracle and budget, forward and backward, {length:,} causal: {seconds:.1f} s, {extra:.2f} GiB beyond inputs")
+
+
+def cli():
+    smoke = command("run", "--backend", "torch-math", "--profile", "smoke", "--out", "smoke")
+    print(f"smoke on torch-math: {smoke:.1f} s")
+    print(f"python alone: {command('-h', module='timeit', repeats=3):.2f} s")
+    for words in (["--help"], ["diff", "smoke", "smoke"], ["report", "smoke", "--out", "page"]):
+        print(f"{words[0]}: {command(*words, repeats=3):.2f} s")
+
+
+def overhead():
+    """What a case costs under pytest, less the same calls and checks made in one process."""
+    file, few, many = kernel_file("light"), 20, 1020
+    cases = [Case.parse(f"q=4,kv=8,h=2,d=16,dtype=fp32,seed={seed}") for seed in range(many)]
+    (backend,) = discovery.load(str(file))
+
+    def in_process():
+        for case in cases[few:]:
+            expected = Expected(case)
+            observed = Observation({step: run() for step, run in Steps(backend, case).plan(expected.clauses)})
+            judge(expected, Traits(backend.name), observed)
+
+    def under_pytest(count):
+        (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases[:count]))
+        options = [f"--attn-backend={file}", "--attn-cases=cases.txt"]
+        return command("-q", "--pyargs", "attn_conformance", *options, module="pytest", repeats=2)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    work, whole = timed(in_process, 2), under_pytest(many) - under_pytest(few)
+    torch.set_num_threads(threads)
+    print(f"a tiny case: {whole:.1f} ms under pytest, {work:.1f} ms of calls and checks, {whole - work:.1f} ms of overhead")
+
+
+def sharing():
+    files = [f"--backend={kernel_file(f'kernel{n}')}" for n in range(8)]
+    together = command("run", "--family=tile-edges", *files)
+    apart = sum(command("run", "--family=tile-edges", file) for file in files)
+    print(f"eight backends on tile-edges: {together:.1f} s together, {apart:.1f} s apart, {apart / together:.1f} times")
+
+
+def standard(backend="torch-sdpa-flash" if GPU else "torch-*"):
+    seconds = command("run", "--backend", backend, "--out", "standard")
+    run = results.read(SCRATCH / "standard")
+    ran = {verdict.case for verdict in run.verdicts if verdict.outcome != "unsupported"}
+    print(f"standard on {backend}: {seconds:.1f} s for {run.header.cases:,} cases, of which it runs {len(ran):,}")
+
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name() if GPU else 'no GPU'}, {os.cpu_count()} cores, torch {torch.__version__}")
+    for word in sys.argv[1:] or ["oracle", "long", "cli", "overhead", "sharing", "standard"]:
+        name, _, argument = word.partition("=")
+        globals()[name](*filter(None, [argument]))

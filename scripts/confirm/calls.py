@@ -1,0 +1,274 @@
+"""Each entry point called as its library's own examples would. Nothing here comes from the adapters.
+
+Each takes [B, S, H, D] tensors and returns `(out, lse)`: out as q is, and the natural-log LSE as [B, H, Sq] or None.
+Entry points for packed sequences read `lengths`, the lists of query and key lengths, when B is 1.
+"""
+
+import math
+from functools import partial
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+
+aten = torch.ops.aten
+
+
+def heads_first(*tensors):
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def offsets(q, k, lengths):
+    lengths = lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
+    starts = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=q.device) for each in lengths]
+    return *starts, *map(max, lengths)
+
+
+def packed(*tensors):
+    return [x.flatten(0, 1) for x in tensors]
+
+
+def unpacked(q, out, lse):
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+
+
+def sdpa(kernel, q, k, v, causal=False, top_left=False, scale=None, mask=None, bias=None):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.bias import causal_lower_right
+
+    given = causal_lower_right(q.shape[1], k.shape[1]) if causal and not top_left else bias if mask is None else mask
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        out = F.scaled_dot_product_attention(*heads_first(q, k, v), given, is_causal=top_left, scale=scale)
+    return out.transpose(1, 2), None
+
+
+def cpu_flash(q, k, v, causal=False, scale=None, bias=None):
+    op = aten._scaled_dot_product_flash_attention_for_cpu
+    out, lse = op(*heads_first(q, k, v), is_causal=causal, attn_mask=bias, scale=scale)
+    return out.transpose(1, 2), lse
+
+
+def cuda_flash(q, k, v, causal=False, scale=None, window=(-1, -1)):
+    sides = {"window_size_left": window[0], "window_size_right": window[1]}
+    sizes = q.shape[1], k.shape[1]
+    return aten._flash_attention_forward(q, k, v, None, None, *sizes, 0.0, causal, False, scale=scale, **sides)[:2]
+
+
+def cuda_efficient(q, k, v, causal=False, top_left=False, scale=None, window=None, bias=None):
+    options = {"scale": scale, "window_size": window and window[0] + 1}
+    kind = 1 if top_left else 2 * causal
+    out, lse, *_ = aten._efficient_attention_forward(q, k, v, bias, *[None] * 4, 0.0, kind, True, **options)
+    return out, lse[..., : q.shape[1]]
+
+
+def cuda_cudnn(q, k, v, causal=False, scale=None, bias=None):
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first(q, k, v), bias, True, 0.0, causal, scale=scale)
+    return (None, None) if out is None else (out.transpose(1, 2), lse.flatten(2))
+
+
+def flex(q, k, v, scale=None):
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+
+    out, aux = torch.compile(flex_attention)(*heads_first(q, k, v), scale=scale, return_aux=AuxRequest(lse=True))
+    return out.transpose(1, 2), aux.lse
+
+
+def torch_varlen(q, k, v, causal=False, scale=None, window=(-1, -1), lengths=None):
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    options = {"return_aux": AuxRequest(lse=True), "scale": scale, "window_size": (-1, 0) if causal else window}
+    return unpacked(q, *varlen_attn(*packed(q, k, v), *offsets(q, k, lengths), **options))
+
+
+def flash(version, entry, q, k, v, causal=False, scale=None, window=None, lengths=None, **more):
+    module = __import__({2: "flash_attn", 3: "flash_attn_interface", 4: "flash_attn.cute"}[version], fromlist=["*"])
+    options = {"softmax_scale": scale, "causal": causal, **more, **({"window_size": window} if window else {})}
+    if entry == "dense":
+        return module.flash_attn_func(
+            q, k, v, **options, **{"return_lse" if version == 4 else "return_attn_probs": True}
+        )[:2]
+    if entry == "varlen":
+        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+        options |= dict(zip(names, offsets(q, k, lengths), strict=True))
+        options["return_lse" if version == 4 else "return_attn_probs"] = True
+        return unpacked(q, *module.flash_attn_varlen_func(*packed(q, k, v), **options)[:2])
+    used = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device)
+    if entry == "paged" or not k.shape[1]:
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, 256 - k.shape[1])) for x in (k, v))
+    if entry == "paged":
+        options["block_table"] = torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
+    return module.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, return_softmax_lse=True, **options)
+
+
+def flashinfer_call(entry, backend, q, k, v, causal=False, scale=None, window=None, lengths=None, mask=None, **run):
+    import flashinfer
+
+    options = {"sm_scale": scale, "window_left": window[0] if window else -1}
+    if entry != "decode":
+        options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten()}
+    space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
+    q_starts, k_starts, _, _ = offsets(q, k, lengths)
+    heads, (qs, ks, vs) = (q.shape[2], k.shape[2], q.shape[3]), packed(q, k, v)
+    # Pages of one key, and one spare, so that the cache is never empty.
+    pages = k_starts, torch.arange(len(ks), dtype=torch.int32, device="cuda"), k_starts.diff().clamp(max=1)
+    cache = tuple((x if len(x) else x.new_zeros(1, *x.shape[1:]))[:, None] for x in (ks, vs))
+    if entry == "single":
+        out, lse = flashinfer.single_prefill_with_kv_cache(qs, ks, vs, backend=backend, return_lse=True, **options)
+    elif entry == "ragged":
+        wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(space, backend=backend)
+        wrapper.plan(q_starts, k_starts, *heads, q_data_type=q.dtype, **options)
+        out, lse = wrapper.run(qs, ks, vs, return_lse=True)
+    elif entry == "paged":
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend=backend)
+        wrapper.plan(q_starts, *pages, *heads, 1, q_data_type=q.dtype, **options)
+        out, lse = wrapper.run(qs, cache, return_lse=True, **run)
+    elif entry == "decode":
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(space, backend=backend)
+        wrapper.plan(*pages, *heads, 1, q_data_type=q.dtype, **options)
+        out, lse = wrapper.run(qs, cache, return_lse=True)
+    else:
+        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(space, backend=backend)
+        wrapper.plan(q_starts, *pages[:2], k_starts.diff(), heads[0], 512, 64, 1, causal, 576**-0.5, q.dtype, q.dtype)
+        parts = (x.contiguous() for x in (*qs.split(512, 2), *cache[0][:, :, 0].split(512, 2)))
+        out, lse = wrapper.run(*parts, return_lse=True)
+    return unpacked(q, out, lse.T * math.log(2))
+
+
+def merge_of_empty_states(entry, q, k, v):
+    import flashinfer
+
+    out, lse = torch.zeros_like(q[0]), torch.full(q.shape[1:3], -math.inf, device="cuda")
+    if entry == "merge_state":
+        out, lse = flashinfer.merge_state(out, lse, out, lse)
+    else:
+        out, lse = flashinfer.merge_states(torch.stack([out, out], 1), torch.stack([lse, lse], 1))
+    return out[None], lse.T[None]
+
+
+def xformers_call(op, blocks, q, k, v, causal=False, top_left=False, scale=None, window=None, bias=None, lengths=None):
+    from xformers.ops import fmha
+
+    masks, ops, shape = fmha.attn_bias, getattr(fmha, op), q.shape
+    lengths = lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
+    if blocks == "padded":
+        kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
+        bias = kind.from_seqlens(lengths[0], k.shape[1], lengths[1])
+        if window:
+            bias = masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(
+                lengths[0], k.shape[1], lengths[1], *window
+            )
+    elif blocks:
+        bias = masks.BlockDiagonalMask.from_seqlens(*lengths)
+        bias = bias.make_local_attention(window[0] + 1) if window else bias.make_causal() if causal else bias
+    elif window:
+        bias = masks.LocalAttentionFromBottomRightMask(*window)
+    elif causal:
+        bias = masks.LowerTriangularMask() if top_left else masks.LowerTriangularFromBottomRightMask()
+    if blocks:
+        q, k, v = (x[None] for x in packed(q, k, v))
+    with torch.no_grad():
+        out, lse = fmha.memory_efficient_attention_forward_requires_grad(q, k, v, bias, scale=scale, op=ops.FwOp)
+    if q.requires_grad:
+        out = fmha.memory_efficient_attention(q, k, v, bias, scale=scale, op=(ops.FwOp, ops.BwOp))
+    if blocks and op == "cutlass":
+        lse = torch.cat([row[:, :length] for row, length in zip(lse, lengths[0], strict=True)], 1)[None]
+    return unpacked(torch.empty(shape), out[0], lse[0]) if blocks else (out, lse[..., : shape[1]])
+
+
+def ort(op, q, k, v, causal=False, bias=None, mask=None):
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    heads, keys = q.shape[2], torch.tensor([k.shape[1]], dtype=torch.int32)
+    feed = {"q": q.flatten(2), "k": k.flatten(2), "v": v.flatten(2)}
+    extra, options = {
+        "GroupQueryAttention": ([None, None, keys - 1, keys, None, None, None, bias], {"kv_num_heads": heads}),
+        "MultiHeadAttention": (
+            [None, None if mask is None else mask[:, 0].int(), bias],
+            {"unidirectional": int(causal)},
+        ),
+        "Attention": ([bias if mask is None else mask], {"kv_num_heads": heads}),
+    }[op]
+    feed |= {f"x{n}": x for n, x in enumerate(extra) if x is not None}
+    names = ["q", "k", "v", *("" if x is None else f"x{n}" for n, x in enumerate(extra))]
+    if op == "GroupQueryAttention":
+        options["causal"] = int(causal)
+    options["q_num_heads" if op == "Attention" else "num_heads"] = heads
+    outputs = ["y", "present_k", "present_v"] if op == "GroupQueryAttention" else ["y"]
+    node = helper.make_node(op, names, outputs, domain="" if op == "Attention" else "com.microsoft", **options)
+    types = {torch.float32: TensorProto.FLOAT, torch.int32: TensorProto.INT32, torch.bool: TensorProto.BOOL}
+    inputs = [helper.make_tensor_value_info(name, types[x.dtype], None) for name, x in feed.items()]
+    graph = helper.make_graph([node], "g", inputs, [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)])
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    session = onnxruntime.InferenceSession(
+        helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+    )
+    return torch.tensor(session.run(None, {name: x.numpy() for name, x in feed.items()})[0]).view(q.shape), None
+
+
+def jax_call(implementation, q, k, v, causal=False, scale=None, window=None, bias=None, mask=None, gradients=False):
+    import jax
+    import numpy as np
+
+    def over(x):
+        dtype = None if x is None else {torch.bfloat16: "bfloat16", torch.bool: "bool"}.get(x.dtype, "float32")
+        return None if x is None else jax.numpy.asarray(x.detach().float().cpu().numpy()).astype(dtype)
+
+    def back(x):
+        return torch.tensor(np.asarray(x.astype("float32")))
+
+    attend = partial(
+        jax.nn.dot_product_attention,
+        bias=over(bias),
+        mask=over(mask),
+        scale=scale,
+        is_causal=causal,
+        local_window_size=window,
+        implementation=implementation,
+    )
+    with jax.default_device(jax.devices("cpu" if implementation == "xla" else "cuda")[0]):
+        if gradients:
+            return [
+                *map(
+                    back, jax.grad(lambda *qkv: attend(*qkv).astype("float32").sum(), (0, 1, 2))(*map(over, (q, k, v)))
+                )
+            ]
+        out, lse = attend(*map(over, (q, k, v)), return_residual=True)
+    return back(out), back(lse).mT
+
+
+# For each backend: the distribution whose version decides which deviations apply, the device, and the call.
+CALLS = {
+    "torch-sdpa-cpu-flash": ("torch", "cpu", partial(sdpa, "FLASH_ATTENTION")),
+    "torch-cpu-flash": ("torch", "cpu", cpu_flash),
+    "torch-sdpa-flash": ("torch", "cuda", partial(sdpa, "FLASH_ATTENTION")),
+    "torch-sdpa-efficient": ("torch", "cuda", partial(sdpa, "EFFICIENT_ATTENTION")),
+    "torch-sdpa-cudnn": ("torch", "cuda", partial(sdpa, "CUDNN_ATTENTION")),
+    "torch-cuda-flash": ("torch", "cuda", cuda_flash),
+    "torch-cuda-efficient": ("torch", "cuda", cuda_efficient),
+    "torch-cuda-cudnn": ("torch", "cuda", cuda_cudnn),
+    "torch-flex": ("torch", "cuda", flex),
+    "torch-varlen": ("torch", "cuda", torch_varlen),
+    **{
+        f"flash-attn-{version}{suffix}": (distribution, "cuda", partial(flash, version, suffix[1:] or "dense"))
+        for version, distribution in ((2, "flash-attn"), (3, "flash_attn_3 fa3-fwd"), (4, "flash-attn-4"))
+        for suffix in ("", "-varlen", *(("-kvcache", "-paged") if version == 2 else ()))
+    },
+    **{
+        f"flashinfer-{name}": ("flashinfer-python", "cuda", partial(flashinfer_call, *f"{name}-fa2".split("-")[:2]))
+        for name in ("paged-fa2", "paged-fa3", "ragged-fa2", "ragged-fa3", "single-fa2", "decode", "mla")
+    },
+    "flashinfer-merge-state": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_state")),
+    "flashinfer-merge-states": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_states")),
+    "xformers-cutlass": ("xformers", "cuda", partial(xformers_call, "cutlass", None)),
+    "xformers-cutlass-varlen": ("xformers", "cuda", partial(xformers_call, "cutlass", "varlen")),
+    "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
+    "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
+    "xformers-splitk": ("xformers", "cuda", partial(xformers_call, "triton_splitk", None)),
+    "xformers-splitk-padded": ("xformers", "cuda", partial(xformers_call, "triton_splitk", "padded")),
+    "ort-gqa": ("onnxruntime", "cpu", partial(ort, "GroupQueryAttention")),
+    "ort-mha": ("onnxruntime", "cpu", partial(ort, "MultiHeadAttention")),
+    "ort-attention": ("onnxruntime", "cpu", partial(ort, "Attention")),
+    "jax-xla": ("jax", "cpu", partial(jax_call, "xla")),
+    "jax-cudnn": ("jax", "cuda", partial(jax_call, "cudnn")),
+}

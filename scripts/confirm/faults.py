@@ -1,0 +1,237 @@
+"""One direct experiment for each known deviation. Each returns whether it saw the fault, and what it saw."""
+
+import math
+
+import torch
+
+
+class Bench:
+    """Random inputs for one entry point, and the textbook answer."""
+
+    def __init__(self, name, device, call):
+        self.name, self.device, self.call = name, device, call
+        self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        torch.manual_seed(0)
+
+    def qkv(self, sq, sk, batch=1, d=128, grad=False):
+        sq = 1 if "decode" in self.name else sq
+        if "mla" in self.name:
+            q, k = (torch.randn(batch, n, heads, 576).to(self.device, self.dtype) for n, heads in ((sq, 16), (sk, 1)))
+            return q, k, k[..., :512]
+        return [torch.randn(batch, n, 2, d).to(self.device, self.dtype).requires_grad_(grad) for n in (sq, sk, sk)]
+
+    def hide_first_row(self, as_bias):
+        keep = (torch.arange(16, device=self.device) > 0).view(1, 1, 16, 1).repeat(1, 2 if as_bias else 1, 1, 16)
+        return {"bias": keep.float().log().to(self.dtype)} if as_bias else {"mask": keep}
+
+    def dirty(self, value):
+        """Leaves `value` in the blocks that the allocator will hand out next."""
+        return [torch.full((2**n,), value, device=self.device) for n in range(5, 21) for _ in range(8)] and None
+
+
+def textbook(q, k, v, left=math.inf, right=math.inf, top_left=False, scale=None, extra=0):
+    q, k, v = (x.double().transpose(1, 2) for x in (q, k, v))
+    i, j = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+    ahead = j - i[:, None] - (0 if top_left else len(j) - len(i))
+    logits = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale) + (extra(ahead) if extra else 0)
+    logits = logits.masked_fill((ahead > right) | (ahead < -left), -math.inf)
+    return (logits.softmax(3).nan_to_num(0) @ v).transpose(1, 2), logits.logsumexp(3)
+
+
+def far_from(got, want, by=0.1):
+    gap = (got.double().cpu() - want.cpu()).abs().nan_to_num(math.inf).max().item()
+    return gap > by, f"off by {gap:.3g}"
+
+
+def lse_is(lse, test):
+    return bool(test(lse).all()), f"LSE {lse.flatten()[0].item():.6g}"
+
+
+def raises(action, words):
+    try:
+        action()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except Exception as error:
+        return any(word in str(error) for word in words), " ".join(str(error).split())[:90]
+    return False, "no exception"
+
+
+def tall_lse_plus_inf(b):
+    return lse_is(b.call(*b.qkv(5, 3), causal=True)[1][..., :2], torch.isposinf)
+
+
+def tall_lse_finite(b):
+    return lse_is(b.call(*b.qkv(34, 1), causal=True)[1][..., :33], torch.isfinite)
+
+
+def no_keys_lse_plus_inf(b):
+    return lse_is(b.call(*b.qkv(5, 0))[1], torch.isposinf)
+
+
+def no_keys_lse_finite(b):
+    return lse_is(b.call(*b.qkv(5, 0))[1], torch.isfinite)
+
+
+def no_keys_lse_unwritten(b):
+    inputs = b.qkv(5, 0)
+    b.dirty(1234.0)
+    return lse_is(b.call(*inputs)[1], lambda lse: (lse == 1234) | ((lse - 1234 * math.log(2)).abs() < 0.01))
+
+
+def no_keys_nan(b):
+    out, lse = b.call(*b.qkv(5, 0))
+    return bool(out.isnan().any() or lse.isnan().any()), f"out {out.flatten()[0]}, LSE {lse.flatten()[0]}"
+
+
+def no_keys_raises(b):
+    return raises(lambda: b.call(*b.qkv(5, 0)), [""])
+
+
+def no_keys_returns_nothing(b):
+    return b.call(*b.qkv(5, 0))[0] is None, "the output is None"
+
+
+def no_keys_backward_raises(b):
+    out = b.call(*b.qkv(5, 0, grad=True))[0]
+    return raises(lambda: out.backward(torch.ones_like(out)), ["invalid argument", "max_seqlen_k required"])
+
+
+def no_keys_sigfpe(b):
+    b.call(*b.qkv(5, 0))  # confirmed by the process's death
+    return False, "returned"
+
+
+def _one_empty_request(b, grad=False):
+    q, k, v = b.qkv(3, 13, grad=grad)
+    return q, b.call(q, k, v, lengths=([1, 1, 1], [4, 0, 9]))
+
+
+def empty_request_lse_plus_inf(b):
+    return lse_is(_one_empty_request(b)[1][1][..., 1], torch.isposinf)
+
+
+def empty_request_lse_finite(b):
+    return lse_is(_one_empty_request(b)[1][1][..., 1], torch.isfinite)
+
+
+def empty_request_dq_unwritten(b):
+    q, (out, _) = _one_empty_request(b, grad=True)
+    dout = torch.ones_like(out)
+    b.dirty(math.nan)
+    (dq,) = torch.autograd.grad(out, q, dout)
+    return bool(dq[0, 1].isnan().any()), f"dQ {dq[0, 1, 0, :2].tolist()}"
+
+
+def bias_row_lse_zero(b):
+    return lse_is(b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=True))[1][..., 0], lambda lse: lse == 0)
+
+
+def bias_row_nan(b):
+    out = b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=True))[0]
+    return bool(out[0, 0].isnan().all()), f"out {out[0, 0, 0, 0]}"
+
+
+def mask_row_attends(b):
+    return far_from(b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=False))[0][0, 0], torch.zeros(1))
+
+
+def mask_row_lse_finite(b):
+    return lse_is(b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=False))[1][..., 0], torch.isfinite)
+
+
+def lse_gradient_dropped(b):
+    q, k, v = b.qkv(8, 8, grad=True)
+    (dq,) = torch.autograd.grad(b.call(q, k, v)[1].sum(), q)
+    return not dq.any(), f"largest dQ {dq.abs().max()}"
+
+
+def tall_window_wrong(b):
+    inputs = b.qkv(64, 8)
+    return far_from(b.call(*inputs, window=(3, 20))[0], textbook(*inputs, 3, 20)[0])
+
+
+def tall_causal_wrong(b):
+    inputs = b.qkv(5, 3)
+    return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
+
+
+def lone_window_wrong(b):
+    inputs = b.qkv(8, 8)
+    return far_from(b.call(*inputs, window=(2, 0))[0], textbook(*inputs, 2, 0)[0])
+
+
+def window_backward_wrong(b):
+    q, k, v = b.qkv(32, 32, grad=True)
+    out, want = b.call(q, k, v, causal=True, window=(3, 0))[0], textbook(q, k, v, 3, 0)[0]
+    assert not far_from(out, want)[0]
+    return far_from(*(torch.autograd.grad(x, v, torch.ones_like(x))[0] for x in (out, want)))
+
+
+def alibi_lse_shifted(b):
+    inputs, slopes = b.qkv(8, 8), torch.tensor([0.5, 0.5], device=b.device)
+    out, lse = b.call(*inputs, causal=True, alibi_slopes=slopes)
+    want_out, want_lse = textbook(*inputs, right=0, extra=lambda ahead: -0.5 * ahead.abs())
+    assert not far_from(out, want_out)[0]
+    return not far_from(lse, want_lse + 0.5 * torch.arange(8, device=b.device))[0], far_from(lse, want_lse)[1]
+
+
+def negative_scale_wrong(b):
+    inputs = b.qkv(70, 70)
+    masking = {} if "decode" in b.name or "splitk" in b.name else {"causal": True}
+    out = b.call(*inputs, scale=-0.25, **masking)[0]
+    return far_from(out, textbook(*inputs, right=0 if masking else math.inf, scale=-0.25)[0])
+
+
+def low_logits_wrong(b):
+    q, k, v = b.qkv(4, 64)
+    q[..., -1], k[..., -1], v[..., :] = 1024, -2048, v / 8 + 3
+    k[..., -1] = -2048
+    return far_from(b.call(q, k, v)[0], torch.full((1,), 3.0), by=1)
+
+
+def _offset_by_one(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def unaligned_faults(b):
+    q, k, v = b.qkv(20, 37)
+    return raises(
+        lambda: b.call(_offset_by_one(q) if "paged" in b.name else q, k, _offset_by_one(v)),
+        ["misaligned address", "illegal instruction"],
+    )
+
+
+def unaligned_wrong(b):
+    q, k, v = b.qkv(20, 37)
+    return far_from(b.call(_offset_by_one(q), k, v)[0], textbook(q, k, v)[0])
+
+
+def inner_stride_wrong(b):
+    q, k, v = b.qkv(20, 37)
+    return far_from(b.call(q, k, torch.stack([v, -v], -1)[..., 0])[0], textbook(q, k, v)[0])
+
+
+def second_dout_layout_wrong(b):
+    q, k, v = b.qkv(20, 37, batch=2, grad=True)
+    dout = torch.randn_like(q)
+    padded = torch.cat([dout, dout], 3)[..., :128]
+    return far_from(*(torch.autograd.grad(b.call(q, k, v)[0], v, each)[0] for each in (dout, padded)))
+
+
+def other_request_leaks(b):
+    q, k, v = b.qkv(20, 37, batch=2)
+    v[1] = math.nan
+    out = b.call(q, k, v)[0]
+    return bool(out[0].isnan().any()), f"first request's out {out[0, 0, 0, 0]}"
+
+
+def sinks_ignored(b):
+    inputs = b.qkv(8, 8)
+    out = b.call(*inputs, sinks=torch.full((2,), 10.0, device=b.device))[0]
+    return not far_from(out, textbook(*inputs)[0])[0], "a sink of 10 changes nothing"
+
+
+def head_dim_72_wrong(b):
+    inputs = [x.half() for x in b.qkv(20, 70, d=72)]
+    return far_from(b.call(*inputs)[0], textbook(*inputs)[0])

@@ -1,0 +1,64 @@
+"""What a kernel really receives."""
+
+import math
+
+import pytest
+import torch
+
+from attn_conformance import Case
+from attn_conformance.backends import storage
+from attn_conformance.backends.call import Call
+from attn_conformance.backends.function import Kernel
+from attn_conformance.cases import tensors
+from attn_conformance.runner.memory import NAN_BYTE, free_memory_holds
+
+
+def call(case, layout="bshd", fill=math.nan):
+    inputs = tensors.build(Case.parse(f"{case},h=4/2,d=16,dtype=fp32"))
+    return Call(Kernel(function=lambda q, k, v: q, device="cpu", layout=layout), inputs, fill), inputs
+
+
+@pytest.mark.parametrize(
+    ("view", "strides", "offset"),
+    [
+        ("plain", (320, 64, 16, 1), 0),
+        ("permuted", (320, 16, 80, 1), 0),
+        ("packed", (960, 192, 16, 1), 64),
+        ("strided", (640, 128, 16, 1), 0),
+        ("padded", (480, 96, 24, 1), 0),
+        ("offset", (320, 64, 16, 1), 1024),
+        ("broadcast", (80, 16, 0, 1), 0),
+        ("inner", (640, 128, 32, 2), 0),
+        ("unaligned", (320, 64, 16, 1), 1),
+    ],
+)
+def test_views_reach_the_kernel_with_poison_around_them(view, strides, offset):
+    made, inputs = call(f"q=5,kv=7,b=2,views={view}+plain+plain+plain")
+    q = made.tensors[0]
+    assert (q.stride(), q.storage_offset()) == (strides, offset)
+    assert torch.equal(q.flatten(0, 1), inputs.q) and q.data_ptr() != inputs.q.data_ptr()
+    whole = torch.empty(0).set_(q.untyped_storage())
+    assert (~whole.isnan()).sum() == q.numel() // (4 if view == "broadcast" else 1)
+
+
+def test_a_far_view_spans_more_than_2_to_the_31():
+    strides, _ = storage.geometry((2, 20, 2, 128), "far", -2)
+    assert strides[0] > 2**31 and strides[1:] == (256, 128, 1)
+
+
+@pytest.mark.parametrize("page", [1, 4, 256])
+def test_pages_are_shuffled_and_all_else_is_poison(page):
+    made, inputs = call(f"q=1+2+1,kv=9+0+6,page={page}", "paged")
+    cache, table = made.tensors[1], made.options["block_table"]
+    owned = [cache[pages].flatten(0, 1)[:length] for pages, length in zip(table, (9, 0, 6), strict=True)]
+    assert torch.equal(torch.cat(owned), inputs.k)
+    assert (~cache.isnan()).sum() == inputs.k.numel() and cache[0].isnan().all()
+    used = table[table > 0].tolist()
+    assert page == 256 or used != sorted(used)
+
+
+def test_fresh_memory_holds_nan():
+    torch.zeros(5000).add_(1)
+    with free_memory_holds(NAN_BYTE, torch.device("cpu")):
+        fresh = [torch.empty(5000, dtype=dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    assert all(x.isnan().all() for x in fresh)

@@ -1,0 +1,123 @@
+"""Repro scripts: short, standalone, failing on the fault and passing without it."""
+
+import ast
+import contextlib
+import io
+import sys
+
+import pytest
+import torch
+
+from attn_conformance import Case, repro
+from attn_conformance.backends import discovery
+from attn_conformance.backends.call import Call
+from attn_conformance.cases import corpus, tensors
+from attn_conformance.cli import main
+from attn_conformance.judge import evidence
+from attn_conformance.judge.expected import Expected
+from attn_conformance.judge.observation import Traits
+
+BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
+LIBRARIES = {
+    "torch",
+    "numpy",
+    "flash_attn",
+    "flash_attn_interface",
+    "flashinfer",
+    "xformers",
+    "onnx",
+    "onnxruntime",
+    "jax",
+}
+
+
+def execute(script):
+    scope = {}
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(script, scope)
+    assert torch.__version__ in printed.getvalue()
+    return scope
+
+
+def sample(backend, count):
+    cases = [
+        case for case in corpus.select("standard") if case.scores < 20_000 and not backend.capabilities.why_not(case)
+    ]
+    cases = [case for case in cases if case.parts or backend.layout != "states"]
+    return cases[:: max(1, len(cases) // count)]
+
+
+def whole_script(backend, case):
+    return repro.script(backend, "", case, evidence.whole_case(Expected(case), Traits(backend.name, backend.precision)))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_scripts_are_short_and_standalone(name):
+    for case in sample(BUILT_IN[name], 3):
+        script = repro.script(BUILT_IN[name], "", case, repro.Fault("t", {"out": 0.1}, (0, 0, 0)))
+        tree = ast.parse(script)
+        modules = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+        modules |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+        assert {module.partition(".")[0] for module in modules} <= LIBRARIES | sys.stdlib_module_names
+        assert sum(bool(line.strip()) for line in script.splitlines()) <= 66, script
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("torch-math", 60), ("ort-gqa", 8), ("ort-mha", 8), ("ort-attention", 8), ("jax-xla", 5)]
+)
+def test_a_script_makes_the_adapters_call_and_passes_where_the_kernel_is_right(name, count):
+    backend = BUILT_IN[name]
+    pytest.importorskip(backend.about.library.module)
+    ran = 0
+    for case in sample(backend, count):
+        right_here = name == "torch-math" or not (Expected(case).any_empty or case.optional or case.batch > 1)
+        if right_here and not backend.declines(case) and (name, case.dtype) != ("jax-xla", "fp16"):
+            call = Call(backend, tensors.build(case))
+            call.attend()
+            scope = execute(whole_script(backend, case))
+            assert [x.stride() for x in scope["args"]] == [x.stride() for x in call.tensors] or not case.scores
+            assert torch.equal(scope["out"], call.out), case
+            ran += 1
+    assert ran
+
+
+FAULTS = {
+    "output": ("v = v * 1.1", ""),
+    "mask": ("causal = False", ",causal=br"),
+    "grad": ("q = q + (q - q.detach())", ""),
+    "isolation": ("q.data.add_(0.001)", ""),
+    "merge": ("if not k.shape[1]: return q * 0, torch.zeros(1, 2, 5)", ",parts=0+9"),
+    "lse-grad": ("o, l = right(q, k, v, scale=scale); return o, l.detach() + 0 * l", ""),
+    "completes": ("assert False", ""),
+}
+
+
+@pytest.mark.parametrize("clause", FAULTS)
+def test_a_script_fails_on_its_fault_and_passes_once_that_is_fixed(clause, write_kernel, capsys):
+    fault, more = FAULTS[clause]
+    right = "return right(q, k, v, scale=scale, causal=causal)"
+    kernel = write_kernel(f"{fault}\n{right}", options="backward=True")
+    assert (
+        main(["repro", "--backend", kernel, "--case", f"q=5,kv=9,h=2,d=16,dtype=fp32{more}", "--clause", clause]) == 0
+    )
+    script = capsys.readouterr().out
+    assert f"`{clause}`" in script
+    with pytest.raises(AssertionError):
+        execute(script)
+    write_kernel(f"{right}  # fixed, and longer than any cached bytecode" + " " * 80, options="backward=True")
+    execute(script)
+
+
+def test_a_script_for_a_backend_that_cannot_run_here(capsys):
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    assert main(["repro", "--backend", "flashinfer-paged-fa2", "--case", "flashinfer-4452"]) == 0
+    printed = capsys.readouterr()
+    assert "BatchPrefillWithPagedKVCacheWrapper" in printed.out and "cannot run here" in printed.err
+
+
+def test_the_cpu_flash_script_shows_lse_0(capsys):
+    case = Case.parse("q=9,kv=9,h=2,d=32,dtype=fp32,bias=rows")
+    assert main(["repro", "--backend", "torch-cpu-flash", "--case", case.id]) == 0
+    with pytest.raises(AssertionError, match=r"expected -inf, got 0\.0"):
+        execute(capsys.readouterr().out)

@@ -1,0 +1,98 @@
+import hashlib
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from attn_conformance import Case
+from attn_conformance.cases import noise, strategies, tensors
+
+BASE = "q=8,kv=8,h=2,d=16,dtype=fp32"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "q=34,kv=1,h=32/8,d=128,dtype=bf16,causal=br,page=1",
+        "q=0+5+3,kv=4+0+9,h=4/2,d=64,dtype=fp16,causal=br",
+        "q=64,kv=8,h=4,d=128,dtype=bf16,window=:20,seed=3",
+        "q=8,kv=8,h=2,d=16,dtype=fp32,causal=tl,scale=-0.5",
+        "q=8,kv=9,h=2,d=16,dtype=fp32,b=3,dv=8,align=tl,window=0:0,scale=0,sinks=1",
+    ],
+)
+def test_an_id_is_its_own_spelling(text):
+    assert Case.parse(text).id == text
+
+
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
+@given(strategies.cases())
+def test_any_case_parses_back(case):
+    assert Case.parse(case.id) == case
+
+
+def test_spelling_does_not_matter():
+    loose = Case.parse(" DType = BFloat16, kv=4+4 , Q=3+3,h=2/2,d=16,dv=16,seed=0,window=:,align=tl ")
+    assert loose.id == "q=3,kv=4,h=2,d=16,dtype=bf16,b=2"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"{BASE},windw=1:", "did you mean 'window'"),
+        (f"{BASE},window=3", "L:R"),
+        (f"{BASE},q=9", "given twice"),
+        (f"{BASE},scale=nan", "finite"),
+        (f"{BASE},parts=3+4", "add up to kv"),
+        (f"{BASE},causal=br,parts=4+4", "at least q keys"),
+        ("q=8,kv=8,h=2", "missing d, dtype"),
+        ("q=8,kv=8,h=3/2,d=16,dtype=fp32", "do not divide"),
+        ("q=1+2,kv=8,h=2,d=16,dtype=fp32", "one of each per sequence"),
+        ("q=1000000000,kv=8,h=2,d=16,dtype=fp32", "limit of 1,048,576"),
+        (f"{BASE},b=1000000000", "limit of 4,096"),
+        ("q=1000000,kv=1000000,h=1,d=16,dtype=fp32", "heads x queries x keys"),
+    ],
+)
+def test_a_bad_id_names_its_cause(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        Case.parse(text)
+
+
+def test_cases_need_no_torch():
+    code = f"import sys, attn_conformance as a; a.Case.parse({BASE!r}); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_kept_noise_is_noise_and_private():
+    noise.kept_noise(7, 5, 3).zero_()
+    assert torch.equal(noise.kept_noise(7, 2, 4), noise.noise(7, 2, 4))
+    sample = noise.noise(1, 100_000)
+    assert abs(sample.mean()) < 0.01 and abs(sample.std() - 1) < 0.01
+
+
+def digest(case):
+    given = [x for x in vars(tensors.build(Case.parse(case))).values() if isinstance(x, torch.Tensor)]
+    return hashlib.sha256(b"".join(x.contiguous().view(torch.uint8).numpy().tobytes() for x in given)).hexdigest()[:12]
+
+
+# An id must give these tensors on every machine and in every release.
+PINNED = {
+    BASE: "@",
+    "q=0+5+3,kv=4+0+9,h=4/2,d=64,dtype=fp16,mask=rows,bias=blocks,alibi=1,sinks=1,seed=3": "@",
+    "q=5,kv=70,h=2,d=128,dtype=bf16,values=offset,logits=-60000": "@",
+    "q=5,kv=70,h=2,d=32,dtype=fp32,values=rising,views=broadcast+plain+plain+plain": "@",
+    "q=5,kv=9,h=2,d=64,dtype=bf16,fp8=1": "@",
+}
+
+
+def test_tensors_are_pinned():
+    assert {case: digest(case) for case in PINNED} == PINNED
+
+
+@pytest.mark.parametrize("level", [-100, -60000, 133120])
+def test_logits_lie_where_the_id_says(level):
+    case = Case.parse(f"q=5,kv=9,h=2,d=64,dtype=fp16,logits={level}")
+    inputs = tensors.build(case)
+    logits = torch.einsum("qhd,khd->hqk", inputs.q.double(), inputs.k.double()) * case.softmax_scale
+    assert (logits - level).abs().max() < 6 + abs(level) / 1000

@@ -1,0 +1,97 @@
+import hashlib
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attn_conformance import Capabilities, Case
+from attn_conformance.backends import discovery
+from attn_conformance.cases import corpus, families, strategies
+from attn_conformance.cases.capabilities import BASIC, FEATURES
+
+STANDARD = corpus.select("standard")
+BUILT_IN = [backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)]
+
+
+def test_profiles_nest():
+    smoke, deep = corpus.select("smoke"), corpus.select("deep")
+    assert smoke.keys() == set(map(Case.parse, families.SMOKE))
+    assert smoke.keys() < STANDARD.keys() < deep.keys()
+    assert len(STANDARD) >= 2000
+    assert set(deep.values()) == set(corpus.FAMILIES)
+
+
+def test_a_change_to_the_corpus_needs_a_new_revision():
+    ids = "\n".join(sorted(case.id for case in corpus.select("deep")))
+    assert (corpus.REVISION, hashlib.sha256(ids.encode()).hexdigest()[:12]) == (1, "@")
+
+
+def test_the_three_reports_go_by_name():
+    assert corpus.named("flashinfer-4452").id == "q=34,kv=1,h=32/8,d=128,dtype=bf16,causal=br,page=1"
+    assert all(corpus.named(name) in corpus.select("smoke") for name in families.REPORTS)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_every_pair_of_features_meets(dtype):
+    def features(case):
+        return case.features | ({"decode"} if "prefill" not in case.features else set())
+
+    met = {pair for case in STANDARD if case.dtype == dtype for pair in combinations(sorted(features(case)), 2)}
+    assert set(combinations(sorted(families.FEATURES), 2)) <= met
+
+
+NEEDS = {
+    "windows": {"window", "lookahead"},
+    "alignment": {"causal"},
+    "empty-rows": {"window", "lookahead"},
+    "paging": {"page"},
+    "modifiers": {"softcap"},
+    "pairs": {"causal"},
+    "gqa": {"gqa"},
+}
+
+
+@pytest.mark.parametrize("align", ["br", "tl"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_a_plain_dense_kernel_can_run_some_of_every_family(dtype, align):
+    for name in families.STANDARD.keys() - {"reports", "latent"}:
+        plain = Capabilities(BASIC - {"gqa", "dv"} | {align} | NEEDS.get(name, set()), (dtype,))
+        if name == "odd-parameters":
+            plain = replace(plain, features=plain.features | {"scale"})
+        assert any(plain.why_not(case) is None for case in corpus.family(name)), name
+
+
+@pytest.mark.parametrize("backend", BUILT_IN, ids=lambda backend: backend.name)
+def test_every_feature_of_a_built_in_backend_is_exercised(backend):
+    runnable = [case for case in corpus.select("deep") if backend.capabilities.why_not(case) is None]
+    unused = backend.capabilities.features.difference(*(case.features for case in runnable))
+    assert not unused & {*families.FEATURES, "fp8", "graph"} - {"dv"}
+
+
+@pytest.mark.parametrize("count", [1, 3, 16])
+def test_shards_partition_the_selection_evenly(count):
+    shards = [corpus.shard(STANDARD, index, count) for index in range(1, count + 1)]
+    assert Counter(case for shard in shards for case in shard) == Counter(STANDARD.keys())
+    assert max(map(len, shards)) < 1.2 * len(STANDARD) / count
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.data(), st.sampled_from(BUILT_IN), st.booleans())
+def test_the_strategy_builds_only_what_a_backend_can_express(data, backend, few_variants):
+    assert backend.capabilities.why_not(data.draw(strategies.cases(backend.capabilities, few_variants))) is None
+
+
+def test_the_strategy_aims_at_the_edges():
+    seen = Counter()
+
+    @settings(max_examples=400, derandomize=True, database=None, deadline=None)
+    @given(strategies.cases(Capabilities(frozenset(FEATURES))))
+    def count(case):
+        pairs = list(zip(case.q, case.kv, strict=True))
+        seen.update(tall=any(q > kv for q, kv in pairs), no_keys=0 in case.kv, window=case.window is not None)
+
+    count()
+    assert seen["tall"] > 80 and seen["window"] > 50 and seen["no_keys"] > 8

@@ -1,0 +1,65 @@
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+from attn_conformance.cli import main
+from attn_conformance.reports import results
+
+KERNEL_FILE = """\
+import ctypes, math, os, pathlib, sys, time
+import torch
+from attn_conformance import Unsupported, kernel, reference_attention
+
+HERE = pathlib.Path(__file__).parent
+state = {{}}
+
+def right(q, k, v, **options):
+    out, lse = reference_attention(q, k, v, **options)
+    return out.to(q.dtype), lse.float()
+
+@kernel(name="mine", device="cpu", {options})
+def attend(q, k, v, *, {keywords}):
+{body}
+"""
+
+
+@dataclass
+class Finished:
+    status: int
+    printed: str
+    run: results.Run | None
+
+    def outcomes(self, clause):
+        return {verdict.case: verdict.outcome for verdict in self.run.verdicts if verdict.clause == clause}
+
+    def failures(self):
+        return {
+            (v.clause, v.diagnosis or v.outcome) for v in self.run.verdicts if v.outcome not in ("pass", "unsupported")
+        }
+
+
+@pytest.fixture
+def write_kernel(tmp_path):
+    """Writes a user's kernel file around a function body, in which `right(...)` gives the right answer."""
+
+    def write(body, keywords="scale, causal", options=""):
+        body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+        path = tmp_path / "mine.py"
+        path.write_text(KERNEL_FILE.format(body=body, keywords=keywords, options=options))
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def judge_cases(tmp_path, capsys):
+    """Calls `attn-conformance run` (or another command) in this process."""
+
+    def call(backend, cases, *more, command="run"):
+        out = tmp_path / "out"
+        status = main([command, "--backend", backend, "--out", str(out), *(f"--case={case}" for case in cases), *more])
+        printed = capsys.readouterr()
+        return Finished(status, printed.out + printed.err, results.read(out) if out.exists() else None)
+
+    return call

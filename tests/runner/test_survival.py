@@ -1,0 +1,143 @@
+"""Kernels that die, hang or poison their process: the run ends, with the right outcome on the right case."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from attn_conformance.cases.words import InputError
+from attn_conformance.reports import results
+from attn_conformance.runner import session, supervisor
+from attn_conformance.runner.recorder import Recorder
+
+CASES = [f"q={n},kv=8,h=2,d=16,dtype=fp32" for n in (3, 4, 5, 6)]
+RIGHT = "return right(q, k, v, scale=scale, causal=causal)"
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "outcome", "said"),
+    [
+        ("ctypes.string_at(0)", "crash", "SIGSEGV"),
+        ("print('last words', flush=True); os._exit(3)", "crash", "status 3, after printing: last words"),
+        ("sys.exit(0)", "crash", "called exit(0)"),
+        ("ctypes.PyDLL(None).sleep(100)", "timeout", "--timeout"),
+        ("raise RuntimeError('CUDA error: device-side assert triggered')", "crash", "device-side assert"),
+        ("raise RuntimeError('invalid argument; enable device-side assertions')", "raised", "invalid argument"),
+        ("raise MemoryError", "raised", "MemoryError"),
+    ],
+)
+def test_only_the_guilty_case_is_blamed(write_kernel, judge_cases, misdeed, outcome, said):
+    finished = judge_cases(write_kernel(f"if q.shape[1] == 4: {misdeed}\n{RIGHT}"), CASES, "--timeout=1.5")
+    assert list(finished.outcomes("completes").values()) == ["pass", outcome, "pass", "pass"]
+    assert finished.outcomes("output") == dict.fromkeys([CASES[0], *CASES[2:]], "pass")
+    assert finished.status == 1 and said in finished.printed
+
+
+@pytest.mark.parametrize("later", ["os.abort()", "raise RuntimeError('context is broken')"])
+def test_a_case_that_poisons_the_process_takes_the_blame(write_kernel, judge_cases, later):
+    body = f"if state and q.shape[1] != 4: {later}\nif q.shape[1] == 4: state['poisoned'] = True\n{RIGHT}"
+    finished = judge_cases(write_kernel(body), CASES)
+    assert list(finished.outcomes("completes").values()) == ["pass", "crash", "pass", "pass"]
+
+
+def test_a_failure_that_does_not_repeat_is_unstable(write_kernel, judge_cases):
+    body = f"if not (HERE / 'once').exists():\n    (HERE / 'once').touch()\n    v = v + 1\n{RIGHT}"
+    finished = judge_cases(write_kernel(body), CASES[:2])
+    assert list(finished.outcomes("output").values()) == ["unstable", "pass"] and finished.status == 1
+
+
+@pytest.mark.parametrize(("misdeed", "outcome"), [("os.abort()", "crash"), ("time.sleep(100)", "timeout")])
+def test_a_kernel_that_always_dies_is_given_up_on(write_kernel, judge_cases, monkeypatch, misdeed, outcome):
+    monkeypatch.setitem(session.MAX_IN_A_ROW, outcome, 2)
+    finished = judge_cases(write_kernel(misdeed), CASES, "--timeout=0.5")
+    assert finished.outcomes("completes") == dict.fromkeys(CASES[:2], outcome)
+    assert finished.status == 1 and finished.run.partial and "given up after 2" in finished.printed
+
+
+def test_a_leaking_worker_is_replaced(write_kernel, judge_cases, monkeypatch, tmp_path):
+    monkeypatch.setattr(supervisor, "_LEAK_BYTES", 2**24)
+    body = f"state[len(state)] = b'x' * 2**25\n(HERE / f'{{os.getpid()}}.pid').touch()\n{RIGHT}"
+    assert judge_cases(write_kernel(body), CASES).status == 0
+    assert len(list(tmp_path.glob("*.pid"))) == 2
+
+
+def test_printing_and_reading_stdin_disturb_nothing(write_kernel, judge_cases):
+    body = f"print('noise' * 100000); os.write(1, b'noise'); assert os.read(0, 1) == b''\n{RIGHT}"
+    finished = judge_cases(write_kernel(body), CASES)
+    assert finished.status == 0 and "noise" not in finished.printed
+
+
+def test_a_clause_filter_cannot_hide_a_crash(write_kernel, judge_cases):
+    finished = judge_cases(write_kernel(f"if q.shape[1] == 4: os.abort()\n{RIGHT}"), CASES, "--clause=output")
+    assert finished.status == 1 and finished.outcomes("completes") == {CASES[1]: "crash"}
+
+
+def test_an_exception_is_a_refusal_only_on_an_optional_case(write_kernel, judge_cases):
+    cases = [CASES[0], "q=3,kv=8,h=2,d=72,dtype=fp32", CASES[1]]
+    body = "if q.shape[1] == 4: raise Unsupported('not four')\nraise ValueError('no')"
+    assert list(judge_cases(write_kernel(body), cases).outcomes("completes").values()) == [
+        "raised",
+        "refused",
+        "unsupported",
+    ]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "interrupt"])
+def test_a_killed_run_is_readable_leaves_no_orphan_and_resumes(write_kernel, judge_cases, tmp_path, how):
+    hang = "if q.shape[1] == 5 and not (HERE / 'hung').exists():\n    (HERE / 'hung').touch()\n    ctypes.PyDLL(None).sleep(100)"
+    kernel = write_kernel(f"{hang}\nwith (HERE / 'calls').open('a') as log: log.write(str(q.shape[1]))\n{RIGHT}")
+    command = [sys.executable, "-m", "attn_conformance", "run", "--backend", kernel, "--out", tmp_path / "out"]
+    with subprocess.Popen([*command, *(f"--case={case}" for case in CASES)], stderr=subprocess.DEVNULL) as run:
+        wait_for((tmp_path / "hung").exists)
+        second = judge_cases(kernel, CASES)
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(how)
+    assert second.status == 2 and "another run is writing" in second.printed
+    wait_for(lambda: not any(map(alive, children)))
+    partial = results.read(tmp_path / "out")
+    assert partial.partial and {verdict.case for verdict in partial.verdicts} == set(CASES[:2])
+
+    (tmp_path / "calls").unlink()
+    assert "cannot resume" in judge_cases(kernel, CASES[:3], "--resume").printed
+    resumed = judge_cases(kernel, CASES, "--resume")
+    assert resumed.status == 0 and resumed.outcomes("output") == dict.fromkeys(CASES, "pass")
+    assert "3" not in (tmp_path / "calls").read_text()
+
+
+def test_a_full_disk_is_a_clear_error(write_kernel, judge_cases, tmp_path):
+    run = judge_cases(write_kernel(RIGHT), CASES[:1]).run
+    with Recorder(tmp_path / "full", run.header) as recorder, Path("/dev/full").open("wb") as full:
+        os.dup2(full.fileno(), recorder._file.fileno())
+        with pytest.raises(InputError, match="No space left on device; make room, then use --resume"):
+            recorder.add(run.verdicts)
+
+
+def test_verdicts_do_not_depend_on_order_or_sharding(write_kernel, judge_cases):
+    kernel = write_kernel("return right(q, k, v, scale=scale)")
+    cases = [*CASES, *(f"{case},causal=br" for case in CASES)]
+
+    def verdicts(*more, cases=cases):
+        return {
+            (v.case, v.clause, v.outcome, v.diagnosis, v.ratio) for v in judge_cases(kernel, cases, *more).run.verdicts
+        }
+
+    assert verdicts() == verdicts(cases=cases[::-1]) == verdicts("--shard=1/2") | verdicts("--shard=2/2")
