@@ -17,7 +17,7 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "decode": lambda case: max(case.q) == 1,
     "scale<=0": lambda case: case.softmax_scale <= 0,
     "extreme": lambda case: abs(case.logits or 0) >= 1e4 or case.bias == "low",
-    **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},  # type: ignore[misc]
+    **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},
 }
 _NAMES = {"align": ("br", "tl"), "mask": PATTERNS, "bias": BIASES, "values": VALUES, "poison": POISONS, "reuse": REUSES}
 

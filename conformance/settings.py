@@ -72,7 +72,7 @@ def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     stored = from_pyproject(folder)
     if chosen.keys() & {"case", "cases"}:  # asking for some cases means those alone
         stored = {name: value for name, value in stored.items() if name not in _SELECTION}
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored | chosen).items()}
+    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in (stored | chosen).items()}
     for name, value in values.items():
         if "" in (value if isinstance(value, tuple) else [value]):  # as from an unset variable in a script
             raise InputError(f"{name} is given an empty value")

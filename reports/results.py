@@ -160,7 +160,9 @@ def decode(data: Any, first: bool) -> Record:
         return _verdict(data)
     if kind == "closing":
         return _build(Closing, data)
-    if not isinstance(data.get("format"), int) or data["format"] > FORMAT:
+    if type(data.get("format")) is not int:
+        raise InputError(f"format takes a whole number, not {data.get('format')!r}")
+    if data["format"] > FORMAT:
         raise InputError(f"results format {data.get('format')} is newer than format {FORMAT}; upgrade attn-conformance")
     lists = ("warnings", "declares")
     backends = (_build(BackendInfo, b | {name: tuple(b.get(name, ())) for name in lists}) for b in data["backends"])

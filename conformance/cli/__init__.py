@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so `--help`, `report` and `diff` load no torch."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -65,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # reasons and kernels' messages may hold what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return getattr(import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
     except InputError as error:

@@ -24,6 +24,8 @@ _PREAMBLE = f"""\
 format = {expectations.FORMAT}
 """
 _LOCKED = "locked = true  # `attn-conformance accept` keeps the exact outcomes in the .lock file beside this one\n"
+_STRINGS = (r'"""(?:\\.|[^\\])*?"{3,5}', r"'{3}.*?'{3,5}", r'"(?:\\.|[^"\\])*"', r"'[^']*'")
+_STRING_OR_COMMENT = re.compile("|".join([*_STRINGS, r"(#[^\n]*)"]), re.DOTALL)
 _CONVENTIONS = ("lse-plus-inf", "lse-finite", "lse-base-2", "lse-grad-dropped")
 
 
@@ -49,7 +51,12 @@ def accept(runs: list[Run], path: Path) -> str:
     tables = _new_tables((b, v) for b, v in failures if not any(e.applies_to(b) and e.covers(v) for e in entries))
     text = _marked_as_locked(_without(text, stale, entries).rstrip("\n") + "\n")
     text += "".join(f"\n[[deviation]]\n{tomlkit.dumps(table)}" for table in tables)
-    expectations.parse(path, text)  # never write what could not be read back
+    try:  # never write what could not be read back
+        whole = len(expectations.parse(path, text)) == len(entries) - len(stale) + len(tables)
+    except InputError:
+        whole = False
+    if not whole:
+        raise InputError(f"{path}: cannot update this file; start each entry with a [[deviation]] line of its own")
     if path.exists() and b"\r\n" in path.read_bytes():
         text = text.replace("\n", "\r\n")
     write_atomically({path: text, lock_path: lock.text(locked)})
@@ -139,14 +146,11 @@ def _without(text: str, stale: set[Entry], entries: list[Entry]) -> str:
     starts = [entry.line - 1 for entry in entries]
     for entry, start, stop in reversed(list(zip(entries, starts, [*starts[1:], len(lines)], strict=False))):
         if entry in stale:
-            try:
-                (table,) = tomlkit.parse("\n".join(lines[start:stop])).item("deviation")  # type: ignore[misc]
-            except (ValueError, KeyError):
-                raise InputError(f"{entry.place}: this entry is fixed, and cannot be cut out; delete it") from None
-            items = [table, *(item for _, item in table.value.body)]
-            comments = [item.trivia.comment for item in items if not isinstance(item, tomlkit.items.Whitespace)]
-            kept = [*filter(None, comments)]
-            lines[start:stop] = [*kept, ""] if kept and not lines[stop - 1].strip() else kept
+            while not lines[stop - 1].partition("#")[0].strip():  # these lines lead into the next entry
+                stop -= 1
+            comments = [*filter(None, _STRING_OR_COMMENT.findall("\n".join(lines[start:stop])))]
+            gap = not comments and lines[stop : stop + 1] == [""]
+            lines[start : stop + gap] = comments
     return "\n".join(lines)
 
 

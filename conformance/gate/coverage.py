@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from attn_conformance.cases import corpus
 from attn_conformance.cases.selector import terms
 from attn_conformance.gate import lock
-from attn_conformance.gate.expectations import parsed_case
+from attn_conformance.gate.expectations import Entry, parsed_case
 from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
@@ -60,15 +61,22 @@ def _unchecked(run: Run) -> Iterator[Remark]:
                 continue
             tried = set[str]().union(*(terms(parsed_case(case)) for case in judged[backend.name]))
             if idle := ", ".join(term for term in backend.declares if term not in tried):
-                yield (
-                    NOTE,
-                    f"{backend.name} declares {idle}, which no case that it ran exercises; add some with --cases",
-                )
+                yield (NOTE, f"{backend.name} declares {idle}, which no case of this run exercised; --cases adds some")
 
 
 def _why(verdicts: list[Verdict]) -> str:
     reasons = Counter(f"{verdict.backend}: {verdict.message}" for verdict in verdicts).most_common(3)
     return "; ".join(reason for reason, _ in reasons) or "no selected case exercises the selected clauses"
+
+
+def near_misses(entries: list[Entry], backends: Sequence[BackendInfo], unexpected: list[Verdict]) -> Iterator[Remark]:
+    """Entries that would cover a failure but for their backend's name. Any name is valid, so parsing cannot tell."""
+    names = [backend.name for backend in backends]
+    for entry in entries:
+        if not any(fnmatchcase(name.lower(), glob.lower()) for name in names for glob in entry.backends):
+            failing = {verdict.backend for verdict in unexpected if entry.covers(verdict)}
+            for meant in get_close_matches(entry.backends[0], sorted(failing), n=1):
+                yield NOTE, f"{entry.place}: no backend here is called {entry.backends[0]!r}; did you mean {meant!r}?"
 
 
 def of_lock(run: Run, locks: list[lock.Locked], asked: Sequence[str]) -> Iterator[Remark]:

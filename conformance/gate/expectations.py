@@ -22,6 +22,11 @@ from attn_conformance.reports.records import BROKEN, DIAGNOSES, BackendInfo, Cla
 FORMAT = 1
 MAX_ENTRIES = 10_000
 SHIPPED = Path(backends.__file__).with_name("known")
+_PASTED = {
+    "^(<{7}|={7}|>{7})": "the line is a merge conflict marker",
+    "[\u2018\u2019\u201c\u201d]": "the line has curly quotes",
+    "\xa0": "the line has a no-break space",
+}
 _TOP_KEYS = ("deviation", "format", "locked")
 _KEYS = ("backend", "clause", "outcome", "diagnosis", "cases", "versions", "arch", "kind", "reason", "link")
 
@@ -48,7 +53,8 @@ class Entry:
         return f"{self.path}:{self.line}"
 
     def names(self, backend: str, arch: str) -> bool:
-        return any(fnmatchcase(backend, glob) for glob in self.backends) and (not self.arches or arch in self.arches)
+        named = any(fnmatchcase(backend.lower(), glob.lower()) for glob in self.backends)
+        return named and (not self.arches or arch in self.arches)
 
     def applies_to(self, backend: BackendInfo) -> bool:
         if not self.names(backend.name, backend.arch):
@@ -83,8 +89,10 @@ def load_toml(path: Path, text: str, newest: int, what: str) -> dict[str, Any]:
     try:
         data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        line = re.search(r"at line (\d+)", str(error))
-        raise InputError(f"{path}:{line[1] if line else text.count(chr(10)) + 1}: not valid TOML: {error}") from None
+        lines, place = text.split("\n"), re.search(r"at line (\d+)", str(error))
+        number = int(place[1]) if place else len(lines)
+        cause = next((f"; {words}" for mark, words in _PASTED.items() if re.search(mark, lines[number - 1])), "")
+        raise InputError(f"{path}:{number}: not valid TOML: {error}{cause}") from None
     version = data.pop("format", 1)
     if type(version) is not int or version < 1:
         raise InputError(f"{path}: format takes a whole number from 1, not {version!r}")

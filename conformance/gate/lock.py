@@ -81,12 +81,14 @@ def read(path: Path) -> list[Locked]:
     try:
         return [_locked(table) for table in data["backend"]]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = error if isinstance(error, InputError) else repr(error)
+        cause = f"no {error.args[0]}" if isinstance(error, KeyError) else error
         raise InputError(f"{path}: the lock is damaged ({cause}); restore it, or delete it and run `accept`") from None
 
 
 def _locked(table: dict[str, Any]) -> Locked:
-    locked = Locked(*(table[key].strip() for key in ("name", "arch", "library")), int(table["revision"]))
+    locked = Locked(table["name"].strip(), table["arch"].strip(), table["library"].strip(), int(table["revision"]))
+    if not (locked.name and locked.arch):
+        raise InputError("a backend has no name or arch")
     for spelt, words in table["outcomes"].items():
         ids = {case_key(case.id): case.id for case in (Case.parse(word) for word in words.split() if "=" in word)}
         keys = [word for word in words.split() if "=" not in word]
@@ -98,7 +100,7 @@ def _locked(table: dict[str, Any]) -> Locked:
 
 
 def _parse_outcomes(text: str) -> Outcomes:
-    outcomes = {}
+    outcomes: Outcomes = {}
     for group in text.split():
         outcome, _, clauses = group.partition(":")
         one_of("outcome", outcome.partition("/")[0], Outcome)

@@ -149,13 +149,18 @@ class Gate:
         header = run.header
         ruling = self.sort(run.verdicts, header.backends, header.filters.get("clause", ()))
         remarks = [*coverage.of_run(run, ruling.verdicts[Status.NEW])]
+        if self.own:
+            remarks += coverage.near_misses(self.entries, header.backends, ruling.verdicts[Status.NEW])
         if self.lock is not None:
             remarks += coverage.of_lock(run, self.lock, asked)
         elif header.command == "run" and not run.partial and not header.shard:
             if self.own or (header.profile != "smoke" and not header.filters):
-                remarks += [(int(Status.FIXED in self.red_statuses), said) for said in self._fixed_entries(run)]
+                weight = coverage.RED if Status.FIXED in self.red_statuses else coverage.NOTE
+                remarks += [(weight, said) for said in self._fixed_entries(run)]
             if self.own and ruling.verdicts[Status.KNOWN]:
-                remarks.append((0, "without a lock an entry excuses every case that it selects; `accept` writes one"))
+                remarks.append(
+                    (coverage.NOTE, "without a lock an entry excuses every case that it selects; `accept` writes one")
+                )
         for exit_status, said in remarks:
             (ruling.notes, ruling.problems, ruling.refusals)[exit_status].append(said)
         return ruling

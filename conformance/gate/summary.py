@@ -81,6 +81,8 @@ def verdict_line(ruling: Ruling) -> str:
     passed = sum(verdict.outcome == Outcome.PASS for verdict in fine)
     counts = {"pass": passed, "declined": len(fine) - passed}
     counts |= {str(status): len(ruling.verdicts[status]) for status in Status if status != Status.FINE}
+    counts["error"] = sum(verdict.outcome == Outcome.ERROR for verdict in ruling.verdicts[Status.NEW])
+    counts["new"] -= counts["error"]
     word = ("GREEN", "RED", "NO VERDICT")[ruling.exit_status]
     return f"{word}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count) or 'no checks'}"
 

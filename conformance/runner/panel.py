@@ -98,7 +98,7 @@ def _with_declarations(backend: Description) -> Description:
     if backend.info.entry_point:
         return backend
     can = backend.capabilities
-    declares = [name for name in FEATURES if name in can.features - BASIC - {"lookahead"}]
+    declares = [name for name in FEATURES if name in can.features - BASIC - {"lookahead", "br", "tl"}]
     sizes = {"dtype": can.dtypes, "d": can.head_dims or (), "page": can.page_sizes or ()}
     declares += [f"{key}={value}" for key, values in sizes.items() for value in values]
     return replace(backend, info=replace(backend.info, declares=tuple(declares)))
