@@ -1,0 +1,32 @@
+# Copy to .github/workflows/attention.yml, and replace OWNER and COMMIT with those of your copy of attn-conformance.
+name: attention
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+jobs:
+  conformance:
+    runs-on: ubuntu-latest # a GPU kernel needs a runner with a GPU
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      # First, so that the action finds your build of torch and keeps it.
+      - name: Install the kernel
+        run: python -m pip install -e .
+      - uses: OWNER/attn-conformance@COMMIT
+        with:
+          backend: attn_kernel.py
+          expectations: expectations.toml
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: attn-results
+          path: attn-results
