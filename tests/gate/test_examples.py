@@ -1,0 +1,115 @@
+"""The examples, the action, and the commands in the docs."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+from gate.kit import ROOT
+
+from attn_conformance.cases import corpus
+from attn_conformance.gate import expectations, lock
+
+ACTION = (ROOT / "action.yml").read_text()
+
+
+def test_the_cpu_example_is_green_then_red_with_a_regression_then_green(cli):
+    shutil.copytree(ROOT / "examples/cpu", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    kernel, run = Path("blockwise.py"), ("run", "--profile=smoke")
+    source = kernel.read_text()
+    status, text = cli(*run, "--strict", "--out=base")
+    assert status == 0 and re.search(r"GREEN: .* known", text)
+
+    kernel.write_text(source.replace("ahead < -left", "ahead <= -left"))
+    status, text = cli(*run)
+    assert status == 1 and "[window-off-by-one]" in text
+    assert cli("diff", "base", "attn-results").status == 1
+
+    kernel.write_text(source)
+    assert cli(*run).status == 0
+
+    kernel.write_text(source.replace("(peak + total.log())", "(peak + total.log()).where(peak > FLOOR, -torch.inf)"))
+    status, text = cli(*run, "--strict")
+    assert status == 1 and "Fixed since they were accepted" in text and "Not expected" not in text
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/expectations.toml")), ids=lambda path: path.parent.name)
+def test_each_example_was_accepted_on_the_present_corpus(path):
+    standard = {lock.case_key(case.id) for case in corpus.select("standard")}
+    assert expectations.read(path)
+    for locked in lock.read(lock.path_for(path)):
+        assert locked.revision == corpus.REVISION
+        assert not standard - locked.cases.keys(), "accept it again, as examples/README.md says"
+
+
+@pytest.mark.parametrize("page", ["ci-gate.md", "your-kernel.md"])
+def test_the_commands_in_the_docs_work(cli, their_pytest, monkeypatch, page):
+    select = corpus.select
+
+    def few(profile="standard", only=()):
+        cases = select("smoke")
+        return select(profile, only) if profile == "deep" else {case: cases[case] for case in list(cases)[::12]}
+
+    monkeypatch.setattr(corpus, "select", few)
+    commands = 0
+    for language, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / "docs" / page).read_text()):
+        if name := re.match(r"# (\S+\.(py|toml))\n", block):
+            Path(name[1]).write_text(block)
+        elif "[[deviation]]" in block:
+            assert expectations.parse(Path(page), block)
+        elif "[[backend]]" in block:
+            Path("shown.lock").write_text(block)
+            assert lock.read(Path("shown.lock"))
+        for line in block.splitlines() if language == "sh" else []:
+            program, *arguments = shlex.split(line, comments=True)
+            status, text = {"attn-conformance": cli, "pytest": their_pytest}[program](*arguments)
+            assert status == int(line.partition("# exits ")[2] or 0), f"{line}\n{text}"
+            commands += 1
+    assert commands > 5
+
+
+def run_the_action(**inputs):
+    """Its last step, with a stand-in for Python that prints its arguments and exits 1."""
+    Path("python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\nexit 1\n')
+    Path("python").chmod(0o755)
+    defaults = dict(re.findall(r'(?m)^  ([\w-]+):\n.*\n    default: "?(.*?)"?$', ACTION)) | {"python": "./python"}
+    variables = {
+        name: (defaults | inputs)[key] for name, key in re.findall(r"(ATTN_\w+): \${{ inputs\.(\S+) }}", ACTION)
+    }
+    environment = os.environ | variables | {"GITHUB_STEP_SUMMARY": "summary.md", "GITHUB_OUTPUT": "output"}
+    script = textwrap.dedent(ACTION.rpartition("run: |\n")[2])
+    return subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=environment, capture_output=True, text=True)
+
+
+def test_the_action_passes_its_inputs_as_they_are_and_keeps_the_status():
+    done = run_the_action(backend="my $kernel.py\n*\n", strict="true", arguments="--timeout=5")
+    assert done.stdout.splitlines() == [
+        *("-m", "attn_conformance", "run", "--out=attn-results", "--junit=attn-results/junit.xml"),
+        *("--summary=summary.md", "--backend=my $kernel.py", "--backend=*", "--timeout=5", "--strict"),
+    ]
+    assert done.returncode == 1 and Path("output").read_text() == "status=1\n"
+    assert run_the_action(strict="yes").returncode == 2
+    assert not any("${{" in script for script in re.findall(r"run: \|\n((?: {8}.*\n)+)", ACTION))
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
+def test_actionlint_passes_the_workflow_and_the_action():
+    workflows = Path(".github/workflows")
+    workflows.mkdir(parents=True)
+    Path(".git").mkdir()
+    Path("action.yml").write_text(ACTION)
+    example = (ROOT / "examples/workflow.yml").read_text()
+    (workflows / "example.yml").write_text(example)
+    # As a local action, its metadata and the example's inputs are checked.
+    (workflows / "local.yml").write_text(example.replace("OWNER/attn-conformance@COMMIT", "./"))
+    # actionlint does not read an action's steps, so they are also given to it as a job's.
+    names = re.findall(r"(?m)^  ([\w-]+):\n.*\n    default:", ACTION)
+    inputs = "".join(f"      {name}:\n        type: string\n" for name in names)
+    job = f"jobs:\n  gate:\n    runs-on: ubuntu-latest\n    steps:\n{ACTION.partition('  steps:' + chr(10))[2]}"
+    (workflows / "steps.yml").write_text(f"on:\n  workflow_call:\n    inputs:\n{inputs}{job}")
+    done = subprocess.run(["actionlint"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
