@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
@@ -30,11 +31,11 @@ class FromJax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: Any, pullback: Any, *inputs: Tensor) -> Tensor:
         ctx.pullback = pullback
-        return torch.from_dlpack(out.block_until_ready()).clone()
+        return from_dlpack(out.block_until_ready()).clone()
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
-        return None, None, *(torch.from_dlpack(x.block_until_ready()).clone() for x in ctx.pullback(to_jax(dout)))
+        return None, None, *(from_dlpack(x.block_until_ready()).clone() for x in ctx.pullback(to_jax(dout)))
 
 
 def to_jax(x: Tensor | None) -> Any:
@@ -70,7 +71,7 @@ def dot_product_attention(
         return answer if isinstance(answer, tuple) else (answer, None)
 
     out, pullback, lse = jax.vjp(attend, to_jax(q), to_jax(k), to_jax(v), has_aux=True)
-    return FromJax.apply(out, pullback, q, k, v), None if lse is None else torch.from_dlpack(lse).mT
+    return FromJax.apply(out, pullback, q, k, v), None if lse is None else from_dlpack(lse).mT
 
 
 def _cudnn_limits(case: Case) -> str | None:

@@ -73,11 +73,15 @@ def oracle():
 
             def math(theirs=theirs, leaves=leaves):
                 with sdpa_kernel(SDPBackend.MATH):
-                    out = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves), **theirs)
+                    out = torch.nn.functional.scaled_dot_product_attention(
+                        *(x.transpose(1, 2) for x in leaves), **theirs
+                    )
                 torch.autograd.grad(out.sum(), leaves)
 
             a, b = timed(own, 3), timed(math, 3)
-            print(f"oracle, {device}, {heads} heads, {name}: {a * 1e3:.1f} ms, math {b * 1e3:.1f} ms, {b / a:.2f} times")
+            print(
+                f"oracle, {device}, {heads} heads, {name}: {a * 1e3:.1f} ms, math {b * 1e3:.1f} ms, {b / a:.2f} times"
+            )
 
 
 def long():
@@ -87,7 +91,7 @@ def long():
         inputs = torch.cuda.memory_allocated()
         seconds = timed(lambda expected=expected: expected.reference("fp32", backward=True))
         extra = (torch.cuda.max_memory_allocated() - inputs) / 2**30
-        print(f"oracle and budget, forward and backward, {length:,} causal: {seconds:.1f} s, {extra:.2f} GiB beyond inputs")
+        print(f"oracle and budget, with backward, {length:,} causal: {seconds:.1f} s, {extra:.2f} GiB beyond inputs")
 
 
 def cli():
@@ -119,7 +123,7 @@ def overhead():
     torch.set_num_threads(1)
     work, whole = timed(in_process, 2), under_pytest(many) - under_pytest(few)
     torch.set_num_threads(threads)
-    print(f"a tiny case: {whole:.1f} ms under pytest, {work:.1f} ms of calls and checks, {whole - work:.1f} ms of overhead")
+    print(f"a tiny case: {whole:.1f} ms under pytest, {work:.1f} ms in one process, {whole - work:.1f} ms of overhead")
 
 
 def sharing():

@@ -91,7 +91,7 @@ def cases(draw: st.DrawFn, capabilities: Capabilities = EVERYTHING, few_variants
         if on(feature, rare):
             fields[feature] = pick(*values)
     if not few_variants and on("views", 15):
-        odd = ODD_VIEWS[1:] if capabilities.latent else ODD_VIEWS
+        odd = ODD_VIEWS[capabilities.latent :] if maybe(20) else ()  # rare, because these often kill the worker
         fields["views"] = tuple(pick(*ORDINARY_VIEWS, *odd) for _ in range(4))
     if maybe(30):
         fields["values"] = pick(*(VALUES[:2] if fields.get("scale") == 0 else VALUES))
@@ -103,5 +103,6 @@ def cases(draw: st.DrawFn, capabilities: Capabilities = EVERYTHING, few_variants
     if maybe(15) and not (ragged or chosen & {"window", "alibi"} or (causal and align == "tl")) and kv[0] >= last:
         first = draw(st.integers(0, kv[0] - last))
         fields["parts"] = (first, kv[0] - first)
-    lengths = (tuple(each if ragged else each * batch) for each in (q, kv))
-    return Case(*lengths, kv_heads * group, kv_heads, d, dv, dtype, causal, align, seed=pick(0, 1, 2), **fields)  # type: ignore[arg-type, misc]
+    fields |= {"q": tuple(q if ragged else q * batch), "kv": tuple(kv if ragged else kv * batch), "d": d, "dv": dv}
+    fields |= {"heads": kv_heads * group, "kv_heads": kv_heads, "dtype": dtype, "causal": causal, "align": align}
+    return Case(**fields, seed=pick(0, 1, 2))

@@ -19,7 +19,8 @@ from attn_conformance.runner.session import Session
 BATCH = 60
 # What shrinking one finding may spend. Counts rather than seconds, so that a seed always gives the same finding.
 SHRINK_CALLS = 400
-SHRINK_TIMEOUTS = 4
+TIMEOUT_COST = 100
+GPU_CRASH_COST = 25  # a new CUDA context takes seconds
 SHRINK_COMPILES = 2
 
 Kind = tuple[object, ...]
@@ -69,6 +70,9 @@ class Fuzzer:
     def _shrink(self, kind: Kind) -> None:
         """Replays the batch, which costs no kernel call, and this time lets Hypothesis see the failure."""
         calls, compiles = 0, len(self._compiled) + SHRINK_COMPILES
+        costs: dict[object, int] = {Outcome.TIMEOUT: TIMEOUT_COST}
+        if self.backend.info.arch != "cpu":
+            costs[Outcome.CRASH] = GPU_CRASH_COST
 
         def fail_on_kind(case: Case) -> None:
             nonlocal calls
@@ -77,8 +81,7 @@ class Fuzzer:
                     raise _Enough
                 if len(self._compiled) >= compiles and self._variant(case) not in self._compiled:
                     return
-                timed_out = any(Outcome.TIMEOUT in found for found in self._judge(case)[1])
-                calls += SHRINK_CALLS // SHRINK_TIMEOUTS if timed_out else 1
+                calls += max((costs.get(found[1], 1) for found in self._judge(case)[1]), default=1)
             score, kinds = self._seen[case]
             hypothesis.target(score)
             if kind in kinds:

@@ -33,7 +33,9 @@ def environment(packages):
         return os.environ
     site = ROOT / packages[0].replace("==", "-")
     if not site.exists():
-        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, *packages], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, *packages], check=True
+        )
     return {**os.environ, "PYTHONPATH": str(site.resolve())}
 
 

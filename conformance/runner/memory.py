@@ -1,4 +1,4 @@
-"""Fills the memory that a kernel's `torch.empty` will get. Left alone, it often holds zeros or the last right answer."""
+"""Fills the memory that a kernel's `torch.empty` will get. It often holds zeros, or the last right answer."""
 
 import ctypes
 from collections.abc import Iterator

@@ -48,7 +48,7 @@ class Recorder:
             except BlockingIOError:
                 raise InputError(f"another run is writing to {folder}; give this one its own --out") from None
             kept = finished_verdicts(folder, header) if resume else []
-            write_atomically({self.path: "".join(map(results.encode, [header, *kept]))})
+            write_atomically({self.path: results.encode(header) + "".join(map(results.encode, kept))})
             (folder / "index.html").unlink(missing_ok=True)  # it shows the run that was just replaced
             self._file = self.path.open("ab", buffering=0)
         except BaseException:

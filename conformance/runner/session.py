@@ -108,7 +108,7 @@ class Session:
             else:
                 _mark_unstable(judgement, second)
         verdicts = [self._finish(expected, backend, judgement, clause) for clause in judgement.verdicts]
-        self._keep_count(name, verdicts)
+        self._keep_count(name, expected.case, verdicts)
         self._families[backend.source] = family if observation.results else self._families.get(backend.source, "")
         return verdicts + blamed
 
@@ -152,17 +152,17 @@ class Session:
             return verdict
         self._smallest[kind] = case.size
         worker, miss = self.panel.workers[backend.source], judgement.misses.get(clause)
-        picture = miss and pictures.errors(expected, miss)
+        picture = pictures.errors(expected, miss) if miss else None
         if miss and clause == Clause.MASK:
-            if recovery := worker.observe("recover", verdict.backend, case).results.get("recovery"):
-                picture = pictures.recovered_mask(expected, miss, recovery)
+            recovery = worker.observe("recover", verdict.backend, case).results.get("recovery")
+            picture = pictures.recovered_mask(expected, miss, recovery) if recovery else picture
         script = None
         with suppress(WorkerFailed):
             fault = evidence.fault(expected, backend.traits, judgement, clause)
             script = worker.ask("script", verdict.backend, case, fault)
         return replace(verdict, picture=picture, script=script)
 
-    def _keep_count(self, name: str, verdicts: list[Verdict]) -> None:
+    def _keep_count(self, name: str, case: Case, verdicts: list[Verdict]) -> None:
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             return
         red = {verdict.outcome: verdict for verdict in verdicts if self.status(verdict) == Status.NEW}
@@ -171,9 +171,9 @@ class Session:
         if Outcome.ERROR in red and name not in self._answered and not self.backends[name].info.entry_point:
             self.abandoned[name] = f"cannot be tested: {red[Outcome.ERROR].message}"
             return
-        if any(verdict.clause == Clause.GRAD or verdict.clause == Clause.OUTPUT for verdict in verdicts):
-            if Outcome.ERROR not in red and self._varied(verdicts[0]):
-                self._answered.add(name)
+        # With one query, or as many as heads, an answer with its axes mixed up can have the right shape.
+        if Outcome.ERROR not in red and sum(case.q) not in (0, 1, case.heads):
+            self._answered.add(name)
         streaks = self._streaks[name]
         self._timeouts[name] += Outcome.TIMEOUT in red
         for outcome, limit in MAX_IN_A_ROW.items():
@@ -182,12 +182,6 @@ class Session:
                 self.abandoned[name] = f"given up after {limit} cases in a row gave `{outcome}`"
         if self._timeouts[name] >= MAX_TIMEOUTS:
             self.abandoned[name] = f"given up after {MAX_TIMEOUTS} timeouts"
-
-    @staticmethod
-    def _varied(verdict: Verdict) -> bool:
-        """Whether a case's sizes differ enough that an answer with its axes mixed up could not have fitted."""
-        case = Case.parse(verdict.case)
-        return sum(case.q) > 1 and sum(case.q) != case.heads
 
 
 def _call(worker: Worker, backend: Description, expected: Expected) -> Observation:

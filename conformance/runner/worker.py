@@ -56,7 +56,7 @@ def _detach(log: str, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
     os.setsid()
-    # The system kills this group, compilers included, when the parent's pipe closes. It needs no help from a hung kernel.
+    # The system kills this group, compilers included, when the parent's pipe closes, even if a kernel is hung.
     parent = multiprocessing.parent_process()
     assert parent is not None
     fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
@@ -174,10 +174,10 @@ def _classify(error: BaseException, backend: Backend, case: Case) -> Stop:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     entered = any(frame.f_code.co_name in ("attend", "_differentiate") for frame in frames)
     in_our_code = Path(frames[-1].f_code.co_filename).is_relative_to(_ADAPTERS)
-    if not entered or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS) and not backend.refuses(error)):  # type: ignore[arg-type]
+    deliberate = isinstance(error, Exception) and backend.refuses(error)
+    if not entered or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS) and not deliberate):
         return Stop(Outcome.ERROR, _summary(error))
-    refused = isinstance(error, Exception) and (case.optional or backend.refuses(error))
-    return Stop(Outcome.REFUSED if refused else Outcome.RAISED, _summary(error))
+    return Stop(Outcome.REFUSED if deliberate or case.optional else Outcome.RAISED, _summary(error))
 
 
 def _device_is_broken() -> bool:

@@ -103,7 +103,7 @@ def alive(process):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "interrupt"])
 def test_a_killed_run_is_readable_leaves_no_orphan_and_resumes(write_kernel, judge_cases, tmp_path, how):
-    hang = "if q.shape[1] == 5 and not (HERE / 'hung').exists():\n    (HERE / 'hung').touch()\n    ctypes.PyDLL(None).sleep(100)"
+    hang = "if q.shape[1] == 5 and not (HERE / 'hung').exists(): (HERE / 'hung').touch(); ctypes.PyDLL(None).sleep(99)"
     kernel = write_kernel(f"{hang}\nwith (HERE / 'calls').open('a') as log: log.write(str(q.shape[1]))\n{RIGHT}")
     command = [sys.executable, "-m", "attn_conformance", "run", "--backend", kernel, "--out", tmp_path / "out"]
     with subprocess.Popen([*command, *(f"--case={case}" for case in CASES)], stderr=subprocess.DEVNULL) as run:
