@@ -16,6 +16,7 @@ from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation, Stop
 from attn_conformance.judge.verdicts import Judgement, judge
 from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.runner import gpus
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
@@ -64,7 +65,7 @@ class Session:
         if not large:  # more threads only fight the workers for cores
             torch.set_num_threads(max(1, min(threads, 4, (os.cpu_count() or 1) // 4)))
         try:
-            yield Expected(case, "cuda" if large and self._on_gpu and torch.cuda.is_available() else "cpu")
+            yield Expected(case, gpus.oracle_device() if large and self._on_gpu else "cpu")
         finally:
             torch.set_num_threads(threads)
 

@@ -20,7 +20,7 @@ import psutil
 from attn_conformance.cases import Case
 from attn_conformance.judge.observation import Observation, Stop
 from attn_conformance.reports.records import Outcome
-from attn_conformance.runner import worker
+from attn_conformance.runner import gpus, worker
 
 COMPILE_SECONDS = 1800.0
 _COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang", "clang++"}
@@ -68,7 +68,8 @@ class Worker:
         context.set_forkserver_preload([worker.__name__, "torch.fx.experimental.symbolic_shapes"])
         self._log = tempfile.NamedTemporaryFile(prefix="attn-worker-", suffix=".log")  # noqa: SIM115
         self._connection, theirs = context.Pipe()  # type: ignore[assignment, unused-ignore]
-        process = context.Process(target=worker.serve, args=(theirs, self.source, self._log.name, dict(os.environ)))
+        arguments = theirs, self.source, self._log.name, gpus.worker_environment()
+        process = context.Process(target=worker.serve, args=arguments)
         with _starting, _hidden_main():
             process.start()
         theirs.close()

@@ -1,0 +1,25 @@
+"""Which GPU a process uses. Under pytest-xdist, the workers take the visible GPUs in turn."""
+
+import os
+import re
+
+import torch
+
+
+def own_index() -> int | None:
+    """None where there is no choice to make."""
+    worker = re.fullmatch(r"gw(\d+)", os.environ.get("PYTEST_XDIST_WORKER", ""))
+    count = torch.cuda.device_count() if worker else 0
+    return int(worker[1]) % count if worker and count > 1 else None
+
+
+def oracle_device() -> str:
+    return f"cuda:{own_index() or 0}" if torch.cuda.is_available() else "cpu"
+
+
+def worker_environment() -> dict[str, str]:
+    environment, index = dict(os.environ), own_index()
+    if index is not None:
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    return environment
