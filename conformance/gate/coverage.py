@@ -51,17 +51,21 @@ def _unchecked(run: Run) -> Iterator[Remark]:
             judged[verdict.backend].add(verdict.case)
     if not judged:
         yield NO_VERDICT, f"nothing was checked: {_why(run.verdicts)}"
-    elif header.profile and not header.filters:
-        for backend in header.backends:
-            if backend.absent or backend.entry_point:
-                continue
-            if backend.name not in judged:
-                why = _why([verdict for verdict in run.verdicts if verdict.backend == backend.name])
-                yield NO_VERDICT, f"nothing was checked on {backend.name}: {why}"
-                continue
+        return
+    whole, skipped = header.profile and not header.filters, []
+    for backend in (backend for backend in header.backends if not backend.absent):
+        own = whole and not backend.entry_point
+        if backend.name not in judged and own:
+            why = _why([verdict for verdict in run.verdicts if verdict.backend == backend.name])
+            yield NO_VERDICT, f"nothing was checked on {backend.name}: {why}"
+        elif backend.name not in judged:
+            skipped.append(backend.name)
+        elif own:
             tried = set[str]().union(*(terms(parsed_case(case)) for case in judged[backend.name]))
             if idle := ", ".join(term for term in backend.declares if term not in tried):
-                yield (NOTE, f"{backend.name} declares {idle}, which no case of this run exercised; --cases adds some")
+                yield NOTE, f"{backend.name} declares {idle}, which no case of this run exercised; --cases adds some"
+    if skipped:
+        yield NOTE, f"nothing in this selection was checked on {', '.join(skipped)}"
 
 
 def _why(verdicts: list[Verdict]) -> str:

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from gate.kit import EMPTY_TOO, ROOT
+from gate.kit import ROOT
 
 from attn_conformance.reports import results
 
+CASE = "q=6,kv=9,h=2,d=64,dtype=bf16"
 FOLDERS = {"conformance": ".", "backends": "backends", "cases": "cases", "reports": "reports"}
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
@@ -53,7 +54,7 @@ def test_an_install_is_whole_and_runs_the_main_job(tmp_path, route):
     assert where.startswith(str(site))
     program = site / "bin/attn-conformance"
     call(program, "init", **installed)
-    call(program, "run", "--backend=attn_kernel.py", "--backend=torch-cpu-flash", f"--case={EMPTY_TOO}", **installed)
+    call(program, "run", "--backend=attn_kernel.py", "--backend=torch-cpu-flash", f"--case={CASE}", **installed)
     verdicts = results.read(empty / "attn-results").verdicts
     assert {verdict.backend for verdict in verdicts if verdict.outcome == "pass"} == {"mine", "torch-cpu-flash"}
     assert "torch-cpu-flash" in (empty / "attn-results/index.html").read_text()

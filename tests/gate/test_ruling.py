@@ -13,6 +13,7 @@ from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.settings import Settings
 
+IDLE = replace(MINE, name="idle")
 UNSEEN = "q=1,kv=1,h=1,d=16,dtype=fp32"
 
 
@@ -129,6 +130,8 @@ def test_a_lock_from_a_newer_suite_gives_no_verdict():
         ({"changes": dict.fromkeys(TODAY), "backend": replace(MINE, absent="no GPU")}, 2, "now cannot run: no GPU"),
         ({"backend": replace(MINE, name="renamed")}, 1, "mine.py no longer defines it"),
         ({"backend": replace(MINE, name="other", library="other.py"), "asked": ["*"]}, 2, "is not in this run"),
+        ({"backends": (MINE, IDLE)}, 2, "nothing was checked on idle"),
+        ({"backends": (MINE, IDLE), "filters": {"family": ["gqa"]}}, 0, "in this selection was checked on idle"),
         ({"backend": replace(MINE, arch="sm90")}, 0, "held to its outcomes on cpu"),
         ({"backend": replace(MINE, declares=("causal", "sinks", "d=96"))}, 0, "declares sinks, d=96, which no case"),
         ({"backend": replace(MINE, warnings=("prebuilt",))}, 0, "mine: prebuilt"),
