@@ -253,7 +253,7 @@ def _row(function: Any, name: str, entry_point: str, layout: str, **options: Any
 
 _ARGUMENT_CHECKS = (
     "does not support sinks|must be positive multiples of 64|kv_len must be greater than or equal to qo_len"
-    "|Unsupported group_size|strides must be identical|must have identical strides|K and V must have same"
+    "|Unsupported group_size|k/v strides differs|must have identical strides|K and V must have same"
 )
 _FA2: dict[str, Any] = {"lacks": ["lookahead"], "conflicts": (("mask", "causal"),), "limits": _prefill_limits}
 _FA3: dict[str, Any] = {**_FA2, "lacks": ["lookahead", "mask", "fp8"], "head_dims": (64, 128, 192, 256)}

@@ -79,6 +79,9 @@ class Budget:
         if self.problem.sinks is not None:
             b_lse += self.g(0) * (1 + lse + self.size(self.problem.sinks)[:, None, None])
         relative = e.add_(b_lse + self.g(self.length))
+        if self.power == 1 and self.us:
+            # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
+            relative = torch.maximum(relative, torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs))
         b_probs = torch.addcmul(underflow, probs, relative)
         b_out = b_probs @ self.v[:, :, keys]
         self.totals["out"][:, :, rows], self.totals["lse"][:, :, rows] = b_out, b_lse
@@ -94,7 +97,9 @@ class Budget:
         dout, dlse, dlogits = map(self.size, gradients)
         self.totals["dv"][:, :, keys] += b_probs.mT @ dout
         relative += u
-        floor = 1 + (1 / self.s if self.s > 2.0**-60 else 0)  # P and s dS may each underflow
+        # P and s dS may each underflow. Under softcap, dS can be held as s dS / softcap, the gradient before the tanh.
+        cap = max(1.0, self.problem.softcap or 1.0) ** self.power
+        floor = 1 + (cap / self.s if self.s > 2.0**-60 else 0)
         dprobs = self.size(gradients[0].float() @ self.problem.v[:, :, keys].float().mT)
         b_delta = (dout * (b_out + u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
         per_product = self.g(self.v.shape[3]) + self.operands

@@ -18,7 +18,7 @@ def free_memory_holds(byte: int, device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         _fill_cached_blocks(byte)
         yield
-        torch.cuda.synchronize()
+        finish_on_device()
         return
     # malloc fills each new block with the complement of the low byte; bit 8 keeps the setting from being 0, "off".
     _mallopt(_M_PERTURB, 0x100 | byte ^ 0xFF)
@@ -26,6 +26,12 @@ def free_memory_holds(byte: int, device: torch.device) -> Iterator[None]:
         yield
     finally:
         _mallopt(_M_PERTURB, 0)
+
+
+def finish_on_device() -> None:
+    """Raises what a kernel left pending. A failed launch is only reported at the next launch, so this makes one."""
+    torch.ones(1, device="cuda")
+    torch.cuda.synchronize()
 
 
 @cache

@@ -1,5 +1,6 @@
 """The worker process: the only place where a kernel, or a user's file, is run."""
 
+import contextlib
 import faulthandler
 import fcntl
 import multiprocessing
@@ -26,6 +27,7 @@ from attn_conformance.judge.expected import Results
 from attn_conformance.judge.observation import Stop
 from attn_conformance.reports.records import Clause, Outcome
 from attn_conformance.runner.describe import Description, describe
+from attn_conformance.runner.memory import finish_on_device
 from attn_conformance.runner.steps import Step, Steps
 
 _ADAPTERS = Path(discovery.__file__).parent
@@ -172,7 +174,7 @@ def _classify(error: BaseException, backend: Backend, case: Case) -> Stop:
     if any(words in str(error) for words in _DEVICE_FAULTS) or _device_is_broken():
         return Stop(Outcome.CRASH, _summary(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    entered = any(frame.f_code.co_name in ("attend", "_differentiate") for frame in frames)
+    entered = any(frame.f_code.co_name in ("attend", "_differentiate", "finish_on_device") for frame in frames)
     in_our_code = Path(frames[-1].f_code.co_filename).is_relative_to(_ADAPTERS)
     deliberate = isinstance(error, Exception) and backend.refuses(error)
     if not entered or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS) and not deliberate):
@@ -181,12 +183,12 @@ def _classify(error: BaseException, backend: Backend, case: Case) -> Stop:
 
 
 def _device_is_broken() -> bool:
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
+    """A failed launch is reported once, and is then gone. A fault on the device is reported for ever."""
+    for _ in range(2 if torch.cuda.is_initialized() else 0):
+        with contextlib.suppress(RuntimeError):
+            finish_on_device()
+            return False
+    return torch.cuda.is_initialized()
 
 
 def _summary(error: BaseException) -> str:

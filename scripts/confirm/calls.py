@@ -66,11 +66,12 @@ def cuda_cudnn(q, k, v, causal=False, scale=None, bias=None):
     return (None, None) if out is None else (out.transpose(1, 2), lse.flatten(2))
 
 
-def flex(q, k, v, scale=None):
-    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+def flex(q, k, v, causal=False):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    out, aux = torch.compile(flex_attention)(*heads_first(q, k, v), scale=scale, return_aux=AuxRequest(lse=True))
-    return out.transpose(1, 2), aux.lse
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, q.shape[1], k.shape[1]) if causal else None
+    out = torch.compile(flex_attention)(*heads_first(q, k, v), block_mask=blocks, enable_gqa=True)
+    return out.transpose(1, 2), None
 
 
 def torch_varlen(q, k, v, causal=False, scale=None, window=(-1, -1), lengths=None):
@@ -104,8 +105,7 @@ def flashinfer_call(entry, backend, q, k, v, causal=False, scale=None, window=No
     import flashinfer
 
     options = {"sm_scale": scale, "window_left": window[0] if window else -1}
-    if entry != "decode":
-        options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten()}
+    options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten()}
     space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
     q_starts, k_starts, _, _ = offsets(q, k, lengths)
     heads, (qs, ks, vs) = (q.shape[2], k.shape[2], q.shape[3]), packed(q, k, v)
@@ -118,19 +118,10 @@ def flashinfer_call(entry, backend, q, k, v, causal=False, scale=None, window=No
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(space, backend=backend)
         wrapper.plan(q_starts, k_starts, *heads, q_data_type=q.dtype, **options)
         out, lse = wrapper.run(qs, ks, vs, return_lse=True)
-    elif entry == "paged":
+    else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend=backend)
         wrapper.plan(q_starts, *pages, *heads, 1, q_data_type=q.dtype, **options)
         out, lse = wrapper.run(qs, cache, return_lse=True, **run)
-    elif entry == "decode":
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(space, backend=backend)
-        wrapper.plan(*pages, *heads, 1, q_data_type=q.dtype, **options)
-        out, lse = wrapper.run(qs, cache, return_lse=True)
-    else:
-        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(space, backend=backend)
-        wrapper.plan(q_starts, *pages[:2], k_starts.diff(), heads[0], 512, 64, 1, causal, 576**-0.5, q.dtype, q.dtype)
-        parts = (x.contiguous() for x in (*qs.split(512, 2), *cache[0][:, :, 0].split(512, 2)))
-        out, lse = wrapper.run(*parts, return_lse=True)
     return unpacked(q, out, lse.T * math.log(2))
 
 
@@ -150,14 +141,7 @@ def xformers_call(op, blocks, q, k, v, causal=False, top_left=False, scale=None,
 
     masks, ops, shape = fmha.attn_bias, getattr(fmha, op), q.shape
     lengths = lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
-    if blocks == "padded":
-        kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
-        bias = kind.from_seqlens(lengths[0], k.shape[1], lengths[1])
-        if window:
-            bias = masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(
-                lengths[0], k.shape[1], lengths[1], *window
-            )
-    elif blocks:
+    if blocks:
         bias = masks.BlockDiagonalMask.from_seqlens(*lengths)
         bias = bias.make_local_attention(window[0] + 1) if window else bias.make_causal() if causal else bias
     elif window:
@@ -255,8 +239,8 @@ CALLS = {
         for suffix in ("", "-varlen", *(("-kvcache", "-paged") if version == 2 else ()))
     },
     **{
-        f"flashinfer-{name}": ("flashinfer-python", "cuda", partial(flashinfer_call, *f"{name}-fa2".split("-")[:2]))
-        for name in ("paged-fa2", "paged-fa3", "ragged-fa2", "ragged-fa3", "single-fa2", "decode", "mla")
+        f"flashinfer-{name}": ("flashinfer-python", "cuda", partial(flashinfer_call, *name.split("-")))
+        for name in ("paged-fa2", "paged-fa3", "ragged-fa2", "ragged-fa3", "single-fa2")
     },
     "flashinfer-merge-state": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_state")),
     "flashinfer-merge-states": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_states")),
@@ -264,8 +248,6 @@ CALLS = {
     "xformers-cutlass-varlen": ("xformers", "cuda", partial(xformers_call, "cutlass", "varlen")),
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
-    "xformers-splitk": ("xformers", "cuda", partial(xformers_call, "triton_splitk", None)),
-    "xformers-splitk-padded": ("xformers", "cuda", partial(xformers_call, "triton_splitk", "padded")),
     "ort-gqa": ("onnxruntime", "cpu", partial(ort, "GroupQueryAttention")),
     "ort-mha": ("onnxruntime", "cpu", partial(ort, "MultiHeadAttention")),
     "ort-attention": ("onnxruntime", "cpu", partial(ort, "Attention")),

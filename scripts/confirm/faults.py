@@ -13,12 +13,9 @@ class Bench:
         self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
         torch.manual_seed(0)
 
-    def qkv(self, sq, sk, batch=1, d=128, grad=False):
-        sq = 1 if "decode" in self.name else sq
-        if "mla" in self.name:
-            q, k = (torch.randn(batch, n, heads, 576).to(self.device, self.dtype) for n, heads in ((sq, 16), (sk, 1)))
-            return q, k, k[..., :512]
-        return [torch.randn(batch, n, 2, d).to(self.device, self.dtype).requires_grad_(grad) for n in (sq, sk, sk)]
+    def qkv(self, sq, sk, batch=1, d=128, grad=False, heads=(2, 2)):
+        shapes = [(batch, sq, heads[0], d), *[(batch, sk, heads[1], d)] * 2]
+        return [torch.randn(shape).to(self.device, self.dtype).requires_grad_(grad) for shape in shapes]
 
     def hide_first_row(self, as_bias):
         keep = (torch.arange(16, device=self.device) > 0).view(1, 1, 16, 1).repeat(1, 2 if as_bias else 1, 1, 16)
@@ -76,7 +73,7 @@ def no_keys_lse_finite(b):
 def no_keys_lse_unwritten(b):
     inputs = b.qkv(5, 0)
     b.dirty(1234.0)
-    return lse_is(b.call(*inputs)[1], lambda lse: (lse == 1234) | ((lse - 1234 * math.log(2)).abs() < 0.01))
+    return lse_is(b.call(*inputs)[1], lambda lse: (lse == 1234).any())
 
 
 def no_keys_nan(b):
@@ -178,16 +175,13 @@ def alibi_lse_shifted(b):
 
 def negative_scale_wrong(b):
     inputs = b.qkv(70, 70)
-    masking = {} if "decode" in b.name or "splitk" in b.name else {"causal": True}
-    out = b.call(*inputs, scale=-0.25, **masking)[0]
-    return far_from(out, textbook(*inputs, right=0 if masking else math.inf, scale=-0.25)[0])
+    return far_from(b.call(*inputs, scale=-0.25, causal=True)[0], textbook(*inputs, right=0, scale=-0.25)[0])
 
 
 def low_logits_wrong(b):
     q, k, v = b.qkv(4, 64)
-    q[..., -1], k[..., -1], v[..., :] = 1024, -2048, v / 8 + 3
-    k[..., -1] = -2048
-    return far_from(b.call(q, k, v)[0], torch.full((1,), 3.0), by=1)
+    q[..., -1], k[..., -1] = 1024, -2048
+    return far_from(b.call(q, k, v / 8 + 3)[0], torch.full((1,), 3.0), by=1)
 
 
 def _offset_by_one(x):
@@ -209,7 +203,7 @@ def unaligned_wrong(b):
 
 def inner_stride_wrong(b):
     q, k, v = b.qkv(20, 37)
-    return far_from(b.call(q, k, torch.stack([v, -v], -1)[..., 0])[0], textbook(q, k, v)[0])
+    return far_from(b.call(torch.stack([q, -q], -1)[..., 0], k, v)[0], textbook(q, k, v)[0])
 
 
 def second_dout_layout_wrong(b):
@@ -235,3 +229,55 @@ def sinks_ignored(b):
 def head_dim_72_wrong(b):
     inputs = [x.half() for x in b.qkv(20, 70, d=72)]
     return far_from(b.call(*inputs)[0], textbook(*inputs)[0])
+
+
+def head_dim_96_faults(b):
+    return raises(lambda: b.call(*b.qkv(20, 70, d=96)), ["illegal memory access"])
+
+
+def very_tall_causal_wrong(b):
+    inputs = b.qkv(133, 64)
+    return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
+
+
+def open_window_wrong(b):
+    inputs = b.qkv(193, 320)
+    return far_from(b.call(*inputs, window=(100, -1))[0], textbook(*inputs, left=100)[0])
+
+
+def no_keys_mask_raises(b):
+    mask = torch.ones(5, 0, dtype=torch.bool, device=b.device)
+    return raises(lambda: b.call(*b.qkv(5, 0), mask=mask), ["negative dimension", "invalid argument"])
+
+
+def no_queries_sigfpe(b):
+    b.call(*b.qkv(0, 5))
+    return False, "returned"
+
+
+def no_keys_gradient_sigfpe(b):
+    b.call(*b.qkv(20, 0), gradients=True)
+    return False, "returned"
+
+
+def lone_empty_query_gradient_nan(b):
+    q, k, v = b.qkv(1, 20, grad=True)
+    out = b.call(q, k, v, bias=q.new_full((1, 2, 1, 20), -math.inf))[0]
+    (dq,) = torch.autograd.grad(out, q, torch.ones_like(out))
+    return bool(dq.isnan().any()), f"dQ {dq.flatten()[0]}"
+
+
+def second_refused_backward_sigsegv(b):
+    for _ in range(2):
+        q, k, v = b.qkv(1, 70, d=576, grad=True, heads=(16, 1))
+        out = b.call(q, k, v[..., :512].contiguous())[0]
+        raises(lambda out=out: out.backward(torch.ones_like(out)), [])
+    return False, "returned"
+
+
+def grouped_short_queries_raise(b):
+    return raises(lambda: b.call(*b.qkv(67, 128, heads=(4, 2)), causal=True), ["NoValidChoicesError"])
+
+
+def no_keys_does_not_compile(b):
+    return raises(lambda: b.call(*b.qkv(130, 0)), ["LoweringException"])

@@ -55,7 +55,9 @@ def confirm(backend, experiment):
     process.start()
     process.join(900)
     process.kill()
-    died = experiment.endswith("sigfpe") and process.exitcode == -signal.SIGFPE, f"exit status {process.exitcode}"
+    # An experiment whose name ends in a signal is confirmed by dying of it.
+    expected = getattr(signal, experiment.rpartition("_")[2].upper(), None)
+    died = expected is not None and process.exitcode == -expected, f"exit status {process.exitcode}"
     seen, what = ours.recv() if ours.poll() else died
     version = installed(CALLS[backend][0])
     print(f"{'confirmed' if seen else 'NOT SEEN '}  {backend} {version}  {experiment}: {what}", flush=True)

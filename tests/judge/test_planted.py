@@ -51,3 +51,8 @@ def test_a_correct_style_passes_a_sample_of_the_corpus(name):
 )
 def test_rounding_shared_by_a_rows_keys_is_no_systematic_error(name, case):
     assert run(STYLES[name], Expected(Case.parse(case))).verdicts[Clause.LSE].outcome == Outcome.PASS
+
+
+def test_narrow_scores_may_be_off_by_more_than_one():
+    case = Case.parse("q=200,kv=5,h=4,d=32,dtype=fp16,scale=1,logits=10000")
+    assert not failures(run(STYLES["scores16"], Expected(case)))
