@@ -33,3 +33,8 @@ history:
 
 bench:
 	$(PYTHON) benchmarks/speed.py
+
+matrix:
+	$(PYTHON) -m attn_conformance report docs/matrix/*.jsonl.xz --out docs/matrix
+	$(PYTHON) scripts/readme_findings.py
+	$(PYTHON) benchmarks/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png

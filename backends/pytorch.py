@@ -161,9 +161,10 @@ def flex(
     heads = None if mask is None else q.shape[1]
     sizes = q.shape[0], heads, q.shape[2], k.shape[2]
     blocks = None if 0 in sizes else create_block_mask(keep, *sizes, q.device)
-    out, aux = compiled_flex()(
-        q, k, v, modify, blocks, scale, q.shape[1] != k.shape[1], return_aux=AuxRequest(lse=True)
-    )
+    # On wide fp32 heads the decoding kernel, which short queries would get, takes minutes to compile.
+    pin = {"FORCE_USE_FLEX_ATTENTION": True} if q.dtype == torch.float32 and q.shape[3] >= 128 else None
+    gqa, lse = q.shape[1] != k.shape[1], AuxRequest(lse=True)
+    out, aux = compiled_flex()(q, k, v, modify, blocks, scale, gqa, kernel_options=pin, return_aux=lse)
     return out, aux.lse
 
 

@@ -78,11 +78,11 @@ def digest(case):
 
 # An id must give these tensors on every machine and in every release.
 PINNED = {
-    BASE: "@",
-    "q=0+5+3,kv=4+0+9,h=4/2,d=64,dtype=fp16,mask=rows,bias=blocks,alibi=1,sinks=1,seed=3": "@",
-    "q=5,kv=70,h=2,d=128,dtype=bf16,values=offset,logits=-60000": "@",
-    "q=5,kv=70,h=2,d=32,dtype=fp32,values=rising,views=broadcast+plain+plain+plain": "@",
-    "q=5,kv=9,h=2,d=64,dtype=bf16,fp8=1": "@",
+    BASE: "c3fa425895b6",
+    "q=0+5+3,kv=4+0+9,h=4/2,d=64,dtype=fp16,mask=rows,bias=blocks,alibi=1,sinks=1,seed=3": "beb1d0e7529d",
+    "q=5,kv=70,h=2,d=128,dtype=bf16,values=offset,logits=-60000": "4f2aa66a685d",
+    "q=5,kv=70,h=2,d=32,dtype=fp32,values=rising,views=broadcast+plain+plain+plain": "f80b3e9c4005",
+    "q=5,kv=9,h=2,d=64,dtype=bf16,fp8=1": "e9a3dd31c736",
 }
 
 

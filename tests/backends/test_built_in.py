@@ -1,0 +1,111 @@
+"""The real CPU kernels, and the data that ships about all of them."""
+
+import ast
+import importlib.util
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from attn_conformance.backends import discovery
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import Kernel
+from attn_conformance.cases import corpus
+from attn_conformance.gate import expectations
+from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.reports import results
+from attn_conformance.reports.records import DIAGNOSES
+from attn_conformance.runner.describe import describe
+from attn_conformance.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+NAMES = [backend.name for source in discovery.BUILT_IN for backend in discovery.built_in(source)]
+EMPTY_ROWS = "q=9,kv=9,h=2,d=32,dtype=fp32,bias=rows,values=offset"
+
+
+def test_torch_math_passes_everything_that_it_supports(judge_cases):
+    finished = judge_cases("torch-math", [], "--no-known")
+    assert finished.status == 0 and not finished.failures()
+    passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
+    assert passed == {"empty-output", "empty-grad", "output", "grad", "mask", "isolation", "completes"}
+
+
+def test_torch_cpu_flash_gives_lse_0_and_dies_without_keys(judge_cases):
+    cases = ["q=5,kv=0,h=2,d=32,dtype=fp32", EMPTY_ROWS]
+    stock, bare = judge_cases("torch-cpu-flash", cases), judge_cases("torch-cpu-flash", cases, "--no-known")
+    assert (stock.status, bare.status) == (0, 1)
+    assert stock.failures() == bare.failures() == {("completes", "crash"), ("empty-lse", "lse-finite")}
+    for words in (
+        "SIGFPE",
+        "lse[seq=0, query=1, head=0]: expected -inf, got 0",
+        f"run --backend torch-cpu-flash --case {EMPTY_ROWS}",
+    ):
+        assert words in bare.printed
+
+
+def test_a_window_that_is_accepted_and_ignored_fails_mask(write_kernel, judge_cases):
+    kernel = write_kernel("return right(q, k, v, scale=scale, causal=causal)", "scale, causal, window")
+    finished = judge_cases(kernel, ["onnxruntime-21310"])
+    assert finished.status == 1 and ("mask", "window-ignored") in finished.failures()
+
+
+def test_onnx_runtime_shows_only_known_deviations(judge_cases):
+    pytest.importorskip("onnxruntime")
+    finished = judge_cases("ort-*", [], "--profile=smoke")
+    assert finished.status == 0
+    assert {v.backend for v in finished.run.verdicts if (v.clause, v.outcome) == ("mask", "pass")} >= {
+        "ort-gqa",
+        "ort-mha",
+        "ort-attention",
+    }
+
+
+def test_jax_gives_empty_rows_the_mean_of_v(judge_cases):
+    pytest.importorskip("jax")
+    finished = judge_cases(
+        "jax-xla", ["q=12,kv=4,h=2,d=32,dtype=fp32,causal=tl,window=2:", "q=8,kv=8,h=4/2,d=32,dtype=bf16"]
+    )
+    assert finished.status == 0 and ("empty-output", "mean-of-v") in finished.failures()
+    assert list(finished.outcomes("grad").values()) == ["fail", "pass"]
+
+
+def test_a_missing_library_is_absent_and_never_a_pass(judge_cases):
+    if importlib.util.find_spec("flashinfer"):
+        pytest.skip("FlashInfer is installed")
+    finished = judge_cases("flashinfer-paged-fa2", ["flashinfer-4452"])
+    assert finished.status == 2 and "flashinfer-paged-fa2 cannot run here" in finished.printed and finished.run is None
+
+
+def test_a_library_that_does_not_import_names_the_cause(tmp_path, monkeypatch):
+    (tmp_path / "hollow.py").write_text("import its_kernels")
+    monkeypatch.syspath_prepend(tmp_path)
+    backend = Kernel(function=lambda q, k, v: q, device="cpu", about=About(Library("hollow", "hollow")))
+    assert (
+        "installed but does not work: ModuleNotFoundError: No module named 'its_kernels'"
+        in describe(backend, "").info.absent
+    )
+
+
+def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
+    faults = ast.parse((ROOT / "scripts/confirm/faults.py").read_text())
+    experiments = {node.name for node in faults.body if isinstance(node, ast.FunctionDef)}
+    for path in expectations.SHIPPED.glob("*.toml"):
+        named = re.findall(r"\[\[deviation\]\]\n# confirm: (\w+)", path.read_text())
+        assert len(named) == len(expectations.read(path)) and set(named) <= experiments
+    for entry in expectations.shipped():
+        assert all(any(fnmatchcase(name, glob) for name in NAMES) for glob in entry.backends), entry.place
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "docs/matrix").glob("*.jsonl.xz")), ids=lambda path: path.name)
+def test_published_runs_are_whole_and_hold_only_known_deviations(path):
+    run = results.read(path)
+    assert not run.partial and run.header.revision == corpus.REVISION
+    assert {verdict.case for verdict in run.verdicts} == {case.id for case in corpus.select("standard")}
+    assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
+
+
+@pytest.mark.parametrize(("page", "names"), [("backends", NAMES), ("fuzzing", DIAGNOSES), ("cases", corpus.FAMILIES)])
+def test_the_docs_list_every_name(page, names):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
