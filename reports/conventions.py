@@ -57,7 +57,7 @@ def merge_fixup(row: Row) -> list[Step]:
     judged = [f for f in row.findings if f.clause == Clause.MERGE and f.status != Status.UNSUPPORTED]
     steps = [Step("multiply by ln 2", "fix")] if row.info.lse_base == "2" else []
     if not judged:
-        return [*steps, Step("not tested", "none")]
+        return [*steps, Step("not tested" if row.has_lse else "no LSE", "none")]
     fixups = Counter(v.fixup or NO_RESULT for f in judged if f.status != Status.PASS for v in f.verdicts)
     for text in sorted(fixups, key=lambda text: (text in (NONE_IS_ENOUGH, NO_RESULT), text)):
         steps.append(Step(text, "bad" if text in (NONE_IS_ENOUGH, NO_RESULT) else "fix", fixups[text]))

@@ -45,6 +45,9 @@ DIAGNOSES = (
 )  # fmt: skip
 
 
+NO_LSE = "returns no LSE"  # the message of an `unsupported` verdict
+
+
 class Kind(StrEnum):
     BUG = "bug"
     CONVENTION = "convention"

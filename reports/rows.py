@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from attn_conformance.reports.findings import Finding, findings_of
-from attn_conformance.reports.records import BackendInfo, Header, Verdict
+from attn_conformance.reports.records import DECLINED, NO_LSE, BackendInfo, Clause, Header, Verdict
 from attn_conformance.reports.results import Run
 
 
@@ -40,6 +40,13 @@ class Row:
     @property
     def facts(self) -> list[str]:
         return [fact for fact in (self.info.version, self.info.device, self.date) if fact]
+
+    @cached_property
+    def has_lse(self) -> bool:
+        """A user's kernel is declared with a log base whether or not it turns out to return an LSE."""
+        on_lse = [verdict for verdict in self.verdicts if verdict.clause == Clause.LSE]
+        never = any(v.message == NO_LSE for v in on_lse) and all(v.outcome in DECLINED for v in on_lse)
+        return self.info.lse_base is not None and not never
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -92,10 +99,11 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
     keys = Counter(row.key for row in rows)
     for row in rows:
         row.repeated = keys[row.key] > 1
-    libraries, archs, names = ([getattr(row.info, key) for row in rows] for key in ("library", "arch", "name"))
+    libraries, archs = ([getattr(row.info, key) for row in rows] for key in ("library", "arch"))
 
-    def place(row: Row) -> tuple[int, int, int, Version]:
-        return libraries.index(row.info.library), archs.index(row.info.arch), names.index(row.info.name), _version(row)
+    def place(row: Row) -> tuple[int, int, bool, str, Version]:
+        info = row.info
+        return libraries.index(info.library), archs.index(info.arch), info.private, info.name, _version(row)
 
     return sorted(rows, key=place)
 

@@ -8,7 +8,7 @@ from attn_conformance.reports import results
 
 # The findings to show: a public entry point, its version, and how the known deviation's reason begins.
 HEADLINES = [
-    ("flashinfer-paged-fa2", "0.7", "With causal masking and many more queries"),
+    ("flashinfer-paged-fa2", "0.7", "With causal masking and Sq over"),
     ("flashinfer-paged-fa2", "0.7", "With window_left and no causal"),
     ("flash-attn-2", "2.8", "With Sq > Sk, a window"),
     ("flash-attn-2", "2.8", "The LSE of a row with no keys"),

@@ -13,7 +13,7 @@ from attn_conformance.judge.compare import Comparison, Measure, Miss, first_miss
 from attn_conformance.judge.expected import PER_KEY, Expected, Results
 from attn_conformance.judge.observation import ISOLATION_STEPS, Observation, Traits
 from attn_conformance.oracle import merge_states
-from attn_conformance.reports.records import Clause, Element
+from attn_conformance.reports.records import NO_LSE, Clause, Element
 
 # Changes to an LSE that callers make before merging. A failed merge records the first that would have saved it.
 FIXUPS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -53,7 +53,7 @@ class Checks:
 
     def _lacks(self, clause: Clause) -> str | None:
         if clause in (Clause.EMPTY_LSE, Clause.LSE, Clause.LSE_GRAD, Clause.MERGE) and "lse" not in self.got:
-            return "returns no LSE"
+            return NO_LSE
         if clause in (Clause.EMPTY_GRAD, Clause.GRAD, Clause.LSE_GRAD) and "dq" not in self.got:
             return "has no backward pass"
         return "its LSE is detached" if clause == Clause.LSE_GRAD and "dq_lse" not in self.got else None
