@@ -1,9 +1,21 @@
-PYTHON ?= python
+# An active environment that has torch is used as it is. Otherwise .venv is built from constraints.txt.
+PYTHON ?= $(shell python3 -c 'import importlib.util as u; print("python3" if u.find_spec("torch") else ".venv/bin/python")')
+PYTHON := $(PYTHON)
+PINS = $(if $(filter .venv/%,$(PYTHON)),-c constraints.txt)
 
-.PHONY: confirm install lint test report generated mutants history bench matrix
+.PHONY: report test lint install generated mutants confirm history bench matrix
 
-install:
-	$(PYTHON) -m pip install -e '.[dev]'
+report: | $(filter .venv/%,$(PYTHON))
+	$(PYTHON) scripts/install.py report $(PINS)
+	$(PYTHON) -m attn_conformance run --backend 'torch-*' --backend 'ort-*' --out attn-results
+
+install: | $(filter .venv/%,$(PYTHON))
+	$(PYTHON) scripts/install.py dev $(PINS)
+
+.venv/bin/python:
+	python3 -m venv .venv
+
+test lint generated mutants confirm history bench matrix: install
 
 # mypy cannot follow setuptools' package-dir mapping, so it reads the four folders through links.
 lint:
@@ -11,13 +23,11 @@ lint:
 	$(PYTHON) -m ruff format --check .
 	rm -rf build/types && mkdir -p build/types/attn_conformance
 	ln -s $(abspath $(wildcard conformance/*) cases backends reports) build/types/attn_conformance/
-	cd build/types && $(PYTHON) -m mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p attn_conformance
+	cd build/types && $(if $(filter .venv/%,$(PYTHON)),../../)$(PYTHON) -m mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p attn_conformance
 
 test:
-	$(PYTHON) -m pytest -n 2 -m "not conformance"
-
-report:
-	$(PYTHON) -m attn_conformance run --backend 'torch-*' --out attn-results
+	$(PYTHON) -m pytest -q -m conformance --attn-backend 'torch-*' --attn-profile smoke --attn-out build/smoke
+	$(PYTHON) -m pytest -q -n 2 -m "not conformance"
 
 generated:
 	$(PYTHON) scripts/draw_generated.py 150 0

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_conformance.backends import storage
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases.case import PLAIN, Case
-from attn_conformance.cases.tensors import K_SCALE, V_SCALE, Inputs
+from attn_conformance.cases.tensors import K_SCALE, TENSOR_OPTIONS, V_SCALE, Inputs
 
 
 class BadAnswer(Exception):
@@ -69,7 +69,7 @@ class Call:
         self._slots: Tensor | None = None
         case = self.case
         self.options = plain_options(case)
-        self.options |= {n: self._private(getattr(inputs, n)) for n in ("mask", "bias", "alibi_slopes", "sinks")}
+        self.options |= {n: self._private(getattr(inputs, n)) for n in TENSOR_OPTIONS}
         for name, values in integer_options(backend, case).items():
             self.options[name] = torch.tensor(values, dtype=torch.int32, device=self.device)
         q = self._arrange(inputs.q, case.q)
@@ -121,7 +121,8 @@ class Call:
 
     def gradients(self) -> dict[str, Tensor]:
         """For a loss on the output alone."""
-        if not self.out.requires_grad and self.case.scores:
+        # Zeros have no gradient to lose: a kernel may return fresh ones when no key is visible.
+        if not self.out.requires_grad and self.out.any():
             raise BadAnswer("backward=True, but the output does not require grad; was it detached?")
         dout = self._view(self._arrange(self._inputs.dout, self.case.q), self.case.views[3])
         return dict(zip(("dq", "dk", "dv"), self._differentiate(self.out, dout), strict=True))

@@ -83,6 +83,8 @@ class Kernel(Backend):
         features = {*BASIC, one_of("align", self.align, ("br", "tl")), *self.adds}
         features.update(*(_FEATURES_OF_KEYWORD.get(keyword, ()) for keyword in self.keywords))
         features.update({"varlen": ["ragged"], "cache": ["ragged"], "paged": ["ragged", "page"]}.get(self.layout, ()))
+        if self.layout == "paged" and {"cu_seqlens_q", "max_seqlen_q"}.isdisjoint(self.keywords):
+            features.remove("prefill")  # it cannot tell whose the queries are, so it decodes one for each sequence
         self.capabilities = Capabilities(
             frozenset(features.difference(self.lacks, () if self.gqa else ["gqa"])),
             tuple(map(dtype_name, _several(self.dtypes))),

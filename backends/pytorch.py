@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
@@ -16,6 +17,7 @@ from attn_conformance.cases.case import Case, Window
 TORCH = Library("torch", "torch")
 FLEX = Library("torch", "torch.nn.attention.flex_attention", install="needs torch 2.9")
 VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.10")
+_HAS_GQA = Version(torch.__version__).release >= (2, 5)
 FLASH_2 = "PyTorch's copy of flash-attn 2"
 
 
@@ -38,9 +40,10 @@ def sdpa(
         from torch.nn.attention.bias import causal_lower_right
 
         attn_mask = causal_lower_right(q.shape[2], k.shape[2])
+    gqa = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     with sdpa_kernel(getattr(SDPBackend, forced)):
         return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, attn_mask, is_causal=causal and align == "tl", scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, attn_mask, is_causal=causal and align == "tl", scale=scale, **gqa
         )
 
 
@@ -228,6 +231,7 @@ def _public(name: str, device: str, forced: str, **options: Any) -> Kernel:
         layout="bhsd",
         backward=True,
         fixed={"forced": forced},
+        gqa=_HAS_GQA,
         conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
         argument_checks="No available kernel|No viable backend",
         about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", options.pop("underneath", "")),
@@ -249,6 +253,7 @@ BACKENDS = (
     Kernel(
         function=cpu_flash,
         name="torch-cpu-flash",
+        gqa=_HAS_GQA,
         device="cpu",
         layout="bhsd",
         align="tl",

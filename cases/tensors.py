@@ -15,6 +15,7 @@ from attn_conformance.cases.noise import kept_noise as noise
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Powers of two, so that dequantised fp8 is exact in 16 bits.
 K_SCALE, V_SCALE = 0.5, 4.0
+TENSOR_OPTIONS = ("mask", "bias", "alibi_slopes", "sinks")
 PROBE_KEYS_PER_COLUMN = 8
 MAX_PROBES = 8
 

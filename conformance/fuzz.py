@@ -157,7 +157,9 @@ def fuzz(
             each for each in fuzzers if not enough(each) and each.name not in session.abandoned and each not in hopeless
         ]
 
-    while waiting := active():
-        for fuzzer in waiting:
-            fuzzer.batch(lambda: enough(fuzzer))  # noqa: B023
+    # Ctrl-C is how an open-ended search is ended, so what it has found stands.
+    with suppress(KeyboardInterrupt):
+        while waiting := active():
+            for fuzzer in waiting:
+                fuzzer.batch(lambda: enough(fuzzer))  # noqa: B023
     return fuzzers

@@ -232,7 +232,11 @@ def reference_attention(
     [B, Hq, Sq, Sk]; alibi_slopes and sinks are [Hq]. A row with no visible key gives output 0 and LSE -inf.
     """
     _check_shapes(q, k, v, {"mask": mask, "bias": bias}, {"alibi_slopes": alibi_slopes, "sinks": sinks})
-    if window is not None and (len(window) != 2 or any(side is not None and side < 0 for side in window)):
+    if isinstance(causal, str):
+        raise InputError(f"causal takes True or False; for {causal!r}, pass causal=True, align={causal!r}")
+    if window is not None and not (
+        isinstance(window, tuple | list) and len(window) == 2 and all(side is None or side >= 0 for side in window)
+    ):
         raise InputError(f"window takes (left, right), each at least 0 or None for unbounded, not {window}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise InputError(f"softcap must be positive and finite, or None for off, not {softcap}")
@@ -277,6 +281,9 @@ def merge_states(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor
 def _check_shapes(
     q: Tensor, k: Tensor, v: Tensor, per_score: dict[str, Tensor | None], per_head: dict[str, Tensor | None]
 ) -> None:
+    for name, x in {"q": q, "k": k, "v": v, **per_score, **per_head}.items():
+        if not isinstance(x, Tensor | None):
+            raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
     shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}"
     if not q.ndim == k.ndim == v.ndim == 4:
         raise InputError(f"q, k and v must be [B, S, H, D]; got {shapes}")

@@ -2,12 +2,12 @@
 
 import math
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from attn_conformance.cases.compat import tomllib
 from attn_conformance.cases.words import InputError, unknown
 
 TABLE = "attn-conformance"

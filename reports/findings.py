@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.compat import StrEnum
 from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
 
 

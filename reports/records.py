@@ -1,7 +1,8 @@
 """The records of a results file. `results.schema.json` describes the same shapes for other tools."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+
+from attn_conformance.cases.compat import StrEnum
 
 FORMAT = 1
 

@@ -5,8 +5,7 @@ from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation, Traits
 from attn_conformance.judge.verdicts import Judgement, judge
 from attn_conformance.reports.records import BROKEN, Verdict
-from attn_conformance.runner.steps import Steps
-from attn_conformance.runner.worker import _why_not as why_not
+from attn_conformance.runner.steps import Steps, why_not
 
 __all__ = ["failures", "run", "why_not"]
 

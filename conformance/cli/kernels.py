@@ -79,6 +79,7 @@ def fuzz(arguments: Namespace) -> int:
                 fuzzers = fuzzing.fuzz(
                     session, recorder.add, progress, seconds=limit, examples=arguments.examples, seed=arguments.seed
                 )
+            panel.close()  # after Ctrl-C, a worker may still be in a call
             recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
             found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
             write_atomically({Path(settings.out) / "findings.txt": _case_lines(found, [])})

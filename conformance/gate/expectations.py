@@ -1,7 +1,6 @@
 """Known deviations: the TOML file that a person reads and reviews."""
 
 import re
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from attn_conformance import backends
 from attn_conformance.cases import Case
+from attn_conformance.cases.compat import tomllib
 from attn_conformance.cases.corpus import read_text
 from attn_conformance.cases.selector import Selector
 from attn_conformance.cases.words import InputError, one_of, unknown

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from pathlib import Path
 
 from attn_conformance.cases import corpus
+from attn_conformance.cases.compat import StrEnum
 from attn_conformance.cases.words import InputError
 from attn_conformance.gate import coverage, expectations, lock
 from attn_conformance.gate.expectations import Entry

@@ -29,11 +29,15 @@ class Measure:
     exercised: bool = True  # an all-zero answer would have failed, or zero is right
 
 
+def first_index(bad: Tensor) -> tuple[int, ...]:
+    return tuple(int(n) for n in torch.unravel_index(bad.flatten().byte().argmax(), bad.shape))
+
+
 def first_miss(expected: Expected, name: str, bad: Tensor, right: Tensor | float, got: Tensor, why: str) -> Miss | None:
     if not bad.any():
         return None
     bad = bad.expand_as(got)
-    token, head, column = (int(n) for n in torch.unravel_index(bad.flatten().byte().argmax(), bad.shape))
+    token, head, column = first_index(bad)
     sequence, position = expected.locate(name, token)
     axes = f"seq={sequence}, {'key' if name in PER_KEY else 'query'}={position}, head={head}"
     wanted = right.expand_as(got)[token, head, column].item() if isinstance(right, Tensor) else right
@@ -66,7 +70,14 @@ class Comparison:
         if name == "lse" and self.lse_dtype.itemsize == 2:
             rounded = UNIT_ROUNDOFF[self.lse_dtype] * self.reference.right[name].abs().nan_to_num(posinf=0)
             return budget + rounded + 2.0**-25
+        if name.endswith("_lse") and self.lse_dtype.itemsize == 2:
+            # The gradient sent into a 16-bit LSE is rounded to it, and the budget holds u of every term.
+            return budget * (1 + UNIT_ROUNDOFF[self.lse_dtype] / self.reference.arithmetic.u * self._rounds_dlse)
         return budget
+
+    @property
+    def _rounds_dlse(self) -> bool:
+        return self.lse_base == "2" or self.lse_dtype != self.expected.inputs.dlse.dtype
 
     def error(self, name: str, got: Tensor, right: Tensor | None = None) -> Tensor:
         """|got - right|; 0 where they are the same infinity or the right value overflows; inf for NaN."""
@@ -74,6 +85,7 @@ class Comparison:
         error = (got - right).abs_()
         if not error.sum().isfinite():
             largest = torch.finfo(self.lse_dtype if name == "lse" else self.expected.inputs.q.dtype).max
+            largest *= math.log(2) if name == "lse" and self.lse_base == "2" else 1
             overflows = got.isinf() & (got.sign() * right + ELEMENT_LIMIT * self.budget(name) >= largest)
             error = error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_((got == right) | overflows, 0)
         return error

@@ -70,7 +70,7 @@ class Diagnoser:
             if miss.name in self.checks.unwritten():
                 return UNINITIALISED
             return Diagnosis("nan", f"{miss.name} is NaN" + (" on empty rows" if self._only_empty(miss) else ""))
-        if clause == Clause.LSE_GRAD and not got.any() and not self.got["dk_lse"].any():
+        if clause == Clause.LSE_GRAD and not self.got["dq_lse"].any() and not self.got["dk_lse"].any():
             return Diagnosis("lse-grad-dropped", "the LSE takes a gradient and drops it")
         if miss.name == "lse":
             return self._lse(clause, wrong)

@@ -5,7 +5,7 @@ import torch
 from attn_conformance.cases import tensors
 from attn_conformance.judge.budget import ELEMENT_LIMIT
 from attn_conformance.judge.checks import Checks, Finding
-from attn_conformance.judge.compare import Miss
+from attn_conformance.judge.compare import first_index
 from attn_conformance.judge.expected import Expected, pack, problems
 from attn_conformance.judge.observation import CLAUSE_OF_STEP, Traits
 from attn_conformance.judge.verdicts import Judgement
@@ -34,7 +34,7 @@ def fault(expected: Expected, traits: Traits, judgement: Judgement, clause: Clau
         return Fault(title, step=step)
     if clause == Clause.MERGE and "parts" in checks.observation.results:
         return _worst_part(checks, title)
-    index = _first(miss)
+    index = first_index(miss.bad)
     if clause == Clause.MASK:
         keys = next(keys for keys, got in checks.probes().items() if checks.probe_miss(keys, got))
         return Fault(title, {"out": 0.3 / int(expected.keys_seen[index[:2]])}, index, probe=keys)
@@ -48,10 +48,6 @@ def fault(expected: Expected, traits: Traits, judgement: Judgement, clause: Clau
         right = checks.right["out"][index]
         tolerance = float(high[index] - right if checks.got["out"][index] > right else right - low[index])
     return Fault(title, {miss.name: tolerance}, index, step="refill" if verdict.diagnosis == "uninitialised" else step)
-
-
-def _first(miss: Miss) -> tuple[int, ...]:
-    return tuple(int(n) for n in torch.unravel_index(miss.bad.flatten().byte().argmax(), miss.bad.shape))
 
 
 def _stopped(expected: Expected, traits: Traits, judgement: Judgement, clause: Clause, title: str) -> Fault:

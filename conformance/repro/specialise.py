@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from attn_conformance.cases.tensors import TENSOR_OPTIONS
+
 _PURE = {"math": math, **{f.__name__: f for f in (abs, bool, int, len, max, min, sum)}}
 _UNKNOWN = object()
-_TENSOR_OPTIONS = ("mask", "bias", "alibi_slopes", "sinks")
 
 
 def _is_literal(value: object) -> bool:
@@ -92,7 +93,7 @@ class _Folder(ast.NodeTransformer):
     def test(self, node: ast.expr) -> ast.expr:
         """Settles what it can of `a and b`, and of `x is None` for a parameter that was given."""
         name, _, comparison = ast.unparse(node).partition(" ")
-        if name in _TENSOR_OPTIONS and name not in self.known and comparison in ("is None", "is not None"):
+        if name in TENSOR_OPTIONS and name not in self.known and comparison in ("is None", "is not None"):
             return ast.Constant(comparison == "is not None")
         if not isinstance(node, ast.BoolOp):
             return self.visit(node)

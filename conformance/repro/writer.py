@@ -9,11 +9,11 @@ from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import cache_plan, integer_options, plain_options
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, tensors
+from attn_conformance.cases.tensors import TENSOR_OPTIONS
 from attn_conformance.cases.words import InputError
 from attn_conformance.repro.program import Program
 from attn_conformance.repro.reference import reference
 
-_TENSOR_OPTIONS = ("mask", "bias", "alibi_slopes", "sinks")
 _PACK = {"bshd": "{}.flatten(0, 1)", "bhsd": "{}.transpose(1, 2).flatten(0, 1)"}
 _DIRTY_MEMORY = "[torch.full((2**n,), math.nan, device=device) for n in range(7, 23) for _ in range(8)]"
 
@@ -44,7 +44,7 @@ class _Writer(Program):
         self.backend, self.source, self.whole, self.fault = backend, source, case, fault
         self.case = case if fault.part is None else list(tensors.parts(tensors.build(case)))[fault.part].case
         on = (self.case.mask, self.case.bias, self.case.alibi, self.case.sinks)
-        self.given = [name for name, used in zip(_TENSOR_OPTIONS, on, strict=True) if used]
+        self.given = [name for name, used in zip(TENSOR_OPTIONS, on, strict=True) if used]
         has_lse = backend.about.lse_layout or not backend.about.library
         self.names = [
             name
@@ -58,7 +58,7 @@ class _Writer(Program):
 
     @property
     def absent(self) -> dict[str, None]:
-        return {name: None for name in _TENSOR_OPTIONS if name not in self.given}
+        return {name: None for name in TENSOR_OPTIONS if name not in self.given}
 
     def write(self) -> str:
         self._versions()
@@ -137,14 +137,17 @@ class _Writer(Program):
         self.lines.append(
             f"args = [x.requires_grad_() for x in {args}]" if self.backend.differentiates(case) else f"args = {args}"
         )
-        if step == "changed":
-            self.lines.append("before = [x.detach().clone() for x in args]")
         if step == "refill":
             self.lines.append(f"{_DIRTY_MEMORY}  # leaves NaN in free memory")
         sources = {name: f"torch.tensor({values}, device=device).int()" for name, values in integers.items()}
-        call = self._call(plain_options(case) | self.absent, sources | {x: f"{x}.to(device)" for x in self.given})
+        sources |= {name: f"{name}.to(device)" for name in self.given}
+        if step == "changed":
+            self.lines.append(f"given = [*args, {', '.join(sources.values())}]")
+            self.lines.append("before = [x.detach().clone() for x in given]")
+            sources = {name: f"given[{place}]" for place, name in enumerate(sources, 3)}
+        call = self._call(plain_options(case) | self.absent, sources)
         self.lines.append(f"answer = [{call} for _ in range(9)][-1]" if step == "repeat" else f"answer = {call}")
-        self.lines.append("out, lse = answer if isinstance(answer, tuple) else (answer, None)")
+        self.lines.append("out, lse = answer if isinstance(answer, (tuple, list)) else (answer, None)")
 
     def _call(self, constants: dict[str, Any], sources: dict[str, str]) -> str:
         backend = self.backend
@@ -193,7 +196,7 @@ class _Writer(Program):
     def _assertions(self) -> None:
         fault = self.fault
         if fault.step == "changed":
-            self.lines.append("assert all(map(torch.equal, args, before)), 'the call changed its inputs'")
+            self.lines.append("assert all(map(torch.equal, given, before)), 'the call changed its inputs'")
             return
         self.define(reference, {"case": self.case, **self.absent})
         self.lines.append("leaves = [x.double().requires_grad_() for x in (q, k, v)]")

@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 from attn_conformance.cases.words import InputError
@@ -14,7 +14,7 @@ from attn_conformance.reports.records import Closing, Header, Verdict
 
 
 def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def finished_verdicts(folder: Path, header: Header) -> list[Verdict]:

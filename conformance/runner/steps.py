@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.base import Backend
+from attn_conformance.backends.base import Backend, Unsupported
 from attn_conformance.backends.call import Call, checked, device_of, has_gaps
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.tensors import Inputs
@@ -18,6 +18,21 @@ Step = tuple[str, Callable[[], Results]]
 REPEATS = 8
 MAX_RECOVERY_CALLS = 64
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def why_not(backend: Backend, case: Case) -> str | None:
+    """The reason that `backend` is not to be given `case`."""
+    if backend.layout == "states" and case.parts is None:
+        return "only merges the parts of a split KV"
+    if "far" in case.views and device_of(backend).type != "cuda":
+        return "offsets past 2^31 are tried on GPUs only"
+    if (
+        backend.precision == "scores16"
+        and case.dtype == "fp16"
+        and abs(case.logits or 0) > 6e4 * abs(case.softmax_scale)
+    ):
+        return "its 16-bit scores cannot hold these logits"
+    return backend.capabilities.why_not(case) or backend.declines(case)
 
 
 class Steps:
@@ -65,6 +80,9 @@ class Steps:
         return self.probes((start, min(start + width, keys)) for start in range(0, keys, width)[:MAX_RECOVERY_CALLS])
 
     def _attend(self, inputs: Inputs, fill: float = 0.0, byte: int = NAN_BYTE) -> Call:
+        # A part of a split, or a larger sibling, can be outside limits that the case itself is within.
+        if inputs.case != self.case and (reason := why_not(self.backend, inputs.case)):
+            raise Unsupported(reason)
         call = Call(self.backend, inputs, fill)
         with free_memory_holds(byte, self.device):
             call.attend()

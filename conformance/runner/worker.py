@@ -19,7 +19,7 @@ import torch
 from attn_conformance import repro
 from attn_conformance.backends import discovery
 from attn_conformance.backends.base import Backend, Unsupported
-from attn_conformance.backends.call import BadAnswer, device_of
+from attn_conformance.backends.call import BadAnswer
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
@@ -28,7 +28,7 @@ from attn_conformance.judge.observation import Stop
 from attn_conformance.reports.records import Clause, Outcome
 from attn_conformance.runner.describe import Description, describe
 from attn_conformance.runner.memory import finish_on_device
-from attn_conformance.runner.steps import Step, Steps
+from attn_conformance.runner.steps import Step, Steps, why_not
 
 _ADAPTERS = Path(discovery.__file__).parent
 _PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError, LookupError)
@@ -96,7 +96,7 @@ class Server:
     def variants(self, name: str, cases: list[Case]) -> list[Case]:
         """One of `cases` for each variant that they would compile."""
         backend = self.backends[name]
-        runnable = (case for case in sorted(cases, key=lambda case: case.size) if not _why_not(backend, case))
+        runnable = (case for case in sorted(cases, key=lambda case: case.size) if not why_not(backend, case))
         first: dict[Hashable, Case] = {}
         for case in runnable:
             first.setdefault(backend.variant(case), case)
@@ -107,7 +107,7 @@ class Server:
 
     def script(self, name: str, case: Case, fault: repro.Fault) -> str:
         backend = self.backends[name]
-        if reason := _why_not(backend, case):
+        if reason := why_not(backend, case):
             raise InputError(f"{name} cannot run {case}: {reason}")
         return repro.script(backend, self.source, case, fault)
 
@@ -115,7 +115,7 @@ class Server:
         backend = self.backends[name]
         if overrides and isinstance(backend, Kernel):
             backend = replace(backend, **overrides)
-        if reason := _why_not(backend, case):
+        if reason := why_not(backend, case):
             self.send("stop", "forward", Stop(Outcome.UNSUPPORTED, reason))
         else:
             self._run(backend, case, Steps(backend, case).plan(clauses))
@@ -136,20 +136,6 @@ class Server:
                 self.send("stop", step, stop)
                 if step == "forward" or stop.outcome == Outcome.CRASH:
                     return
-
-
-def _why_not(backend: Backend, case: Case) -> str | None:
-    if backend.layout == "states" and case.parts is None:
-        return "only merges the parts of a split KV"
-    if "far" in case.views and device_of(backend).type != "cuda":
-        return "offsets past 2^31 are tried on GPUs only"
-    if (
-        backend.precision == "scores16"
-        and case.dtype == "fp16"
-        and abs(case.logits or 0) > 6e4 * abs(case.softmax_scale)
-    ):
-        return "its 16-bit scores cannot hold these logits"
-    return backend.capabilities.why_not(case) or backend.declines(case)
 
 
 def _pack(results: Results) -> dict[str, tuple[Any, ...]]:

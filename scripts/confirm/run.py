@@ -10,7 +10,6 @@ import os
 import re
 import signal
 import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,6 +18,11 @@ import faults
 import torch
 from calls import CALLS
 from packaging.specifiers import SpecifierSet
+
+try:
+    import tomllib
+except ImportError:
+    import tomli as tomllib
 
 KNOWN = Path(__file__).parents[2] / "backends" / "known"
 

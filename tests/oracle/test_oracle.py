@@ -185,6 +185,9 @@ def test_a_window_visits_only_its_band():
     ("change", "cause"),
     [
         ({"window": (-1, 0)}, "None for unbounded"),
+        ({"window": 3}, "None for unbounded"),
+        ({"causal": "tl"}, "pass causal=True, align='tl'"),
+        ({"sinks": [0.0] * 4}, "must be a tensor"),
         ({"softcap": 0.0}, "None for off"),
         ({"align": "bottom"}, "unknown align"),
         ({"mask": torch.ones(2, 3)}, "must be bool"),
