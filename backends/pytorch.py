@@ -17,7 +17,9 @@ from attn_conformance.cases.case import Case, Window
 TORCH = Library("torch", "torch")
 FLEX = Library("torch", "torch.nn.attention.flex_attention", install="needs torch 2.9")
 VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.10")
+# Before 2.5 there was no enable_gqa, and the math and CPU kernels could hold 16-bit inputs' scores in 16 bits.
 _HAS_GQA = Version(torch.__version__).release >= (2, 5)
+_UNFUSED_PRECISION = "fp32" if _HAS_GQA else "scores16"
 FLASH_2 = "PyTorch's copy of flash-attn 2"
 
 
@@ -231,6 +233,7 @@ def _public(name: str, device: str, forced: str, **options: Any) -> Kernel:
         layout="bhsd",
         backward=True,
         fixed={"forced": forced},
+        precision=_UNFUSED_PRECISION if device == "cpu" or forced == "MATH" else "fp32",
         gqa=_HAS_GQA,
         conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
         argument_checks="No available kernel|No viable backend",
@@ -253,6 +256,7 @@ BACKENDS = (
     Kernel(
         function=cpu_flash,
         name="torch-cpu-flash",
+        precision=_UNFUSED_PRECISION,
         gqa=_HAS_GQA,
         device="cpu",
         layout="bhsd",

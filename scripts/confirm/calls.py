@@ -223,6 +223,7 @@ def jax_call(implementation, q, k, v, causal=False, scale=None, window=None, bia
 
 # For each backend: the distribution whose version decides which deviations apply, the device, and the call.
 CALLS = {
+    "torch-math": ("torch", "cpu", partial(sdpa, "MATH")),
     "torch-sdpa-cpu-flash": ("torch", "cpu", partial(sdpa, "FLASH_ATTENTION")),
     "torch-cpu-flash": ("torch", "cpu", cpu_flash),
     "torch-sdpa-flash": ("torch", "cuda", partial(sdpa, "FLASH_ATTENTION")),
