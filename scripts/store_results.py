@@ -1,4 +1,4 @@
-"""Stores finished runs under docs/matrix/, labelled with today's known deviations and without local paths.
+"""Stores a run under docs/matrix/, labelled with today's known deviations and without local paths.
 
 Usage: python scripts/store_results.py NAME RESULTS...      The results are one run, or its shards.
 """
@@ -16,7 +16,7 @@ from attn_conformance.settings import Settings
 name, *paths = sys.argv[1:]
 (run,) = combine([*map(results.read, paths)])
 if run.partial:
-    sys.exit(f"{name} is partial: {run.why_partial}")
+    print(f"{name} is partial, and the page will say so: {run.why_partial}")
 run = Gate(Settings()).relabel(run)
 run.header = replace(run.header, backends=tuple(replace(backend, path=None) for backend in run.header.backends))
 run.verdicts = [replace(v, message=re.sub(r"(?<![\w:/])(/[\w.+-]+){2,}/", "", v.message)) for v in run.verdicts]

@@ -247,7 +247,16 @@ def open_window_wrong(b):
 
 def no_keys_mask_raises(b):
     mask = torch.ones(5, 0, dtype=torch.bool, device=b.device)
-    return raises(lambda: b.call(*b.qkv(5, 0), mask=mask), ["negative dimension", "invalid argument"])
+    return raises(lambda: b.call(*b.qkv(5, 0), mask=mask), ["invalid argument"])
+
+
+def no_pages_mask_raises(b):
+    """The two steps of plan() that handle a custom mask. They run on the host."""
+    from flashinfer import prefill, segment_packbits
+
+    queries, pages, last_page = (torch.tensor(x, dtype=torch.int32) for x in ([0, 5], [0, 0], [0]))
+    starts = prefill._compute_page_mask_indptr(queries, pages, last_page, 16)
+    return raises(lambda: segment_packbits(torch.ones(0, dtype=torch.bool), starts), ["negative dimension"])
 
 
 def no_queries_sigfpe(b):

@@ -98,10 +98,11 @@ def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "docs/matrix").glob("*.jsonl.xz")), ids=lambda path: path.name)
-def test_published_runs_are_whole_and_hold_only_known_deviations(path):
+def test_published_runs_hold_only_known_deviations_and_say_what_they_cover(path):
     run = results.read(path)
-    assert not run.partial and run.header.revision == corpus.REVISION
-    assert {verdict.case for verdict in run.verdicts} == {case.id for case in corpus.select("standard")}
+    assert run.header.revision == corpus.REVISION
+    ran, standard = {verdict.case for verdict in run.verdicts}, {case.id for case in corpus.select("standard")}
+    assert ran < standard if run.partial or run.header.filters else ran == standard
     assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
 
 
