@@ -14,7 +14,11 @@ KEPT = ("torch", "triton", "flash", "xformers", "onnxruntime", "jax")
 
 goal, *pip_options = sys.argv[1:]
 installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
-wanted = ["onnx", "onnxruntime", *(["jax", "mypy", "playwright", "ruff", "xdist"] if goal == "dev" else [])]
+wanted = [
+    "onnx",
+    "onnxruntime",
+    *(["jax", "markdown_it", "mypy", "playwright", "ruff", "xdist"] if goal == "dev" else []),
+]
 ours = util.find_spec("attn_conformance")
 if not (ours and Path(ours.origin).is_relative_to(ROOT) and all(map(util.find_spec, wanted))):
     # onnxruntime-gpu has the same import name as onnxruntime, which would overwrite it.
