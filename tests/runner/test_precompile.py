@@ -1,0 +1,30 @@
+from attn_conformance.runner import precompile
+
+SLOW_TO_COMPILE = """
+import os, pathlib, time
+from attn_conformance import Backend, reference_attention
+
+class Jit(Backend):
+    name, device = "jit", "cpu"
+
+    def variant(self, case):
+        return case.d
+
+    def attend(self, tensors, options):
+        cached = pathlib.Path(__file__).with_name(f"{tensors[0].shape[3]}.built")
+        if not cached.exists():
+            time.sleep(2)
+            cached.write_text(str(os.getpid()))
+        return reference_attention(*tensors)[0].float()
+"""
+
+
+def test_variants_compile_side_by_side_and_that_is_no_hang(judge_cases, tmp_path, monkeypatch):
+    monkeypatch.setenv(precompile.JOBS_VARIABLE, "3")
+    monkeypatch.setattr(precompile, "_WARM_SECONDS", 0.1)
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE)
+    cases = [f"q={q},kv=8,h=2,d={d},dtype=fp32" for d in (16, 32, 64) for q in (3, 4)]
+    finished = judge_cases(str(tmp_path / "jit.py"), cases, "--timeout=1.5")
+    assert finished.status == 0 and finished.outcomes("output") == dict.fromkeys(cases, "pass")
+    builders = [path.read_text() for path in tmp_path.glob("*.built")]
+    assert len(builders) == 3 and len(set(builders)) > 1
