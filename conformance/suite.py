@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from attn_conformance.cases import Case
+from attn_conformance.cases.compat import chdir
 from attn_conformance.cases.words import InputError
 from attn_conformance.files import write_atomically
 from attn_conformance.gate import summary
