@@ -34,10 +34,6 @@ class _Enough(BaseException):
     """Stops Hypothesis at once."""
 
 
-def kind_of(verdict: Verdict) -> Kind:
-    return verdict.clause, verdict.outcome, verdict.diagnosis, verdict.known
-
-
 class Fuzzer:
     """The search on one backend."""
 
@@ -81,7 +77,7 @@ class Fuzzer:
                     raise _Enough
                 if len(self._compiled) >= compiles and self._variant(case) not in self._compiled:
                     return
-                calls += max((costs.get(found[1], 1) for found in self._judge(case)[1]), default=1)
+                calls += max((costs.get(outcome, 1) for _, _, outcome, *_ in self._judge(case)[1]), default=1)
             score, kinds = self._seen[case]
             hypothesis.target(score)
             if kind in kinds:
@@ -118,12 +114,12 @@ class Fuzzer:
             self.judged += any(verdict.outcome not in DECLINED for verdict in verdicts)
             failures = [verdict for verdict in verdicts if verdict.outcome in (*BROKEN, Outcome.ERROR)]
             for verdict in failures:
-                best = self.findings.get(kind_of(verdict))
+                best = self.findings.get(verdict.failure_kind)
                 if best is None or Case.parse(verdict.case).size < Case.parse(best.case).size:
-                    self.findings[kind_of(verdict)] = verdict
+                    self.findings[verdict.failure_kind] = verdict
             # Steers toward the passing check that is nearest its budget. Rounded, so that noise does not steer.
             ratio = max((v.ratio or 0 for v in verdicts if v.outcome == Outcome.PASS), default=0)
-            self._seen[case] = round(ratio, 1), set(map(kind_of, failures))
+            self._seen[case] = round(ratio, 1), {verdict.failure_kind for verdict in failures}
         return self._seen[case]
 
 

@@ -199,7 +199,7 @@ def _as_if_in_turn(verdicts: list[Verdict], cases: Iterable[Case]) -> list[Verdi
     smallest: dict[object, tuple[object, ...]] = {}
     for place, v in enumerate(ordered):
         if v.outcome in BROKEN:
-            kind, size = (v.backend, v.clause, v.outcome, v.diagnosis, v.known), parsed_case(v.case).size
+            kind, size = v.failure_kind, parsed_case(v.case).size
             if smallest.setdefault(kind, size) < size:
                 ordered[place] = replace(v, picture=None, script=None)
             else:

@@ -107,6 +107,11 @@ class Verdict:
     picture: Picture | None = None
     script: str | None = None
 
+    @property
+    def failure_kind(self) -> tuple[object, ...]:
+        """Equal for the failures that make one finding."""
+        return self.backend, self.clause, self.outcome, self.diagnosis, self.known
+
 
 @dataclass(frozen=True, slots=True)
 class BackendInfo:

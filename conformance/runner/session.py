@@ -148,7 +148,7 @@ class Session:
         if verdict.outcome not in BROKEN:
             return verdict
         verdict, case = self.gate.label(verdict, backend.info), expected.case
-        kind = (verdict.backend, clause, verdict.outcome, verdict.diagnosis, verdict.known)
+        kind = verdict.failure_kind
         if kind in self._smallest and self._smallest[kind] < case.size:
             return verdict
         self._smallest[kind] = case.size
