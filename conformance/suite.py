@@ -115,8 +115,10 @@ class _Tester:
             self._kept[verdict.case].append(verdict)
         self._hinted: set[str] = set()
         self._miswired: set[str] = set()
-        if not hasattr(suite.config, "workerinput"):  # xdist's workers already compile side by side
-            precompile(panel, filter(None, (each.callspec.params["case"] for each in chosen)), _quiet)
+        if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
+            todo = [case for each in chosen if (case := each.callspec.params["case"]) and case.id not in self._kept]
+            precompile(panel, todo, _quiet)
+            self.session.announce(todo)
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
         suite, session = self.suite, self.session

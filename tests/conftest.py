@@ -18,7 +18,7 @@ def right(q, k, v, **options):
     out, lse = reference_attention(q, k, v, **options)
     return out.to(q.dtype), lse.float()
 
-@kernel(name="mine", device="cpu", {options})
+@kernel(name="mine", device="{device}", {options})
 def attend(q, k, v, *, {keywords}):
 {body}
 """
@@ -43,10 +43,10 @@ class Finished:
 def write_kernel(tmp_path):
     """Writes a user's kernel file around a function body, in which `right(...)` gives the right answer."""
 
-    def write(body, keywords="scale, causal", options=""):
+    def write(body, keywords="scale, causal", options="", device="cpu"):
         body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
         path = tmp_path / "mine.py"
-        path.write_text(KERNEL_FILE.format(body=body, keywords=keywords, options=options))
+        path.write_text(KERNEL_FILE.format(body=body, keywords=keywords, options=options, device=device))
         return str(path)
 
     return write

@@ -48,6 +48,7 @@ def run(arguments: Namespace) -> int:
             try:
                 with Progress() as progress:
                     precompile(panel, todo, progress)
+                    session.announce(todo)
                     for number, (case, family) in enumerate(todo.items(), 1):
                         if len(session.abandoned) < len(session.backends):
                             recorder.add(session.judge(case, family))
@@ -115,8 +116,7 @@ def repro(arguments: Namespace) -> int:
             print(min(failures, key=lambda verdict: verdict.follows is not None).script, end="")
             return 0
         why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
-        with session.expected(case) as expected:
-            fault = evidence.whole_case(expected, backend.traits, clause)
+        fault = evidence.whole_case(session.expected(case), backend.traits, clause)
         try:
             print(panel.workers[backend.source].ask("script", backend.info.name, case, fault), end="")
         except WorkerFailed as failure:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from attn_conformance.cases import Case
 from attn_conformance.judge.expected import Results
 from attn_conformance.reports.records import Clause, Outcome
 
@@ -37,7 +38,7 @@ class Stop(NamedTuple):
 class Observation:
     results: dict[str, Results] = field(default_factory=dict)
     stops: dict[str, Stop] = field(default_factory=dict)
-    fresh: bool = True  # no other case had run in the worker
+    earlier: tuple[str, Case] | None = None  # the backend and case that the process ran before; None if it was fresh
 
     @property
     def main(self) -> Results:

@@ -20,7 +20,7 @@ def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
     for name in sorted(names):
         backend = session.backends[name]
         if backend.is_function and not backend.info.entry_point:
-            with Worker(backend.source, session.panel.timeout) as worker:
+            with session.panel.fresh(backend) as worker:
                 if options := _better_options(session, backend, worker):
                     spelt = " and ".join(f'{option}="{value}"' for option, value in options.items())
                     yield (
@@ -53,9 +53,9 @@ def _failures(session: Session, backend: Description, worker: Worker, options: d
     d = 64 if 64 in (capabilities.head_dims or [64]) else (capabilities.head_dims or ())[0]
     for dtype in capabilities.dtypes:
         for shape in _SHAPES:
-            with session.expected(Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}")) as expected:
-                observation = worker.observe("observe", backend.info.name, expected.case, [Clause.MASK], options)
-                verdicts = judge(expected, traits, observation).verdicts
+            expected = session.expected(Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}"))
+            observation = worker.observe("observe", backend.info.name, expected.case, [Clause.MASK], options)
+            verdicts = judge(expected, traits, observation).verdicts
             if found := {verdicts[c].outcome for c in _ORDINARY if c in verdicts} & {*BROKEN, Outcome.ERROR}:
                 return found
     return set()

@@ -1,11 +1,13 @@
-"""Fills the memory that a kernel's `torch.empty` will get. It often holds zeros, or the last right answer."""
+"""A worker's memory: what a kernel's `torch.empty` finds there, how much is held, and when it has run out."""
 
 import ctypes
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 
+import psutil
 import torch
 
 NAN_BYTE = 0xFF  # all ones is NaN in every float format
@@ -15,6 +17,7 @@ _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)  # onl
 
 @contextmanager
 def free_memory_holds(byte: int, device: torch.device) -> Iterator[None]:
+    """Left alone, free memory often holds zeros, or the last right answer."""
     if device.type == "cuda":
         _fill_cached_blocks(byte)
         yield
@@ -34,6 +37,21 @@ def finish_on_device() -> None:
     torch.cuda.synchronize()
 
 
+def held_bytes() -> int:
+    """On the host and the GPU together. Gives back the GPU memory that a huge case left cached."""
+    gpu = torch.cuda.memory_stats_as_nested_dict() if torch.cuda.is_initialized() else None
+    if gpu and gpu["reserved_bytes"]["all"]["current"] > 2**31:
+        with suppress(RuntimeError):  # after a fault on the device
+            torch.cuda.empty_cache()
+        _reserve.cache_clear()
+    return psutil.Process().memory_info().rss + (gpu["allocated_bytes"]["all"]["current"] if gpu else 0)
+
+
+def ran_out(message: str) -> bool:
+    """Whether an exception or a death says that memory ran out. The system kills with SIGKILL when it does."""
+    return re.search("out of memory|MemoryError|ALLOC_FAILED|SIGKILL", message) is not None
+
+
 @cache
 def _reserve() -> None:
     """Stocks both of the caching allocator's pools, so that outputs come from blocks that we can fill."""
@@ -42,9 +60,6 @@ def _reserve() -> None:
 
 
 def _fill_cached_blocks(byte: int) -> None:
-    if torch.cuda.memory_reserved() > 2**32:  # after a huge case
-        torch.cuda.empty_cache()
-        _reserve.cache_clear()
     _reserve()
     for segment in torch.cuda.memory_snapshot():
         address = segment["address"]

@@ -1,27 +1,31 @@
 """The backends of a run: which were asked for, which can run here, and their workers."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from attn_conformance.backends import discovery
+from attn_conformance.cases import Case
 from attn_conformance.cases.capabilities import BASIC, FEATURES
 from attn_conformance.cases.words import InputError, unknown
 from attn_conformance.judge.observation import Traits
 from attn_conformance.reports.records import BackendInfo
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.process import Launcher
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
+
+_MAX_SPARES = 4
 
 
 class Panel:
     def __init__(self, patterns: Sequence[str], timeout: float) -> None:
         """Each pattern is a name, a glob or a `.py` file; none means every backend."""
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, Worker] = {}  # by source
+        self.helpers: list[Worker] = []
         self.timeout = timeout
-        self._threads = ThreadPoolExecutor(32)
-        self.submit = self._threads.submit
+        self._assigned: dict[tuple[str, Case], Worker] = {}
         self._patterns = [pattern.strip() for pattern in patterns]
         try:
             self.described = self._describe()
@@ -30,8 +34,14 @@ class Panel:
             raise
         self.infos = [backend.info for backend in self.described]
         self.usable = [backend for backend in self.described if backend.info.absent is None]
-        for source in self.workers.keys() - {backend.source for backend in self.usable}:
-            self.workers[source].stop()
+        self._sources = {backend.info.name: backend.source for backend in self.usable}
+        for source, worker in self.workers.items():
+            own = [backend.info for backend in self.usable if backend.source == source]
+            worker.launcher.prepare = tuple(info.name for info in own)
+            if any(info.arch != "cpu" for info in own):
+                worker.launcher.spares = min(_MAX_SPARES, (os.cpu_count() or 1) // 4)
+            if not own:
+                worker.stop()
 
     def __enter__(self) -> "Panel":
         return self
@@ -40,9 +50,26 @@ class Panel:
         self.close()
 
     def close(self) -> None:
-        for worker in self.workers.values():
-            worker.close()
-        self._threads.shutdown(cancel_futures=True)
+        for worker in (*self.workers.values(), *self.helpers):
+            worker.launcher.close()
+            worker.close(wait=False)
+
+    def worker_for(self, name: str, case: Case) -> Worker:
+        return self._assigned.get((name, case)) or self.workers[self._sources[name]]
+
+    def add_helper(self, worker: Worker) -> Worker:
+        """One more worker for the same backends, which lasts as long as the run."""
+        self.helpers.append(Worker(worker.launcher, self.timeout))
+        return self.helpers[-1]
+
+    def assign(self, worker: Worker, name: str, cases: Iterable[Case]) -> None:
+        self._assigned.update({(name, case): worker for case in cases})
+
+    def fresh(self, backend: Description) -> Worker:
+        """A worker in which no kernel has run, for the caller to close."""
+        launcher = self.workers[backend.source].launcher
+        launcher.stock()
+        return Worker(launcher, self.timeout)
 
     def require(self) -> None:
         """A name that was asked for must be able to run, and a glob must match something that can."""
@@ -64,8 +91,9 @@ class Panel:
         if set(globs) - set(known):
             sources += discovery.entry_points()
         sources += [str(Path(file).resolve()) for file in files]
-        self.workers = {source: Worker(source, self.timeout) for source in sources}
-        described = [b for group in self._threads.map(self._describe_source, self.workers.values()) for b in group]
+        self.workers = {source: Worker(Launcher(source), self.timeout) for source in sources}
+        groups = [worker.queue.submit(self._describe_source, worker) for worker in self.workers.values()]
+        described = [backend for group in groups for backend in group.result()]
         for glob in globs:
             if not _asked_for(glob, described):
                 raise unknown("backend", glob, [*known, *(n for w in self.workers.values() for n in w.names)])
@@ -76,7 +104,7 @@ class Panel:
         return described
 
     def _describe_source(self, worker: Worker) -> list[Description]:
-        source, patterns = worker.source, self._patterns or ["*"]
+        source, patterns = worker.launcher.source, self._patterns or ["*"]
         try:
             worker.start()
         except WorkerFailed as failure:

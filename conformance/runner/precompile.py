@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
+from contextlib import suppress
 
 import psutil
 
@@ -14,49 +15,53 @@ from attn_conformance.runner.supervisor import Worker
 
 JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"
 _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
+_GPU_BYTES_PER_JOB = 3 * 2**30  # a worker takes about 1 GiB; the rest is left for the cases
 _WARM_SECONDS = 3.0
 
+# A backend, and the cases that one of its variants serves, smallest first.
+Variant = tuple[str, list[Case]]
 
-def _jobs() -> int:
-    given = os.environ.get(JOBS_VARIABLE, "")
-    return (
-        int(given)
-        if given.isdecimal()
-        else min(os.cpu_count() or 1, psutil.virtual_memory().available // _BYTES_PER_JOB, 24)
-    )
+
+def _jobs(worker: Worker) -> int:
+    if (given := os.environ.get(JOBS_VARIABLE, "")).isdecimal():
+        return int(given)
+    limits = [24, os.cpu_count() or 1, psutil.virtual_memory().available // _BYTES_PER_JOB]
+    if (free := worker.ask("free_gpu_memory")) is not None:
+        limits.append(free // _GPU_BYTES_PER_JOB)
+    return min(limits)
 
 
 def precompile(panel: Panel, cases: Iterable[Case], report: Callable[[str, int, int], None]) -> None:
-    """The libraries' own disk caches carry the results over to the workers that judge."""
+    """A variant's cases then go to the worker that compiled it: even a cached one can take seconds to load."""
     cases = list(cases)
     for source, worker in panel.workers.items():
         names = [backend.info.name for backend in panel.usable if backend.source == source and backend.compiles]
-        queue = deque((name, case) for name in names if _jobs() > 1 for case in worker.ask("variants", name, cases))
-        if len(queue) > 1:
-            _drain(panel, worker, queue, report)
+        queue = deque((name, group) for name in names for group in worker.ask("variants", name, cases))
+        if len(queue) > 1 and (jobs := _jobs(worker)) > 1:
+            _drain(panel, worker, queue, jobs, report)
 
 
-def _drain(panel: Panel, main: Worker, queue: deque[tuple[str, Case]], report: Callable[[str, int, int], None]) -> None:
-    total, finished = len(queue), [time.monotonic()]
+def _drain(
+    panel: Panel, main: Worker, queue: deque[Variant], jobs: int, report: Callable[[str, int, int], None]
+) -> None:
+    total, start, finished = len(queue), time.monotonic(), list[str]()
 
     def work(worker: Worker) -> None:
-        while queue:
-            try:
-                name, case = queue.popleft()
-            except IndexError:
-                return
-            worker.observe("observe", name, case, (), {})
-            finished.append(time.monotonic())
+        with suppress(IndexError):
+            while True:
+                name, cases = queue.popleft()
+                worker.observe("observe", name, cases[0], (), {})
+                panel.assign(worker, name, cases)
+                finished.append(name)
 
-    futures, helpers = [panel.submit(work, main)], list[Worker]()
+    futures = [main.queue.submit(work, main)]
     try:
         while wait(futures, timeout=0.2).not_done:
-            report("compiling", len(finished) - 1, total)
-            # With a warm cache the one worker is through before others could even import the library.
-            if not helpers and time.monotonic() - finished[-1] > _WARM_SECONDS:
-                helpers = [Worker(main.source, main.timeout) for _ in range(min(_jobs() - 1, len(queue)))]
-                futures += [panel.submit(work, helper) for helper in helpers]
+            report("compiling", len(finished), total)
+            # With a warm cache the one worker may be through before others could even import the library.
+            spent = time.monotonic() - start
+            if len(futures) == 1 and min(spent, spent * len(queue) / (len(finished) + 1) / 4) > _WARM_SECONDS:
+                helpers = [panel.add_helper(main) for _ in range(min(jobs - 1, len(queue)))]
+                futures += [helper.queue.submit(work, helper) for helper in helpers]
     finally:
         queue.clear()
-        for helper in helpers:
-            helper.close()

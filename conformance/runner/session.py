@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -13,20 +13,24 @@ from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.judge import evidence, pictures
 from attn_conformance.judge.expected import Expected
-from attn_conformance.judge.observation import Observation, Stop
+from attn_conformance.judge.observation import Observation
 from attn_conformance.judge.verdicts import Judgement, judge
 from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
 from attn_conformance.runner import gpus
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.lookahead import Lookahead, Trial, call
+from attn_conformance.runner.memory import ran_out
 from attn_conformance.runner.panel import Panel
-from attn_conformance.runner.supervisor import Worker, WorkerFailed
+from attn_conformance.runner.supervisor import WorkerFailed
 
 DIED = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED)
+_UNFILTERED = (*DIED, Outcome.ERROR)
 # When to give up on a backend, so that a hopeless run ends in bounded time.
 MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
 MAX_TIMEOUTS = 20
 # Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
 GPU_WORK = 2**25
+SMALL_THREADS = 4
 
 
 class Session:
@@ -41,76 +45,63 @@ class Session:
         self._timeouts: Counter[str] = Counter()
         self._confirmed: set[tuple[object, ...]] = set()
         self._smallest: dict[tuple[object, ...], tuple[object, ...]] = {}
-        self._families: dict[str, str] = {}
+        self._families: dict[Case, str] = {}
+        self._ahead = Lookahead(panel, self.expected, self.abandoned)
+
+    def announce(self, cases: Iterable[Case]) -> None:
+        """The cases that `judge` is about to get, in order, so that the workers can run ahead."""
+        self._ahead.announce(cases)
 
     def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
         """Every verdict on `case`, and any that replaces one on an earlier case."""
         backends = [b for name, b in self.backends.items() if name not in self.abandoned and only in (None, name)]
-        with self.expected(case) as expected:
-            observed = self._observe(expected, backends)
-            return [
-                verdict
-                for backend in backends
-                for verdict in self._settle(expected, backend, *observed[backend.info.name], family)
-                # A call that did not return cannot be filtered out: it leaves the chosen clauses unchecked.
-                if not self.clauses or verdict.clause in self.clauses or verdict.outcome in (*DIED, Outcome.ERROR)
-            ]
+        trial, self._families[case] = self._ahead.take(case, only), family
+        with _threads_for(case):
+            try:
+                verdicts = self._judge(trial.expected, trial, backends)
+            except RuntimeError as error:
+                if trial.expected.device == "cpu" or not ran_out(str(error)):
+                    raise
+                verdicts = self._judge(Expected(case), trial, backends)  # a kernel has taken the GPU's memory
+        # A call that did not return cannot be filtered out: it leaves the chosen clauses unchecked.
+        return [v for v in verdicts if not self.clauses or v.clause in self.clauses or v.outcome in _UNFILTERED]
 
     def status(self, verdict: Verdict) -> Status:
         return self.gate.status(verdict, self.backends[verdict.backend].info)
 
-    @contextmanager
-    def expected(self, case: Case) -> Iterator[Expected]:
-        large, threads = case.scores * case.d >= GPU_WORK, torch.get_num_threads()
-        if not large:  # more threads only fight the workers for cores
-            torch.set_num_threads(max(1, min(threads, 4, (os.cpu_count() or 1) // 4)))
-        try:
-            yield Expected(case, gpus.oracle_device() if large and self._on_gpu else "cpu")
-        finally:
-            torch.set_num_threads(threads)
+    def expected(self, case: Case) -> Expected:
+        with _threads_for(case):
+            try:
+                return Expected(case, gpus.oracle_device() if self._on_gpu and _is_large(case) else "cpu")
+            except RuntimeError as error:
+                if not ran_out(str(error)):
+                    raise
+                return Expected(case)
 
-    def _observe(self, expected: Expected, backends: list[Description]) -> dict[str, tuple[Observation, object]]:
-        """Runs the case in all workers at once, and computes its reference meanwhile."""
-        observed: dict[str, tuple[Observation, object]] = {}
-        by_source = defaultdict(list)
-        for backend in backends:
-            if reason := backend.capabilities.why_not(expected.case):
-                observed[backend.info.name] = Observation(stops={"forward": Stop(Outcome.UNSUPPORTED, reason)}), None
-            else:
-                by_source[backend.source].append(backend)
+    def _judge(self, expected: Expected, trial: Trial, backends: list[Description]) -> list[Verdict]:
+        # The reference comes first, while the workers may still be at it.
+        for backend in sorted(backends, key=lambda backend: not backend.backward):
+            if backend.info.name in trial.calls:
+                expected.reference(backend.traits.precision, backend.backward)
+        observed = [(backend, trial.observation(backend)) for backend in backends]
+        return [verdict for backend, seen in observed for verdict in self._settle(expected, backend, seen)]
 
-        def run(worker: Worker, group: list[Description]) -> None:
-            for backend in group:
-                earlier = worker.last
-                observed[backend.info.name] = _call(worker, backend, expected), earlier
-
-        futures = [self.panel.submit(run, self.panel.workers[source], group) for source, group in by_source.items()]
-        asked = [backend for group in by_source.values() for backend in group]
-        for backend in sorted(asked, key=lambda backend: not backend.backward):
-            expected.reference(backend.traits.precision, backend.backward)
-        for future in futures:
-            future.result()
-        return observed
-
-    def _settle(
-        self, expected: Expected, backend: Description, observation: Observation, earlier: object, family: str
-    ) -> list[Verdict]:
-        name, blamed = backend.info.name, []
+    def _settle(self, expected: Expected, backend: Description, observation: Observation) -> list[Verdict]:
+        name, family, blamed = backend.info.name, self._families[expected.case], []
         judgement = judge(expected, backend.traits, observation, family)
-        doubts = self._doubts(judgement, observation)
-        if doubts:
-            with Worker(backend.source, self.panel.timeout) as fresh:
-                second = judge(expected, backend.traits, _call(fresh, backend, expected), family)
-            self._confirmed.update(_kind(verdict) for verdict in second.verdicts.values() if verdict.outcome in BROKEN)
+        if doubts := self._doubts(judgement, observation):
             deaths = [verdict for verdict in doubts if verdict.outcome in DIED]
-            if deaths and not observation.fresh and not any(v.outcome in DIED for v in second.verdicts.values()):
-                self.panel.workers[backend.source].stop()
-                judgement, blamed = second, self._blame(expected, backend, earlier, deaths[0], second)
+            if any(ran_out(verdict.message) for verdict in deaths):
+                self._ahead.drain()  # so that the second try has the memory to itself
+            with self.panel.fresh(backend) as fresh:
+                second = judge(expected, backend.traits, call(fresh, name, expected), family)
+            self._confirmed.update(_kind(verdict) for verdict in second.verdicts.values() if verdict.outcome in BROKEN)
+            if deaths and observation.earlier and not any(v.outcome in DIED for v in second.verdicts.values()):
+                judgement, blamed = second, self._blame(expected, backend, observation.earlier, deaths[0], second)
             else:
                 _mark_unstable(judgement, second)
         verdicts = [self._finish(expected, backend, judgement, clause) for clause in judgement.verdicts]
         self._keep_count(name, expected.case, verdicts)
-        self._families[backend.source] = family if observation.results else self._families.get(backend.source, "")
         return verdicts + blamed
 
     def _doubts(self, judgement: Judgement, observation: Observation) -> list[Verdict]:
@@ -120,24 +111,24 @@ class Session:
             for verdict in judgement.verdicts.values()
             if verdict.outcome in BROKEN
             and self.status(verdict) != Status.KNOWN
-            and (_kind(verdict) not in self._confirmed or (verdict.outcome == Outcome.CRASH and not observation.fresh))
+            and (_kind(verdict) not in self._confirmed or (verdict.outcome == Outcome.CRASH and observation.earlier))
         ]
 
     def _blame(
-        self, expected: Expected, backend: Description, earlier: object, death: Verdict, alone: Judgement
+        self, expected: Expected, backend: Description, earlier: tuple[str, Case], death: Verdict, alone: Judgement
     ) -> list[Verdict]:
         """A case died in a used worker and not in a fresh one. Finds out whether the case before it is the cause."""
-        if re.search("out of memory|MemoryError|SIGKILL", death.message):
+        if ran_out(death.message):
             return []  # a leak; the worker has been replaced
-        if isinstance(earlier, tuple):
-            name, case = earlier
-            with Worker(backend.source, self.panel.timeout) as fresh, self.expected(case) as before:
-                _call(fresh, self.backends[name], before)
-                if any(stop.outcome in DIED for stop in _call(fresh, backend, expected).stops.values()):
-                    message = f"the call returned, and left the process so that the next call fails: {death.message}"
-                    verdict = Verdict(name, case.id, Clause.COMPLETES, Outcome.CRASH, message=message)
-                    verdict = replace(verdict, family=self._families.get(backend.source, ""))
-                    return [self.gate.label(verdict, self.backends[name].info)]
+        self._ahead.start_over(self.panel.worker_for(backend.info.name, expected.case))
+        name, case = earlier
+        with self.panel.fresh(backend) as fresh:
+            call(fresh, name, self.expected(case))
+            if any(stop.outcome in DIED for stop in call(fresh, backend.info.name, expected).stops.values()):
+                message = f"the call returned, and left the process so that the next call fails: {death.message}"
+                verdict = Verdict(name, case.id, Clause.COMPLETES, Outcome.CRASH, message=message)
+                verdict = replace(verdict, family=self._families.get(case, ""))
+                return [self.gate.label(verdict, self.backends[name].info)]
         message = f"passed in a fresh worker, and gave `{death.outcome}` after other cases: {death.message}"
         alone.verdicts[death.clause] = replace(death, outcome=Outcome.UNSTABLE, message=message)
         return []
@@ -152,7 +143,7 @@ class Session:
         if kind in self._smallest and self._smallest[kind] < case.size:
             return verdict
         self._smallest[kind] = case.size
-        worker, miss = self.panel.workers[backend.source], judgement.misses.get(clause)
+        worker, miss = self.panel.worker_for(verdict.backend, case), judgement.misses.get(clause)
         picture = pictures.errors(expected, miss) if miss else None
         if miss and clause == Clause.MASK:
             recovery = worker.observe("recover", verdict.backend, case).results.get("recovery")
@@ -185,8 +176,19 @@ class Session:
             self.abandoned[name] = f"given up after {MAX_TIMEOUTS} timeouts"
 
 
-def _call(worker: Worker, backend: Description, expected: Expected) -> Observation:
-    return worker.observe("observe", backend.info.name, expected.case, expected.clauses, {})
+def _is_large(case: Case) -> bool:
+    return case.scores * case.d >= GPU_WORK
+
+
+@contextmanager
+def _threads_for(case: Case) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    if not _is_large(case):  # more threads only fight the workers for cores
+        torch.set_num_threads(max(1, min(threads, SMALL_THREADS, (os.cpu_count() or 1) // 4)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _kind(verdict: Verdict) -> tuple[object, ...]:

@@ -27,7 +27,7 @@ from attn_conformance.judge.expected import Results
 from attn_conformance.judge.observation import Stop
 from attn_conformance.reports.records import Clause, Outcome
 from attn_conformance.runner.describe import Description, describe
-from attn_conformance.runner.memory import finish_on_device
+from attn_conformance.runner.memory import finish_on_device, held_bytes
 from attn_conformance.runner.steps import Step, Steps, why_not
 
 _ADAPTERS = Path(discovery.__file__).parent
@@ -82,25 +82,34 @@ class Server:
         self.connection, self.source = connection, source
         self.backends: dict[str, Backend] = {}
         self.compiled: set[tuple[str, Hashable]] = set()
+        self._held: list[tuple[object, ...]] = []  # messages that can wait for the next to be sent
 
     def send(self, *message: object) -> None:
-        self.connection.send_bytes(pickle.dumps(message, protocol=5))
+        messages, self._held = [*self._held, message], []
+        self.connection.send_bytes(pickle.dumps(messages, protocol=5))
 
-    def load(self) -> list[str]:
+    def load(self, prepare: tuple[str, ...]) -> list[str]:
         self.backends = {backend.name: backend for backend in discovery.load(self.source)}
+        # Describing imports the library, in the environment that its adapter asks for.
+        if {self.describe(name).info.arch for name in prepare} - {"", "cpu"}:
+            with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
+                finish_on_device()
         return list(self.backends)
 
     def describe(self, name: str) -> Description:
         return describe(self.backends[name], self.source)
 
-    def variants(self, name: str, cases: list[Case]) -> list[Case]:
-        """One of `cases` for each variant that they would compile."""
+    def variants(self, name: str, cases: list[Case]) -> list[list[Case]]:
+        """`cases` grouped by the variant that they would compile, the smallest of each group first."""
         backend = self.backends[name]
         runnable = (case for case in sorted(cases, key=lambda case: case.size) if not why_not(backend, case))
-        first: dict[Hashable, Case] = {}
+        groups: dict[Hashable, list[Case]] = {}
         for case in runnable:
-            first.setdefault(backend.variant(case), case)
-        return [case for variant, case in first.items() if variant is not None]
+            groups.setdefault(backend.variant(case), []).append(case)
+        return [group for variant, group in groups.items() if variant is not None]
+
+    def free_gpu_memory(self) -> int | None:
+        return torch.cuda.mem_get_info()[0] if torch.cuda.is_initialized() else None
 
     def variant(self, name: str, case: Case) -> Hashable:
         return self.backends[name].variant(case)
@@ -111,14 +120,16 @@ class Server:
             raise InputError(f"{name} cannot run {case}: {reason}")
         return repro.script(backend, self.source, case, fault)
 
-    def observe(self, name: str, case: Case, clauses: Collection[Clause], overrides: dict[str, Any]) -> None:
+    def observe(self, name: str, case: Case, clauses: Collection[Clause], overrides: dict[str, Any]) -> int:
+        """Sends what each step gives. Returns how much memory the process holds afterwards."""
         backend = self.backends[name]
         if overrides and isinstance(backend, Kernel):
             backend = replace(backend, **overrides)
         if reason := why_not(backend, case):
-            self.send("stop", "forward", Stop(Outcome.UNSUPPORTED, reason))
+            self._held.append(("stop", "forward", Stop(Outcome.UNSUPPORTED, reason)))
         else:
             self._run(backend, case, Steps(backend, case).plan(clauses))
+        return held_bytes()
 
     def recover(self, name: str, case: Case) -> None:
         self._run(self.backends[name], case, [("recovery", Steps(self.backends[name], case).recovery)])
@@ -130,10 +141,10 @@ class Server:
         for step, run in steps:
             self.send("begin", step, may_compile)
             try:
-                self.send("results", step, _pack(run()))
+                self._held.append(("results", step, _pack(run())))
             except BaseException as error:
                 stop = _classify(error, backend, case)
-                self.send("stop", step, stop)
+                self._held.append(("stop", step, stop))
                 if step == "forward" or stop.outcome == Outcome.CRASH:
                     return
 

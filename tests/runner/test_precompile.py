@@ -15,6 +15,7 @@ class Jit(Backend):
         if not cached.exists():
             time.sleep(2)
             cached.write_text(str(os.getpid()))
+        assert cached.read_text() == str(os.getpid()), "a case went to a worker that had not compiled its variant"
         return reference_attention(*tensors)[0].float()
 """
 

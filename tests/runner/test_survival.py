@@ -17,6 +17,21 @@ from attn_conformance.runner.recorder import Recorder
 
 CASES = [f"q={n},kv=8,h=2,d=16,dtype=fp32" for n in (3, 4, 5, 6)]
 RIGHT = "return right(q, k, v, scale=scale, causal=causal)"
+NEEDS_ITS_ENVIRONMENT = """
+import os
+from attn_conformance import Backend, reference_attention
+from attn_conformance.backends.base import About, Library
+
+class Needy(Backend):
+    name, device = "needy", "cpu"
+    about = About(Library("json", "json", environment=(("NEEDY_SETTING", "1"),)))
+
+    def attend(self, tensors, options):
+        assert os.environ["NEEDY_SETTING"]
+        if tensors[0].shape[1] == 4:
+            os.abort()
+        return reference_attention(*tensors)[0].float()
+"""
 
 
 @pytest.mark.parametrize(
@@ -64,6 +79,29 @@ def test_a_leaking_worker_is_replaced(write_kernel, judge_cases, monkeypatch, tm
     body = f"state[len(state)] = b'x' * 2**25\n(HERE / f'{{os.getpid()}}.pid').touch()\n{RIGHT}"
     assert judge_cases(write_kernel(body), CASES).status == 0
     assert len(list(tmp_path.glob("*.pid"))) == 2
+
+
+def test_running_out_of_memory_after_other_cases_blames_none(write_kernel, judge_cases):
+    body = f"state[q.shape[1]] = None\nif len(state) > 2: raise MemoryError\n{RIGHT}"
+    finished = judge_cases(write_kernel(body), CASES)
+    assert finished.status == 0 and finished.outcomes("completes") == dict.fromkeys(CASES, "pass")
+
+
+def test_what_a_poisoned_process_did_ahead_is_done_again(write_kernel, judge_cases):
+    body = f"""
+if state and q.shape[1] == 4: raise RuntimeError('context is broken')
+if state and q.shape[1] > 4: v = v + 1
+if q.shape[1] == 3: state['poisoned'] = True
+{RIGHT}"""
+    finished = judge_cases(write_kernel(body), CASES)
+    assert list(finished.outcomes("completes").values()) == ["crash", "pass", "pass", "pass"]
+    assert finished.outcomes("output") == dict.fromkeys(CASES, "pass")
+
+
+def test_a_new_process_has_the_environment_that_its_library_asks_for(judge_cases, tmp_path):
+    (tmp_path / "needy.py").write_text(NEEDS_ITS_ENVIRONMENT)
+    finished = judge_cases(str(tmp_path / "needy.py"), CASES)
+    assert list(finished.outcomes("completes").values()) == ["pass", "crash", "pass", "pass"]
 
 
 def test_printing_and_reading_stdin_disturb_nothing(write_kernel, judge_cases):

@@ -1,0 +1,105 @@
+"""Worker processes as the system sees them: starting, watching and killing one, and keeping some started ahead."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator
+from types import ModuleType
+
+import psutil
+
+from attn_conformance.runner import gpus, worker
+
+_COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang", "clang++"}
+_starting = threading.Lock()
+
+
+class Process:
+    """Starts at once, and its first answer is the names of the backends that `source` defines."""
+
+    def __init__(self, source: str, prepare: tuple[str, ...]) -> None:
+        # Forking from a process that has only imported torch makes a restart take milliseconds.
+        # autograd would import the second module, which is slow, in each new worker.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([worker.__name__, "torch.fx.experimental.symbolic_shapes"])
+        self._log = tempfile.NamedTemporaryFile(prefix="attn-worker-", suffix=".log")  # noqa: SIM115
+        self.connection, theirs = context.Pipe()
+        arguments = theirs, source, self._log.name, gpus.worker_environment()
+        self._child = context.Process(target=worker.serve, args=arguments)
+        self.request("load", prepare)
+        with _starting, _hidden_main():
+            self._child.start()
+        theirs.close()
+
+    def request(self, method: str, *arguments: object) -> None:
+        self._log.truncate(0)
+        self.connection.send_bytes(pickle.dumps((method, arguments)))
+
+    def is_alive(self) -> bool:
+        return self._child.is_alive()
+
+    def is_compiling(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(each.name() in _COMPILERS for each in psutil.Process(self._child.pid).children(recursive=True))
+        return False
+
+    def kill(self, wait: bool = True) -> None:
+        """Without `wait`, the system may still be freeing the process's GPU memory."""
+        assert self._child.pid is not None
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.kill()
+        self._child.join(30 if wait else 0)
+        self._log.close()
+
+    def autopsy(self) -> str:
+        self._child.join(5)
+        self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 2**14))
+        said = self._log.read().decode(errors="replace").partition("Fatal Python error")[0].split()
+        code = self._child.exitcode or 0
+        how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"exited with status {code}"
+        return f"the process {how}" + (f", after printing: {' '.join(said)[-300:]}" if said else "")
+
+
+class Launcher:
+    """Hands out new processes for one library or kernel file."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.prepare: tuple[str, ...] = ()  # the backends whose library and device a new process sets up
+        self.spares = 0
+        self.closed = False
+        self._ready: deque[Process] = deque()
+        self._lock = threading.Lock()
+
+    def take(self) -> Process:
+        with self._lock:
+            return self._ready.popleft() if self._ready else Process(self.source, self.prepare)
+
+    def stock(self) -> None:
+        """A CUDA context takes seconds, and crashes come in runs, so after one the next processes start ahead."""
+        with self._lock:
+            while len(self._ready) < self.spares and not self.closed:
+                self._ready.append(Process(self.source, self.prepare))
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            while self._ready:
+                self._ready.pop().kill(wait=False)
+
+
+@contextlib.contextmanager
+def _hidden_main() -> Iterator[None]:
+    """Keeps multiprocessing from running the caller's script again in the worker."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
