@@ -1,9 +1,11 @@
 """Measures the suite's speed, each figure beside its baseline in the same run.
 
-Usage: python benchmarks/speed.py [oracle] [long] [cli] [overhead] [sharing] [standard=BACKEND]
+Usage: python benchmarks/speed.py [oracle] [long] [cli] [overhead] [sharing] [memory] [standard=BACKEND] [cold]
 With no argument it takes every measure that this machine allows.
 """
 
+import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,11 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Case, reference_attention
 from attn_conformance.backends import discovery
+from attn_conformance.cases import corpus
 from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation, Traits
 from attn_conformance.judge.verdicts import judge
@@ -87,6 +91,7 @@ def oracle():
 def long():
     for length in (32768, 131072) if GPU else ():
         expected = Expected(Case.parse(f"q={length},kv={length},h=1,d=128,dtype=bf16,causal=br"), "cuda")
+        assert expected.problems  # the inputs, in float64
         torch.cuda.reset_peak_memory_stats()
         inputs = torch.cuda.memory_allocated()
         seconds = timed(lambda expected=expected: expected.reference("fp32", backward=True))
@@ -133,6 +138,32 @@ def sharing():
     print(f"eight backends on tile-edges: {together:.1f} s together, {apart:.1f} s apart, {apart / together:.1f} times")
 
 
+def memory():
+    """The peak of the whole process tree, on as many small cases as `standard` has, and on ten times as many."""
+    small = [case.but(q=case.q[:1], kv=case.kv[:1], parts=None) for case in corpus.select()]
+    small = [case.but(q=(min(case.q[0], 9),), kv=(min(case.kv[0], 9),)) for case in small]
+    for seeds in (1, 10):
+        cases = [case.but(seed=n + seed * len(small)) for seed in range(seeds) for n, case in enumerate(small)]
+        (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases))
+        words = ["run", "--backend=torch-math", "--cases=cases.txt", "--out=memory"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        run, sizes = psutil.Popen([sys.executable, "-m", "attn_conformance", *words], cwd=SCRATCH, **quiet), []
+        while run.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                sizes.append(sum(each.memory_info().rss for each in (run, *run.children(recursive=True))) / 2**20)
+            time.sleep(0.1)
+        marks = ", ".join(f"{sizes[len(sizes) * n // 4]:,.0f}" for n in (1, 2, 3))
+        print(f"{len(cases):,} cases: {marks} MiB at each quarter of the run, {max(sizes):,.0f} MiB at the peak")
+
+
+def cold():
+    if GPU and importlib.util.find_spec("flashinfer"):
+        os.environ["FLASHINFER_WORKSPACE_BASE"] = str(SCRATCH)
+        for cache in ("cold", "warm"):
+            print(f"with a {cache} JIT cache, ", end="")
+            standard("flashinfer-paged-fa2")
+
+
 def standard(backend="torch-sdpa-flash" if GPU else "torch-*"):
     seconds = command("run", "--backend", backend, "--out", "standard")
     run = results.read(SCRATCH / "standard")
@@ -142,6 +173,6 @@ def standard(backend="torch-sdpa-flash" if GPU else "torch-*"):
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name() if GPU else 'no GPU'}, {os.cpu_count()} cores, torch {torch.__version__}")
-    for word in sys.argv[1:] or ["oracle", "long", "cli", "overhead", "sharing", "standard"]:
+    for word in sys.argv[1:] or ["oracle", "long", "cli", "overhead", "sharing", "memory", "standard", "cold"]:
         name, _, argument = word.partition("=")
         globals()[name](*filter(None, [argument]))

@@ -14,8 +14,8 @@ from torch import Tensor
 from attn_conformance.cases.case import Window
 from attn_conformance.cases.words import InputError, one_of
 
-# Up to this many logits, backward reuses the forward pass's probabilities.
-_KEPT_SCORES = 2**27
+# Up to this many visited logits, backward reuses the forward pass's probabilities.
+_KEPT_SCORES = 2**28
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, problem: Attention, *leaves: Tensor | None) -> tuple[Tensor, Tensor]:
-        keep = any(ctx.needs_input_grad) and problem.q.shape[:3].numel() * problem.k.shape[2] <= _KEPT_SCORES
+        visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in problem.spans())
+        keep = any(ctx.needs_input_grad) and problem.q.shape[:2].numel() * visited <= _KEPT_SCORES
         ctx.problem = problem
         ctx.blocks = [replace(block, logits=None) for block in problem.blocks()] if keep else None
         out, lse = problem.forward(ctx.blocks)

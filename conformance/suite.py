@@ -21,6 +21,7 @@ from attn_conformance.gate.ruling import Gate
 from attn_conformance.plugin import RECORDS, is_ours
 from attn_conformance.reports import results
 from attn_conformance.reports.records import BROKEN, DECLINED, Header, Verdict
+from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.recorder import Recorder, finished_verdicts
 from attn_conformance.settings import NAMES, resolve, seconds
@@ -96,6 +97,7 @@ class _Tester:
     """Runs the kernels, and hangs each test's verdicts on its report."""
 
     def __init__(self, suite: Suite, item: pytest.Item, resources: ExitStack) -> None:
+        forkserver.start()
         from attn_conformance.runner.panel import Panel
         from attn_conformance.runner.precompile import precompile
         from attn_conformance.runner.session import Session
@@ -118,7 +120,7 @@ class _Tester:
         if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
             todo = [case for each in chosen if (case := each.callspec.params["case"]) and case.id not in self._kept]
             precompile(panel, todo, _quiet)
-            self.session.announce(todo)
+            self.session.announce({case: plan.cases[case] for case in todo})
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
         suite, session = self.suite, self.session

@@ -68,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # reasons and kernels' messages may hold what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments.module == "kernels":
+        import_module("attn_conformance.runner.forkserver").start()
     try:
         return getattr(import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
     except InputError as error:

@@ -15,6 +15,7 @@ from attn_conformance.judge import evidence
 from attn_conformance.reports.records import BROKEN, Clause, Verdict
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.panel import Panel
+from attn_conformance.runner.placement import expected_of
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.precompile import precompile
 from attn_conformance.runner.progress import Progress
@@ -116,7 +117,7 @@ def repro(arguments: Namespace) -> int:
             print(min(failures, key=lambda verdict: verdict.follows is not None).script, end="")
             return 0
         why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
-        fault = evidence.whole_case(session.expected(case), backend.traits, clause)
+        fault = evidence.whole_case(expected_of(case, panel.on_gpu), backend.traits, clause)
         try:
             print(panel.workers[backend.source].ask("script", backend.info.name, case, fault), end="")
         except WorkerFailed as failure:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases import tensors
-from attn_conformance.cases.case import Case
+from attn_conformance.cases.case import PLAIN, Case
 from attn_conformance.cases.tensors import Inputs
 from attn_conformance.judge.budget import Arithmetic, Budget, sum_groups
 from attn_conformance.oracle import Attention
@@ -105,9 +105,9 @@ class Expected:
     def __init__(self, case: Case, device: str = "cpu") -> None:
         self.case, self.device = case, device
         self.group = case.heads // case.kv_heads
-        self.inputs = tensors.build(case)
-        self.problems = problems(self.inputs, device)
-        counts = [visible_counts(problem) for problem in self.problems]
+        # Who sees whom does not depend on Q, K or V, and for a case that no backend runs, nothing else is needed.
+        bare = case.but(d=1, dv=1, values="normal", logits=None, views=PLAIN, fp8=False, latent=False)
+        counts = [visible_counts(problem) for problem in problems(tensors.build(bare), device)]
         self.keys_seen = pack(per_row for per_row, _ in counts)
         self.empty = self.keys_seen == 0
         self.unseen = pack(sum_groups(per_key, self.group) for _, per_key in counts) == 0
@@ -115,6 +115,14 @@ class Expected:
         self.any_live = not self.empty.all()
         self._references: dict[Arithmetic, Reference] = {}
         self._probes: dict[tuple[int, int], Tensor] = {}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return tensors.build(self.case)
+
+    @cached_property
+    def problems(self) -> list[Attention]:
+        return problems(self.inputs, self.device)
 
     @cached_property
     def clauses(self) -> list[Clause]:

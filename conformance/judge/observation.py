@@ -1,7 +1,9 @@
 """What a kernel did on one case. A case takes several calls, called steps."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from attn_conformance.cases import Case
 from attn_conformance.judge.expected import Results
@@ -45,6 +47,12 @@ class Observation:
         """All that the case's own call gave."""
         return {n: x for step in ("forward", "backward", "lse-backward") for n, x in self.results.get(step, {}).items()}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"results": {step: pack(results) for step, results in self.results.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, results={step: unpack(packed) for step, packed in state["results"].items()})
+
 
 class Traits(NamedTuple):
     """What the checks need to know of a backend."""
@@ -52,3 +60,16 @@ class Traits(NamedTuple):
     name: str
     precision: str = "fp32"
     lse_base: str = "e"
+
+
+def pack(results: Results) -> dict[str, tuple[Any, ...]]:
+    """As plain bytes on the host, which pickle far faster than tensors do."""
+    flat = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1) for name, x in results.items()}
+    return {name: (x.view(torch.uint8).numpy(), x.dtype, results[name].shape) for name, x in flat.items()}
+
+
+def unpack(packed: dict[str, tuple[Any, ...]]) -> Results:
+    return {
+        name: torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
+        for name, (data, dtype, shape) in packed.items()
+    }

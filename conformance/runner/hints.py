@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from attn_conformance.cases import Case
+from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.verdicts import judge
 from attn_conformance.reports.records import BROKEN, Clause, Outcome
 from attn_conformance.runner.describe import Description
@@ -53,7 +54,7 @@ def _failures(session: Session, backend: Description, worker: Worker, options: d
     d = 64 if 64 in (capabilities.head_dims or [64]) else (capabilities.head_dims or ())[0]
     for dtype in capabilities.dtypes:
         for shape in _SHAPES:
-            expected = session.expected(Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}"))
+            expected = Expected(Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}"))
             observation = worker.observe("observe", backend.info.name, expected.case, [Clause.MASK], options)
             verdicts = judge(expected, traits, observation).verdicts
             if found := {verdicts[c].outcome for c in _ORDINARY if c in verdicts} & {*BROKEN, Outcome.ERROR}:

@@ -1,21 +1,26 @@
-"""Keeps the workers busy with the coming cases while the current one is judged."""
+"""Keeps the workers busy with the coming cases, and has those judged on spare cores, ahead of their turn."""
 
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 
 from attn_conformance.cases import Case
 from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation, Stop
-from attn_conformance.reports.records import Outcome
+from attn_conformance.reports.records import Clause, Outcome, Verdict
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.panel import Panel
-from attn_conformance.runner.supervisor import Worker
+from attn_conformance.runner.placement import expected_of, is_large
+from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
-_CASES_PER_WORKER = 16
-# Bounds the tensors that wait to be judged, at about 50 bytes an element. A case past it runs alone.
+_CASES_PER_WORKER = 32
+# Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
+
+Screened = dict[str, dict[Clause, Verdict]]
 
 
 @dataclass
@@ -23,12 +28,20 @@ class Trial:
     """One case, handed to the workers of the backends that can express it."""
 
     expected: Expected
+    family: str
     calls: dict[str, Future[Observation]] = field(default_factory=dict)
+    screening: Future[Screened] | None = None
 
     def observation(self, backend: Description) -> Observation:
         if reason := backend.capabilities.why_not(self.expected.case):
             return Observation(stops={"forward": Stop(Outcome.UNSUPPORTED, reason)})
         return self.calls[backend.info.name].result()
+
+    def screened(self) -> Screened:
+        """Each backend's verdicts, where a judging process has found them."""
+        with suppress(WorkerFailed):
+            return self.screening.result() if self.screening else {}
+        return {}
 
 
 def call(worker: Worker, name: str, expected: Expected) -> Observation:
@@ -36,29 +49,28 @@ def call(worker: Worker, name: str, expected: Expected) -> Observation:
 
 
 class Lookahead:
-    def __init__(self, panel: Panel, expect: Callable[[Case], Expected], abandoned: Container[str]) -> None:
-        self.panel, self._expect, self._abandoned = panel, expect, abandoned
-        self._coming: deque[Case] = deque()
+    def __init__(self, panel: Panel, abandoned: Container[str]) -> None:
+        self.panel, self._abandoned = panel, abandoned
+        self._traits = {backend.info.name: backend.traits for backend in panel.usable}
+        self._judges = cycle(panel.judges)
+        self._coming: deque[tuple[Case, str]] = deque()
         self._started: dict[Case, Trial] = {}
         self._elements = 0
 
-    def announce(self, cases: Iterable[Case]) -> None:
-        self._coming = deque(cases)
+    def announce(self, cases: Mapping[Case, str]) -> None:
+        self._coming = deque(cases.items())
 
-    def take(self, case: Case, only: str | None = None) -> Trial:
+    def take(self, case: Case, family: str, only: str | None = None) -> Trial:
         """The trial of `case`, which need not have been announced. Those announced before it are dropped."""
         self._fill()
-        while case in self._started:
-            trial = self._started.pop(next(iter(self._started)))
-            self._elements -= self._weight(trial.expected.case)
-            if trial.expected.case == case:
+        if case not in self._started and (case, family) not in self._coming:
+            return self._start(case, family, only)
+        while True:
+            first = next(iter(self._started))
+            trial, self._elements = self._started.pop(first), self._elements - self._weight(first)
+            if first == case:
                 return trial
-        if case in self._coming:
-            self._started.clear()
-            self._elements = 0
-            while self._coming.popleft() != case:
-                pass
-        return self._start(case, only)
+            self._fill()
 
     def drain(self) -> None:
         """Waits until no kernel is running."""
@@ -67,38 +79,50 @@ class Lookahead:
     def start_over(self, worker: Worker) -> None:
         """Replaces a worker's process, and does again whatever that process did ahead."""
         own = [
-            (trial, name)
+            (trial, [name for name in trial.calls if self.panel.worker_for(name, case) is worker])
             for case, trial in self._started.items()
-            for name in trial.calls
-            if self.panel.worker_for(name, case) is worker
         ]
-        wait([trial.calls[name] for trial, name in own if not trial.calls[name].cancel()])
+        wait([trial.calls[name] for trial, names in own for name in names if not trial.calls[name].cancel()])
         worker.stop()
-        for trial, name in own:
-            self._submit(trial, name)
+        for trial, names in own:
+            self._submit(trial, names)
+            self._screen(trial)
 
     def _fill(self) -> None:
         while self._coming and len(self._started) < _CASES_PER_WORKER * (1 + len(self.panel.helpers)):
-            weight = self._weight(self._coming[0])
+            weight = self._weight(self._coming[0][0])
             if self._started and self._elements + weight > _MAX_ELEMENTS:
                 return
-            case = self._coming.popleft()
-            self._started[case] = self._start(case)
+            case, family = self._coming.popleft()
+            self._started[case] = self._start(case, family)
+            self._screen(self._started[case])
             self._elements += weight
 
     def _weight(self, case: Case) -> int:
-        scores = case.scores if case.mask or case.bias else 0
-        return (sum(case.q) + sum(case.kv)) * case.heads * case.d * (3 + len(self.panel.usable)) // 4 + scores
+        masks = case.scores // 8 if case.mask or case.bias else 0
+        return (sum(case.q) + sum(case.kv)) * case.heads * case.d * len(self._traits) + masks
 
-    def _start(self, case: Case, only: str | None = None) -> Trial:
-        trial = Trial(self._expect(case))
-        for backend in self.panel.usable:
-            if only in (None, backend.info.name) and not backend.capabilities.why_not(case):
-                self._submit(trial, backend.info.name)
+    def _start(self, case: Case, family: str, only: str | None = None) -> Trial:
+        trial = Trial(expected_of(case, self.panel.on_gpu), family)
+        able = (backend.info.name for backend in self.panel.usable if not backend.capabilities.why_not(case))
+        self._submit(trial, [name for name in able if only in (None, name)])
         return trial
 
-    def _submit(self, trial: Trial, name: str) -> None:
-        worker, expected = self.panel.worker_for(name, trial.expected.case), trial.expected
-        trial.calls[name] = worker.queue.submit(
-            lambda: Observation() if name in self._abandoned else call(worker, name, expected)
-        )
+    def _submit(self, trial: Trial, names: list[str]) -> None:
+        def run(worker: Worker, name: str) -> Observation:
+            return Observation() if name in self._abandoned else call(worker, name, trial.expected)
+
+        for name in names:
+            worker = self.panel.worker_for(name, trial.expected.case)
+            trial.calls[name] = worker.queue.submit(run, worker, name)
+
+    def _screen(self, trial: Trial) -> None:
+        case, calls = trial.expected.case, dict(trial.calls)
+        if calls and self.panel.judges and not is_large(case):
+            judge = next(self._judges)
+
+            def run() -> Screened:
+                observed = [(self._traits[name], future.result()) for name, future in calls.items()]
+                return judge.ask("judge", case, trial.family, observed)
+
+            trial.screening = judge.queue.submit(run)

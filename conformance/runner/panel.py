@@ -1,6 +1,5 @@
 """The backends of a run: which were asked for, which can run here, and their workers."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -13,10 +12,12 @@ from attn_conformance.cases.words import InputError, unknown
 from attn_conformance.judge.observation import Traits
 from attn_conformance.reports.records import BackendInfo
 from attn_conformance.runner.describe import Description
-from attn_conformance.runner.process import Launcher
+from attn_conformance.runner.process import CORES, Launcher
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
 _MAX_SPARES = 4
+# Processes that compute references and judge results. They load no kernel, and each starts on first use.
+JUDGES = min(6, (CORES - 1) // 3)
 
 
 class Panel:
@@ -24,6 +25,7 @@ class Panel:
         """Each pattern is a name, a glob or a `.py` file; none means every backend."""
         self.workers: dict[str, Worker] = {}  # by source
         self.helpers: list[Worker] = []
+        self.judges = [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
         self.timeout = timeout
         self._assigned: dict[tuple[str, Case], Worker] = {}
         self._patterns = [pattern.strip() for pattern in patterns]
@@ -34,12 +36,13 @@ class Panel:
             raise
         self.infos = [backend.info for backend in self.described]
         self.usable = [backend for backend in self.described if backend.info.absent is None]
+        self.on_gpu = any(backend.info.arch != "cpu" for backend in self.usable)
         self._sources = {backend.info.name: backend.source for backend in self.usable}
         for source, worker in self.workers.items():
             own = [backend.info for backend in self.usable if backend.source == source]
             worker.launcher.prepare = tuple(info.name for info in own)
             if any(info.arch != "cpu" for info in own):
-                worker.launcher.spares = min(_MAX_SPARES, (os.cpu_count() or 1) // 4)
+                worker.launcher.spares = min(_MAX_SPARES, CORES // 4)
             if not own:
                 worker.stop()
 
@@ -50,7 +53,7 @@ class Panel:
         self.close()
 
     def close(self) -> None:
-        for worker in (*self.workers.values(), *self.helpers):
+        for worker in (*self.workers.values(), *self.helpers, *self.judges):
             worker.launcher.close()
             worker.close(wait=False)
 

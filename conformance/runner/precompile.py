@@ -11,6 +11,7 @@ import psutil
 
 from attn_conformance.cases import Case
 from attn_conformance.runner.panel import Panel
+from attn_conformance.runner.process import CORES
 from attn_conformance.runner.supervisor import Worker
 
 JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"
@@ -25,7 +26,7 @@ Variant = tuple[str, list[Case]]
 def _jobs(worker: Worker) -> int:
     if (given := os.environ.get(JOBS_VARIABLE, "")).isdecimal():
         return int(given)
-    limits = [24, os.cpu_count() or 1, psutil.virtual_memory().available // _BYTES_PER_JOB]
+    limits = [24, CORES, psutil.virtual_memory().available // _BYTES_PER_JOB]
     if (free := worker.ask("free_gpu_memory")) is not None:
         limits.append(free // _GPU_BYTES_PER_JOB)
     return min(limits)

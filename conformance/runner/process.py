@@ -1,7 +1,6 @@
 """Worker processes as the system sees them: starting, watching and killing one, and keeping some started ahead."""
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import signal
@@ -14,8 +13,9 @@ from types import ModuleType
 
 import psutil
 
-from attn_conformance.runner import gpus, worker
+from attn_conformance.runner import forkserver, gpus, worker
 
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang", "clang++"}
 _starting = threading.Lock()
 
@@ -24,14 +24,11 @@ class Process:
     """Starts at once, and its first answer is the names of the backends that `source` defines."""
 
     def __init__(self, source: str, prepare: tuple[str, ...]) -> None:
-        # Forking from a process that has only imported torch makes a restart take milliseconds.
-        # autograd would import the second module, which is slow, in each new worker.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([worker.__name__, "torch.fx.experimental.symbolic_shapes"])
+        forkserver.start()
         self._log = tempfile.NamedTemporaryFile(prefix="attn-worker-", suffix=".log")  # noqa: SIM115
-        self.connection, theirs = context.Pipe()
+        self.connection, theirs = forkserver.CONTEXT.Pipe()
         arguments = theirs, source, self._log.name, gpus.worker_environment()
-        self._child = context.Process(target=worker.serve, args=arguments)
+        self._child = forkserver.CONTEXT.Process(target=worker.serve, args=arguments)
         self.request("load", prepare)
         with _starting, _hidden_main():
             self._child.start()
@@ -39,7 +36,7 @@ class Process:
 
     def request(self, method: str, *arguments: object) -> None:
         self._log.truncate(0)
-        self.connection.send_bytes(pickle.dumps((method, arguments)))
+        self.connection.send_bytes(pickle.dumps((method, arguments), protocol=5))
 
     def is_alive(self) -> bool:
         return self._child.is_alive()

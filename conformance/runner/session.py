@@ -1,13 +1,10 @@
 """Judges one case on every backend: the path that the CLI, pytest and the fuzzer share."""
 
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
-
-import torch
 
 from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
@@ -16,11 +13,11 @@ from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation
 from attn_conformance.judge.verdicts import Judgement, judge
 from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
-from attn_conformance.runner import gpus
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.lookahead import Lookahead, Trial, call
 from attn_conformance.runner.memory import ran_out
 from attn_conformance.runner.panel import Panel
+from attn_conformance.runner.placement import expected_of, threads_for
 from attn_conformance.runner.supervisor import WorkerFailed
 
 DIED = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED)
@@ -28,9 +25,6 @@ _UNFILTERED = (*DIED, Outcome.ERROR)
 # When to give up on a backend, so that a hopeless run ends in bounded time.
 MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
 MAX_TIMEOUTS = 20
-# Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
-GPU_WORK = 2**25
-SMALL_THREADS = 4
 
 
 class Session:
@@ -39,24 +33,23 @@ class Session:
         self.backends = {backend.info.name: backend for backend in panel.usable}
         self.abandoned: dict[str, str] = {}
         self.red: set[str] = set()
-        self._on_gpu = any(backend.info.arch != "cpu" for backend in panel.usable)
         self._answered: set[str] = set()
         self._streaks: dict[str, Counter[Outcome]] = defaultdict(Counter)
         self._timeouts: Counter[str] = Counter()
         self._confirmed: set[tuple[object, ...]] = set()
-        self._smallest: dict[tuple[object, ...], tuple[object, ...]] = {}
+        self._smallest: dict[tuple[object, ...], tuple[int, int, int, str]] = {}
         self._families: dict[Case, str] = {}
-        self._ahead = Lookahead(panel, self.expected, self.abandoned)
+        self._ahead = Lookahead(panel, self.abandoned)
 
-    def announce(self, cases: Iterable[Case]) -> None:
-        """The cases that `judge` is about to get, in order, so that the workers can run ahead."""
+    def announce(self, cases: Mapping[Case, str]) -> None:
+        """The cases and families that `judge` is about to get, in order, so that the workers can run ahead."""
         self._ahead.announce(cases)
 
     def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
         """Every verdict on `case`, and any that replaces one on an earlier case."""
         backends = [b for name, b in self.backends.items() if name not in self.abandoned and only in (None, name)]
-        trial, self._families[case] = self._ahead.take(case, only), family
-        with _threads_for(case):
+        trial, self._families[case] = self._ahead.take(case, family, only), family
+        with threads_for(case):
             try:
                 verdicts = self._judge(trial.expected, trial, backends)
             except RuntimeError as error:
@@ -69,27 +62,35 @@ class Session:
     def status(self, verdict: Verdict) -> Status:
         return self.gate.status(verdict, self.backends[verdict.backend].info)
 
-    def expected(self, case: Case) -> Expected:
-        with _threads_for(case):
-            try:
-                return Expected(case, gpus.oracle_device() if self._on_gpu and _is_large(case) else "cpu")
-            except RuntimeError as error:
-                if not ran_out(str(error)):
-                    raise
-                return Expected(case)
-
     def _judge(self, expected: Expected, trial: Trial, backends: list[Description]) -> list[Verdict]:
-        # The reference comes first, while the workers may still be at it.
-        for backend in sorted(backends, key=lambda backend: not backend.backward):
-            if backend.info.name in trial.calls:
-                expected.reference(backend.traits.precision, backend.backward)
-        observed = [(backend, trial.observation(backend)) for backend in backends]
-        return [verdict for backend, seen in observed for verdict in self._settle(expected, backend, seen)]
+        if not trial.screening:  # the reference comes first, while the workers may still be at it
+            for backend in sorted(backends, key=lambda backend: not backend.backward):
+                if backend.info.name in trial.calls:
+                    expected.reference(backend.traits.precision, backend.backward)
+        observed, screened = [(backend, trial.observation(backend)) for backend in backends], trial.screened()
+        verdicts = []
+        for backend, observation in observed:
+            judgement = Judgement(screened.get(backend.info.name, {}))
+            if not judgement.verdicts or self._needs_tensors(expected.case, backend, judgement):
+                judgement = judge(expected, backend.traits, observation, trial.family)
+            verdicts += self._settle(expected, backend, observation, judgement)
+        return verdicts
 
-    def _settle(self, expected: Expected, backend: Description, observation: Observation) -> list[Verdict]:
+    def _needs_tensors(self, case: Case, backend: Description, judgement: Judgement) -> bool:
+        """A judging process sends back verdicts alone, and evidence takes more."""
+        failures = (verdict for verdict in judgement.verdicts.values() if verdict.outcome in BROKEN)
+        return any(self._is_smallest(self.gate.label(verdict, backend.info), case) for verdict in failures)
+
+    def _is_smallest(self, verdict: Verdict, case: Case) -> bool:
+        return case.size <= self._smallest.get(verdict.failure_kind, case.size)
+
+    def _settle(
+        self, expected: Expected, backend: Description, observation: Observation, judgement: Judgement
+    ) -> list[Verdict]:
         name, family, blamed = backend.info.name, self._families[expected.case], []
-        judgement = judge(expected, backend.traits, observation, family)
         if doubts := self._doubts(judgement, observation):
+            if judgement.checks is None:  # it came from a judging process, and may now need evidence
+                judgement = judge(expected, backend.traits, observation, family)
             deaths = [verdict for verdict in doubts if verdict.outcome in DIED]
             if any(ran_out(verdict.message) for verdict in deaths):
                 self._ahead.drain()  # so that the second try has the memory to itself
@@ -123,7 +124,7 @@ class Session:
         self._ahead.start_over(self.panel.worker_for(backend.info.name, expected.case))
         name, case = earlier
         with self.panel.fresh(backend) as fresh:
-            call(fresh, name, self.expected(case))
+            call(fresh, name, expected_of(case, self.panel.on_gpu))
             if any(stop.outcome in DIED for stop in call(fresh, backend.info.name, expected).stops.values()):
                 message = f"the call returned, and left the process so that the next call fails: {death.message}"
                 verdict = Verdict(name, case.id, Clause.COMPLETES, Outcome.CRASH, message=message)
@@ -139,10 +140,9 @@ class Session:
         if verdict.outcome not in BROKEN:
             return verdict
         verdict, case = self.gate.label(verdict, backend.info), expected.case
-        kind = verdict.failure_kind
-        if kind in self._smallest and self._smallest[kind] < case.size:
+        if not self._is_smallest(verdict, case):
             return verdict
-        self._smallest[kind] = case.size
+        self._smallest[verdict.failure_kind] = case.size
         worker, miss = self.panel.worker_for(verdict.backend, case), judgement.misses.get(clause)
         picture = pictures.errors(expected, miss) if miss else None
         if miss and clause == Clause.MASK:
@@ -174,21 +174,6 @@ class Session:
                 self.abandoned[name] = f"given up after {limit} cases in a row gave `{outcome}`"
         if self._timeouts[name] >= MAX_TIMEOUTS:
             self.abandoned[name] = f"given up after {MAX_TIMEOUTS} timeouts"
-
-
-def _is_large(case: Case) -> bool:
-    return case.scores * case.d >= GPU_WORK
-
-
-@contextmanager
-def _threads_for(case: Case) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    if not _is_large(case):  # more threads only fight the workers for cores
-        torch.set_num_threads(max(1, min(threads, SMALL_THREADS, (os.cpu_count() or 1) // 4)))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _kind(verdict: Verdict) -> tuple[object, ...]:

@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from attn_conformance.cases import Case
-from attn_conformance.judge.observation import Observation, Stop
+from attn_conformance.judge.observation import Observation, Stop, unpack
 from attn_conformance.reports.records import Outcome
-from attn_conformance.runner import worker
 from attn_conformance.runner.memory import ran_out
 from attn_conformance.runner.process import Launcher, Process
 
@@ -86,7 +85,7 @@ class Worker:
                     if kind == "begin":
                         step = body[0]
                     elif kind == "results":
-                        observation.results[body[0]] = worker.unpack(body[1])
+                        observation.results[body[0]] = unpack(body[1])
                     elif kind == "stop":
                         observation.stops[body[0]] = body[1]
                     else:

@@ -1,4 +1,4 @@
-"""The worker process: the only place where a kernel, or a user's file, is run."""
+"""The worker process: the only place where a kernel, or a user's file, is run. One with no source only judges."""
 
 import contextlib
 import faulthandler
@@ -23,9 +23,10 @@ from attn_conformance.backends.call import BadAnswer
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
-from attn_conformance.judge.expected import Results
-from attn_conformance.judge.observation import Stop
-from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.judge.expected import Expected
+from attn_conformance.judge.observation import Observation, Stop, Traits, pack
+from attn_conformance.judge.verdicts import judge
+from attn_conformance.reports.records import Clause, Outcome, Verdict
 from attn_conformance.runner.describe import Description, describe
 from attn_conformance.runner.memory import finish_on_device, held_bytes
 from attn_conformance.runner.steps import Step, Steps, why_not
@@ -89,7 +90,7 @@ class Server:
         self.connection.send_bytes(pickle.dumps(messages, protocol=5))
 
     def load(self, prepare: tuple[str, ...]) -> list[str]:
-        self.backends = {backend.name: backend for backend in discovery.load(self.source)}
+        self.backends = {backend.name: backend for backend in (discovery.load(self.source) if self.source else ())}
         # Describing imports the library, in the environment that its adapter asks for.
         if {self.describe(name).info.arch for name in prepare} - {"", "cpu"}:
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
@@ -131,6 +132,14 @@ class Server:
             self._run(backend, case, Steps(backend, case).plan(clauses))
         return held_bytes()
 
+    def judge(
+        self, case: Case, family: str, observed: list[tuple[Traits, Observation]]
+    ) -> dict[str, dict[Clause, Verdict]]:
+        expected = Expected(case)
+        # A reference with gradients also serves the backends that have none.
+        observed.sort(key=lambda pair: "backward" not in pair[1].results)
+        return {traits.name: judge(expected, traits, seen, family).verdicts for traits, seen in observed}
+
     def recover(self, name: str, case: Case) -> None:
         self._run(self.backends[name], case, [("recovery", Steps(self.backends[name], case).recovery)])
 
@@ -141,24 +150,12 @@ class Server:
         for step, run in steps:
             self.send("begin", step, may_compile)
             try:
-                self._held.append(("results", step, _pack(run())))
+                self._held.append(("results", step, pack(run())))
             except BaseException as error:
                 stop = _classify(error, backend, case)
                 self._held.append(("stop", step, stop))
                 if step == "forward" or stop.outcome == Outcome.CRASH:
                     return
-
-
-def _pack(results: Results) -> dict[str, tuple[Any, ...]]:
-    flat = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1) for name, x in results.items()}
-    return {name: (x.view(torch.uint8).numpy(), x.dtype, results[name].shape) for name, x in flat.items()}
-
-
-def unpack(packed: dict[str, tuple[Any, ...]]) -> Results:
-    return {
-        name: torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
-        for name, (data, dtype, shape) in packed.items()
-    }
 
 
 def _classify(error: BaseException, backend: Backend, case: Case) -> Stop:
