@@ -63,12 +63,12 @@ class Attention:
         left, right = self.window or (None, None)
         return left, min(right or 0, 0) if self.causal else right
 
-    def spans(self) -> Iterator[tuple[slice, slice]]:
+    def spans(self, roomy: bool = False) -> Iterator[tuple[slice, slice]]:
         """The rows and keys of each block. Rows whose band misses every key are in no block."""
         (batch, heads, queries, _), keys, (left, right) = self.q.shape, self.k.shape[2], self.band
         first = 0 if right is None else max(0, -right - self.shift)
         last = queries if left is None else min(queries, keys + left - self.shift)
-        scores, banded_rows = (2**25, 512) if self.q.is_cuda else (2**22, 256)
+        scores, banded_rows = (2**27 if roomy else 2**25, 512) if self.q.is_cuda else (2**22, 256)
         width = keys if left is None or right is None else min(keys, left + right + banded_rows)
         step = max(1, scores // max(1, batch * heads * width))
         if left is not None or right is not None:
@@ -115,13 +115,15 @@ class Attention:
             logits -= self.alibi_slopes[:, None, None] * self.distance(rows, keys)
         return logits, tanh
 
-    def blocks(self) -> Iterator[Block]:
-        for rows, keys in self.spans():
+    def blocks(self, roomy: bool = False) -> Iterator[Block]:
+        """`roomy` is for a caller that keeps every block: larger ones are faster on a GPU."""
+        for rows, keys in self.spans(roomy):
             (logits, tanh), visible = self.logits(rows, keys), self.visible(rows, keys)
             if visible is not None:
                 logits.masked_fill_(~visible, -math.inf)
             probs = logits.softmax(-1)
-            lse = logits.amax(-1, keepdim=True) - probs.amax(-1, keepdim=True).log()
+            top, where = logits.max(-1, keepdim=True)
+            lse = top - probs.gather(-1, where).log_()
             if visible is not None and (self.mask is not None or self.bias is not None):
                 # Emptiness comes from the mask, never from a threshold on logits.
                 empty = ~visible.any(-1, keepdim=True)
@@ -147,18 +149,23 @@ class Attention:
 
     def logit_gradient(self, block: Block, dout: Tensor, dlse: Tensor | float = 0.0) -> Tensor:
         """dS of one block, from that block's rows of dO and dLSE."""
-        dprobs = dout @ self.v[:, :, block.keys].mT
-        return dprobs.sub_((dout * block.out).sum(-1, keepdim=True) - dlse).mul_(block.probs)
+        terms = dlse - (dout * block.out).sum(-1, keepdim=True), dout, self.v[:, :, block.keys].mT
+        return torch.baddbmm(*(x.flatten(0, 1) for x in terms)).view_as(block.probs).mul_(block.probs)
 
     def add_qk_gradients(self, block: Block, dlogits: Tensor, dq: Tensor, dk: Tensor) -> None:
         ddots = dlogits if block.tanh is None else dlogits * (1 - block.tanh**2)
-        dq[:, :, block.rows].add_(ddots @ self.k[:, :, block.keys], alpha=self.scale)
-        dk[:, :, block.keys].add_(ddots.mT @ self.q[:, :, block.rows], alpha=self.scale)
+        add_product(dq[:, :, block.rows], ddots, self.k[:, :, block.keys], self.scale)
+        add_product(dk[:, :, block.keys], ddots.mT, self.q[:, :, block.rows], self.scale)
 
 
 def crop(x: Tensor, rows: slice, keys: slice) -> Tensor:
     """Part of a 4-D mask or bias, leaving alone the axes that broadcast."""
     return x[:, :, rows if x.shape[2] > 1 else slice(None), keys if x.shape[3] > 1 else slice(None)]
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    """total += scale * a @ b for [B, H, ...] tensors, without storing the product."""
+    total.view(total.shape[:2].numel(), *total.shape[2:]).baddbmm_(a.flatten(0, 1), b.flatten(0, 1), alpha=scale)
 
 
 def _share(part: Tensor, whole: Tensor) -> Tensor:
@@ -174,7 +181,7 @@ class _Differentiable(torch.autograd.Function):
         visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in problem.spans())
         keep = any(ctx.needs_input_grad) and problem.q.shape[:2].numel() * visited <= _KEPT_SCORES
         ctx.problem = problem
-        ctx.blocks = [replace(block, logits=None) for block in problem.blocks()] if keep else None
+        ctx.blocks = [replace(block, logits=None) for block in problem.blocks(roomy=True)] if keep else None
         out, lse = problem.forward(ctx.blocks)
         ctx.save_for_backward(lse, *leaves)  # so that autograd notices a leaf changed in place
         return out, lse
@@ -184,7 +191,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         problem: Attention = ctx.problem
         lse, *leaves = ctx.saved_tensors
-        dq, dk, dv = (torch.zeros_like(x) for x in leaves[:3])
+        dq, dk, dv = (x.new_zeros(x.shape) for x in leaves[:3])
         dbias, dslopes, dsinks = (
             torch.zeros_like(x, dtype=torch.float64) if needed else None
             for x, needed in zip(leaves[3:], ctx.needs_input_grad[4:], strict=True)
@@ -199,7 +206,7 @@ class _Differentiable(torch.autograd.Function):
                 block_dout = block_dout.masked_fill(~block.visible.any(-1, keepdim=True), 0)
             dlogits = problem.logit_gradient(block, block_dout, dlse[:, :, rows])
             problem.add_qk_gradients(block, dlogits, dq, dk)
-            dv[:, :, keys] += block.probs.mT @ block_dout
+            add_product(dv[:, :, keys], block.probs.mT, block_dout)
             if dbias is not None:
                 target = crop(dbias, rows, keys)
                 target += dlogits.sum_to_size(target.shape)
