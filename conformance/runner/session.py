@@ -93,7 +93,9 @@ class Session:
                 judgement = judge(expected, backend.traits, observation, family)
             deaths = [verdict for verdict in doubts if verdict.outcome in DIED]
             if any(ran_out(verdict.message) for verdict in deaths):
-                self._ahead.drain()  # so that the second try has the memory to itself
+                # The second try must have the memory to itself, and the cases run ahead may have leaked it again.
+                self._ahead.drain()
+                self.panel.worker_for(name, expected.case).stop()
             with self.panel.fresh(backend) as fresh:
                 second = judge(expected, backend.traits, call(fresh, name, expected), family)
             self._confirmed.update(_kind(verdict) for verdict in second.verdicts.values() if verdict.outcome in BROKEN)

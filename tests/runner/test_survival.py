@@ -82,7 +82,14 @@ def test_a_leaking_worker_is_replaced(write_kernel, judge_cases, monkeypatch, tm
 
 
 def test_running_out_of_memory_after_other_cases_blames_none(write_kernel, judge_cases):
-    body = f"state[q.shape[1]] = None\nif len(state) > 2: raise MemoryError\n{RIGHT}"
+    # Like a GPU's memory, the lock is shared between processes and comes back only when its holder ends.
+    body = f"""
+import fcntl
+if q.shape[1] not in state:
+    state[q.shape[1]] = (HERE / 'memory').open('w')
+    try: fcntl.flock(state[q.shape[1]], fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError: raise MemoryError
+{RIGHT}"""
     finished = judge_cases(write_kernel(body), CASES)
     assert finished.status == 0 and finished.outcomes("completes") == dict.fromkeys(CASES, "pass")
 
@@ -159,6 +166,13 @@ def test_a_killed_run_is_readable_leaves_no_orphan_and_resumes(write_kernel, jud
     resumed = judge_cases(kernel, CASES, "--resume")
     assert resumed.status == 0 and resumed.outcomes("output") == dict.fromkeys(CASES, "pass")
     assert "3" not in (tmp_path / "calls").read_text()
+
+
+def test_what_a_killed_worker_leaves_is_freed_without_a_warning(write_kernel, tmp_path):
+    kernel = write_kernel(f"import multiprocessing\nstate[0] = multiprocessing.get_context('spawn').Lock()\n{RIGHT}")
+    command = [sys.executable, "-m", "attn_conformance", "run", "--backend", kernel, "--case", CASES[0]]
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (finished.returncode, finished.stderr) == (0, "cases 1/1\n")
 
 
 def test_a_full_disk_is_a_clear_error(write_kernel, judge_cases, tmp_path):
