@@ -5,11 +5,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from attn_conformance.reports.findings import Finding, Status, case_of
-from attn_conformance.reports.records import BROKEN, Clause, Outcome
+from attn_conformance.reports.records import BROKEN, Clause, Outcome, Verdict
 from attn_conformance.reports.rows import Row
 
 NONE_IS_ENOUGH = "none is enough"
-NO_RESULT = "tested, no result"
 
 # What the contract asks for, and what to call a value that has no better name.
 EMPTY = {
@@ -30,7 +29,7 @@ class Behaviour(NamedTuple):
 
 class Step(NamedTuple):
     text: str
-    tone: str  # "good", "fix", "bad" or "none"
+    tone: str  # "good", "fix", "bad", "ends" or "none"
     cases: int = 0  # the failed merges that it stands for
 
 
@@ -55,13 +54,25 @@ def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
 def merge_fixup(row: Row) -> list[Step]:
     """What to do to the kernel's LSE before merging partial results, in order."""
     judged = [f for f in row.findings if f.clause == Clause.MERGE and f.status != Status.UNSUPPORTED]
+    if judged and row.only_merges:
+        return [Step(f"takes LSE in base {row.info.lse_base}", "none")]
     steps = [Step("multiply by ln 2", "fix")] if row.info.lse_base == "2" else []
     if not judged:
         return [*steps, Step("not tested" if row.has_lse else "no LSE", "none")]
-    fixups = Counter(v.fixup or NO_RESULT for f in judged if f.status != Status.PASS for v in f.verdicts)
-    for text in sorted(fixups, key=lambda text: (text in (NONE_IS_ENOUGH, NO_RESULT), text)):
-        steps.append(Step(text, "bad" if text in (NONE_IS_ENOUGH, NO_RESULT) else "fix", fixups[text]))
-    return steps or [Step("none needed", "good")]
+    failed = [verdict for finding in judged if finding.status != Status.PASS for verdict in finding.verdicts]
+    fixups = Counter(verdict.fixup for verdict in failed if verdict.fixup)
+    for text in sorted(fixups, key=lambda text: (text == NONE_IS_ENOUGH, text)):
+        steps.append(Step(text, "bad" if text == NONE_IS_ENOUGH else "fix", fixups[text]))
+    if not steps and any(finding.status == Status.PASS for finding in judged):
+        steps.append(Step("none needed", "good"))
+    # No fix-up can be tried on a part that gave no LSE.
+    endings = Counter(_ending(verdict) for verdict in failed if not verdict.fixup)
+    return steps + [Step(text, "ends", cases) for text, cases in sorted(endings.items())]
+
+
+def _ending(verdict: Verdict) -> str:
+    where = " at Sk = 0" if 0 in (case_of(verdict.case).parts or ()) else ""
+    return _ENDINGS.get(verdict.outcome, "fails") + where
 
 
 def _dies_without_keys(finding: Finding) -> bool:
@@ -82,22 +93,22 @@ def _value(finding: Finding, lse_base: str | None) -> str:
         return right
     if first.diagnosis in _VALUES:
         return _VALUES[first.diagnosis]
-    actuals = {verdict.element.actual for verdict in finding.verdicts if verdict.element}
     if first.diagnosis == "lse-finite":
-        return _sentinel(actuals, lse_base)
-    # One value over several cases is the kernel's constant; over one case it may be any number.
-    return actuals.pop() if len(actuals) == 1 and finding.verdicts[1:] else wrong
+        return _sentinel([verdict.element.actual for verdict in finding.verdicts if verdict.element], lse_base)
+    return wrong
 
 
-def _sentinel(actuals: set[str], lse_base: str | None) -> str:
+def _sentinel(actuals: list[str], lse_base: str | None) -> str:
     """A finite LSE as the kernel returned it. Verdicts hold it in base e."""
     try:
         values = sorted(float(actual) / (math.log(2) if lse_base == "2" else 1) + 0.0 for actual in actuals)
-    except ValueError:
+        usual = values[len(values) // 2]
+    except (ValueError, IndexError):
         return "finite"
-    if not values or not math.isclose(values[0], values[-1], rel_tol=0.01):
-        return "finite"
-    return f"{values[0]:.5g}" if len(values) == 1 else f"near {float(f'{values[0]:.2g}'):g}"
+    if values[0] == values[-1]:
+        return f"{usual:.5g}"
+    share = sum(math.isclose(value, usual, rel_tol=0.01) for value in values) / len(values)
+    return f"{'' if share == 1 else 'mostly '}near {float(f'{usual:.2g}'):g}" if share >= 0.9 else "finite"
 
 
 def _when(case_ids: list[str]) -> str:

@@ -46,7 +46,9 @@ DIAGNOSES = (
 )  # fmt: skip
 
 
-NO_LSE = "returns no LSE"  # the message of an `unsupported` verdict
+# Messages of `unsupported` verdicts that the report reads.
+NO_LSE = "returns no LSE"
+ONLY_MERGES = "only merges states"
 
 
 class Kind(StrEnum):

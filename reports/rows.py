@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from attn_conformance.reports.findings import Finding, findings_of
-from attn_conformance.reports.records import DECLINED, NO_LSE, BackendInfo, Clause, Header, Verdict
+from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, BackendInfo, Clause, Header, Verdict
 from attn_conformance.reports.results import Run
 
 
@@ -47,6 +47,11 @@ class Row:
         on_lse = [verdict for verdict in self.verdicts if verdict.clause == Clause.LSE]
         never = any(v.message == NO_LSE for v in on_lse) and all(v.outcome in DECLINED for v in on_lse)
         return self.info.lse_base is not None and not never
+
+    @cached_property
+    def only_merges(self) -> bool:
+        """A library's merge op is given an LSE, and computes no attention."""
+        return any(v.message == ONLY_MERGES for v in self.verdicts)
 
     @cached_property
     def findings(self) -> list[Finding]:

@@ -13,7 +13,7 @@ from attn_conformance.judge.compare import Comparison, Measure, Miss, first_miss
 from attn_conformance.judge.expected import PER_KEY, Expected, Results
 from attn_conformance.judge.observation import ISOLATION_STEPS, Observation, Traits
 from attn_conformance.oracle import merge_states
-from attn_conformance.reports.records import NO_LSE, Clause, Element
+from attn_conformance.reports.records import NO_LSE, ONLY_MERGES, Clause, Element
 
 # Changes to an LSE that callers make before merging. A failed merge records the first that would have saved it.
 FIXUPS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,7 +48,7 @@ class Checks:
     def run(self, clauses: Collection[Clause]) -> dict[Clause, Measure | str]:
         if "states" in self.observation.results:
             only = {Clause.MERGE: self.merge, Clause.COMPLETES: self.completes}
-            return {clause: only.get(clause, lambda: "only merges states")() for clause in clauses}
+            return {clause: only.get(clause, lambda: ONLY_MERGES)() for clause in clauses}
         return {clause: self._lacks(clause) or getattr(self, clause.replace("-", "_"))() for clause in clauses}
 
     def _lacks(self, clause: Clause) -> str | None:

@@ -52,8 +52,9 @@ function drawPanel(row, view, kept) {
       "To dispute this cell, run its script and open an issue on the attn-conformance tracker with the output.",
     ),
   );
-  const about = [`${row.library} ${row.version ?? ""}`, row.device, row.date].filter(Boolean).join(" · ");
-  panel.replaceChildren(el("header", {}, el("div", {}, title, el("div", { class: "muted" }, about)), close), body);
+  const about = [`${row.library} ${row.version ?? ""}`, row.device].filter(Boolean).join(" · ");
+  const subtitle = [about, " · ", el("span", { class: "nowrap" }, row.date)];
+  panel.replaceChildren(el("header", {}, el("div", {}, title, el("div", { class: "muted" }, subtitle)), close), body);
 }
 
 function card(status, label, tags, cases, ...content) {
@@ -75,12 +76,14 @@ function failureCard(row, view, finding) {
   const { message, explanation, element, ratio, follows, fixup } = detail ?? finding.details[0];
   const id = el("code", {}, smallest);
   const cause = follows && el("a", { href: viewLink({ ...view, by: "", cell: follows }) }, follows);
+  // A recorded reason explains what no hypothesis did.
+  const diagnosed = !(known && finding.diagnosis === "unexplained");
   return card(
     status,
     data.looks[status].label,
-    [view.by && finding.clause, finding.outcome !== "fail" && finding.outcome, finding.diagnosis],
+    [view.by && finding.clause, finding.outcome !== "fail" && finding.outcome, diagnosed && finding.diagnosis],
     picks.length,
-    el("p", { class: "diagnosis" }, sentence(explanation) || message),
+    diagnosed && el("p", { class: "diagnosis" }, sentence(explanation) || message),
     known && el("p", { class: "known" }, el("b", {}, `Known (${status}): `), known.reason, " ", upstream(known.link)),
     facts([
       ["Follows from", cause && ["the failure of ", cause, " on the same case"]],

@@ -1,7 +1,7 @@
 import pytest
 
 from attn_conformance.reports.conventions import behaviours, merge_fixup
-from attn_conformance.reports.records import Clause, Element
+from attn_conformance.reports.records import ONLY_MERGES, Clause, Element
 from attn_conformance.reports.rows import rows_of
 
 from .samples import MASKED, NO_KEYS, PLAIN, WINDOW, backend, run, verdict
@@ -53,7 +53,8 @@ def test_a_crash_without_keys_is_a_behaviour_but_another_crash_is_not():
         ("2", [], ["multiply by ln 2", "not tested"]),
         ("2", [("fail", "below -3e4 to -inf")], ["multiply by ln 2", "below -3e4 to -inf"]),
         ("e", [("fail", "none is enough"), ("fail", "+inf to -inf")], ["+inf to -inf", "none is enough"]),
-        ("e", [("pass", None), ("crash", None), ("fail", None)], ["tested, no result"]),
+        ("e", [("pass", None), ("crash", None), ("fail", None)], ["none needed", "crashes", "fails"]),
+        ("e", [("raised", None)], ["raises"]),
     ],
 )
 def test_merge_fixup(base, merges, steps):
@@ -63,3 +64,27 @@ def test_merge_fixup(base, merges, steps):
     )
     (row,) = rows_of([run(*verdicts, backends=(backend(lse_base=base),))])
     assert [step.text for step in merge_fixup(row)] == steps
+
+
+def test_a_part_without_keys_is_named_when_the_call_on_it_ends():
+    (row,) = rows_of([run(verdict("q=1,kv=8,h=2,d=16,dtype=fp32,parts=0+8", "merge", "raised"))])
+    assert [step.text for step in merge_fixup(row)] == ["raises at Sk = 0"]
+
+
+def test_a_merge_op_needs_no_fixup_and_says_what_it_takes():
+    verdicts = verdict(PLAIN, "merge", "fail"), verdict(PLAIN, "output", "unsupported", message=ONLY_MERGES)
+    (row,) = rows_of([run(*verdicts, backends=(backend(lse_base="2"),))])
+    assert [step.text for step in merge_fixup(row)] == ["takes LSE in base 2"]
+
+
+def test_a_few_other_values_do_not_hide_a_sentinel():
+    verdicts = (
+        verdict(f"{NO_KEYS},seed={n + 1}", "empty-lse", "fail", "lse-finite", element=Element("lse[0]", "-inf", value))
+        for n, value in enumerate(["4.7", *["-50000"] * 19])
+    )
+    assert seen("empty-lse", *verdicts) == ["mostly near -50000 at Sk = 0"]
+
+
+def test_a_wrong_gradient_is_not_quoted_as_a_constant():
+    verdicts = (verdict(c, "empty-grad", "fail", element=Element("dq[0]", "0", "-0.27")) for c in (MASKED, WINDOW))
+    assert seen("empty-grad", *verdicts) == ["wrong"]
