@@ -113,12 +113,14 @@ def cuda_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, b
 @cache
 def compiled_flex() -> Any:
     import torch._dynamo.config as dynamo
+    import torch._inductor.config as inductor
     import torch.fx.experimental._config as shapes
     from torch.nn.attention.flex_attention import flex_attention
 
     # Past its recompile limit, torch.compile would fall back to the dense reference without a word.
     dynamo.recompile_limit, dynamo.accumulated_recompile_limit, dynamo.fail_on_recompile_limit_hit = 2**20, 2**20, True
     dynamo.specialize_float, shapes.use_duck_shape = True, False
+    inductor.compile_threads = 1  # variants already compile side by side, and each worker would start a pool
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 

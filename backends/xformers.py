@@ -1,5 +1,6 @@
 """xformers: each op pinned, with the bias class that expresses the case."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -94,7 +95,7 @@ def varlen(
     return out[0], lse[0]
 
 
-def split_k(
+def padded(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -104,19 +105,39 @@ def split_k(
     window: Window | None,
     cu_seqlens_q: Tensor,
     kv_lens: Tensor,
+    op: str,
 ) -> Any:
     from xformers.ops.fmha import attn_bias as masks
 
     lengths = cu_seqlens_q.diff().tolist(), k.shape[1], kv_lens.tolist()
     if window is not None and not causal:
-        padded = masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, *window)
+        blocks = masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, *window)
     elif window is not None and window[0] is not None:
-        padded = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, window[0] + 1)
+        blocks = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, window[0] + 1)
     elif causal:
-        padded = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(*lengths)
+        blocks = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(*lengths)
     else:
-        padded = masks.BlockDiagonalPaddedKeysMask.from_seqlens(*lengths)
-    out, lse = attend(q[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], padded, scale, "triton_splitk")
+        blocks = masks.BlockDiagonalPaddedKeysMask.from_seqlens(*lengths)
+    out, lse = attend(q[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], blocks, scale, op)
+    return out[0], lse[0]
+
+
+def paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    kind = masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.PagedBlockDiagonalPaddedKeysMask
+    blocks = kind.from_seqlens(cu_seqlens_q.diff().tolist(), kv_lens.tolist(), block_table, k.shape[1])
+    out, lse = attend(q[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], blocks, scale, "triton_splitk")
     return out[0], lse[0]
 
 
@@ -141,6 +162,13 @@ def _split_k_limits(case: Case) -> str | None:
     if (case.causal or case.window) and max(case.q) > 16:
         return "takes at most 16 queries with a causal or local mask"
     return (uneven_queries(case) if case.causal or case.window else None) or _open_window(case)
+
+
+def _triton_variant(case: Case) -> Hashable:
+    """Coarser than Triton's own key, which also holds each stride's alignment, but enough to spread the compiling."""
+    lengths = [(n == 1, n % 16 == 0, n > 64) for n in (max(case.q), max(case.kv))]
+    options = case.features & {"causal", "window", "bias", "batch", "ragged"}
+    return case.dtype, case.d, case.heads, case.kv_heads, case.page, *lengths, options
 
 
 def _grouped(case: Case) -> bool:
@@ -173,7 +201,7 @@ def _row(function: Any, name: str, entry_point: str, underneath: Any, lse_layout
 _EFFICIENT = "PyTorch's memory-efficient kernel"
 _CUTLASS: dict[str, Any] = {"fixed": {"op": "cutlass"}, "backward": True}
 _FLASH: dict[str, Any] = {"fixed": {"op": "flash"}, "backward": True, "dtypes": HALF, "lacks": ["tl", "bias", "dv"]}
-_TRITON: dict[str, Any] = {"dtypes": HALF, "head_dims": (16, 32, 64, 128, 256, 512)}
+_TRITON: dict[str, Any] = {"dtypes": HALF, "head_dims": (16, 32, 64, 128, 256, 512), "compiles": _triton_variant}
 _CAUSAL_WINDOW = ("window", "noncausal")
 
 BACKENDS = (
@@ -213,6 +241,16 @@ BACKENDS = (
         **_FLASH,
     ),
     _row(
+        padded,
+        "flash-padded",
+        "fmha.flash with BlockDiagonalPaddedKeysMask",
+        _flash_underneath,
+        "[1, H, T]",
+        layout="cache",
+        conflicts=(_CAUSAL_WINDOW,),
+        **{**_FLASH, "backward": False, "lacks": ["dv", "views"]},
+    ),
+    _row(
         dense,
         "splitk",
         "fmha.triton_splitk",
@@ -223,12 +261,25 @@ BACKENDS = (
         **_TRITON,
     ),
     _row(
-        split_k,
+        padded,
         "splitk-padded",
         "fmha.triton_splitk with BlockDiagonalPaddedKeysMask",
         "",
         "[1, H, T]",
         layout="cache",
+        fixed={"op": "triton_splitk"},
+        lacks=["dv", "views"],
+        limits=_split_k_limits,
+        **_TRITON,
+    ),
+    _row(
+        paged,
+        "splitk-paged",
+        "fmha.triton_splitk with PagedBlockDiagonalPaddedKeysMask",
+        "",
+        "[1, H, T]",
+        layout="paged",
+        page_sizes=(64, 128, 256),
         lacks=["dv", "views"],
         limits=_split_k_limits,
         **_TRITON,

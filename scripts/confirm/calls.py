@@ -159,6 +159,25 @@ def xformers_call(op, blocks, q, k, v, causal=False, top_left=False, scale=None,
     return unpacked(torch.empty(shape), out[0], lse[0]) if blocks else (out, lse[..., : shape[1]])
 
 
+def xformers_cache(op, paged, q, k, v, causal=False, scale=None, window=None, lengths=None):
+    from xformers.ops import fmha
+
+    masks, (q_lengths, k_lengths) = fmha.attn_bias, lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
+    rows = (x.flatten(0, 1).split(k_lengths) for x in (k, v))
+    k, v = (torch.cat([F.pad(row, (0, 0, 0, 0, 0, 256 - len(row))) for row in each])[None] for each in rows)
+    kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
+    bias = kind.from_seqlens(q_lengths, 256, k_lengths)
+    if window:
+        kind = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask
+        bias = kind.from_seqlens_local(q_lengths, 256, k_lengths, window[0] + 1)
+    if paged:
+        table = torch.arange(len(k_lengths), dtype=torch.int32, device="cuda")[:, None]
+        bias = bias.make_paged(table, 256, getattr(masks, f"Paged{kind.__name__}"))
+    attend = partial(fmha.memory_efficient_attention_forward_requires_grad, scale=scale, op=getattr(fmha, op).FwOp)
+    out, lse = attend(q.flatten(0, 1)[None], k, v, bias)
+    return unpacked(q, out[0], lse[0])
+
+
 def ort(op, q, k, v, causal=False, bias=None, mask=None):
     import onnxruntime
     from onnx import TensorProto, helper
@@ -249,6 +268,8 @@ CALLS = {
     "xformers-cutlass-varlen": ("xformers", "cuda", partial(xformers_call, "cutlass", "varlen")),
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
+    "xformers-flash-padded": ("xformers", "cuda", partial(xformers_cache, "flash", False)),
+    "xformers-splitk-paged": ("xformers", "cuda", partial(xformers_cache, "triton_splitk", True)),
     "ort-gqa": ("onnxruntime", "cpu", partial(ort, "GroupQueryAttention")),
     "ort-mha": ("onnxruntime", "cpu", partial(ort, "MultiHeadAttention")),
     "ort-attention": ("onnxruntime", "cpu", partial(ort, "Attention")),

@@ -251,12 +251,13 @@ def no_keys_mask_raises(b):
 
 
 def no_pages_mask_raises(b):
-    """The two steps of plan() that handle a custom mask. They run on the host."""
-    from flashinfer import prefill, segment_packbits
+    import flashinfer
 
-    queries, pages, last_page = (torch.tensor(x, dtype=torch.int32) for x in ([0, 5], [0, 0], [0]))
-    starts = prefill._compute_page_mask_indptr(queries, pages, last_page, 16)
-    return raises(lambda: segment_packbits(torch.ones(0, dtype=torch.bool), starts), ["negative dimension"])
+    queries, pages, indices, last = (torch.tensor(x, dtype=torch.int32).cuda() for x in ([0, 5], [0, 0], [], [0]))
+    space, mask = torch.zeros(2**27, dtype=torch.uint8).cuda(), torch.ones(0, dtype=torch.bool).cuda()
+    plan = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="fa2").plan
+    options = {"custom_mask": mask, "q_data_type": b.dtype}
+    return raises(lambda: plan(queries, pages, indices, last, 2, 2, 128, 16, **options), ["negative dimension"])
 
 
 def no_queries_sigfpe(b):
