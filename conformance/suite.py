@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,17 +12,17 @@ import pytest
 from attn_conformance.cases import Case
 from attn_conformance.cases.compat import chdir
 from attn_conformance.cases.words import InputError
-from attn_conformance.files import write_atomically
 from attn_conformance.gate import summary
 from attn_conformance.gate.coverage import is_miswired
-from attn_conformance.gate.expectations import parsed_case
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.plugin import RECORDS, is_ours
 from attn_conformance.reports import results
-from attn_conformance.reports.records import BROKEN, DECLINED, Header, Verdict
+from attn_conformance.reports.files import write_atomically
+from attn_conformance.reports.records import DECLINED, Header, Verdict
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.recorder import Recorder, finished_verdicts
+from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
 
@@ -188,27 +187,12 @@ class _Writer:
             self._recorder.finish(self._cases, self._abandoned)
             if suite.plan.cases and suite.config.pluginmanager.has_plugin("dsession"):
                 run = results.read(path)
-                records = [run.header, *_as_if_in_turn(run.verdicts, suite.plan.cases), *filter(None, [run.closing])]
+                records = [run.header, *as_if_in_turn(run.verdicts, suite.plan.cases), *filter(None, [run.closing])]
                 write_atomically({path: "".join(map(results.encode, records))})  # type: ignore[arg-type]
         text, status = conclude(suite.settings, suite.gate, sorted(self._hints), details=False)
         # A run that -x cut short is partial because a test failed, which is status 1.
         stopped = self._tests_left and suite.config.getoption("maxfail") and not self._abandoned
         return text, 1 if stopped else status
-
-
-def _as_if_in_turn(verdicts: list[Verdict], cases: Iterable[Case]) -> list[Verdict]:
-    """The verdicts as one process would have written them: in order, with evidence on the smallest case so far."""
-    places = {case.id: place for place, case in enumerate(cases)}
-    ordered = sorted(verdicts, key=lambda verdict: places[verdict.case])
-    smallest: dict[object, tuple[object, ...]] = {}
-    for place, v in enumerate(ordered):
-        if v.outcome in BROKEN:
-            kind, size = v.failure_kind, parsed_case(v.case).size
-            if smallest.setdefault(kind, size) < size:
-                ordered[place] = replace(v, picture=None, script=None)
-            else:
-                smallest[kind] = size
-    return ordered
 
 
 def _quiet(*progress: object) -> None:

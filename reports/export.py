@@ -1,21 +1,18 @@
 """Writes a report: the page, and the matrix as CSV and Markdown."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from attn_conformance.cases.words import InputError
 from attn_conformance.reports import matrix
+from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Status
 from attn_conformance.reports.records import Clause
 from attn_conformance.reports.render import render
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.text import csv_text, markdown_text
-
-__all__ = ["markdown", "markdown_text", "write_report"]
 
 _CSV_TEXT = ["library", "backend", "version", "device", "date", "underneath", "notes", "clause", "status"]
 
@@ -26,25 +23,11 @@ def write_report(runs: Sequence[Run], out: Path, *, tables: bool = True) -> None
     files = {"index.html": render(runs, rows, absent)}
     if tables:
         files |= {"matrix.csv": _csv(rows, absent), "matrix.md": _markdown(rows, absent)}
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            _replace(out / name, text)
-    except OSError as error:
-        raise InputError(f"{out}: cannot write the report: {error.strerror or error}") from None
+    write_atomically({out / name: text for name, text in files.items()})
 
 
 def markdown(runs: Sequence[Run]) -> str:
     return _markdown(rows_of(runs), absent_of(runs))
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(text.encode(errors="replace"))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _csv(rows: list[Row], absent: dict[str, list[str]]) -> str:

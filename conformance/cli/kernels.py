@@ -7,11 +7,11 @@ from pathlib import Path
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.words import InputError, one_of
-from attn_conformance.files import write_atomically
 from attn_conformance.gate import summary
 from attn_conformance.gate.publish import conclude
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.judge import evidence
+from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import BROKEN, Clause, Verdict
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.panel import Panel

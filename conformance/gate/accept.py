@@ -12,9 +12,9 @@ import tomlkit
 from attn_conformance.cases import corpus
 from attn_conformance.cases.selector import terms
 from attn_conformance.cases.words import InputError
-from attn_conformance.files import write_atomically
 from attn_conformance.gate import expectations, lock
 from attn_conformance.gate.expectations import Entry, parsed_case
+from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Kind, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attn_conformance.cases.words import InputError
-from attn_conformance.files import write_atomically
 from attn_conformance.gate import summary
 from attn_conformance.gate.ruling import Gate, Ruling
 from attn_conformance.reports import export, results
+from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.terminal import matrix_text
 from attn_conformance.settings import Settings

@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from attn_conformance.cases.words import InputError
-from attn_conformance.files import write_atomically
 from attn_conformance.reports import results
+from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import Closing, Header, Verdict
 
 

@@ -18,6 +18,7 @@ from attn_conformance.runner.lookahead import Lookahead, Trial, call
 from attn_conformance.runner.memory import ran_out
 from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.placement import expected_of, threads_for
+from attn_conformance.runner.smallest import Smallest
 from attn_conformance.runner.supervisor import WorkerFailed
 
 DIED = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED)
@@ -37,7 +38,7 @@ class Session:
         self._streaks: dict[str, Counter[Outcome]] = defaultdict(Counter)
         self._timeouts: Counter[str] = Counter()
         self._confirmed: set[tuple[object, ...]] = set()
-        self._smallest: dict[tuple[object, ...], tuple[int, int, int, str]] = {}
+        self._smallest = Smallest()
         self._families: dict[Case, str] = {}
         self._ahead = Lookahead(panel, self.abandoned)
 
@@ -79,10 +80,7 @@ class Session:
     def _needs_tensors(self, case: Case, backend: Description, judgement: Judgement) -> bool:
         """A judging process sends back verdicts alone, and evidence takes more."""
         failures = (verdict for verdict in judgement.verdicts.values() if verdict.outcome in BROKEN)
-        return any(self._is_smallest(self.gate.label(verdict, backend.info), case) for verdict in failures)
-
-    def _is_smallest(self, verdict: Verdict, case: Case) -> bool:
-        return case.size <= self._smallest.get(verdict.failure_kind, case.size)
+        return any(self._smallest.would_be(self.gate.label(verdict, backend.info), case) for verdict in failures)
 
     def _settle(
         self, expected: Expected, backend: Description, observation: Observation, judgement: Judgement
@@ -142,9 +140,8 @@ class Session:
         if verdict.outcome not in BROKEN:
             return verdict
         verdict, case = self.gate.label(verdict, backend.info), expected.case
-        if not self._is_smallest(verdict, case):
+        if not self._smallest.offer(verdict, case):
             return verdict
-        self._smallest[verdict.failure_kind] = case.size
         worker, miss = self.panel.worker_for(verdict.backend, case), judgement.misses.get(clause)
         picture = pictures.errors(expected, miss) if miss else None
         if miss and clause == Clause.MASK:

@@ -8,10 +8,10 @@ from markdown_it import MarkdownIt
 from report_size import made_up_run
 
 from attn_conformance.cases.words import InputError
-from attn_conformance.reports.export import markdown, markdown_text, write_report
+from attn_conformance.reports.export import markdown, write_report
 from attn_conformance.reports.rows import absent_of, rows_of, upgrades
 from attn_conformance.reports.terminal import matrix_text
-from attn_conformance.reports.text import csv_text, one_line, web_link
+from attn_conformance.reports.text import csv_text, markdown_text, one_line, web_link
 
 from .samples import HOSTILE, LINK, PLAIN, backend, hostile, mixed, run, upgraded, verdict
 
@@ -129,6 +129,6 @@ def test_odd_results_still_give_a_page(runs, tmp_path):
 
 def test_a_failed_write_names_the_folder_and_leaves_no_draft(tmp_path):
     (tmp_path / "index.html").mkdir()
-    with pytest.raises(InputError, match="cannot write the report"):
+    with pytest.raises(InputError, match=r"cannot write .*index.html: (File exists|Not a directory)"):
         write_report([mixed()], tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["index.html"]

@@ -13,7 +13,7 @@ def write_atomically(texts: dict[Path, str]) -> None:
     try:
         for path, draft in drafts.items():
             draft.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("w", encoding="utf-8", newline="") as file:
+            with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
                 file.write(texts[path])
                 file.flush()
                 os.fsync(file.fileno())

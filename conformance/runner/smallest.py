@@ -1,0 +1,29 @@
+"""Which failures carry a picture and a script: the smallest case so far of each kind."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from attn_conformance.cases import Case
+from attn_conformance.reports.records import BROKEN, Verdict
+
+
+class Smallest:
+    def __init__(self) -> None:
+        self._cases: dict[tuple[object, ...], Case] = {}
+
+    def would_be(self, verdict: Verdict, case: Case) -> bool:
+        return case.size <= self._cases.get(verdict.failure_kind, case).size
+
+    def offer(self, verdict: Verdict, case: Case) -> bool:
+        """Keeps `case` if it is the smallest so far, and says whether it was."""
+        if kept := self.would_be(verdict, case):
+            self._cases[verdict.failure_kind] = case
+        return kept
+
+
+def as_if_in_turn(verdicts: Iterable[Verdict], cases: Iterable[Case]) -> Iterator[Verdict]:
+    """The verdicts of several processes as one would have written them: in order, and with no more evidence."""
+    places, smallest = {case.id: (place, case) for place, case in enumerate(cases)}, Smallest()
+    for verdict in sorted(verdicts, key=lambda verdict: places[verdict.case][0]):
+        spare = verdict.outcome in BROKEN and not smallest.offer(verdict, places[verdict.case][1])
+        yield replace(verdict, picture=None, script=None) if spare else verdict
