@@ -48,6 +48,7 @@ class Attention:
     bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
+    roomy: bool = False  # larger blocks are faster on a GPU, and cost nothing where every block is kept
 
     @classmethod
     def of(cls, q: Tensor, k: Tensor, v: Tensor, *, align: str, **options: Any) -> "Attention":
@@ -63,12 +64,12 @@ class Attention:
         left, right = self.window or (None, None)
         return left, min(right or 0, 0) if self.causal else right
 
-    def spans(self, roomy: bool = False) -> Iterator[tuple[slice, slice]]:
+    def spans(self) -> Iterator[tuple[slice, slice]]:
         """The rows and keys of each block. Rows whose band misses every key are in no block."""
         (batch, heads, queries, _), keys, (left, right) = self.q.shape, self.k.shape[2], self.band
         first = 0 if right is None else max(0, -right - self.shift)
         last = queries if left is None else min(queries, keys + left - self.shift)
-        scores, banded_rows = (2**27 if roomy else 2**25, 512) if self.q.is_cuda else (2**22, 256)
+        scores, banded_rows = (2**27 if self.roomy else 2**25, 512) if self.q.is_cuda else (2**22, 256)
         width = keys if left is None or right is None else min(keys, left + right + banded_rows)
         step = max(1, scores // max(1, batch * heads * width))
         if left is not None or right is not None:
@@ -115,9 +116,8 @@ class Attention:
             logits -= self.alibi_slopes[:, None, None] * self.distance(rows, keys)
         return logits, tanh
 
-    def blocks(self, roomy: bool = False) -> Iterator[Block]:
-        """`roomy` is for a caller that keeps every block: larger ones are faster on a GPU."""
-        for rows, keys in self.spans(roomy):
+    def blocks(self) -> Iterator[Block]:
+        for rows, keys in self.spans():
             (logits, tanh), visible = self.logits(rows, keys), self.visible(rows, keys)
             if visible is not None:
                 logits.masked_fill_(~visible, -math.inf)
@@ -181,7 +181,7 @@ class _Differentiable(torch.autograd.Function):
         visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in problem.spans())
         keep = any(ctx.needs_input_grad) and problem.q.shape[:2].numel() * visited <= _KEPT_SCORES
         ctx.problem = problem
-        ctx.blocks = [replace(block, logits=None) for block in problem.blocks(roomy=True)] if keep else None
+        ctx.blocks = [replace(block, logits=None) for block in replace(problem, roomy=True).blocks()] if keep else None
         out, lse = problem.forward(ctx.blocks)
         ctx.save_for_backward(lse, *leaves)  # so that autograd notices a leaf changed in place
         return out, lse

@@ -129,6 +129,6 @@ def test_odd_results_still_give_a_page(runs, tmp_path):
 
 def test_a_failed_write_names_the_folder_and_leaves_no_draft(tmp_path):
     (tmp_path / "index.html").mkdir()
-    with pytest.raises(InputError, match=r"cannot write .*index.html: (File exists|Not a directory)"):
+    with pytest.raises(InputError, match=r"cannot write .*index.html: Is a directory"):
         write_report([mixed()], tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["index.html"]
