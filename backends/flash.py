@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import HALF, flash_window, uneven_queries
+from attn_conformance.backends.shared import HALF, flash_window
 from attn_conformance.cases.case import Case, Window
 
 FLASH_2 = Library(
@@ -280,7 +280,7 @@ def _row(function: Any, name: str, library: Library, entry_point: str, layout: s
 
 
 _V2: dict[str, Any] = {"lacks": ["dv"], "adds": ["graph"]}
-_CACHE: dict[str, Any] = {**_V2, "backward": False, "limits": lambda c: uneven_queries(c) or _head_dim_limit(c)}
+_CACHE: dict[str, Any] = {**_V2, "backward": False}
 _V3: dict[str, Any] = {"limits": _limits_3, "forward_only": lambda case: _build_3_omits("BACKWARD")}
 
 BACKENDS = (

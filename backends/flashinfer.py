@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import HALF
+from attn_conformance.backends.shared import BEHIND_STATES, HALF
 from attn_conformance.cases.case import Case, Window
 
 FLASHINFER = Library(
@@ -257,9 +257,8 @@ _ARGUMENT_CHECKS = (
 )
 _FA2: dict[str, Any] = {"lacks": ["lookahead"], "conflicts": (("mask", "causal"),), "limits": _prefill_limits}
 _FA3: dict[str, Any] = {**_FA2, "lacks": ["lookahead", "mask", "fp8"], "head_dims": (64, 128, 192, 256)}
-# A merge op is given finished states, so any options may have produced them.
 _MERGE: dict[str, Any] = {
-    "adds": ["causal", "scale", "softcap", "sinks", "mask", "bias"],
+    "adds": BEHIND_STATES,
     "head_dims": (64, 128, 256, 512),
     "compiles": lambda case: "one module",
 }

@@ -122,6 +122,10 @@ class Kernel(Backend):
         return self.function(*tensors, **{keyword: options[keyword] for keyword in self.keywords}, **self.fixed)
 
     def declines(self, case: Case) -> str | None:
+        if self.layout in ("paged", "cache"):
+            for keyword, lengths, what in (("cu_seqlens_q", case.q, "queries"), ("kv_lens", case.kv, "keys")):
+                if keyword not in self.keywords and len(set(lengths)) > 1:
+                    return f"takes the same number of {what} for every sequence"
         return self.limits(case) if self.limits else None
 
     def differentiates(self, case: Case) -> bool:

@@ -1,5 +1,6 @@
 """PyTorch: public SDPA forced to each kernel, the aten ops that return LSE, FlexAttention and `varlen_attn`."""
 
+import importlib
 import inspect
 from collections.abc import Hashable
 from functools import cache
@@ -11,16 +12,21 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import HALF, aligned_bias, flash_window
+from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, flash_window
 from attn_conformance.cases.case import Case, Window
 
+
+def _flex_returns_aux() -> None:
+    if not hasattr(importlib.import_module(FLEX.module), "AuxRequest"):
+        raise RuntimeError("this adapter needs torch 2.9")
+
+
 TORCH = Library("torch", "torch")
-FLEX = Library("torch", "torch.nn.attention.flex_attention", install="needs torch 2.9")
-VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.10")
+FLEX = Library("torch", "torch.nn.attention.flex_attention", install="needs torch 2.9", check=_flex_returns_aux)
+VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.11")
 # Before 2.5 there was no enable_gqa, and the math and CPU kernels could hold 16-bit inputs' scores in 16 bits.
 _HAS_GQA = Version(torch.__version__).release >= (2, 5)
 _UNFUSED_PRECISION = "fp32" if _HAS_GQA else "scores16"
-FLASH_2 = "PyTorch's copy of flash-attn 2"
 
 
 def sdpa(
@@ -252,7 +258,7 @@ BACKENDS = (
     _public("torch-math", "cpu", "MATH"),
     _public("torch-sdpa-cpu-flash", "cpu", "FLASH_ATTENTION"),
     _public("torch-sdpa-math", "cuda", "MATH", adds=["graph"]),
-    _public("torch-sdpa-flash", "cuda", "FLASH_ATTENTION", dtypes=HALF, adds=["graph"], underneath=FLASH_2),
+    _public("torch-sdpa-flash", "cuda", "FLASH_ATTENTION", dtypes=HALF, adds=["graph"], underneath=TORCH_FLASH),
     _public("torch-sdpa-efficient", "cuda", "EFFICIENT_ATTENTION", adds=["graph"]),
     _public("torch-sdpa-cudnn", "cuda", "CUDNN_ATTENTION", dtypes=HALF, underneath="cuDNN"),
     Kernel(
@@ -275,7 +281,7 @@ BACKENDS = (
         backward=True,
         adds=["graph"],
         lacks=["dv"],
-        about=_private("_flash_attention_forward", underneath=FLASH_2),
+        about=_private("_flash_attention_forward", underneath=TORCH_FLASH),
     ),
     Kernel(
         function=cuda_efficient,
@@ -318,6 +324,6 @@ BACKENDS = (
         backward=True,
         lacks=["dv"],
         limits=_varlen_limits,
-        about=About(VARLEN, "varlen_attn", FLASH_2, lse_layout="[H, T]"),
+        about=About(VARLEN, "varlen_attn", TORCH_FLASH, lse_layout="[H, T]"),
     ),
 )

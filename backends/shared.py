@@ -6,6 +6,9 @@ from torch import Tensor
 from attn_conformance.cases.case import Case, Window
 
 HALF = ("bf16", "fp16")
+TORCH_FLASH = "PyTorch's copy of flash-attn 2"
+# A merge op is given finished states, so any of these may have produced them.
+BEHIND_STATES = ("causal", "scale", "softcap", "sinks", "mask", "bias")
 
 
 def flash_window(window: Window | None) -> tuple[int, ...]:
@@ -17,10 +20,6 @@ def aligned_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """A full [B, H, Sq, Sk] bias for BSHD inputs, with rows on 16-byte boundaries, as the CUTLASS kernel asks."""
     full = bias.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     return torch.nn.functional.pad(full, (0, -k.shape[1] % 8))[..., : k.shape[1]]
-
-
-def uneven_queries(case: Case) -> str | None:
-    return "takes the same number of queries for every sequence" if len(set(case.q)) > 1 else None
 
 
 def more_queries_than_keys(case: Case) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import HALF, aligned_bias, more_queries_than_keys, uneven_queries
+from attn_conformance.backends.shared import BEHIND_STATES, HALF, TORCH_FLASH, aligned_bias, more_queries_than_keys
 from attn_conformance.cases.case import Case, Window
 
 
@@ -161,7 +161,9 @@ def _varlen_limits(case: Case) -> str | None:
 def _split_k_limits(case: Case) -> str | None:
     if (case.causal or case.window) and max(case.q) > 16:
         return "takes at most 16 queries with a causal or local mask"
-    return (uneven_queries(case) if case.causal or case.window else None) or _open_window(case)
+    if (case.causal or case.window) and len(set(case.q)) > 1:
+        return "takes the same number of queries for every sequence"
+    return _open_window(case)
 
 
 def _triton_variant(case: Case) -> Hashable:
@@ -184,7 +186,7 @@ def _cutlass_forward_only(case: Case, dense: bool) -> bool:
 def _flash_underneath() -> str:
     from xformers.ops.fmha import flash
 
-    return "PyTorch's copy of flash-attn 2" if flash._USE_PT_FLASH_ATTN else f"flash-attn {flash.FLASH_VERSION}"
+    return TORCH_FLASH if flash._USE_PT_FLASH_ATTN else f"flash-attn {flash.FLASH_VERSION}"
 
 
 def _row(function: Any, name: str, entry_point: str, underneath: Any, lse_layout: str, **options: Any) -> Kernel:
@@ -291,7 +293,7 @@ BACKENDS = (
         "",
         "[B, H, Sq]",
         layout="states",
-        adds=["causal", "scale", "softcap", "sinks", "mask", "bias"],
+        adds=BEHIND_STATES,
         head_dims=_TRITON["head_dims"],
     ),
 )

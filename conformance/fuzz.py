@@ -104,7 +104,7 @@ class Fuzzer:
 
     def _variant(self, case: Case) -> Hashable:
         worker = self.session.panel.workers[self.backend.source]
-        return worker.ask("variant", self.name, case) if self.backend.compiles else None
+        return worker.ask_adapter("variant", self.name, case) if self.backend.compiles else None
 
     def _judge(self, case: Case) -> tuple[float, set[Kind]]:
         if case not in self._seen:

@@ -1,11 +1,11 @@
 """What changed between two runs, check by check."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attn_conformance.reports.findings import size_of
-from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Header, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural
 
@@ -51,15 +51,8 @@ class Diff:
 
 
 def compare(old: Run, new: Run) -> Diff:
-    diff = compare_verdicts(old.verdicts, new.verdicts)
+    diff = compare_verdicts(old.verdicts, new.verdicts, new.header)
     diff.notes = caveats(old, new)
-    # A right answer gets no verdict where the budget is too wide to prove anything, so a fix can leave none.
-    whole = not new.header.filters.get("clause")
-    ran = {(v.backend, v.case) for v in new.verdicts if whole and (v.clause, v.outcome) == ("completes", "pass")}
-    lost, diff.lost = diff.lost, []
-    for change in lost:
-        fixed = change.new is None and change.old and change.old.outcome in BROKEN and change[:2] in ran
-        (diff.fixes if fixed else diff.lost).append(change)
     return diff
 
 
@@ -70,7 +63,8 @@ def caveats(old: Run, new: Run) -> list[str]:
     return notes
 
 
-def compare_verdicts(old: Iterable[Verdict], new: Iterable[Verdict]) -> Diff:
+def compare_verdicts(old: Iterable[Verdict], new: Sequence[Verdict], header: Header) -> Diff:
+    """`header` is the new run's."""
     diff = Diff()
     earlier = {(v.backend, v.case, v.clause): v for v in old}
     for now in new:
@@ -87,7 +81,12 @@ def compare_verdicts(old: Iterable[Verdict], new: Iterable[Verdict]) -> Diff:
                 diff.lost.append(Change(*key, was, now))
         elif was.outcome in _BAD:
             diff.fixes.append(Change(*key, was, now))
-    diff.lost += [Change(*key, was, None) for key, was in earlier.items() if was.outcome in _JUDGED]
+    # A right answer gets no verdict where the budget is too wide to prove anything, so a fix can leave none.
+    whole = not header.filters.get("clause")
+    ran = {(v.backend, v.case) for v in new if whole and (v.clause, v.outcome) == ("completes", "pass")}
+    for key, was in earlier.items():
+        if was.outcome in _JUDGED:
+            (diff.fixes if was.outcome in BROKEN and key[:2] in ran else diff.lost).append(Change(*key, was, None))
     return diff
 
 

@@ -143,7 +143,7 @@ class Header:
     backends: tuple[BackendInfo, ...]
     command: str = "run"  # or "fuzz"
     profile: str | None = None
-    # What narrowed the run: "case", "family" and "clause", each with its values. Empty for a whole profile.
+    # What narrowed the run: "case", "family", "clause" and "pytest", each with its values; or the fuzzer's "seed".
     filters: dict[str, list[str]] = field(default_factory=dict)
     shard: tuple[int, int] | None = None  # I of N, counted from 1
     cases: int = 0  # planned, in this shard

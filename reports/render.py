@@ -40,7 +40,7 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         cells=cells,
         statuses={status for line in cells.values() for cell in line.values() for status in cell.counts},
         absent=absent,
-        changes={new: (old, diff.compare_verdicts(old.verdicts, new.verdicts)) for old, new in pairs},
+        changes={new: (old, diff.compare_verdicts(old.verdicts, new.verdicts, new.run.header)) for old, new in pairs},
         case_count=len({verdict.case for row in rows for verdict in row.verdicts}),
         check_count=sum(len(f.verdicts) for row in rows for f in row.findings if f.status != Status.UNSUPPORTED),
         data=payload.pack(rows),

@@ -88,7 +88,9 @@ def scope(header: Header) -> list[Label]:
         labels.append(Label(str(header.profile), f"the {header.profile} profile"))
     if header.shard:
         labels.append(Label("shard {}/{}".format(*header.shard), "one part of a run"))
-    if narrowed := [f"{key} {_some(values)}" for key, values in sorted(header.filters.items()) if values]:
+    if narrowed := [
+        f"{key} {_some(values)}" for key, values in sorted(header.filters.items()) if values and key != "seed"
+    ]:
         labels.append(Label("filtered", "only " + "; ".join(narrowed)))
     return labels
 

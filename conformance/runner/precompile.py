@@ -37,7 +37,7 @@ def precompile(panel: Panel, cases: Iterable[Case], report: Callable[[str, int, 
     cases = list(cases)
     for source, worker in panel.workers.items():
         names = [backend.info.name for backend in panel.usable if backend.source == source and backend.compiles]
-        queue = deque((name, group) for name in names for group in worker.ask("variants", name, cases))
+        queue = deque((name, group) for name in names for group in worker.ask_adapter("variants", name, cases))
         if len(queue) > 1 and (jobs := _jobs(worker)) > 1:
             _drain(panel, worker, queue, jobs, report)
 

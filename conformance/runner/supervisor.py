@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from attn_conformance.cases import Case
+from attn_conformance.cases.words import InputError
 from attn_conformance.judge.observation import Observation, Stop, unpack
 from attn_conformance.reports.records import Outcome
 from attn_conformance.runner.memory import ran_out
@@ -74,6 +75,13 @@ class Worker:
         """A request that calls no kernel. Imports may build extensions, so it has as long as a compilation."""
         with self._turn():
             return [*self._answers(self.start(), COMPILE_SECONDS, method, *arguments)][-1][1]
+
+    def ask_adapter(self, method: str, name: str, *arguments: object) -> Any:
+        """A request that the run cannot go on without, and that only a faulty adapter fails."""
+        try:
+            return self.ask(method, name, *arguments)
+        except WorkerFailed as failure:
+            raise InputError(f"{name} cannot be tested: {failure}") from None
 
     def observe(self, method: str, name: str, case: Case, *arguments: object) -> Observation:
         # Large cases get longer: a second for each billion multiplications.

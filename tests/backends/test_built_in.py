@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from attn_conformance.backends import discovery
+from attn_conformance.backends import discovery, pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus
@@ -110,3 +110,9 @@ def test_published_runs_hold_only_known_deviations_and_say_what_they_cover(path)
 def test_the_docs_list_every_name(page, names):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_flex_is_absent_on_a_release_too_old_for_its_adapter(monkeypatch):
+    monkeypatch.delattr("torch.nn.attention.flex_attention.AuxRequest", raising=False)
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.9"):
+        pytorch.FLEX.check()

@@ -62,3 +62,17 @@ def test_fresh_memory_holds_nan():
     with free_memory_holds(NAN_BYTE, torch.device("cpu")):
         fresh = [torch.empty(5000, dtype=dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
     assert all(x.isnan().all() for x in fresh)
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths", "declined"),
+    [
+        (lambda q, k, v, *, kv_lens: q, "q=2+3,kv=5+5", True),
+        (lambda q, k, v, *, kv_lens: q, "q=2+2,kv=4+5", False),
+        (lambda q, k, v, *, cu_seqlens_q, max_seqlen_k: q, "q=2+2,kv=4+5", True),
+        (lambda q, k, v, *, cu_seqlens_q, max_seqlen_k: q, "q=2+3,kv=5+5", False),
+    ],
+)
+def test_a_kernel_gets_no_uneven_lengths_that_it_is_not_told(function, lengths, declined):
+    case = Case.parse(f"{lengths},h=2,d=16,dtype=fp32")
+    assert bool(Kernel(function=function, layout="cache").declines(case)) == declined

@@ -29,3 +29,9 @@ def test_variants_compile_side_by_side_and_that_is_no_hang(judge_cases, tmp_path
     assert finished.status == 0 and finished.outcomes("output") == dict.fromkeys(cases, "pass")
     builders = [path.read_text() for path in tmp_path.glob("*.built")]
     assert len(builders) == 3 and len(set(builders)) > 1
+
+
+def test_a_variant_that_raises_is_a_wiring_error_and_not_a_red_gate(judge_cases, tmp_path):
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("case.d", "case.head_dim"))
+    finished = judge_cases(str(tmp_path / "jit.py"), ["q=3,kv=8,h=2,d=16,dtype=fp32"])
+    assert finished.status == 2 and "jit cannot be tested: AttributeError" in finished.printed
