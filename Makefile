@@ -47,4 +47,4 @@ bench:
 matrix:
 	$(PYTHON) -m attn_conformance report docs/matrix/*.jsonl.xz --out docs/matrix
 	$(PYTHON) scripts/readme_findings.py
-	$(PYTHON) benchmarks/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png
+	$(PYTHON) scripts/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png

@@ -1,5 +1,6 @@
 """ONNX Runtime's three attention operators. None returns an LSE or has a backward pass."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | Non
 
 
 def window_keys(left: int) -> int:
-    """`local_window_size` counts the query's own key since 1.23.2 was released; before, it did not."""
+    """From 1.24, `local_window_size` counts the query's own key."""
     import onnxruntime
 
     return left + (tuple(map(int, onnxruntime.__version__.split(".")[:2])) > (1, 23))
@@ -173,17 +174,15 @@ def attention(
     )
 
 
+@cache
 def _declared(op: str) -> set[str]:
     """The inputs and attributes that the installed release gives an operator."""
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-    if op not in _DECLARED:
-        schemas = [schema for schema in get_all_operator_schema() if schema.name == op]
-        _DECLARED[op] = {name for s in schemas for name in (*s.attributes, *(given.name for given in s.inputs))}
-    return _DECLARED[op]
+    schemas = [schema for schema in get_all_operator_schema() if schema.name == op]
+    return {name for schema in schemas for name in (*schema.attributes, *(given.name for given in schema.inputs))}
 
 
-_DECLARED: dict[str, set[str]] = {}
 _NO_PAST = "aligns bottom-right through its past, so it takes no more queries than keys"
 _ZERO_SCALE = "reads a scale of 0 as the default"
 

@@ -15,16 +15,14 @@ from pathlib import Path
 
 import psutil
 import torch
+from planted import harness
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Case, reference_attention
 from attn_conformance.backends import discovery
 from attn_conformance.cases import corpus
 from attn_conformance.judge.expected import Expected
-from attn_conformance.judge.observation import Observation, Traits
-from attn_conformance.judge.verdicts import judge
 from attn_conformance.reports import results
-from attn_conformance.runner.steps import Steps
 
 GPU = torch.cuda.is_available()
 SCRATCH = Path(tempfile.mkdtemp(prefix="attn-bench-"))
@@ -115,9 +113,7 @@ def overhead():
 
     def in_process():
         for case in cases[few:]:
-            expected = Expected(case)
-            observed = Observation({step: run() for step, run in Steps(backend, case).plan(expected.clauses)})
-            judge(expected, Traits(backend.name), observed)
+            harness.run(backend, Expected(case))
 
     def under_pytest(count):
         (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases[:count]))

@@ -22,7 +22,7 @@ POISONS = ("nan", "inf", "huge")
 REUSES = ("dirty", "graph", "repeat")
 PLAIN = ("plain",) * 4
 
-_CHOICES = {
+CHOICES = {
     "align": ("br", "tl"),
     "mask": PATTERNS,
     "bias": BIASES,
@@ -73,7 +73,7 @@ class Case:
 
     def __post_init__(self) -> None:
         canonical: dict[str, Any] = {"dtype": dtype_name(self.dtype), "q": tuple(self.q), "kv": tuple(self.kv)}
-        for key, choices in _CHOICES.items():
+        for key, choices in CHOICES.items():
             if getattr(self, key) not in (None, *choices):
                 canonical[key] = one_of(key, getattr(self, key), choices)
         if self.views != PLAIN:

@@ -1,6 +1,5 @@
 """The fixed corpus, its profiles, and files of saved cases."""
 
-import codecs
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from attn_conformance.cases import families
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError, one_of
 
 # What each revision changed. A lock records the revision that it was accepted at, and the gate excuses exactly the
@@ -18,7 +18,6 @@ REVISION = max(REVISIONS)
 PROFILES = ("smoke", "standard", "deep")
 FAMILIES = (*families.STANDARD, "generated", *families.DEEP)
 GENERATED = Path(__file__).with_name("generated.txt")
-MAX_TEXT_BYTES = 2**26
 
 # Each case with the family that it is reported under: the first that has it.
 Selection = dict[Case, str]
@@ -71,20 +70,6 @@ def shard(selection: Selection, index: int, count: int) -> Selection:
     for run in sorted(runs, key=len, reverse=True):
         min(shards, key=len).update(run)
     return {case: name for case, name in selection.items() if case in shards[index - 1]}
-
-
-def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path}: the file is past the limit of {MAX_TEXT_BYTES // 2**20} MiB")
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"{path}: the file is not UTF-8 or UTF-16 text") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_cases(path: Path) -> list[Case]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from attn_conformance.cases import ids
 from attn_conformance.cases.capabilities import FEATURES
-from attn_conformance.cases.case import BIASES, ODD_VIEWS, PATTERNS, POISONS, REUSES, VALUES, Case, dtype_name
+from attn_conformance.cases.case import CHOICES, ODD_VIEWS, Case, dtype_name
 from attn_conformance.cases.words import one_of
 
 _SHAPES: dict[str, Callable[[Case], bool]] = {
@@ -20,7 +20,6 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "extreme": lambda case: abs(case.logits or 0) >= 1e4 or case.bias == "low",
     **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},
 }
-_NAMES = {"align": ("br", "tl"), "mask": PATTERNS, "bias": BIASES, "values": VALUES, "poison": POISONS, "reuse": REUSES}
 
 
 @lru_cache(maxsize=4096)
@@ -42,8 +41,8 @@ def _canonical(term: str) -> str:
     value = ids.read_value(key, text)
     if key == "dtype":
         value = dtype_name(value)
-    elif key in _NAMES:
-        value = one_of(key, value, _NAMES[key])
+    elif key in CHOICES:
+        value = one_of(key, value, CHOICES[key])
     elif key == "h":
         value = value[0] if value[0] == value[1] else text
     elif key == "window":

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from attn_conformance.cases import Case, strategies
+from attn_conformance.reports.findings import size_of
 from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.session import Session
@@ -115,7 +116,7 @@ class Fuzzer:
             failures = [verdict for verdict in verdicts if verdict.outcome in (*BROKEN, Outcome.ERROR)]
             for verdict in failures:
                 best = self.findings.get(verdict.failure_kind)
-                if best is None or Case.parse(verdict.case).size < Case.parse(best.case).size:
+                if best is None or size_of(verdict.case) < size_of(best.case):
                     self.findings[verdict.failure_kind] = verdict
             # Steers toward the passing check that is nearest its budget. Rounded, so that noise does not steer.
             ratio = max((v.ratio or 0 for v in verdicts if v.outcome == Outcome.PASS), default=0)

@@ -187,8 +187,8 @@ class _Writer:
             self._recorder.finish(self._cases, self._abandoned)
             if suite.plan.cases and suite.config.pluginmanager.has_plugin("dsession"):
                 run = results.read(path)
-                records = [run.header, *as_if_in_turn(run.verdicts, suite.plan.cases), *filter(None, [run.closing])]
-                write_atomically({path: "".join(map(results.encode, records))})  # type: ignore[arg-type]
+                run.verdicts = list(as_if_in_turn(run.verdicts, suite.plan.cases))
+                write_atomically({path: "".join(map(results.encode, run.records))})
         text, status = conclude(suite.settings, suite.gate, sorted(self._hints), details=False)
         # A run that -x cut short is partial because a test failed, which is status 1.
         stopped = self._tests_left and suite.config.getoption("maxfail") and not self._abandoned

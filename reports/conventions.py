@@ -5,10 +5,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from attn_conformance.reports.findings import Finding, Status, case_of
-from attn_conformance.reports.records import BROKEN, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, NONE_IS_ENOUGH, Clause, Outcome, Verdict
 from attn_conformance.reports.rows import Row
-
-NONE_IS_ENOUGH = "none is enough"
 
 # What the contract asks for, and what to call a value that has no better name.
 EMPTY = {

@@ -49,6 +49,7 @@ DIAGNOSES = (
 # Messages of `unsupported` verdicts that the report reads.
 NO_LSE = "returns no LSE"
 ONLY_MERGES = "only merges states"
+NONE_IS_ENOUGH = "none is enough"  # the `fixup` of a merge that no fix-up saved
 
 
 class Kind(StrEnum):
@@ -133,6 +134,11 @@ class BackendInfo:
     commit: str | None = None
     warnings: tuple[str, ...] = ()
     declares: tuple[str, ...] = ()  # what a user's kernel says it supports, as selector terms
+
+    @property
+    def built_in(self) -> bool:
+        """Whether it is one of the suite's adapters rather than a user's kernel."""
+        return bool(self.entry_point)
 
 
 @dataclass(frozen=True, slots=True)

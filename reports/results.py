@@ -52,6 +52,10 @@ class Run:
     path: Path | None = None
 
     @property
+    def records(self) -> list[Record]:
+        return [self.header, *self.verdicts, *([self.closing] if self.closing else [])]
+
+    @property
     def partial(self) -> bool:
         return self.closing is None or bool(self.closing.abandoned)
 
@@ -75,9 +79,8 @@ def encode(record: Record) -> str:
 
 def write(path: Path, run: Run) -> None:
     """Writes a whole run, compressed if `path` ends in .gz or .xz."""
-    records: list[Record] = [run.header, *run.verdicts, *([run.closing] if run.closing else [])]
     with _open(path, "w") as file:
-        file.writelines(map(encode, records))
+        file.writelines(map(encode, run.records))
 
 
 def read(path: Path | str) -> Run:

@@ -9,7 +9,7 @@ from torch import Tensor
 from attn_conformance.backends.call import Call
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.tensors import Inputs
-from attn_conformance.judge.expected import pack, problems
+from attn_conformance.judge.problems import pack, problems
 from attn_conformance.oracle import Attention
 from planted.fault import Fault
 

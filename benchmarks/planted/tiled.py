@@ -86,7 +86,7 @@ class Sequence:
     def ahead(self) -> Tensor:
         """For the current tile, how far each key lies past each query's position."""
         position = torch.arange(self.rows.start, self.rows.stop) + self.shift
-        return self.at("ahead", torch.arange(self.keys.start, self.keys.stop) - position[:, None])
+        return torch.arange(self.keys.start, self.keys.stop) - position[:, None]
 
     def row_tiles(self) -> Iterator[slice]:
         for start in range(0, self.sq, self.style.tile[0]):
@@ -152,8 +152,8 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = dropped if hidden is None else hidden | dropped
     s.unmasked = x
     if hidden is not None:
-        x = x.masked_fill(s.at("hidden", hidden), s.at("minus_inf", -math.inf))
-    return s.at("logits", x) * s.unit, slope
+        x = x.masked_fill(hidden, s.at("minus_inf", -math.inf))
+    return x * s.unit, slope
 
 
 def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> tuple[Tensor, Tensor, Tensor]:
@@ -174,7 +174,7 @@ def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> 
 
 def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output [Sq, Hq, Dv] and the LSE [Hq, Sq]."""
-    s = s.with_changes("options", "forward_options")
+    s = s.with_changes("options")
     q, k, v, _ = _widen(s, q, k, v)
     out, lse = torch.empty(s.heads, s.sq, v.shape[2]), torch.empty(s.heads, s.sq, 1)
     for rows in s.row_tiles():

@@ -6,13 +6,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from attn_conformance.cases import Case, corpus
+from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError, one_of
 from attn_conformance.gate import summary
 from attn_conformance.gate.publish import conclude
 from attn_conformance.gate.ruling import Gate
-from attn_conformance.judge import evidence
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import BROKEN, Clause, Verdict
+from attn_conformance.repro import evidence
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.placement import expected_of
@@ -87,7 +88,7 @@ def fuzz(arguments: Namespace) -> int:
             write_atomically({Path(settings.out) / "findings.txt": _case_lines(found, [])})
             text, status = conclude(settings, gate, list(hints(session, session.red)))
     if arguments.save:
-        before = corpus.read_text(Path(arguments.save)).rstrip("\n") + "\n" if Path(arguments.save).exists() else ""
+        before = read_text(Path(arguments.save)).rstrip("\n") + "\n" if Path(arguments.save).exists() else ""
         write_atomically({Path(arguments.save): before + _case_lines(found, saved)})
     for verdict in found:
         if verdict.known:

@@ -10,11 +10,13 @@ from typing import Any
 import tomlkit
 
 from attn_conformance.cases import corpus
+from attn_conformance.cases.files import read_text
 from attn_conformance.cases.selector import terms
 from attn_conformance.cases.words import InputError
 from attn_conformance.gate import expectations, lock
-from attn_conformance.gate.expectations import Entry, parsed_case
+from attn_conformance.gate.expectations import Entry
 from attn_conformance.reports.files import write_atomically
+from attn_conformance.reports.findings import case_of
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Kind, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural
@@ -35,7 +37,7 @@ def accept(runs: list[Run], path: Path) -> str:
         raise InputError(f"{path}: give the expectations file; its lock is written beside it")
     for run in runs:
         _check(run)
-    text, lock_path = corpus.read_text(path) if path.exists() else _PREAMBLE, lock.path_for(path)
+    text, lock_path = read_text(path) if path.exists() else _PREAMBLE, lock.path_for(path)
     entries = expectations.parse(path, text)
     locked = lock.read(lock_path) if lock_path.exists() else []
     backends = [backend for run in runs for backend in run.header.backends if not backend.absent]
@@ -160,7 +162,7 @@ def _new_tables(failures: Iterable[tuple[BackendInfo, Verdict]]) -> list[dict[st
         groups[backend.name, verdict.outcome, verdict.diagnosis or "", verdict.known].append(verdict)
     tables = []
     for (name, outcome, diagnosis, known), verdicts in groups.items():
-        cases = {parsed_case(verdict.case) for verdict in verdicts}
+        cases = {case_of(verdict.case) for verdict in verdicts}
         smallest = min(cases, key=lambda case: case.size)
         clauses = [str(clause) for clause in Clause if any(verdict.clause == clause for verdict in verdicts)]
         shared = frozenset.intersection(*map(terms, cases))

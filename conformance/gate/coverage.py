@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from attn_conformance.cases import corpus
 from attn_conformance.cases.selector import terms
 from attn_conformance.gate import lock
-from attn_conformance.gate.expectations import Entry, parsed_case
+from attn_conformance.gate.expectations import Entry
+from attn_conformance.reports.findings import case_of
 from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
@@ -19,7 +20,7 @@ NOTE, RED, NO_VERDICT = 0, 1, 2
 
 def is_miswired(verdict: Verdict, backend: BackendInfo) -> bool:
     """An error in a user's kernel is a fault of its wiring, such as a wrong shape, and not a finding."""
-    return verdict.outcome == Outcome.ERROR and not backend.entry_point
+    return verdict.outcome == Outcome.ERROR and not backend.built_in
 
 
 def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
@@ -54,14 +55,14 @@ def _unchecked(run: Run) -> Iterator[Remark]:
         return
     whole, skipped = header.profile and not header.filters, []
     for backend in (backend for backend in header.backends if not backend.absent):
-        own = whole and not backend.entry_point
+        own = whole and not backend.built_in
         if backend.name not in judged and own:
             why = _why([verdict for verdict in run.verdicts if verdict.backend == backend.name])
             yield NO_VERDICT, f"nothing was checked on {backend.name}: {why}"
         elif backend.name not in judged:
             skipped.append(backend.name)
         elif own:
-            tried = set[str]().union(*(terms(parsed_case(case)) for case in judged[backend.name]))
+            tried = set[str]().union(*(terms(case_of(case)) for case in judged[backend.name]))
             if idle := ", ".join(term for term in backend.declares if term not in tried):
                 yield NOTE, f"{backend.name} declares {idle}, which no case of this run exercised; --cases adds some"
     if skipped:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from attn_conformance import backends
-from attn_conformance.cases import Case
 from attn_conformance.cases.compat import tomllib
-from attn_conformance.cases.corpus import read_text
+from attn_conformance.cases.files import read_text
 from attn_conformance.cases.selector import Selector
 from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.reports.findings import case_of
 from attn_conformance.reports.records import BROKEN, DIAGNOSES, BackendInfo, Clause, Kind, Known, Verdict
 
 FORMAT = 1
@@ -29,8 +28,6 @@ _PASTED = {
 }
 _TOP_KEYS = ("deviation", "format", "locked")
 _KEYS = ("backend", "clause", "outcome", "diagnosis", "cases", "versions", "arch", "kind", "reason", "link")
-
-parsed_case = lru_cache(maxsize=2**14)(Case.parse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +64,7 @@ class Entry:
     def selects(self, verdict: Verdict) -> bool:
         if verdict.clause not in self.clauses:
             return False
-        return not self.cases or any(selector.matches(parsed_case(verdict.case)) for selector in self.cases)
+        return not self.cases or any(selector.matches(case_of(verdict.case)) for selector in self.cases)
 
     def covers(self, verdict: Verdict) -> bool:
         # Unless it says otherwise an entry is about wrong results, so that it cannot excuse a crash.

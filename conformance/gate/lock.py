@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_conformance.cases import Case, corpus
+from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError, one_of
 from attn_conformance.gate.expectations import load_toml
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Outcome, Verdict
@@ -77,7 +78,7 @@ def find(lock: list[Locked], backend: BackendInfo) -> Locked | None:
 
 
 def read(path: Path) -> list[Locked]:
-    data = load_toml(path, corpus.read_text(path), FORMAT, "lock")
+    data = load_toml(path, read_text(path), FORMAT, "lock")
     try:
         return [_locked(table) for table in data["backend"]]
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from attn_conformance.cases.words import InputError
 from attn_conformance.gate import summary
+from attn_conformance.gate.junit import junit
 from attn_conformance.gate.ruling import Gate, Ruling
 from attn_conformance.reports import export, results
 from attn_conformance.reports.files import write_atomically
@@ -15,7 +16,7 @@ from attn_conformance.settings import Settings
 
 def write_ci_files(ruled: Sequence[tuple[Ruling, Run]], settings: Settings) -> None:
     if settings.junit:
-        write_atomically({Path(settings.junit): summary.junit(ruled)})
+        write_atomically({Path(settings.junit): junit(ruled)})
     if settings.summary:
         try:
             Path(settings.summary).parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attn_conformance.cases import corpus
 from attn_conformance.cases.compat import StrEnum
+from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError
 from attn_conformance.gate import coverage, expectations, lock
 from attn_conformance.gate.expectations import Entry
@@ -57,7 +58,7 @@ class Gate:
             path = Path(settings.expectations or "")
             if not path.exists():
                 raise InputError(f"{path}: no such file; to write it, {_FIRST_RUN.format(path)}")
-            text = corpus.read_text(path)
+            text = read_text(path)
             self.entries, lock_path = expectations.parse(path, text), lock.path_for(path)
             if exact and lock_path.exists():
                 self.lock = lock.read(lock_path)
@@ -69,7 +70,7 @@ class Gate:
     def _for(self, backend: BackendInfo) -> tuple[list[Entry], lock.Locked | None]:
         if backend not in self._applicable:
             # The shipped deviations are about the built-in backends, not a user's kernel of the same name.
-            usable = self.own or bool(backend.entry_point)
+            usable = self.own or backend.built_in
             entries = [entry for entry in self.entries if usable and entry.applies_to(backend)]
             self._applicable[backend] = entries, lock.find(self.lock or [], backend)
         return self._applicable[backend]

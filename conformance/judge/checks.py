@@ -13,13 +13,14 @@ from attn_conformance.judge.compare import Comparison, Measure, Miss, first_miss
 from attn_conformance.judge.expected import PER_KEY, Expected, Results
 from attn_conformance.judge.observation import ISOLATION_STEPS, Observation, Traits
 from attn_conformance.oracle import merge_states
-from attn_conformance.reports.records import NO_LSE, ONLY_MERGES, Clause, Element
+from attn_conformance.reports.records import NO_LSE, NONE_IS_ENOUGH, ONLY_MERGES, Clause, Element
 
 # Changes to an LSE that callers make before merging. A failed merge records the first that would have saved it.
 FIXUPS: dict[str, Callable[[Tensor], Tensor]] = {
     "+inf to -inf": lambda lse: lse.masked_fill(lse == math.inf, -math.inf),
     "below -3e4 to -inf": lambda lse: lse.masked_fill(lse < -3e4, -math.inf),
 }
+NEEDS_BACKWARD = (Clause.EMPTY_GRAD, Clause.GRAD, Clause.LSE_GRAD)
 GRADIENTS = ("dq", "dk", "dv")
 
 
@@ -54,7 +55,7 @@ class Checks:
     def _lacks(self, clause: Clause) -> str | None:
         if clause in (Clause.EMPTY_LSE, Clause.LSE, Clause.LSE_GRAD, Clause.MERGE) and "lse" not in self.got:
             return NO_LSE
-        if clause in (Clause.EMPTY_GRAD, Clause.GRAD, Clause.LSE_GRAD) and "dq" not in self.got:
+        if clause in NEEDS_BACKWARD and "dq" not in self.got:
             return "has no backward pass"
         return "its LSE is detached" if clause == Clause.LSE_GRAD and "dq_lse" not in self.got else None
 
@@ -111,7 +112,7 @@ class Checks:
         if measure.miss is None or "states" in self.observation.results:
             return measure
         enough = (name for name, fix in FIXUPS.items() if not self._merged(states["out"], fix(states["lse"])).miss)
-        return Finding(measure.miss, measure.ratio, fixup=next(enough, "none is enough"))
+        return Finding(measure.miss, measure.ratio, fixup=next(enough, NONE_IS_ENOUGH))
 
     def _merged(self, outs: Tensor, lses: Tensor) -> Measure:
         out, lse = merge_states(outs, lses[..., 0].mT)

@@ -10,10 +10,10 @@ from torch import Tensor
 from attn_conformance.cases import tensors
 from attn_conformance.judge.checks import GRADIENTS, Checks, Finding
 from attn_conformance.judge.compare import Measure, Miss
-from attn_conformance.judge.expected import pack, problems
 from attn_conformance.judge.fitting import FORWARD, Fits
 from attn_conformance.judge.hypotheses import Hypothesis, OtherLse
 from attn_conformance.judge.observation import ISOLATION_STEPS
+from attn_conformance.judge.problems import pack, problems
 from attn_conformance.reports.records import Clause
 
 # For each clause, those whose failure can cause its own, the likeliest first.

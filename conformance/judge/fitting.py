@@ -12,8 +12,9 @@ from attn_conformance.cases import tensors
 from attn_conformance.judge.budget import ELEMENT_LIMIT, sum_groups
 from attn_conformance.judge.checks import GRADIENTS, Checks
 from attn_conformance.judge.compare import Miss
-from attn_conformance.judge.expected import PER_KEY, Results, pack, problems, visible_counts
+from attn_conformance.judge.expected import PER_KEY, Results
 from attn_conformance.judge.hypotheses import Hypothesis, OtherLse, hypotheses, other_lses
+from attn_conformance.judge.problems import pack, problems, visible_counts
 from attn_conformance.oracle import Attention
 from attn_conformance.reports.records import Clause
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases import Case
-from attn_conformance.judge.expected import pack
+from attn_conformance.judge.problems import pack
 from attn_conformance.oracle import Attention
 
 

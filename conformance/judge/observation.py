@@ -23,7 +23,6 @@ CLAUSE_OF_STEP = {
     "backward": Clause.COMPLETES,
     "lse-backward": Clause.LSE_GRAD,
     "probes": Clause.MASK,
-    "recovery": Clause.MASK,
     "parts": Clause.MERGE,
     "refill-parts": Clause.MERGE,
     "states": Clause.COMPLETES,
@@ -48,10 +47,10 @@ class Observation:
         return {n: x for step in ("forward", "backward", "lse-backward") for n, x in self.results.get(step, {}).items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"results": {step: pack(results) for step, results in self.results.items()}}
+        return vars(self) | {"results": {step: to_bytes(results) for step, results in self.results.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, results={step: unpack(packed) for step, packed in state["results"].items()})
+        vars(self).update(state, results={step: from_bytes(packed) for step, packed in state["results"].items()})
 
 
 class Traits(NamedTuple):
@@ -62,13 +61,13 @@ class Traits(NamedTuple):
     lse_base: str = "e"
 
 
-def pack(results: Results) -> dict[str, tuple[Any, ...]]:
+def to_bytes(results: Results) -> dict[str, tuple[Any, ...]]:
     """As plain bytes on the host, which pickle far faster than tensors do."""
     flat = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1) for name, x in results.items()}
     return {name: (x.view(torch.uint8).numpy(), x.dtype, results[name].shape) for name, x in flat.items()}
 
 
-def unpack(packed: dict[str, tuple[Any, ...]]) -> Results:
+def from_bytes(packed: dict[str, tuple[Any, ...]]) -> Results:
     return {
         name: torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
         for name, (data, dtype, shape) in packed.items()

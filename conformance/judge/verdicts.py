@@ -4,14 +4,13 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from attn_conformance.judge.checks import Checks, Finding
+from attn_conformance.judge.checks import NEEDS_BACKWARD, Checks, Finding
 from attn_conformance.judge.compare import Measure, Miss
 from attn_conformance.judge.diagnosis import Diagnoser
 from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import CLAUSE_OF_STEP, Observation, Stop, Traits
 from attn_conformance.reports.records import DECLINED, Clause, Outcome, Verdict
 
-_NEEDS_BACKWARD = (Clause.EMPTY_GRAD, Clause.GRAD, Clause.LSE_GRAD)
 _STEP_OF_CLAUSE = {Clause.MASK: "probes", Clause.MERGE: "parts", Clause.ISOLATION: "changed"}
 _DURING = {
     "backward": "in the backward pass",
@@ -80,7 +79,7 @@ def _stopped_clauses(clauses: Collection[Clause], observation: Observation) -> d
         if stop.outcome in DECLINED and step in ("forward", "states"):
             return dict.fromkeys(clauses, stop)
         if stop.outcome in DECLINED and step == "backward":
-            stops |= dict.fromkeys(_NEEDS_BACKWARD, stop)
+            stops |= dict.fromkeys(NEEDS_BACKWARD, stop)
         else:
             during = f"{_DURING[step]}: " if step in _DURING and stop.outcome not in DECLINED else ""
             stops.setdefault(CLAUSE_OF_STEP[step], Stop(stop.outcome, during + stop.message))
@@ -92,7 +91,7 @@ def _observed(clause: Clause, observation: Observation) -> bool:
     results, died = observation.results, {s.outcome for s in observation.stops.values()} & {"crash", "timeout"}
     if "states" in results:
         return True
-    if clause in _NEEDS_BACKWARD and "backward" in observation.stops:
+    if clause in NEEDS_BACKWARD and "backward" in observation.stops:
         return False
     if clause == Clause.LSE_GRAD:
         return "lse-backward" in results or not died

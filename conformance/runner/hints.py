@@ -20,7 +20,7 @@ _ORDINARY = (Clause.OUTPUT, Clause.LSE, Clause.MASK, Clause.COMPLETES)
 def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
     for name in sorted(names):
         backend = session.backends[name]
-        if backend.is_function and not backend.info.entry_point:
+        if backend.is_function and not backend.info.built_in:
             with session.panel.fresh(backend) as worker:
                 if options := _better_options(session, backend, worker):
                     spelt = " and ".join(f'{option}="{value}"' for option, value in options.items())

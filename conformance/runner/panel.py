@@ -126,7 +126,7 @@ class Panel:
 
 def _with_declarations(backend: Description) -> Description:
     """Records what a user's kernel claims, so that the gate can say which claims no case has tried."""
-    if backend.info.entry_point:
+    if backend.info.built_in:
         return backend
     can = backend.capabilities
     declares = [name for name in FEATURES if name in can.features - BASIC - {"lookahead", "br", "tl"}]

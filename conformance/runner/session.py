@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
-from attn_conformance.judge import evidence, pictures
+from attn_conformance.judge import pictures
 from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation
 from attn_conformance.judge.verdicts import Judgement, judge
 from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.repro import evidence
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.lookahead import Lookahead, Trial, call
 from attn_conformance.runner.memory import ran_out
@@ -159,7 +160,7 @@ class Session:
         red = {verdict.outcome: verdict for verdict in verdicts if self.status(verdict) == Status.NEW}
         if red:
             self.red.add(name)
-        if Outcome.ERROR in red and name not in self._answered and not self.backends[name].info.entry_point:
+        if Outcome.ERROR in red and name not in self._answered and not self.backends[name].info.built_in:
             self.abandoned[name] = f"cannot be tested: {red[Outcome.ERROR].message}"
             return
         # With one query, or as many as heads, an answer with its axes mixed up can have the right shape.

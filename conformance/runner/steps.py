@@ -10,7 +10,8 @@ from attn_conformance.backends.base import Backend, Unsupported
 from attn_conformance.backends.call import Call, checked, device_of, has_gaps
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.tensors import Inputs
-from attn_conformance.judge.expected import Results, problems
+from attn_conformance.judge.expected import Results
+from attn_conformance.judge.problems import problems
 from attn_conformance.reports.records import Clause
 from attn_conformance.runner.memory import NAN_BYTE, free_memory_holds
 

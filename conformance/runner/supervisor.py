@@ -11,7 +11,7 @@ from typing import Any
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
-from attn_conformance.judge.observation import Observation, Stop, unpack
+from attn_conformance.judge.observation import Observation, Stop, from_bytes
 from attn_conformance.reports.records import Outcome
 from attn_conformance.runner.memory import ran_out
 from attn_conformance.runner.process import Launcher, Process
@@ -93,7 +93,7 @@ class Worker:
                     if kind == "begin":
                         step = body[0]
                     elif kind == "results":
-                        observation.results[body[0]] = unpack(body[1])
+                        observation.results[body[0]] = from_bytes(body[1])
                     elif kind == "stop":
                         observation.stops[body[0]] = body[1]
                     else:

@@ -24,7 +24,7 @@ from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
 from attn_conformance.judge.expected import Expected
-from attn_conformance.judge.observation import Observation, Stop, Traits, pack
+from attn_conformance.judge.observation import Observation, Stop, Traits, to_bytes
 from attn_conformance.judge.verdicts import judge
 from attn_conformance.reports.records import Clause, Outcome, Verdict
 from attn_conformance.runner.describe import Description, describe
@@ -150,7 +150,7 @@ class Server:
         for step, run in steps:
             self.send("begin", step, may_compile)
             try:
-                self._held.append(("results", step, pack(run())))
+                self._held.append(("results", step, to_bytes(run())))
             except BaseException as error:
                 stop = _classify(error, backend, case)
                 self._held.append(("stop", step, stop))

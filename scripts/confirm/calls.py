@@ -32,13 +32,13 @@ def unpacked(q, out, lse):
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
 
-def sdpa(kernel, q, k, v, causal=False, top_left=False, scale=None, mask=None, bias=None):
+def sdpa(kernel, q, k, v, causal=False, scale=None, mask=None, bias=None):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.attention.bias import causal_lower_right
 
-    given = causal_lower_right(q.shape[1], k.shape[1]) if causal and not top_left else bias if mask is None else mask
+    given = causal_lower_right(q.shape[1], k.shape[1]) if causal else bias if mask is None else mask
     with sdpa_kernel(getattr(SDPBackend, kernel)):
-        out = F.scaled_dot_product_attention(*heads_first(q, k, v), given, is_causal=top_left, scale=scale)
+        out = F.scaled_dot_product_attention(*heads_first(q, k, v), given, scale=scale)
     return out.transpose(1, 2), None
 
 
@@ -54,10 +54,9 @@ def cuda_flash(q, k, v, causal=False, scale=None, window=(-1, -1)):
     return aten._flash_attention_forward(q, k, v, None, None, *sizes, 0.0, causal, False, scale=scale, **sides)[:2]
 
 
-def cuda_efficient(q, k, v, causal=False, top_left=False, scale=None, window=None, bias=None):
+def cuda_efficient(q, k, v, causal=False, scale=None, window=None, bias=None):
     options = {"scale": scale, "window_size": window and window[0] + 1}
-    kind = 1 if top_left else 2 * causal
-    out, lse, *_ = aten._efficient_attention_forward(q, k, v, bias, *[None] * 4, 0.0, kind, True, **options)
+    out, lse, *_ = aten._efficient_attention_forward(q, k, v, bias, *[None] * 4, 0.0, 2 * causal, True, **options)
     return out, lse[..., : q.shape[1]]
 
 
@@ -136,7 +135,7 @@ def merge_of_empty_states(entry, q, k, v):
     return out[None], lse.T[None]
 
 
-def xformers_call(op, blocks, q, k, v, causal=False, top_left=False, scale=None, window=None, bias=None, lengths=None):
+def xformers_call(op, blocks, q, k, v, causal=False, scale=None, window=None, bias=None, lengths=None):
     from xformers.ops import fmha
 
     masks, ops, shape = fmha.attn_bias, getattr(fmha, op), q.shape
@@ -147,7 +146,7 @@ def xformers_call(op, blocks, q, k, v, causal=False, top_left=False, scale=None,
     elif window:
         bias = masks.LocalAttentionFromBottomRightMask(*window)
     elif causal:
-        bias = masks.LowerTriangularMask() if top_left else masks.LowerTriangularFromBottomRightMask()
+        bias = masks.LowerTriangularFromBottomRightMask()
     if blocks:
         q, k, v = (x[None] for x in packed(q, k, v))
     with torch.no_grad():
@@ -159,22 +158,15 @@ def xformers_call(op, blocks, q, k, v, causal=False, top_left=False, scale=None,
     return unpacked(torch.empty(shape), out[0], lse[0]) if blocks else (out, lse[..., : shape[1]])
 
 
-def xformers_cache(op, paged, q, k, v, causal=False, scale=None, window=None, lengths=None):
+def xformers_padded(q, k, v, causal=False, scale=None):
     from xformers.ops import fmha
 
-    masks, (q_lengths, k_lengths) = fmha.attn_bias, lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
-    rows = (x.flatten(0, 1).split(k_lengths) for x in (k, v))
-    k, v = (torch.cat([F.pad(row, (0, 0, 0, 0, 0, 256 - len(row))) for row in each])[None] for each in rows)
+    masks = fmha.attn_bias
     kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
-    bias = kind.from_seqlens(q_lengths, 256, k_lengths)
-    if window:
-        kind = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask
-        bias = kind.from_seqlens_local(q_lengths, 256, k_lengths, window[0] + 1)
-    if paged:
-        table = torch.arange(len(k_lengths), dtype=torch.int32, device="cuda")[:, None]
-        bias = bias.make_paged(table, 256, getattr(masks, f"Paged{kind.__name__}"))
-    attend = partial(fmha.memory_efficient_attention_forward_requires_grad, scale=scale, op=getattr(fmha, op).FwOp)
-    out, lse = attend(q.flatten(0, 1)[None], k, v, bias)
+    bias = kind.from_seqlens([q.shape[1]] * len(q), 256, [k.shape[1]] * len(k))
+    k, v = (F.pad(x, (0, 0, 0, 0, 0, 256 - x.shape[1])) for x in (k, v))
+    inputs = (x[None] for x in packed(q, k, v))
+    out, lse = fmha.memory_efficient_attention_forward_requires_grad(*inputs, bias, scale=scale, op=fmha.flash.FwOp)
     return unpacked(q, out[0], lse[0])
 
 
@@ -268,8 +260,7 @@ CALLS = {
     "xformers-cutlass-varlen": ("xformers", "cuda", partial(xformers_call, "cutlass", "varlen")),
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
-    "xformers-flash-padded": ("xformers", "cuda", partial(xformers_cache, "flash", False)),
-    "xformers-splitk-paged": ("xformers", "cuda", partial(xformers_cache, "triton_splitk", True)),
+    "xformers-flash-padded": ("xformers", "cuda", xformers_padded),
     "ort-gqa": ("onnxruntime", "cpu", partial(ort, "GroupQueryAttention")),
     "ort-mha": ("onnxruntime", "cpu", partial(ort, "MultiHeadAttention")),
     "ort-attention": ("onnxruntime", "cpu", partial(ort, "Attention")),

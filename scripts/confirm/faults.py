@@ -26,10 +26,10 @@ class Bench:
         return [torch.full((2**n,), value, device=self.device) for n in range(5, 21) for _ in range(8)] and None
 
 
-def textbook(q, k, v, left=math.inf, right=math.inf, top_left=False, scale=None, extra=0):
+def textbook(q, k, v, left=math.inf, right=math.inf, scale=None, extra=0):
     q, k, v = (x.double().transpose(1, 2) for x in (q, k, v))
     i, j = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
-    ahead = j - i[:, None] - (0 if top_left else len(j) - len(i))
+    ahead = j - i[:, None] - (len(j) - len(i))
     logits = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale) + (extra(ahead) if extra else 0)
     logits = logits.masked_fill((ahead > right) | (ahead < -left), -math.inf)
     return (logits.softmax(3).nan_to_num(0) @ v).transpose(1, 2), logits.logsumexp(3)
@@ -131,10 +131,6 @@ def bias_row_nan(b):
 
 def mask_row_attends(b):
     return far_from(b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=False))[0][0, 0], torch.zeros(1))
-
-
-def mask_row_lse_finite(b):
-    return lse_is(b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=False))[1][..., 0], torch.isfinite)
 
 
 def lse_gradient_dropped(b):

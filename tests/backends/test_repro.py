@@ -13,9 +13,9 @@ from attn_conformance.backends import discovery
 from attn_conformance.backends.call import Call
 from attn_conformance.cases import corpus, tensors
 from attn_conformance.cli import main
-from attn_conformance.judge import evidence
 from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Traits
+from attn_conformance.repro import evidence
 
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 LIBRARIES = {

@@ -6,11 +6,12 @@ from attn_conformance.cases import tensors
 from attn_conformance.judge.budget import ELEMENT_LIMIT
 from attn_conformance.judge.checks import Checks, Finding
 from attn_conformance.judge.compare import first_index
-from attn_conformance.judge.expected import Expected, pack, problems
+from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import CLAUSE_OF_STEP, Traits
+from attn_conformance.judge.problems import pack, problems
 from attn_conformance.judge.verdicts import Judgement
 from attn_conformance.reports.records import Clause
-from attn_conformance.repro import Fault
+from attn_conformance.repro.writer import Fault
 
 
 def whole_case(expected: Expected, traits: Traits, clause: Clause | None = None) -> Fault:

@@ -1,6 +1,6 @@
 """Photographs a report's first screen in Chromium.
 
-python benchmarks/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png
+python scripts/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png
 """
 
 import argparse
