@@ -35,6 +35,7 @@ class Outcome(StrEnum):
 
 # The kernel broke the clause. `error` is not among them: it is the adapter's or the suite's fault.
 BROKEN = frozenset({Outcome.FAIL, Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED, Outcome.UNSTABLE})
+DIED = frozenset({Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED})
 DECLINED = frozenset({Outcome.REFUSED, Outcome.UNSUPPORTED})
 
 DIAGNOSES = (

@@ -10,7 +10,7 @@ from attn_conformance.cases.selector import terms
 from attn_conformance.gate import lock
 from attn_conformance.gate.expectations import Entry
 from attn_conformance.reports.findings import case_of
-from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import DECLINED, DIED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
 # The exit status that a remark calls for, and its words.
@@ -32,7 +32,7 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
     if run.closing is None:
         yield NO_VERDICT, "the run is partial; finish it with --resume"
         return
-    died = {verdict.backend for verdict in unexpected if verdict.outcome in (Outcome.CRASH, Outcome.TIMEOUT)}
+    died = {verdict.backend for verdict in unexpected if verdict.outcome in DIED}
     for name, reason in run.closing.abandoned.items():
         if name not in miswired:
             yield RED if name in died else NO_VERDICT, f"{name}: {reason}"

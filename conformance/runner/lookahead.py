@@ -1,9 +1,9 @@
 """Keeps the workers busy with the coming cases, and has those judged on spare cores, ahead of their turn."""
 
 from collections import deque
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -72,21 +72,23 @@ class Lookahead:
                 return trial
             self._fill()
 
-    def drain(self) -> None:
-        """Waits until no kernel is running."""
-        wait([future for trial in self._started.values() for future in trial.calls.values()])
-
-    def start_over(self, worker: Worker) -> None:
-        """Replaces a worker's process, and does again whatever that process did ahead."""
-        own = [
-            (trial, [name for name in trial.calls if self.panel.worker_for(name, case) is worker])
-            for case, trial in self._started.items()
-        ]
-        wait([trial.calls[name] for trial, names in own for name in names if not trial.calls[name].cancel()])
-        worker.stop()
-        for trial, names in own:
-            self._submit(trial, names)
-            self._screen(trial)
+    @contextmanager
+    def paused(self, distrust: Worker | None = None) -> Iterator[None]:
+        """No kernel runs ahead meanwhile. Whatever the worker `distrust` has done ahead is done again."""
+        calls = [future for trial in self._started.values() for future in trial.calls.values()]
+        wait([future for future in reversed(calls) if not future.cancel()])
+        try:
+            yield
+        finally:
+            for case, trial in self._started.items():
+                again = [
+                    name
+                    for name, future in trial.calls.items()
+                    if future.cancelled() or self.panel.worker_for(name, case) is distrust
+                ]
+                if again:
+                    self._submit(trial, again)
+                    self._screen(trial)
 
     def _fill(self) -> None:
         while self._coming and len(self._started) < _CASES_PER_WORKER * (1 + len(self.panel.helpers)):

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import psutil
 import torch
 
+from attn_conformance.judge.observation import Observation
+
 NAN_BYTE = 0xFF  # all ones is NaN in every float format
 _M_PERTURB = -6
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)  # only glibc has it
@@ -50,6 +52,10 @@ def held_bytes() -> int:
 def ran_out(message: str) -> bool:
     """Whether an exception or a death says that memory ran out. The system kills with SIGKILL when it does."""
     return re.search("out of memory|MemoryError|ALLOC_FAILED|SIGKILL", message) is not None
+
+
+def starved(observation: Observation) -> bool:
+    return any(ran_out(stop.message) for stop in observation.stops.values())
 
 
 @cache

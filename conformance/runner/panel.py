@@ -27,6 +27,7 @@ class Panel:
         self.helpers: list[Worker] = []
         self.judges = [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
         self.timeout = timeout
+        self._clerks: dict[str, Worker] = {}
         self._assigned: dict[tuple[str, Case], Worker] = {}
         self._patterns = [pattern.strip() for pattern in patterns]
         try:
@@ -53,7 +54,7 @@ class Panel:
         self.close()
 
     def close(self) -> None:
-        for worker in (*self.workers.values(), *self.helpers, *self.judges):
+        for worker in (*self.workers.values(), *self.helpers, *self.judges, *self._clerks.values()):
             worker.launcher.close()
             worker.close(wait=False)
 
@@ -67,6 +68,18 @@ class Panel:
 
     def assign(self, worker: Worker, name: str, cases: Iterable[Case]) -> None:
         self._assigned.update({(name, case): worker for case in cases})
+
+    def clerk(self, backend: Description) -> Worker:
+        """Gathers evidence, whose calls must neither wait for the cases nor come between them."""
+        if backend.source not in self._clerks:
+            self._clerks[backend.source] = Worker(self.workers[backend.source].launcher, self.timeout)
+        return self._clerks[backend.source]
+
+    def free_memory(self, backend: Description) -> None:
+        """Ends every process in which the backend's library has run. They must be idle."""
+        for worker in (self.workers[backend.source], *self.helpers, self.clerk(backend)):
+            if worker.launcher.source == backend.source:
+                worker.stop()
 
     def fresh(self, backend: Description) -> Worker:
         """A worker in which no kernel has run, for the caller to close."""

@@ -10,9 +10,10 @@ from contextlib import suppress
 import psutil
 
 from attn_conformance.cases import Case
+from attn_conformance.runner.memory import starved
 from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.process import CORES
-from attn_conformance.runner.supervisor import Worker
+from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
 JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"
 _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
@@ -48,10 +49,13 @@ def _drain(
     total, start, finished = len(queue), time.monotonic(), list[str]()
 
     def work(worker: Worker) -> None:
-        with suppress(IndexError):
+        """A helper that cannot start, or finds no memory, leaves its cases to the main worker."""
+        with suppress(IndexError, WorkerFailed):
+            worker.start()
             while True:
                 name, cases = queue.popleft()
-                worker.observe("observe", name, cases[0], (), {})
+                if starved(worker.observe("observe", name, cases[0], (), {})) and worker is not main:
+                    return
                 panel.assign(worker, name, cases)
                 finished.append(name)
 

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 
 import psutil
@@ -21,15 +22,15 @@ _starting = threading.Lock()
 
 
 class Process:
-    """Starts at once, and its first answer is the names of the backends that `source` defines."""
+    """Starts at once, and its first answer is the names of the backends that its source defines."""
 
-    def __init__(self, source: str, prepare: tuple[str, ...]) -> None:
+    def __init__(self, launcher: "Launcher") -> None:
         forkserver.start()
         self._log = tempfile.NamedTemporaryFile(prefix="attn-worker-", suffix=".log")  # noqa: SIM115
         self.connection, theirs = forkserver.CONTEXT.Pipe()
-        arguments = theirs, source, self._log.name, gpus.worker_environment()
+        arguments = theirs, launcher.source, self._log.name, launcher.surroundings
         self._child = forkserver.CONTEXT.Process(target=worker.serve, args=arguments)
-        self.request("load", prepare)
+        self.request("load", launcher.prepare)
         with _starting, _hidden_main():
             self._child.start()
         theirs.close()
@@ -50,6 +51,9 @@ class Process:
         """Without `wait`, the system may still be freeing the process's GPU memory."""
         assert self._child.pid is not None
         with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self.is_compiling():  # a build that is killed outright leaves its lock file, and the next one hangs
+                os.killpg(self._child.pid, signal.SIGINT)
+                self._child.join(1)
             os.killpg(self._child.pid, signal.SIGKILL)
         self._child.kill()
         self._child.join(30 if wait else 0)
@@ -69,6 +73,7 @@ class Launcher:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        self.surroundings = worker.Surroundings(Path.cwd(), list(sys.path), gpus.worker_environment())
         self.prepare: tuple[str, ...] = ()  # the backends whose library and device a new process sets up
         self.spares = 0
         self.closed = False
@@ -77,13 +82,13 @@ class Launcher:
 
     def take(self) -> Process:
         with self._lock:
-            return self._ready.popleft() if self._ready else Process(self.source, self.prepare)
+            return self._ready.popleft() if self._ready else Process(self)
 
     def stock(self) -> None:
         """A CUDA context takes seconds, and crashes come in runs, so after one the next processes start ahead."""
         with self._lock:
             while len(self._ready) < self.spares and not self.closed:
-                self._ready.append(Process(self.source, self.prepare))
+                self._ready.append(Process(self))
 
     def close(self) -> None:
         with self._lock:

@@ -12,21 +12,22 @@ from attn_conformance.judge import pictures
 from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.observation import Observation
 from attn_conformance.judge.verdicts import Judgement, judge
-from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Clause, Outcome, Verdict
 from attn_conformance.repro import evidence
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.lookahead import Lookahead, Trial, call
-from attn_conformance.runner.memory import ran_out
+from attn_conformance.runner.memory import ran_out, starved
 from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.placement import expected_of, threads_for
 from attn_conformance.runner.smallest import Smallest
 from attn_conformance.runner.supervisor import WorkerFailed
 
-DIED = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED)
-_UNFILTERED = (*DIED, Outcome.ERROR)
+_UNFILTERED = DIED | {Outcome.ERROR}
 # When to give up on a backend, so that a hopeless run ends in bounded time.
 MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
 MAX_TIMEOUTS = 20
+
+Calls = list[tuple[str, Expected]]  # each with the name of its backend
 
 
 class Session:
@@ -58,6 +59,8 @@ class Session:
                 if trial.expected.device == "cpu" or not ran_out(str(error)):
                     raise
                 verdicts = self._judge(Expected(case), trial, backends)  # a kernel has taken the GPU's memory
+        for name in (backend.info.name for backend in backends):
+            self._keep_count(name, case, [v for v in verdicts if (v.backend, v.case) == (name, case.id)])
         # A call that did not return cannot be filtered out: it leaves the chosen clauses unchecked.
         return [v for v in verdicts if not self.clauses or v.clause in self.clauses or v.outcome in _UNFILTERED]
 
@@ -87,24 +90,35 @@ class Session:
         self, expected: Expected, backend: Description, observation: Observation, judgement: Judgement
     ) -> list[Verdict]:
         name, family, blamed = backend.info.name, self._families[expected.case], []
+        if any(ran_out(v.message) and self.status(v) != Status.KNOWN for v in judgement.verdicts.values()):
+            # A leak or another process may have taken the memory, so only a try with it all says anything.
+            observation = self._alone(backend, [(name, expected)])
+            judgement = judge(expected, backend.traits, observation, family)
         if doubts := self._doubts(judgement, observation):
             if judgement.checks is None:  # it came from a judging process, and may now need evidence
                 judgement = judge(expected, backend.traits, observation, family)
-            deaths = [verdict for verdict in doubts if verdict.outcome in DIED]
-            if any(ran_out(verdict.message) for verdict in deaths):
-                # The second try must have the memory to itself, and the cases run ahead may have leaked it again.
-                self._ahead.drain()
-                self.panel.worker_for(name, expected.case).stop()
-            with self.panel.fresh(backend) as fresh:
-                second = judge(expected, backend.traits, call(fresh, name, expected), family)
+            second = judge(expected, backend.traits, self._afresh(backend, [(name, expected)]), family)
             self._confirmed.update(_kind(verdict) for verdict in second.verdicts.values() if verdict.outcome in BROKEN)
+            deaths = [verdict for verdict in doubts if verdict.outcome in DIED]
             if deaths and observation.earlier and not any(v.outcome in DIED for v in second.verdicts.values()):
                 judgement, blamed = second, self._blame(expected, backend, observation.earlier, deaths[0], second)
             else:
                 _mark_unstable(judgement, second)
-        verdicts = [self._finish(expected, backend, judgement, clause) for clause in judgement.verdicts]
-        self._keep_count(name, expected.case, verdicts)
-        return verdicts + blamed
+        return [self._finish(expected, backend, judgement, clause) for clause in judgement.verdicts] + blamed
+
+    def _afresh(self, backend: Description, calls: Calls) -> Observation:
+        observation = self._in_new_process(backend, calls)
+        return self._alone(backend, calls) if starved(observation) else observation
+
+    def _alone(self, backend: Description, calls: Calls) -> Observation:
+        with self._ahead.paused():
+            self.panel.free_memory(backend)
+            return self._in_new_process(backend, calls)
+
+    def _in_new_process(self, backend: Description, calls: Calls) -> Observation:
+        """What the last of `calls` gives."""
+        with self.panel.fresh(backend) as fresh:
+            return [call(fresh, name, expected) for name, expected in calls][-1]
 
     def _doubts(self, judgement: Judgement, observation: Observation) -> list[Verdict]:
         """Failures to try again in a fresh worker: the first of each kind, and crashes that may be inherited."""
@@ -120,17 +134,14 @@ class Session:
         self, expected: Expected, backend: Description, earlier: tuple[str, Case], death: Verdict, alone: Judgement
     ) -> list[Verdict]:
         """A case died in a used worker and not in a fresh one. Finds out whether the case before it is the cause."""
-        if ran_out(death.message):
-            return []  # a leak; the worker has been replaced
-        self._ahead.start_over(self.panel.worker_for(backend.info.name, expected.case))
-        name, case = earlier
-        with self.panel.fresh(backend) as fresh:
-            call(fresh, name, expected_of(case, self.panel.on_gpu))
-            if any(stop.outcome in DIED for stop in call(fresh, backend.info.name, expected).stops.values()):
-                message = f"the call returned, and left the process so that the next call fails: {death.message}"
-                verdict = Verdict(name, case.id, Clause.COMPLETES, Outcome.CRASH, message=message)
-                verdict = replace(verdict, family=self._families.get(case, ""))
-                return [self.gate.label(verdict, self.backends[name].info)]
+        worker, (name, case) = self.panel.worker_for(backend.info.name, expected.case), earlier
+        with self._ahead.paused(distrust=worker):
+            worker.stop()
+        replayed = self._afresh(backend, [(name, expected_of(case, self.panel.on_gpu)), (backend.info.name, expected)])
+        if any(stop.outcome in DIED for stop in replayed.stops.values()):
+            message = f"the call returned, and left the process so that the next call fails: {death.message}"
+            verdict = Verdict(name, case.id, Clause.COMPLETES, Outcome.CRASH, message=message)
+            return [self.gate.label(replace(verdict, family=self._families.get(case, "")), self.backends[name].info)]
         message = f"passed in a fresh worker, and gave `{death.outcome}` after other cases: {death.message}"
         alone.verdicts[death.clause] = replace(death, outcome=Outcome.UNSTABLE, message=message)
         return []
@@ -143,7 +154,7 @@ class Session:
         verdict, case = self.gate.label(verdict, backend.info), expected.case
         if not self._smallest.offer(verdict, case):
             return verdict
-        worker, miss = self.panel.worker_for(verdict.backend, case), judgement.misses.get(clause)
+        worker, miss = self.panel.clerk(backend), judgement.misses.get(clause)
         picture = pictures.errors(expected, miss) if miss else None
         if miss and clause == Clause.MASK:
             recovery = worker.observe("recover", verdict.backend, case).results.get("recovery")
@@ -157,7 +168,8 @@ class Session:
     def _keep_count(self, name: str, case: Case, verdicts: list[Verdict]) -> None:
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             return
-        red = {verdict.outcome: verdict for verdict in verdicts if self.status(verdict) == Status.NEW}
+        # Running out of memory costs a process, as a crash does.
+        red = {Outcome.CRASH if ran_out(v.message) else v.outcome: v for v in verdicts if self.status(v) == Status.NEW}
         if red:
             self.red.add(name)
         if Outcome.ERROR in red and name not in self._answered and not self.backends[name].info.built_in:
@@ -171,7 +183,7 @@ class Session:
         for outcome, limit in MAX_IN_A_ROW.items():
             streaks[outcome] = streaks[outcome] + 1 if outcome in red else 0
             if streaks[outcome] >= limit:
-                self.abandoned[name] = f"given up after {limit} cases in a row gave `{outcome}`"
+                self.abandoned[name] = f"given up after {limit} cases in a row gave `{red[outcome].outcome}`"
         if self._timeouts[name] >= MAX_TIMEOUTS:
             self.abandoned[name] = f"given up after {MAX_TIMEOUTS} timeouts"
 

@@ -2,18 +2,16 @@
 
 import pickle
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
 from attn_conformance.judge.observation import Observation, Stop, from_bytes
 from attn_conformance.reports.records import Outcome
-from attn_conformance.runner.memory import ran_out
+from attn_conformance.runner.memory import starved
 from attn_conformance.runner.process import Launcher, Process
 
 COMPILE_SECONDS = 1800.0
@@ -30,17 +28,19 @@ class WorkerFailed(Exception):
 
 
 class Worker:
-    """A process for one library or kernel file. It starts on demand, and again after it dies."""
+    """A process for one library or kernel file. It starts on demand, and again after it dies.
+
+    It takes one request at a time: through `queue`, or directly while that is idle.
+    """
 
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         self.launcher, self.timeout = launcher, timeout
         self.names: list[str] = []
-        self.queue = ThreadPoolExecutor(1)  # for work to be done in order, in the background
+        self.queue = ThreadPoolExecutor(1)
         self._process: Process | None = None
         self._last: tuple[str, Case] | None = None
         self._least_memory = sys.maxsize
         self._closed = False
-        self._busy, self._next_in_line = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> "Worker":
         return self
@@ -73,8 +73,7 @@ class Worker:
 
     def ask(self, method: str, *arguments: object) -> Any:
         """A request that calls no kernel. Imports may build extensions, so it has as long as a compilation."""
-        with self._turn():
-            return [*self._answers(self.start(), COMPILE_SECONDS, method, *arguments)][-1][1]
+        return [*self._answers(self.start(), COMPILE_SECONDS, method, *arguments)][-1][1]
 
     def ask_adapter(self, method: str, name: str, *arguments: object) -> Any:
         """A request that the run cannot go on without, and that only a faulty adapter fails."""
@@ -86,37 +85,26 @@ class Worker:
     def observe(self, method: str, name: str, case: Case, *arguments: object) -> Observation:
         # Large cases get longer: a second for each billion multiplications.
         timeout = self.timeout + case.scores * case.d / 1e9
-        with self._turn():
-            observation, step, memory = Observation(earlier=self._last), "forward", None
-            try:
-                for kind, *body in self._answers(self.start(), timeout, method, name, case, *arguments):
-                    if kind == "begin":
-                        step = body[0]
-                    elif kind == "results":
-                        observation.results[body[0]] = from_bytes(body[1])
-                    elif kind == "stop":
-                        observation.stops[body[0]] = body[1]
-                    else:
-                        memory = body[0]
-                self._last = name, case
-            except WorkerFailed as failure:
-                observation.stops[step] = failure.stop
-            if any(stop.outcome == Outcome.CRASH for stop in observation.stops.values()):
-                self.stop(wait=False)
-                self.launcher.stock()
-            elif any(ran_out(stop.message) for stop in observation.stops.values()) or self._leaking(memory):
-                self.stop()
-        return observation
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One request at a time. With one lock alone, the queue could retake it for ever while another thread waits."""
-        with self._next_in_line:
-            self._busy.acquire()
+        observation, step, memory = Observation(earlier=self._last), "forward", None
         try:
-            yield
-        finally:
-            self._busy.release()
+            for kind, *body in self._answers(self.start(), timeout, method, name, case, *arguments):
+                if kind == "begin":
+                    step = body[0]
+                elif kind == "results":
+                    observation.results[body[0]] = from_bytes(body[1])
+                elif kind == "stop":
+                    observation.stops[body[0]] = body[1]
+                else:
+                    memory = body[0]
+            self._last = name, case
+        except WorkerFailed as failure:
+            observation.stops[step] = failure.stop
+        if any(stop.outcome == Outcome.CRASH for stop in observation.stops.values()):
+            self.stop(wait=False)
+            self.launcher.stock()
+        elif starved(observation) or self._leaking(memory):
+            self.stop()
+        return observation
 
     def _answers(self, process: Process, timeout: float, *request: Any) -> Iterator[tuple[Any, ...]]:
         """The messages that answer `request`, or without one, the request that is under way."""

@@ -7,12 +7,13 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import traceback
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,8 +45,18 @@ _DEVICE_FAULTS = (
 )
 
 
-def serve(connection: Connection, source: str, log: str, environment: dict[str, str]) -> None:
-    _detach(log, environment)
+class Surroundings(NamedTuple):
+    """As they were when the run began: under pytest, a user's fixture may have changed them since."""
+
+    folder: Path
+    path: list[str]
+    environment: dict[str, str]
+
+
+def serve(connection: Connection, source: str, log: str, surroundings: Surroundings) -> None:
+    os.chdir(surroundings.folder)
+    sys.path[:] = surroundings.path
+    _detach(log, surroundings.environment)
     server = Server(connection, source)
     while True:
         method, arguments = pickle.loads(connection.recv_bytes())
@@ -92,7 +103,7 @@ class Server:
     def load(self, prepare: tuple[str, ...]) -> list[str]:
         self.backends = {backend.name: backend for backend in (discovery.load(self.source) if self.source else ())}
         # Describing imports the library, in the environment that its adapter asks for.
-        if {self.describe(name).info.arch for name in prepare} - {"", "cpu"}:
+        if [name for name in prepare if self.describe(name).info.arch.startswith("sm")]:
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
         return list(self.backends)

@@ -35,3 +35,12 @@ def test_a_variant_that_raises_is_a_wiring_error_and_not_a_red_gate(judge_cases,
     (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("case.d", "case.head_dim"))
     finished = judge_cases(str(tmp_path / "jit.py"), ["q=3,kv=8,h=2,d=16,dtype=fp32"])
     assert finished.status == 2 and "jit cannot be tested: AttributeError" in finished.printed
+
+
+def test_a_helper_that_cannot_start_takes_no_case(judge_cases, tmp_path, monkeypatch):
+    monkeypatch.setenv(precompile.JOBS_VARIABLE, "3")
+    monkeypatch.setattr(precompile, "_WARM_SECONDS", 0.05)
+    once = "pathlib.Path(__file__).with_name('loaded').touch(exist_ok=False)"
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("sleep(2)", "sleep(0.5)") + once)
+    cases = [f"q=3,kv=8,h=2,d={d},dtype=fp32" for d in (16, 32, 64)]
+    assert judge_cases(str(tmp_path / "jit.py"), cases).outcomes("output") == dict.fromkeys(cases, "pass")

@@ -1,6 +1,7 @@
 """Kernels that die, hang or poison their process: the run ends, with the right outcome on the right case."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,13 +11,22 @@ from pathlib import Path
 import psutil
 import pytest
 
+from attn_conformance import Case
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports import results
 from attn_conformance.runner import session, supervisor
+from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.recorder import Recorder
 
 CASES = [f"q={n},kv=8,h=2,d=16,dtype=fp32" for n in (3, 4, 5, 6)]
 RIGHT = "return right(q, k, v, scale=scale, causal=causal)"
+# Like a GPU's memory, the lock is shared between processes and comes back only when its holder ends.
+LEAK = """
+import fcntl
+if q.shape[1] not in state:
+    state[q.shape[1]] = (HERE / 'memory').open('w')
+    try: fcntl.flock(state[q.shape[1]], fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError: raise MemoryError"""
 NEEDS_ITS_ENVIRONMENT = """
 import os
 from attn_conformance import Backend, reference_attention
@@ -66,9 +76,11 @@ def test_a_failure_that_does_not_repeat_is_unstable(write_kernel, judge_cases):
     assert list(finished.outcomes("output").values()) == ["unstable", "pass"] and finished.status == 1
 
 
-@pytest.mark.parametrize(("misdeed", "outcome"), [("os.abort()", "crash"), ("time.sleep(100)", "timeout")])
+@pytest.mark.parametrize(
+    ("misdeed", "outcome"), [("os.abort()", "crash"), ("time.sleep(100)", "timeout"), ("raise MemoryError", "raised")]
+)
 def test_a_kernel_that_always_dies_is_given_up_on(write_kernel, judge_cases, monkeypatch, misdeed, outcome):
-    monkeypatch.setitem(session.MAX_IN_A_ROW, outcome, 2)
+    monkeypatch.setattr(session, "MAX_IN_A_ROW", dict.fromkeys(session.MAX_IN_A_ROW, 2))
     finished = judge_cases(write_kernel(misdeed), CASES, "--timeout=0.5")
     assert finished.outcomes("completes") == dict.fromkeys(CASES[:2], outcome)
     assert finished.status == 1 and finished.run.partial and "given up after 2" in finished.printed
@@ -82,16 +94,53 @@ def test_a_leaking_worker_is_replaced(write_kernel, judge_cases, monkeypatch, tm
 
 
 def test_running_out_of_memory_after_other_cases_blames_none(write_kernel, judge_cases):
-    # Like a GPU's memory, the lock is shared between processes and comes back only when its holder ends.
+    cases = [*CASES, "q=7,kv=8,h=2,d=72,dtype=fp32"]  # on which an exception would count as a refusal
+    finished = judge_cases(write_kernel(f"{LEAK}\n{RIGHT}"), cases)
+    assert finished.status == 0 and finished.outcomes("completes") == dict.fromkeys(cases, "pass")
+
+
+def test_a_second_try_that_finds_no_memory_is_not_unstable(write_kernel, judge_cases):
+    finished = judge_cases(
+        write_kernel(f"{LEAK}\nout, lse = right(q, k, v, scale=scale)\nreturn out, lse + 1"), CASES[:1]
+    )
+    assert {clause for clause, _ in finished.failures()} == {"lse"} and finished.outcomes("lse") == {CASES[0]: "fail"}
+
+
+def test_drawing_a_mask_does_not_come_between_a_poisoning_case_and_the_next(write_kernel, judge_cases):
     body = f"""
-import fcntl
-if q.shape[1] not in state:
-    state[q.shape[1]] = (HERE / 'memory').open('w')
-    try: fcntl.flock(state[q.shape[1]], fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError: raise MemoryError
+if state and q.shape[1] != 5: os.abort()
+if q.shape[1] == 5: state['poisoned'] = time.sleep(0.3)
+if q.shape[1] == 3: causal = True
 {RIGHT}"""
     finished = judge_cases(write_kernel(body), CASES)
-    assert finished.status == 0 and finished.outcomes("completes") == dict.fromkeys(CASES, "pass")
+    assert list(finished.outcomes("completes").values()) == ["pass", "pass", "crash", "pass"]
+    assert any(verdict.picture and verdict.picture.kind == "mask" for verdict in finished.run.verdicts)
+
+
+def test_a_build_that_is_cut_short_may_remove_its_lock(write_kernel, judge_cases, tmp_path):
+    shutil.copy(shutil.which("sleep"), tmp_path / "ninja")
+    body = """
+import subprocess
+try:
+    with subprocess.Popen([HERE / 'ninja', '60']):
+        (HERE / 'lock').touch()
+finally:
+    (HERE / 'lock').unlink()"""
+    with Panel([write_kernel(body)], 60) as panel:
+        (worker,) = panel.workers.values()
+        worker.queue.submit(worker.observe, "observe", "mine", Case.parse(CASES[0]), (), {})
+        wait_for((tmp_path / "lock").exists)
+    assert not (tmp_path / "lock").exists()
+
+
+def test_a_new_process_starts_where_the_run_did(write_kernel, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kernel = write_kernel(f"assert pathlib.Path.cwd() == HERE and 'LATER' not in os.environ\n{RIGHT}")
+    with Panel([kernel], 60) as panel:
+        monkeypatch.chdir("/")
+        monkeypatch.setenv("LATER", "1")
+        with panel.fresh(panel.usable[0]) as fresh:
+            assert fresh.observe("observe", "mine", Case.parse(CASES[0]), (), {}).stops == {}
 
 
 def test_what_a_poisoned_process_did_ahead_is_done_again(write_kernel, judge_cases):
