@@ -113,6 +113,18 @@ def flashinfer_call(entry, backend, q, k, v, causal=False, scale=None, window=No
     cache = tuple((x if len(x) else x.new_zeros(1, *x.shape[1:]))[:, None] for x in (ks, vs))
     if entry == "single":
         out, lse = flashinfer.single_prefill_with_kv_cache(qs, ks, vs, backend=backend, return_lse=True, **options)
+    elif entry == "decode":
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(space)
+        wrapper.plan(*pages, *heads, 1, sm_scale=scale, q_data_type=q.dtype)
+        out, lse = wrapper.run(qs, cache, return_lse=True)
+    elif entry == "mla":  # the last 64 coordinates give the logits, and V is the latent
+        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(space, backend=backend)
+        sizes = k_starts.diff(), heads[0], 512, 64, 1
+        wrapper.plan(q_starts, *pages[:2], *sizes, causal, scale or 0.125, q.dtype, q.dtype)
+        rotary = qs[..., -64:].contiguous(), cache[0][:, :, 0, -64:].contiguous()
+        latent = F.pad(cache[1][:, :, 0], (0, 512 - heads[2]))
+        out, lse = wrapper.run(qs.new_zeros(len(qs), heads[0], 512), rotary[0], latent, rotary[1], return_lse=True)
+        out = out[..., : heads[2]]
     elif entry == "ragged":
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(space, backend=backend)
         wrapper.plan(q_starts, k_starts, *heads, q_data_type=q.dtype, **options)
@@ -254,6 +266,8 @@ CALLS = {
         f"flashinfer-{name}": ("flashinfer-python", "cuda", partial(flashinfer_call, *name.split("-")))
         for name in ("paged-fa2", "paged-fa3", "ragged-fa2", "ragged-fa3", "single-fa2")
     },
+    "flashinfer-decode": ("flashinfer-python", "cuda", partial(flashinfer_call, "decode", "fa2")),
+    "flashinfer-mla": ("flashinfer-python", "cuda", partial(flashinfer_call, "mla", "fa2")),
     "flashinfer-merge-state": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_state")),
     "flashinfer-merge-states": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_states")),
     "xformers-cutlass": ("xformers", "cuda", partial(xformers_call, "cutlass", None)),

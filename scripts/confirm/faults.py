@@ -175,7 +175,7 @@ def negative_scale_wrong(b):
 
 
 def low_logits_wrong(b):
-    q, k, v = b.qkv(4, 64)
+    q, k, v = b.qkv(1, 64)
     q[..., -1], k[..., -1] = 1024, -2048
     return far_from(b.call(q, k, v / 8 + 3)[0], torch.full((1,), 3.0), by=1)
 
