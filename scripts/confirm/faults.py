@@ -62,6 +62,11 @@ def tall_lse_finite(b):
     return lse_is(b.call(*b.qkv(34, 1), causal=True)[1][..., :33], torch.isfinite)
 
 
+def tall_output_not_zero(b):
+    out = b.call(*b.qkv(34, 1), causal=True)[0][0, :33]
+    return bool(out.any()), f"largest out {out.abs().max()}"
+
+
 def no_keys_lse_plus_inf(b):
     return lse_is(b.call(*b.qkv(5, 0))[1], torch.isposinf)
 
