@@ -98,11 +98,13 @@ def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "docs/matrix").glob("*.jsonl.xz")), ids=lambda path: path.name)
-def test_published_runs_hold_only_known_deviations_and_say_what_they_cover(path):
+def test_published_runs_hold_only_known_deviations_and_are_whole(path):
     run = results.read(path)
     assert run.header.revision == corpus.REVISION
     ran, standard = {verdict.case for verdict in run.verdicts}, {case.id for case in corpus.select("standard")}
-    assert ran < standard if run.partial or run.header.filters else ran == standard
+    assert not run.partial and not run.header.filters and ran == standard
+    usable = [backend for backend in run.header.backends if not backend.absent]
+    assert len({(verdict.backend, verdict.case) for verdict in run.verdicts}) == len(usable) * len(standard)
     assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
 
 
@@ -116,3 +118,10 @@ def test_flex_is_absent_on_a_release_too_old_for_its_adapter(monkeypatch):
     monkeypatch.delattr("torch.nn.attention.flex_attention.AuxRequest", raising=False)
     with pytest.raises(RuntimeError, match=r"needs torch 2\.9"):
         pytorch.FLEX.check()
+
+
+def test_the_published_matrix_has_every_backend_or_says_that_it_did_not_run():
+    listed = [b for path in (ROOT / "docs/matrix").glob("*.jsonl.xz") for b in next(results.stream(path)).backends]
+    assert {backend.name for backend in listed} == set(NAMES)
+    not_run = set(NAMES) - {backend.name for backend in listed if not backend.absent}
+    assert not_run == {name for name in NAMES if re.match("flash-attn-3|ort-.*-cuda", name)}
