@@ -62,7 +62,9 @@ def merge_fixup(row: Row) -> list[Step]:
     for text in sorted(fixups, key=lambda text: (text == NONE_IS_ENOUGH, text)):
         steps.append(Step(text, "bad" if text == NONE_IS_ENOUGH else "fix", fixups[text]))
     if not steps and any(finding.status == Status.PASS for finding in judged):
-        steps.append(Step("none needed", "good"))
+        # With a wrong LSE on empty rows, the merges that passed cannot have had such a row in a part.
+        unsafe = any(f.clause == Clause.EMPTY_LSE and f.smallest.outcome == Outcome.FAIL for f in row.findings)
+        steps.append(Step("untested on empty rows", "none") if unsafe else Step("none needed", "good"))
     # No fix-up can be tried on a part that gave no LSE.
     endings = Counter(_ending(verdict) for verdict in failed if not verdict.fixup)
     return steps + [Step(text, "ends", cases) for text, cases in sorted(endings.items())]

@@ -20,7 +20,7 @@ runs = [results.read(path) for path in sorted(Path("docs/matrix").glob("*.jsonl.
 rows = ["| Backend | Finding | Kind | Smallest case |", "|---|---|---|---|"]
 for name, release, words in HEADLINES:
     ((run, backend),) = (
-        (r, b) for r in runs for b in r.header.backends if b.name == name and b.version.startswith(release)
+        (r, b) for r in runs for b in r.header.backends if b.name == name and (b.version or "").startswith(release)
     )
     found = [v for v in run.verdicts if v.backend == name and v.known and v.known.reason.startswith(words)]
     smallest = min(found, key=lambda verdict: Case.parse(verdict.case).size)

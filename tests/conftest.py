@@ -2,9 +2,13 @@ import textwrap
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 from attn_conformance.cli import main
 from attn_conformance.reports import results
+
+# With a pytest-xdist worker on each core, threads spin on one another and small operations get many times slower.
+torch.set_num_threads(1)
 
 KERNEL_FILE = """\
 import ctypes, math, os, pathlib, sys, time

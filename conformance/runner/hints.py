@@ -9,6 +9,7 @@ from attn_conformance.judge.expected import Expected
 from attn_conformance.judge.verdicts import judge
 from attn_conformance.reports.records import BROKEN, Clause, Outcome
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.placement import threads_for
 from attn_conformance.runner.session import Session
 from attn_conformance.runner.supervisor import Worker
 
@@ -56,7 +57,8 @@ def _failures(session: Session, backend: Description, worker: Worker, options: d
         for shape in _SHAPES:
             expected = Expected(Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}"))
             observation = worker.observe("observe", backend.info.name, expected.case, [Clause.MASK], options)
-            verdicts = judge(expected, traits, observation).verdicts
+            with threads_for(expected.case):
+                verdicts = judge(expected, traits, observation).verdicts
             if found := {verdicts[c].outcome for c in _ORDINARY if c in verdicts} & {*BROKEN, Outcome.ERROR}:
                 return found
     return set()

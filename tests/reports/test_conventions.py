@@ -88,3 +88,8 @@ def test_a_few_other_values_do_not_hide_a_sentinel():
 def test_a_wrong_gradient_is_not_quoted_as_a_constant():
     verdicts = (verdict(c, "empty-grad", "fail", element=Element("dq[0]", "0", "-0.27")) for c in (MASKED, WINDOW))
     assert seen("empty-grad", *verdicts) == ["wrong"]
+
+
+def test_merges_that_pass_do_not_vouch_for_a_wrong_empty_lse():
+    (row,) = rows_of([run(verdict(PLAIN, "merge"), verdict(MASKED, "empty-lse", "fail", "lse-plus-inf"))])
+    assert [step.text for step in merge_fixup(row)] == ["untested on empty rows"]
