@@ -99,7 +99,8 @@ def _inspect(library: Library) -> dict[str, object] | str:
             library.check()
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{library.module}.".startswith(f"{error.name}."):
-            return f"{library.name} is not installed ({library.install})"
+            missing = library.module if library.module.startswith(f"{library.name}.") else library.name
+            return f"{missing} is not installed ({library.install})"
         return f"{library.name} is installed but does not work: {type(error).__name__}: {error}"
     path = Path(module.__file__ or "").resolve()
     versions = [*filter(None, map(_distribution_version, library.distributions))]

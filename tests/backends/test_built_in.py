@@ -125,3 +125,8 @@ def test_the_published_matrix_has_every_backend_or_says_that_it_did_not_run():
     assert {backend.name for backend in listed} == set(NAMES)
     not_run = set(NAMES) - {backend.name for backend in listed if not backend.absent}
     assert not_run == {name for name in NAMES if re.match("flash-attn-3|ort-.*-cuda", name)}
+
+
+def test_a_release_that_lacks_a_module_is_not_called_missing():
+    backend = Kernel(function=lambda q, k, v: q, about=About(Library("torch", "torch.later", install="needs torch 9")))
+    assert describe(backend, "").info.absent == "torch.later is not installed (needs torch 9)"
