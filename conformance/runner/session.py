@@ -1,7 +1,6 @@
 """Judges one case on every backend: the path that the CLI, pytest and the fuzzer share."""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,14 +17,12 @@ from attn_conformance.runner.describe import Description
 from attn_conformance.runner.lookahead import Lookahead, Trial, call
 from attn_conformance.runner.memory import ran_out, starved
 from attn_conformance.runner.panel import Panel
+from attn_conformance.runner.patience import Patience
 from attn_conformance.runner.placement import expected_of, threads_for
 from attn_conformance.runner.smallest import Smallest
 from attn_conformance.runner.supervisor import WorkerFailed
 
 _UNFILTERED = DIED | {Outcome.ERROR}
-# When to give up on a backend, so that a hopeless run ends in bounded time.
-MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
-MAX_TIMEOUTS = 20
 
 Calls = list[tuple[str, Expected]]  # each with the name of its backend
 
@@ -36,9 +33,7 @@ class Session:
         self.backends = {backend.info.name: backend for backend in panel.usable}
         self.abandoned: dict[str, str] = {}
         self.red: set[str] = set()
-        self._answered: set[str] = set()
-        self._streaks: dict[str, Counter[Outcome]] = defaultdict(Counter)
-        self._timeouts: Counter[str] = Counter()
+        self._patience = {name: Patience(backend.info) for name, backend in self.backends.items()}
         self._confirmed: set[tuple[object, ...]] = set()
         self._smallest = Smallest()
         self._families: dict[Case, str] = {}
@@ -60,7 +55,11 @@ class Session:
                     raise
                 verdicts = self._judge(Expected(case), trial, backends)  # a kernel has taken the GPU's memory
         for name in (backend.info.name for backend in backends):
-            self._keep_count(name, case, [v for v in verdicts if (v.backend, v.case) == (name, case.id)])
+            own = [verdict for verdict in verdicts if (verdict.backend, verdict.case) == (name, case.id)]
+            if red := [verdict for verdict in own if self.status(verdict) == Status.NEW]:
+                self.red.add(name)
+            if any(v.outcome not in DECLINED for v in own) and (reason := self._patience[name].spend(case, red)):
+                self.abandoned[name] = reason
         # A call that did not return cannot be filtered out: it leaves the chosen clauses unchecked.
         return [v for v in verdicts if not self.clauses or v.clause in self.clauses or v.outcome in _UNFILTERED]
 
@@ -164,28 +163,6 @@ class Session:
             fault = evidence.fault(expected, backend.traits, judgement, clause)
             script = worker.ask("script", verdict.backend, case, fault)
         return replace(verdict, picture=picture, script=script)
-
-    def _keep_count(self, name: str, case: Case, verdicts: list[Verdict]) -> None:
-        if all(verdict.outcome in DECLINED for verdict in verdicts):
-            return
-        # Running out of memory costs a process, as a crash does.
-        red = {Outcome.CRASH if ran_out(v.message) else v.outcome: v for v in verdicts if self.status(v) == Status.NEW}
-        if red:
-            self.red.add(name)
-        if Outcome.ERROR in red and name not in self._answered and not self.backends[name].info.built_in:
-            self.abandoned[name] = f"cannot be tested: {red[Outcome.ERROR].message}"
-            return
-        # With one query, or as many as heads, an answer with its axes mixed up can have the right shape.
-        if Outcome.ERROR not in red and sum(case.q) not in (0, 1, case.heads):
-            self._answered.add(name)
-        streaks = self._streaks[name]
-        self._timeouts[name] += Outcome.TIMEOUT in red
-        for outcome, limit in MAX_IN_A_ROW.items():
-            streaks[outcome] = streaks[outcome] + 1 if outcome in red else 0
-            if streaks[outcome] >= limit:
-                self.abandoned[name] = f"given up after {limit} cases in a row gave `{red[outcome].outcome}`"
-        if self._timeouts[name] >= MAX_TIMEOUTS:
-            self.abandoned[name] = f"given up after {MAX_TIMEOUTS} timeouts"
 
 
 def _kind(verdict: Verdict) -> tuple[object, ...]:

@@ -14,7 +14,7 @@ import pytest
 from attn_conformance import Case
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports import results
-from attn_conformance.runner import session, supervisor
+from attn_conformance.runner import patience, supervisor
 from attn_conformance.runner.panel import Panel
 from attn_conformance.runner.recorder import Recorder
 
@@ -80,7 +80,7 @@ def test_a_failure_that_does_not_repeat_is_unstable(write_kernel, judge_cases):
     ("misdeed", "outcome"), [("os.abort()", "crash"), ("time.sleep(100)", "timeout"), ("raise MemoryError", "raised")]
 )
 def test_a_kernel_that_always_dies_is_given_up_on(write_kernel, judge_cases, monkeypatch, misdeed, outcome):
-    monkeypatch.setattr(session, "MAX_IN_A_ROW", dict.fromkeys(session.MAX_IN_A_ROW, 2))
+    monkeypatch.setattr(patience, "MAX_IN_A_ROW", dict.fromkeys(patience.MAX_IN_A_ROW, 2))
     finished = judge_cases(write_kernel(misdeed), CASES, "--timeout=0.5")
     assert finished.outcomes("completes") == dict.fromkeys(CASES[:2], outcome)
     assert finished.status == 1 and finished.run.partial and "given up after 2" in finished.printed
