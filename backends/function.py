@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 from torch import Tensor
 
 from attn_conformance.backends.base import LAYOUTS, PRECISIONS, About, Answer, Backend
+from attn_conformance.backends.shared import uneven
 from attn_conformance.cases import Capabilities, Case
 from attn_conformance.cases.capabilities import BASIC
 from attn_conformance.cases.case import DTYPES, dtype_name
@@ -124,8 +125,8 @@ class Kernel(Backend):
     def declines(self, case: Case) -> str | None:
         if self.layout in ("paged", "cache"):
             for keyword, lengths, what in (("cu_seqlens_q", case.q, "queries"), ("kv_lens", case.kv, "keys")):
-                if keyword not in self.keywords and len(set(lengths)) > 1:
-                    return f"takes the same number of {what} for every sequence"
+                if keyword not in self.keywords and (reason := uneven(lengths, what)):
+                    return reason
         return self.limits(case) if self.limits else None
 
     def differentiates(self, case: Case) -> bool:

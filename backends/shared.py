@@ -22,5 +22,9 @@ def aligned_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return torch.nn.functional.pad(full, (0, -k.shape[1] % 8))[..., : k.shape[1]]
 
 
+def uneven(lengths: tuple[int, ...], what: str) -> str | None:
+    return f"takes the same number of {what} for every sequence" if len(set(lengths)) > 1 else None
+
+
 def more_queries_than_keys(case: Case) -> bool:
     return any(q > kv for q, kv in zip(case.q, case.kv, strict=True))

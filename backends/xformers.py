@@ -7,7 +7,14 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import BEHIND_STATES, HALF, TORCH_FLASH, aligned_bias, more_queries_than_keys
+from attn_conformance.backends.shared import (
+    BEHIND_STATES,
+    HALF,
+    TORCH_FLASH,
+    aligned_bias,
+    more_queries_than_keys,
+    uneven,
+)
 from attn_conformance.cases.case import Case, Window
 
 
@@ -161,8 +168,8 @@ def _varlen_limits(case: Case) -> str | None:
 def _split_k_limits(case: Case) -> str | None:
     if (case.causal or case.window) and max(case.q) > 16:
         return "takes at most 16 queries with a causal or local mask"
-    if (case.causal or case.window) and len(set(case.q)) > 1:
-        return "takes the same number of queries for every sequence"
+    if (case.causal or case.window) and (reason := uneven(case.q, "queries")):
+        return reason
     return _open_window(case)
 
 

@@ -178,8 +178,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, problem: Attention, *leaves: Tensor | None) -> tuple[Tensor, Tensor]:
-        visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in problem.spans())
-        keep = any(ctx.needs_input_grad) and problem.q.shape[:2].numel() * visited <= _KEPT_SCORES
+        visited = ((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in problem.spans())
+        keep = any(ctx.needs_input_grad) and problem.q.shape[:2].numel() * sum(visited) <= _KEPT_SCORES
         ctx.problem = problem
         ctx.blocks = [replace(block, logits=None) for block in replace(problem, roomy=True).blocks()] if keep else None
         out, lse = problem.forward(ctx.blocks)

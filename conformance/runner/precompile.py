@@ -65,7 +65,8 @@ def _drain(
             report("compiling", len(finished), total)
             # With a warm cache the one worker may be through before others could even import the library.
             spent = time.monotonic() - start
-            if len(futures) == 1 and min(spent, spent * len(queue) / (len(finished) + 1) / 4) > _WARM_SECONDS:
+            left = spent * len(queue) / (len(finished) + 1)
+            if len(futures) == 1 and spent > _WARM_SECONDS and left > 4 * _WARM_SECONDS:
                 helpers = [panel.add_helper(main) for _ in range(min(jobs - 1, len(queue)))]
                 futures += [helper.queue.submit(work, helper) for helper in helpers]
     finally:
