@@ -85,7 +85,7 @@ class Launcher:
             return self._ready.popleft() if self._ready else Process(self)
 
     def stock(self) -> None:
-        """A CUDA context takes seconds, and crashes come in runs, so after one the next processes start ahead."""
+        """Setting up CUDA and a library is slow, and crashes come in runs, so after one the next start ahead."""
         with self._lock:
             while len(self._ready) < self.spares and not self.closed:
                 self._ready.append(Process(self))
