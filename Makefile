@@ -17,13 +17,10 @@ install: | $(filter .venv/%,$(PYTHON))
 
 test lint generated mutants confirm history bench matrix: install
 
-# mypy cannot follow setuptools' package-dir mapping, so it reads the four folders through links.
 lint:
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	rm -rf build/types && mkdir -p build/types/attn_conformance
-	ln -s $(abspath $(wildcard conformance/*) cases backends reports) build/types/attn_conformance/
-	cd build/types && $(if $(filter .venv/%,$(PYTHON)),../../)$(PYTHON) -m mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p attn_conformance
+	$(PYTHON) -m mypy
 
 test:
 	$(PYTHON) -m pytest -q -m conformance --attn-backend 'torch-*' --attn-profile smoke --attn-out build/smoke

@@ -15,6 +15,7 @@ KEPT = ("torch", "triton", "flash", "xformers", "onnxruntime", "jax")
 goal, *pip_options = sys.argv[1:]
 installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
 wanted = [
+    "msgspec",
     "onnx",
     "onnxruntime",
     *(["jax", "markdown_it", "mypy", "playwright", "ruff", "xdist"] if goal == "dev" else []),

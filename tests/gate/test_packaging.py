@@ -30,8 +30,9 @@ def files_in(folder):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_is_whole_and_runs_the_main_job(tmp_path, route):
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
-    for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    for folder in (*FOLDERS, "src"):
+        ignore = shutil.ignore_patterns("__pycache__", ".*", "*.egg-info")
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=ignore)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
     wanted = {Path(home, path) for folder, home in FOLDERS.items() for path in files_in(source / folder)}
