@@ -8,12 +8,8 @@ from pathlib import Path
 from attn_conformance.cases import families
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.files import read_text
+from attn_conformance.cases.revisions import REVISION as REVISION
 from attn_conformance.cases.words import InputError, one_of
-
-# What each revision changed. A lock records the revision that it was accepted at, and the gate excuses exactly the
-# differences that later revisions can explain.
-REVISIONS = {1: ("corpus", "budget", "diagnoses")}
-REVISION = max(REVISIONS)
 
 PROFILES = ("smoke", "standard", "deep")
 FAMILIES = (*families.STANDARD, "generated", *families.DEEP)

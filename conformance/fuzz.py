@@ -24,7 +24,7 @@ TIMEOUT_COST = 100
 GPU_CRASH_COST = 25  # a new CUDA context takes seconds
 SHRINK_COMPILES = 2
 
-Kind = tuple[object, ...]
+Signature = tuple[object, ...]
 
 
 class _Found(Exception):
@@ -44,10 +44,10 @@ class Fuzzer:
         self.session, self.backend, self.seed, self.record = session, backend, seed, record
         self.name = backend.info.name
         self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles)
-        self.findings: dict[Kind, Verdict] = {}
+        self.findings: dict[Signature, Verdict] = {}
         self.judged = 0
         self._batches = 0
-        self._seen: dict[Case, tuple[float, set[Kind]]] = {}
+        self._seen: dict[Case, tuple[float, set[Signature]]] = {}
         self._compiled: set[Hashable] = set()
 
     def batch(self, enough: Callable[[], bool]) -> None:
@@ -64,7 +64,7 @@ class Fuzzer:
         for kind in [kind for kind in self.findings if kind not in before]:
             self._shrink(kind)
 
-    def _shrink(self, kind: Kind) -> None:
+    def _shrink(self, kind: Signature) -> None:
         """Replays the batch, which costs no kernel call, and this time lets Hypothesis see the failure."""
         calls, compiles = 0, len(self._compiled) + SHRINK_COMPILES
         costs: dict[object, int] = {Outcome.TIMEOUT: TIMEOUT_COST}
@@ -107,7 +107,7 @@ class Fuzzer:
         worker = self.session.panel.workers[self.backend.source]
         return worker.ask_adapter("variant", self.name, case) if self.backend.compiles else None
 
-    def _judge(self, case: Case) -> tuple[float, set[Kind]]:
+    def _judge(self, case: Case) -> tuple[float, set[Signature]]:
         if case not in self._seen:
             self._compiled.add(self._variant(case))
             verdicts = self.session.judge(case, "fuzz", only=self.name)

@@ -110,6 +110,8 @@ class Verdict:
     # Only the smallest case so far of each kind of failure carries these two.
     picture: Picture | None = None
     script: str | None = None
+    lse_dtype: str | None = None  # "bf16" or "fp16" if the LSE came back in 16 bits, which widens its budget
+    seconds: float = field(default=0.0, compare=False)  # what the case took, on the first of a backend's verdicts
 
     @property
     def failure_kind(self) -> tuple[object, ...]:
@@ -135,6 +137,7 @@ class BackendInfo:
     commit: str | None = None
     warnings: tuple[str, ...] = ()
     declares: tuple[str, ...] = ()  # what a user's kernel says it supports, as selector terms
+    precision: str = ""  # the arithmetic that it declares, which sets its budget; revision 1 did not record it
 
     @property
     def built_in(self) -> bool:

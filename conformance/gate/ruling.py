@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from attn_conformance.cases import corpus
+from attn_conformance.cases import revisions
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError
@@ -106,6 +106,11 @@ class Gate:
         )
         return Status.PENDING if excused else Status.NEW
 
+    def was_unstable(self, verdict: Verdict, backend: BackendInfo) -> bool:
+        """Whether this check is known to fail only now and then, so that one failure says nothing new."""
+        locked = self._for(backend)[1]
+        return locked is not None and locked.outcomes(verdict.case).get(verdict.clause) == Outcome.UNSTABLE
+
     def _as_accepted(self, verdict: Verdict, backend: BackendInfo) -> Verdict:
         """A check that was accepted as unstable may fail in any way, short of a crash."""
         locked = self._for(backend)[1]
@@ -180,7 +185,7 @@ class Gate:
 
 
 def _changed_since(locked: lock.Locked) -> set[str]:
-    return {what for revision, whats in corpus.REVISIONS.items() if revision > locked.revision for what in whats}
+    return {what for revision, whats in revisions.REVISIONS.items() if revision > locked.revision for what in whats}
 
 
 def _vanished(given: list[Verdict], locked: lock.Locked, clauses: Collection[str]) -> list[tuple[Verdict, Status]]:

@@ -12,6 +12,7 @@ from attn_conformance.judge.observation import CLAUSE_OF_STEP, Observation, Stop
 from attn_conformance.reports.records import DECLINED, Clause, Outcome, Verdict
 
 _STEP_OF_CLAUSE = {Clause.MASK: "probes", Clause.MERGE: "parts", Clause.ISOLATION: "changed"}
+_NARROW = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _DURING = {
     "backward": "in the backward pass",
     "lse-backward": "in the backward pass of the LSE",
@@ -39,6 +40,8 @@ def judge(expected: Expected, traits: Traits, observation: Observation, family: 
     judgement = Judgement(stopped=tuple(observation.stops))
 
     def record(clause: Clause, outcome: Outcome, **details: object) -> None:
+        if judgement.checks and clause in (Clause.LSE, Clause.MERGE):
+            details["lse_dtype"] = _NARROW.get(str(judgement.checks.compare.lse_dtype))
         judgement.verdicts[clause] = Verdict(traits.name, expected.case.id, clause, outcome, family=family, **details)  # type: ignore[arg-type]
 
     measures = judgement.measures

@@ -41,6 +41,7 @@ def describe(backend: Backend, source: str) -> Description:
         about.library.name if about.library else Path(source).name,
         entry_point=about.entry_point,
         private=about.private,
+        precision=backend.precision,
     )
     try:
         device = device_of(backend)

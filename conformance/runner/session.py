@@ -23,6 +23,7 @@ from attn_conformance.runner.smallest import Smallest
 from attn_conformance.runner.supervisor import WorkerFailed
 
 _UNFILTERED = DIED | {Outcome.ERROR}
+_FLAKY_TRIES = 16
 
 Calls = list[tuple[str, Expected]]  # each with the name of its backend
 
@@ -93,6 +94,15 @@ class Session:
             # A leak or another process may have taken the memory, so only a try with it all says anything.
             observation = self._alone(backend, [(name, expected)])
             judgement = judge(expected, backend.traits, observation, family)
+        flaky = [v for v in judgement.verdicts.values() if self.gate.was_unstable(v, backend.info)]
+        for _ in range(_FLAKY_TRIES):
+            if not any(judgement.verdicts[v.clause].outcome == Outcome.FAIL for v in flaky):
+                break
+            if judgement.checks is None:
+                judgement = judge(expected, backend.traits, observation, family)
+            again = judge(expected, backend.traits, self._afresh(backend, [(name, expected)]), family)
+            failing = [v.clause for v in flaky if judgement.verdicts[v.clause].outcome == Outcome.FAIL]
+            _mark_unstable(judgement, Judgement({c: v for c, v in again.verdicts.items() if c in failing}))
         if doubts := self._doubts(judgement, observation):
             if judgement.checks is None:  # it came from a judging process, and may now need evidence
                 judgement = judge(expected, backend.traits, observation, family)

@@ -100,11 +100,13 @@ def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
 @pytest.mark.parametrize("path", sorted((ROOT / "docs/matrix").glob("*.jsonl.xz")), ids=lambda path: path.name)
 def test_published_runs_hold_only_known_deviations_and_are_whole(path):
     run = results.read(path)
-    assert run.header.revision == corpus.REVISION
     ran, standard = {verdict.case for verdict in run.verdicts}, {case.id for case in corpus.select("standard")}
-    assert not run.partial and not run.header.filters and ran == standard
+    assert not run.partial and not run.header.filters and run.header.profile == "standard"
+    # Later revisions only add cases.
+    assert ran == standard or (run.header.revision < corpus.REVISION and ran < standard)
+    assert len(ran) == run.header.cases
     usable = [backend for backend in run.header.backends if not backend.absent]
-    assert len({(verdict.backend, verdict.case) for verdict in run.verdicts}) == len(usable) * len(standard)
+    assert len({(verdict.backend, verdict.case) for verdict in run.verdicts}) == len(usable) * len(ran)
     assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
 
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from gate.kit import EMPTY, EMPTY_TOO, MINE, PLAIN, TODAY, write_run
 
-from attn_conformance.cases import corpus
+from attn_conformance.cases import corpus, revisions
 from attn_conformance.gate import expectations
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
@@ -110,7 +110,7 @@ def test_an_unstable_check_may_go_either_way_but_not_crash(cli):
     ],
 )
 def test_a_later_revision_excuses_only_what_it_changed(monkeypatch, changed, check, now, excused_by):
-    monkeypatch.setitem(corpus.REVISIONS, corpus.REVISION + 1, (changed,))
+    monkeypatch.setitem(revisions.REVISIONS, corpus.REVISION + 1, (changed,))
     monkeypatch.setattr(corpus, "REVISION", corpus.REVISION + 1)
     ruling = rule({check: now}, strict=True)
     assert (statuses(ruling) == {"pending"}, ruling.exit_status) == ((True, 0) if changed == excused_by else (False, 1))
