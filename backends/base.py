@@ -58,17 +58,17 @@ class Backend(ABC):
     def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Answer:
         """Calls the kernel on `(q, k, v)`, and returns `(out, lse)` or `out` as the kernel gave them."""
 
-    def declines(self, case: Case) -> str | None:
+    def declines(self, case: Case, /) -> str | None:
         """Why the entry point cannot express `case`, for limits that `capabilities` cannot state."""
         return None
 
     def differentiates(self, case: Case) -> bool:
         return self.backward
 
-    def refuses(self, error: Exception) -> bool:
+    def refuses(self, error: Exception, /) -> bool:
         """Whether `error` comes from one of the library's deliberate argument checks."""
         return False
 
-    def variant(self, case: Case) -> Hashable | None:
+    def variant(self, case: Case, /) -> Hashable | None:
         """For kernels compiled on demand: a key shared by the cases that one compilation serves."""
         return None

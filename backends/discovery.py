@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from attn_conformance.backends import function
 from attn_conformance.backends.base import LAYOUTS, PRECISIONS, Backend
@@ -23,7 +24,12 @@ def entry_points() -> list[str]:
 
 def built_in(source: str) -> list[Backend]:
     """Importing a built-in module does not import its library, so this is safe outside a worker."""
-    return list(importlib.import_module(source).BACKENDS)
+    importlib.import_module(source)
+    return [k for k in function.declared if k.about.library and _module_of(k.function) == source]
+
+
+def _module_of(adapter: Any) -> str:
+    return getattr(adapter, "func", adapter).__module__  # that of a partial's function
 
 
 def load(source: str) -> list[Backend]:
@@ -33,7 +39,7 @@ def load(source: str) -> list[Backend]:
     already = len(function.declared)
     module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     # A file may import a built-in adapter to wrap it; those stay the suite's.
-    found: list[Backend] = [k for k in function.declared[already:] if k.function.__module__ not in BUILT_IN]
+    found: list[Backend] = [k for k in function.declared[already:] if not k.about.library]
     values = list(vars(module).values())
     found += [value for value in values if isinstance(value, Backend) and value not in found]
     classes = (value for value in values if inspect.isclass(value) and value.__module__ == module.__name__)

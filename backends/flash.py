@@ -2,12 +2,13 @@
 
 import importlib
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import HALF, flash_window
 from attn_conformance.cases.case import Case, Window
 
@@ -273,39 +274,20 @@ def _head_dim_limit(case: Case) -> str | None:
     return "takes no head dim over 256" if case.d > 256 else None
 
 
-def _row(function: Any, name: str, library: Library, entry_point: str, layout: str, **options: Any) -> Kernel:
+def _row(library: Library, function: Any, name: str, entry_point: str, layout: str, **options: Any) -> None:
     about = About(library, entry_point, lse_layout="[H, T]" if layout == "varlen" else "[B, H, Sq]")
-    options = {"backward": True, "limits": _head_dim_limit, **options}
-    return Kernel(function=function, name=name, device="cuda", dtypes=HALF, layout=layout, about=about, **options)
+    kernel(function, name=f"flash-attn-{name}", device="cuda", dtypes=HALF, layout=layout, about=about, **options)
 
 
-_V2: dict[str, Any] = {"lacks": ["dv"], "adds": ["graph"]}
-_CACHE: dict[str, Any] = {**_V2, "backward": False}
-_V3: dict[str, Any] = {"limits": _limits_3, "forward_only": lambda case: _build_3_omits("BACKWARD")}
+_v2 = partial(_row, FLASH_2, declines=_head_dim_limit, lacks=["dv"], graph=True)
+_v3 = partial(_row, FLASH_3, declines=_limits_3, backward=lambda case: not _build_3_omits("BACKWARD"))
+_v4 = partial(_row, FLASH_4, declines=_head_dim_limit, backward=True, variant=_variant_4)
 
-BACKENDS = (
-    _row(dense_2, "flash-attn-2", FLASH_2, "flash_attn_func", "bshd", **_V2),
-    _row(varlen_2, "flash-attn-2-varlen", FLASH_2, "flash_attn_varlen_func", "varlen", **_V2),
-    _row(
-        kvcache_2,
-        "flash-attn-2-kvcache",
-        FLASH_2,
-        "flash_attn_with_kvcache",
-        "cache",
-        fixed={"block_table": None},
-        **_CACHE,
-    ),
-    _row(
-        kvcache_2,
-        "flash-attn-2-paged",
-        FLASH_2,
-        "flash_attn_with_kvcache(block_table=)",
-        "paged",
-        page_sizes=[256],
-        **_CACHE,
-    ),
-    _row(dense_3, "flash-attn-3", FLASH_3, "flash_attn_func", "bshd", **_V3),
-    _row(varlen_3, "flash-attn-3-varlen", FLASH_3, "flash_attn_varlen_func", "varlen", **_V3),
-    _row(dense_4, "flash-attn-4", FLASH_4, "flash_attn_func", "bshd", compiles=_variant_4),
-    _row(varlen_4, "flash-attn-4-varlen", FLASH_4, "flash_attn_varlen_func", "varlen", compiles=_variant_4),
-)
+_v2(dense_2, "2", "flash_attn_func", "bshd", backward=True)
+_v2(varlen_2, "2-varlen", "flash_attn_varlen_func", "varlen", backward=True)
+_v2(partial(kvcache_2, block_table=None), "2-kvcache", "flash_attn_with_kvcache", "cache")
+_v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=[256])
+_v3(dense_3, "3", "flash_attn_func", "bshd")
+_v3(varlen_3, "3-varlen", "flash_attn_varlen_func", "varlen")
+_v4(dense_4, "4", "flash_attn_func", "bshd")
+_v4(varlen_4, "4-varlen", "flash_attn_varlen_func", "varlen")

@@ -1,15 +1,15 @@
 """FlashInfer. Every entry point is forward only, and returns a base-2 LSE as [T, H]."""
 
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import BEHIND_STATES, HALF
+from attn_conformance.backends.function import kernel
+from attn_conformance.backends.shared import HALF, saying
 from attn_conformance.cases.case import Case, Window
 
 FLASHINFER = Library(
@@ -150,6 +150,7 @@ def decode(
     v: Tensor,
     *,
     scale: float,
+    causal: bool,  # a lone query sits on the last key, where this and the window's right side hide nothing
     window: Window | None,
     softcap: float | None,
     block_table: Tensor,
@@ -237,67 +238,44 @@ def _prefill_limits(case: Case) -> str | None:
     return None
 
 
-def _row(function: Any, name: str, entry_point: str, layout: str, **options: Any) -> Kernel:
+def _mla_limits(case: Case) -> str | None:
+    return None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
+
+
+_is_argument_check = saying(
+    "does not support sinks",
+    "must be positive multiples of 64",
+    "kv_len must be greater than or equal to qo_len",
+    "Unsupported group_size",
+    "k/v strides differs|must have identical strides|K and V must have same",
+)
+
+
+def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any = _variant, **options: Any) -> None:
     about = About(FLASHINFER, entry_point, lse_layout="[T, H]")
-    return Kernel(
-        function=function,
-        name=f"flashinfer-{name}",
-        device="cuda",
-        dtypes=HALF,
-        layout=layout,
-        lse_base="2",
-        about=about,
-        **{"compiles": _variant, "argument_checks": _ARGUMENT_CHECKS, **options},
-    )
+    common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check}
+    kernel(function, name=f"flashinfer-{name}", layout=layout, variant=variant, about=about, **common, **options)
 
 
-_ARGUMENT_CHECKS = (
-    "does not support sinks|must be positive multiples of 64|kv_len must be greater than or equal to qo_len"
-    "|Unsupported group_size|k/v strides differs|must have identical strides|K and V must have same"
+_fa2 = partial(_row, lacks=["lookahead"], conflicts=(("mask", "causal"),), declines=_prefill_limits)
+_fa3 = partial(_fa2, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256))
+_HEAD_DIMS = (64, 128, 256, 512)
+
+_fa2(partial(paged, backend="fa2"), "paged-fa2", "BatchPrefillWithPagedKVCacheWrapper(backend='fa2')", "paged")
+_fa3(partial(paged, backend="fa3"), "paged-fa3", "BatchPrefillWithPagedKVCacheWrapper(backend='fa3')", "paged")
+_fa2(partial(ragged, backend="fa2"), "ragged-fa2", "BatchPrefillWithRaggedKVCacheWrapper(backend='fa2')", "varlen")
+_fa3(partial(ragged, backend="fa3"), "ragged-fa3", "BatchPrefillWithRaggedKVCacheWrapper(backend='fa3')", "varlen")
+_fa2(single, "single-fa2", "single_prefill_with_kv_cache(backend='fa2')", "bshd", lacks=["lookahead", "batch"])
+_row(decode, "decode", "BatchDecodeWithPagedKVCacheWrapper", "paged", lacks=["dv"], head_dims=_HEAD_DIMS)
+_row(
+    mla,
+    "mla",
+    "BatchMLAPagedAttentionWrapper(backend='fa2')",
+    "paged",
+    lacks=["views"],
+    head_dims=(576, 512),
+    latent=True,
+    declines=_mla_limits,
 )
-_FA2: dict[str, Any] = {"lacks": ["lookahead"], "conflicts": (("mask", "causal"),), "limits": _prefill_limits}
-_FA3: dict[str, Any] = {**_FA2, "lacks": ["lookahead", "mask", "fp8"], "head_dims": (64, 128, 192, 256)}
-_MERGE: dict[str, Any] = {
-    "adds": BEHIND_STATES,
-    "head_dims": (64, 128, 256, 512),
-    "compiles": lambda case: "one module",
-}
-_PAGED, _RAGGED = "BatchPrefillWithPagedKVCacheWrapper", "BatchPrefillWithRaggedKVCacheWrapper"
-
-BACKENDS = (
-    _row(paged, "paged-fa2", f"{_PAGED}(backend='fa2')", "paged", fixed={"backend": "fa2"}, **_FA2),
-    _row(paged, "paged-fa3", f"{_PAGED}(backend='fa3')", "paged", fixed={"backend": "fa3"}, **_FA3),
-    _row(ragged, "ragged-fa2", f"{_RAGGED}(backend='fa2')", "varlen", fixed={"backend": "fa2"}, **_FA2),
-    _row(ragged, "ragged-fa3", f"{_RAGGED}(backend='fa3')", "varlen", fixed={"backend": "fa3"}, **_FA3),
-    _row(
-        single,
-        "single-fa2",
-        "single_prefill_with_kv_cache(backend='fa2')",
-        "bshd",
-        **{**_FA2, "lacks": ["lookahead", "batch"]},
-    ),
-    # A lone query sits on the last key, where causal masking and the window's right side hide nothing.
-    _row(
-        decode,
-        "decode",
-        "BatchDecodeWithPagedKVCacheWrapper",
-        "paged",
-        adds=["causal"],
-        lacks=["prefill", "dv"],
-        head_dims=(64, 128, 256, 512),
-    ),
-    _row(
-        mla,
-        "mla",
-        "BatchMLAPagedAttentionWrapper(backend='fa2')",
-        "paged",
-        lacks=["views"],
-        head_dims=(576, 512),
-        latent=True,
-        limits=lambda case: (
-            None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
-        ),
-    ),
-    _row(merge_state, "merge-state", "merge_state", "states", **_MERGE),
-    _row(merge_states, "merge-states", "merge_states", "states", **_MERGE),
-)
+_row(merge_state, "merge-state", "merge_state", "states", lambda case: "one module", head_dims=_HEAD_DIMS)
+_row(merge_states, "merge-states", "merge_states", "states", lambda case: "one module", head_dims=_HEAD_DIMS)

@@ -1,10 +1,10 @@
 """`@kernel`: a backend made from a function whose keywords name the features that it supports."""
 
 import inspect
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from torch import Tensor
@@ -44,14 +44,27 @@ _OTHER_NAMES = {
 }
 # Without these a function cannot tell the sequences apart.
 _NEEDED = {"varlen": ("cu_seqlens_k",), "paged": ("block_table", "kv_lens")}
+_FEATURES_OF_LAYOUT = {
+    "varlen": ("ragged",),
+    "cache": ("ragged",),
+    "paged": ("ragged", "page"),
+    # A merge op is given finished states, so any of these may have produced them.
+    "states": ("causal", "scale", "softcap", "sinks", "mask", "bias"),
+}
 
 # Every kernel made so far, so that a file can define kernels in a loop without naming each.
 declared: list["Kernel"] = []
 
 
-@dataclass(eq=False)
+def _no(_: object) -> Any:
+    return None
+
+
+@dataclass(eq=False, kw_only=True)
 class Kernel(Backend):
-    function: Callable[..., Answer] = field(kw_only=True)
+    """What `@kernel` makes of a function and its options."""
+
+    function: Callable[..., Answer]
     name: str = ""
     device: str | None = None
     layout: str = "bshd"
@@ -63,17 +76,16 @@ class Kernel(Backend):
     page_sizes: Iterable[int] | None = None
     align: str = "br"
     gqa: bool = True
-    # The rest are for the built-in adapters, which share a function between rows and state finer limits.
+    latent: bool = False
+    declines: Callable[[Case], str | None] = _no
+    refuses: Callable[[Exception], bool] = _no
+    variant: Callable[[Case], Hashable | None] = _no
+    # Not public: what the report says of a library, and limits that the fuzzer must know before it draws a case.
     about: About = field(default_factory=About)
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    adds: Iterable[str] = ()
+    graph: bool = False
     lacks: Iterable[str] = ()
     conflicts: tuple[tuple[str, str], ...] = ()
-    latent: bool = False
-    limits: Callable[[Case], str | None] | None = None
-    forward_only: Callable[[Case], bool] | None = None
-    argument_checks: str | None = None
-    compiles: Callable[[Case], Hashable] | None = None
+    backward_on: Callable[[Case], object] | None = None  # `backward`, where that was a function
 
     def __post_init__(self) -> None:
         self.name = self.name or getattr(self.function, "__name__", "")
@@ -81,9 +93,10 @@ class Kernel(Backend):
         self.precision = one_of("precision", self.precision, PRECISIONS)
         self.lse_base = one_of("lse_base", self.lse_base, ("e", "2"))
         self.keywords = self._read_keywords()
-        features = {*BASIC, one_of("align", self.align, ("br", "tl")), *self.adds}
-        features.update(*(_FEATURES_OF_KEYWORD.get(keyword, ()) for keyword in self.keywords))
-        features.update({"varlen": ["ragged"], "cache": ["ragged"], "paged": ["ragged", "page"]}.get(self.layout, ()))
+        self.compiles = self.variant is not _no
+        self.declines = partial(self._declines, self.declines)
+        features = {*BASIC, one_of("align", self.align, ("br", "tl")), *_FEATURES_OF_LAYOUT.get(self.layout, ())}
+        features.update(["graph"] * self.graph, *(_FEATURES_OF_KEYWORD.get(keyword, ()) for keyword in self.keywords))
         if self.layout == "paged" and {"cu_seqlens_q", "max_seqlen_q"}.isdisjoint(self.keywords):
             features.remove("prefill")  # it cannot tell whose the queries are, so it decodes one for each sequence
         self.capabilities = Capabilities(
@@ -96,19 +109,22 @@ class Kernel(Backend):
         )
         if self.page_sizes is not None and self.layout != "paged":
             raise InputError(f'kernel {self.name!r}: page_sizes needs layout="paged"')
-        declared.append(self)
 
     def _read_keywords(self) -> tuple[str, ...]:
         parameters = list(inspect.signature(self.function).parameters.values())
-        tensors = 2 if self.layout == "states" else 3
-        if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) < tensors:
+        if self.layout == "states":
+            if not _takes(self.function, 2):
+                raise InputError(f'kernel {self.name!r}: layout="states" calls it with outs and lses, and nothing else')
+            return ()
+        if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) < 3:
             raise InputError(f"kernel {self.name!r} must take q, k and v as its first three parameters")
         valid = [*_FEATURES_OF_KEYWORD, *_LAYOUT_KEYWORDS.get(self.layout, ())]
-        for p in parameters[tensors:]:
+        bound = self.function.keywords if isinstance(self.function, partial) else ()
+        for p in parameters[3:]:
             if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
-                if len(parameters) == tensors + 1 and p.kind == p.VAR_KEYWORD:
+                if len(parameters) == 4 and p.kind == p.VAR_KEYWORD:
                     raise InputError(f"kernel {self.name!r}: name each keyword that it supports; **{p.name} names none")
-            elif p.name not in (*valid, *self.fixed):
+            elif p.name not in (*valid, *bound):
                 if layouts := [layout for layout, names in _LAYOUT_KEYWORDS.items() if p.name in names]:
                     raise InputError(f'kernel {self.name!r}: the keyword {p.name} needs layout="{layouts[0]}"')
                 if p.name in _OTHER_NAMES and _OTHER_NAMES[p.name] not in (other.name for other in parameters):
@@ -117,26 +133,31 @@ class Kernel(Backend):
                 # A parameter with a default is the function's own business, unless it looks like a misspelt feature.
                 if p.default is p.empty or get_close_matches(p.name, valid, cutoff=0.7):
                     raise InputError(f"kernel {self.name!r}: {unknown('keyword', p.name, valid)}")
-        return tuple(p.name for p in parameters[tensors:] if p.name in valid)
+        return tuple(p.name for p in parameters[3:] if p.name in valid)
 
     def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Answer:
-        return self.function(*tensors, **{keyword: options[keyword] for keyword in self.keywords}, **self.fixed)
+        return self.function(*tensors, **{keyword: options[keyword] for keyword in self.keywords})
 
-    def declines(self, case: Case) -> str | None:
+    def _declines(self, own_limits: Callable[[Case], str | None], case: Case) -> str | None:
         if self.layout in ("paged", "cache"):
             for keyword, lengths, what in (("cu_seqlens_q", case.q, "queries"), ("kv_lens", case.kv, "keys")):
                 if keyword not in self.keywords and (reason := uneven(lengths, what)):
                     return reason
-        return self.limits(case) if self.limits else None
+        reason = own_limits(case) or None
+        if not isinstance(reason, str | None):
+            raise InputError(f"declines must return the reason as text, or None; it returned {reason!r}")
+        return reason
 
     def differentiates(self, case: Case) -> bool:
-        return self.backward and not (self.forward_only and self.forward_only(case))
+        return bool(self.backward_on(case)) if self.backward_on else self.backward
 
-    def refuses(self, error: Exception) -> bool:
-        return self.argument_checks is not None and re.search(self.argument_checks, str(error)) is not None
 
-    def variant(self, case: Case) -> Hashable | None:
-        return self.compiles(case) if self.compiles else None
+def _takes(function: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _several(values: Any) -> tuple[Any, ...]:
@@ -150,23 +171,13 @@ def _sizes(option: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
     return sizes
 
 
-_OPTIONS = (
-    "name",
-    "device",
-    "dtypes",
-    "layout",
-    "align",
-    "lse_base",
-    "gqa",
-    "head_dims",
-    "page_sizes",
-    "backward",
-    "precision",
-)
+_OPTIONS = [option.name for option in fields(Kernel) if option.name not in ("function", "backward_on")]
+_PUBLIC = [name for name in _OPTIONS if name not in ("about", "graph", "lacks", "conflicts")]
+_ARGUMENT_OF = {"declines": "the case", "variant": "the case", "refuses": "the exception", "backward_on": "the case"}
 
 
 @overload
-def kernel(function: Function, /) -> Function: ...
+def kernel(function: Function, /, **options: Any) -> Function: ...
 @overload
 def kernel(
     *,
@@ -177,10 +188,14 @@ def kernel(
     align: str = "br",
     lse_base: str = "e",
     gqa: bool = True,
+    latent: bool = False,
     head_dims: Iterable[int] | None = None,
     page_sizes: Iterable[int] | None = None,
-    backward: bool = False,
+    backward: bool | Callable[[Case], bool] = False,
     precision: str = "fp32",
+    declines: Callable[[Case], str | None] | None = None,
+    refuses: Callable[[Exception], bool] | None = None,
+    variant: Callable[[Case], Hashable | None] | None = None,
 ) -> Callable[[Function], Function]: ...
 def kernel(function: Any = None, /, **options: Any) -> Any:
     """Declares a function `(q, k, v, *, keywords) -> (out, lse)` as a backend, and returns it unchanged.
@@ -188,10 +203,18 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     docs/your-kernel.md lists the keywords and options.
     """
     for option in options.keys() - _OPTIONS:
-        raise unknown("@kernel option", option, _OPTIONS)
-    for option in ("gqa", "backward"):
+        raise unknown("@kernel option", option, _PUBLIC)
+    if callable(options.get("backward")):
+        options |= {"backward": True, "backward_on": options["backward"]}
+    for option in ("gqa", "backward", "latent"):
         if not isinstance(options.get(option, False), bool):
             raise InputError(f"{option} takes True or False, not {options[option]!r}")
+    for option, argument in _ARGUMENT_OF.items():
+        if (given := options.get(option)) is None:
+            options.pop(option, None)
+        # A class is callable too, and refuses=ValueError would turn every exception into a refusal.
+        elif inspect.isclass(given) or not _takes(given, 1):
+            raise InputError(f"{option.removesuffix('_on')} takes a function of {argument}, not {given!r}")
     if function is not None and not callable(function):
         raise InputError(f"@kernel takes its options by keyword, as in @kernel(name={function!r})")
 
@@ -199,6 +222,9 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
         made = Kernel(function=function, **options)
         if missing := [keyword for keyword in _NEEDED.get(made.layout, ()) if keyword not in made.keywords]:
             raise InputError(f'kernel {made.name!r}: layout="{made.layout}" needs the keyword {missing[0]}')
+        if made.layout == "states" and made.backward:
+            raise InputError(f"kernel {made.name!r}: the backward pass of a merge op is not tested; leave it out")
+        declared.append(made)
         return function
 
     return declare if function is None else declare(function)

@@ -1,6 +1,7 @@
 """JAX's `dot_product_attention`, by each of its implementations."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import HALF
+from attn_conformance.backends.function import kernel
+from attn_conformance.backends.shared import HALF, saying
 from attn_conformance.cases.case import Case, Window
 
 
@@ -82,7 +83,7 @@ def _cudnn_limits(case: Case) -> str | None:
     )
 
 
-def _row(name: str, library: Library, underneath: str, **options: Any) -> Kernel:
+def _row(name: str, library: Library, underneath: str, **options: Any) -> None:
     about = About(
         library,
         f"jax.nn.dot_product_attention(implementation='{name}')",
@@ -90,28 +91,27 @@ def _row(name: str, library: Library, underneath: str, **options: Any) -> Kernel
         lse_layout="[B, Sq, H]",
         lse_dtype="the input's",
     )
-    return Kernel(
-        function=dot_product_attention,
+    kernel(
+        partial(dot_product_attention, implementation=name),
         name=f"jax-{name}",
         align="tl",
         backward=True,
         lacks=["dv", "views"],
-        fixed={"implementation": name},
         about=about,
         **options,
     )
 
 
-BACKENDS = (
-    _row("xla", ON_CPU, "", device="cpu", argument_checks="is not supported by dot_general on CPU"),
-    _row(
-        "cudnn",
-        ON_CUDA,
-        "cuDNN",
-        device="cuda",
-        dtypes=HALF,
-        limits=_cudnn_limits,
-        argument_checks="Unsupported sequence length|head dim must be|cuDNN doesn't support|Bias must have"
-        "|Sliding window attention is only supported",
+_row("xla", ON_CPU, "", device="cpu", refuses=saying("is not supported by dot_general on CPU"))
+_row(
+    "cudnn",
+    ON_CUDA,
+    "cuDNN",
+    device="cuda",
+    dtypes=HALF,
+    declines=_cudnn_limits,
+    refuses=saying(
+        "Unsupported sequence length|head dim must be|cuDNN doesn't support|Bias must have",
+        "Sliding window attention is only supported",
     ),
 )

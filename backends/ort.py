@@ -1,6 +1,6 @@
 """ONNX Runtime's three attention operators. None returns an LSE or has a backward pass."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,8 +8,8 @@ from packaging.version import Version
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import more_queries_than_keys
+from attn_conformance.backends.function import kernel
+from attn_conformance.backends.shared import more_queries_than_keys, saying
 from attn_conformance.cases.case import Case, Window
 
 
@@ -210,45 +210,39 @@ def _attention_limits(case: Case) -> str | None:
     return _NO_PAST if "br" in case.features and more_queries_than_keys(case) else None
 
 
-def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **options: Any) -> list[Kernel]:
+def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **options: Any) -> None:
     """One row on the CPU, and one for each CUDA kernel that the provider can be told to use."""
-    options |= {"function": function, "lacks": ["views", *options.get("lacks", ())]}
-    on_cpu = Kernel(
-        name=name, device="cpu", dtypes=cpu_dtypes, fixed={"sdpa_kernel": None}, about=About(ON_CPU, op), **options
-    )
-    return [on_cpu] + [
-        Kernel(
-            name=f"{name}-cuda-{kernel}",
+    row = partial(kernel, **options | {"lacks": ["views", *options.get("lacks", ())]})
+    row(partial(function, sdpa_kernel=None), name=name, device="cpu", dtypes=cpu_dtypes, about=About(ON_CPU, op))
+    for pinned, number in _CUDA_KERNELS.items():
+        about = About(ON_CUDA, f"{op} with sdpa_kernel={number}")
+        row(
+            partial(function, sdpa_kernel=number),
+            name=f"{name}-cuda-{pinned}",
             device="cuda",
-            dtypes=["fp16"],
-            fixed={"sdpa_kernel": number},
-            about=About(ON_CUDA, f"{op} with sdpa_kernel={number}"),
-            **options,
+            dtypes="fp16",
+            about=about,
         )
-        for kernel, number in _CUDA_KERNELS.items()
-    ]
 
 
-BACKENDS = (
-    *_rows(
-        gqa,
-        "ort-gqa",
-        "com.microsoft.GroupQueryAttention",
-        ("fp32", "fp16"),
-        lacks=["dv"],
-        limits=_gqa_limits,
-        conflicts=(("window", "noncausal"),),
-        argument_checks="batch_size must be 1",
-    ),
-    *_rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, limits=_mha_limits),
-    *_rows(
-        attention,
-        "ort-attention",
-        "Attention, opset 23 and later",
-        ("fp32", "fp16"),
-        layout="bhsd",
-        precision="scores16",  # the operator defines Q @ K^T in the type of its inputs
-        conflicts=(("mask", "bias"),),
-        limits=_attention_limits,
-    ),
+_rows(
+    gqa,
+    "ort-gqa",
+    "com.microsoft.GroupQueryAttention",
+    ("fp32", "fp16"),
+    lacks=["dv"],
+    declines=_gqa_limits,
+    conflicts=(("window", "noncausal"),),
+    refuses=saying("batch_size must be 1"),
+)
+_rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, declines=_mha_limits)
+_rows(
+    attention,
+    "ort-attention",
+    "Attention, opset 23 and later",
+    ("fp32", "fp16"),
+    layout="bhsd",
+    precision="scores16",  # the operator defines Q @ K^T in the type of its inputs
+    conflicts=(("mask", "bias"),),
+    declines=_attention_limits,
 )

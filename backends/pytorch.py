@@ -3,7 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from packaging.version import Version
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, flash_window
+from attn_conformance.backends.function import kernel
+from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, flash_window, saying
 from attn_conformance.cases.case import Case, Window
 
 
@@ -233,19 +233,18 @@ def _varlen_limits(case: Case) -> str | None:
     )
 
 
-def _public(name: str, device: str, forced: str, **options: Any) -> Kernel:
-    return Kernel(
-        function=sdpa,
+def _public(name: str, device: str, forced: str, underneath: str = "", **options: Any) -> None:
+    kernel(
+        partial(sdpa, forced=forced),
         name=name,
         device=device,
         layout="bhsd",
         backward=True,
-        fixed={"forced": forced},
         precision=_UNFUSED_PRECISION if device == "cpu" or forced == "MATH" else "fp32",
         gqa=_HAS_GQA,
         conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
-        argument_checks="No available kernel|No viable backend",
-        about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", options.pop("underneath", "")),
+        refuses=saying("No available kernel", "No viable backend"),
+        about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath),
         **options,
     )
 
@@ -254,76 +253,66 @@ def _private(op: str, lse_layout: str = "[B, H, Sq]", underneath: str = "") -> A
     return About(TORCH, f"aten.{op}", underneath, private=True, lse_layout=lse_layout)
 
 
-BACKENDS = (
-    _public("torch-math", "cpu", "MATH"),
-    _public("torch-sdpa-cpu-flash", "cpu", "FLASH_ATTENTION"),
-    _public("torch-sdpa-math", "cuda", "MATH", adds=["graph"]),
-    _public("torch-sdpa-flash", "cuda", "FLASH_ATTENTION", dtypes=HALF, adds=["graph"], underneath=TORCH_FLASH),
-    _public("torch-sdpa-efficient", "cuda", "EFFICIENT_ATTENTION", adds=["graph"]),
-    _public("torch-sdpa-cudnn", "cuda", "CUDNN_ATTENTION", dtypes=HALF, underneath="cuDNN"),
-    Kernel(
-        function=cpu_flash,
-        name="torch-cpu-flash",
-        precision=_UNFUSED_PRECISION,
-        gqa=_HAS_GQA,
-        device="cpu",
-        layout="bhsd",
-        align="tl",
-        backward=True,
-        lacks=["dv"],
-        about=_private("_scaled_dot_product_flash_attention_for_cpu"),
-    ),
-    Kernel(
-        function=cuda_flash,
-        name="torch-cuda-flash",
-        device="cuda",
-        dtypes=HALF,
-        backward=True,
-        adds=["graph"],
-        lacks=["dv"],
-        about=_private("_flash_attention_forward", underneath=TORCH_FLASH),
-    ),
-    Kernel(
-        function=cuda_efficient,
-        name="torch-cuda-efficient",
-        device="cuda",
-        gqa=False,
-        backward=True,
-        adds=["graph"],
-        conflicts=(("window", "noncausal"),),
-        about=_private("_efficient_attention_forward", "[B, H, Sq], padded to 32"),
-    ),
-    Kernel(
-        function=cuda_cudnn,
-        name="torch-cuda-cudnn",
-        device="cuda",
-        dtypes=HALF,
-        layout="bhsd",
-        align="tl",
-        backward=True,
-        conflicts=(("causal", "bias"),),
-        argument_checks="s_q = s_kv = 1 is not supported",
-        about=_private("_scaled_dot_product_cudnn_attention", "[B, H, Sq, 1]", "cuDNN"),
-    ),
-    Kernel(
-        function=flex,
-        name="torch-flex",
-        device="cuda",
-        layout="bhsd",
-        backward=True,
-        compiles=_flex_variant,
-        limits=lambda case: "compiles no head dim under 16" if min(case.d, case.dv) < 16 else None,
-        about=About(FLEX, "torch.compile(flex_attention, dynamic=True)", "Triton", lse_layout="[B, H, Sq]"),
-    ),
-    Kernel(
-        function=varlen,
-        name="torch-varlen",
-        device="cuda",
-        dtypes=HALF,
-        layout="varlen",
-        backward=True,
-        lacks=["dv"],
-        limits=_varlen_limits,
-        about=About(VARLEN, "varlen_attn", TORCH_FLASH, lse_layout="[H, T]"),
-    ),
+_on_cuda = partial(kernel, device="cuda", backward=True)
+
+_public("torch-math", "cpu", "MATH")
+_public("torch-sdpa-cpu-flash", "cpu", "FLASH_ATTENTION")
+_public("torch-sdpa-math", "cuda", "MATH", graph=True)
+_public("torch-sdpa-flash", "cuda", "FLASH_ATTENTION", TORCH_FLASH, dtypes=HALF, graph=True)
+_public("torch-sdpa-efficient", "cuda", "EFFICIENT_ATTENTION", graph=True)
+_public("torch-sdpa-cudnn", "cuda", "CUDNN_ATTENTION", "cuDNN", dtypes=HALF)
+kernel(
+    cpu_flash,
+    name="torch-cpu-flash",
+    precision=_UNFUSED_PRECISION,
+    gqa=_HAS_GQA,
+    device="cpu",
+    layout="bhsd",
+    align="tl",
+    backward=True,
+    lacks=["dv"],
+    about=_private("_scaled_dot_product_flash_attention_for_cpu"),
+)
+_on_cuda(
+    cuda_flash,
+    name="torch-cuda-flash",
+    dtypes=HALF,
+    graph=True,
+    lacks=["dv"],
+    about=_private("_flash_attention_forward", underneath=TORCH_FLASH),
+)
+_on_cuda(
+    cuda_efficient,
+    name="torch-cuda-efficient",
+    gqa=False,
+    graph=True,
+    conflicts=(("window", "noncausal"),),
+    about=_private("_efficient_attention_forward", "[B, H, Sq], padded to 32"),
+)
+_on_cuda(
+    cuda_cudnn,
+    name="torch-cuda-cudnn",
+    dtypes=HALF,
+    layout="bhsd",
+    align="tl",
+    conflicts=(("causal", "bias"),),
+    refuses=saying("s_q = s_kv = 1 is not supported"),
+    about=_private("_scaled_dot_product_cudnn_attention", "[B, H, Sq, 1]", "cuDNN"),
+)
+_on_cuda(
+    flex,
+    name="torch-flex",
+    layout="bhsd",
+    variant=_flex_variant,
+    declines=lambda case: "compiles no head dim under 16" if min(case.d, case.dv) < 16 else None,
+    about=About(FLEX, "torch.compile(flex_attention, dynamic=True)", "Triton", lse_layout="[B, H, Sq]"),
+)
+_on_cuda(
+    varlen,
+    name="torch-varlen",
+    dtypes=HALF,
+    layout="varlen",
+    lacks=["dv"],
+    declines=_varlen_limits,
+    about=About(VARLEN, "varlen_attn", TORCH_FLASH, lse_layout="[H, T]"),
 )

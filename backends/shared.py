@@ -1,4 +1,7 @@
-"""Translations that several libraries have in common. Repro scripts inline them, so they use only torch."""
+"""Translations that several libraries have in common. Repro scripts copy them, so they stand alone."""
+
+import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -7,8 +10,6 @@ from attn_conformance.cases.case import Case, Window
 
 HALF = ("bf16", "fp16")
 TORCH_FLASH = "PyTorch's copy of flash-attn 2"
-# A merge op is given finished states, so any of these may have produced them.
-BEHIND_STATES = ("causal", "scale", "softcap", "sinks", "mask", "bias")
 
 
 def flash_window(window: Window | None) -> tuple[int, ...]:
@@ -20,6 +21,11 @@ def aligned_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """A full [B, H, Sq, Sk] bias for BSHD inputs, with rows on 16-byte boundaries, as the CUTLASS kernel asks."""
     full = bias.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     return torch.nn.functional.pad(full, (0, -k.shape[1] % 8))[..., : k.shape[1]]
+
+
+def saying(*patterns: str) -> Callable[[Exception], bool]:
+    """For `refuses`: the libraries' argument checks have no class of their own, only their words."""
+    return lambda error: any(re.search(pattern, str(error)) for pattern in patterns)
 
 
 def uneven(lengths: tuple[int, ...], what: str) -> str | None:

@@ -1,20 +1,14 @@
 """xformers: each op pinned, with the bias class that expresses the case."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.shared import (
-    BEHIND_STATES,
-    HALF,
-    TORCH_FLASH,
-    aligned_bias,
-    more_queries_than_keys,
-    uneven,
-)
+from attn_conformance.backends.function import kernel
+from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, more_queries_than_keys, saying, uneven
 from attn_conformance.cases.case import Case, Window
 
 
@@ -139,12 +133,13 @@ def paged(
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
+    op: str,
 ) -> Any:
     from xformers.ops.fmha import attn_bias as masks
 
     kind = masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.PagedBlockDiagonalPaddedKeysMask
     blocks = kind.from_seqlens(cu_seqlens_q.diff().tolist(), kv_lens.tolist(), block_table, k.shape[1])
-    out, lse = attend(q[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], blocks, scale, "triton_splitk")
+    out, lse = attend(q[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], blocks, scale, op)
     return out[0], lse[0]
 
 
@@ -180,14 +175,14 @@ def _triton_variant(case: Case) -> Hashable:
     return case.dtype, case.d, case.heads, case.kv_heads, case.page, *lengths, options
 
 
-def _grouped(case: Case) -> bool:
-    return "gqa" in case.features
+def _ungrouped(case: Case) -> bool:
+    return "gqa" not in case.features
 
 
-def _cutlass_forward_only(case: Case, dense: bool) -> bool:
+def _cutlass_differentiates(case: Case, dense: bool) -> bool:
     """`cutlass.BwOp` takes fewer bias classes than `FwOp` does."""
     local = case.window is not None and case.window[0] is not None
-    return _grouped(case) or (local and (dense or case.align == "br")) or (case.causal and case.bias is not None)
+    return _ungrouped(case) and not (local and (dense or case.align == "br")) and not (case.causal and case.bias)
 
 
 def _flash_underneath() -> str:
@@ -196,111 +191,65 @@ def _flash_underneath() -> str:
     return TORCH_FLASH if flash._USE_PT_FLASH_ATTN else f"flash-attn {flash.FLASH_VERSION}"
 
 
-def _row(function: Any, name: str, entry_point: str, underneath: Any, lse_layout: str, **options: Any) -> Kernel:
-    return Kernel(
-        function=function,
+def _row(op: str, underneath: Any, function: Any, name: str, masks: str, lse_layout: str, **options: Any) -> None:
+    kernel(
+        partial(function, op=op),
         name=f"xformers-{name}",
         device="cuda",
-        about=About(XFORMERS, entry_point, underneath, lse_layout=lse_layout),
-        argument_checks="does not support inputs|No keys are attended",
-        **{"forward_only": _grouped, **options},
+        refuses=_is_argument_check,
+        about=About(XFORMERS, f"fmha.{op}{masks and ' with '}{masks}", underneath, lse_layout=lse_layout),
+        **options,
     )
 
 
-_EFFICIENT = "PyTorch's memory-efficient kernel"
-_CUTLASS: dict[str, Any] = {"fixed": {"op": "cutlass"}, "backward": True}
-_FLASH: dict[str, Any] = {"fixed": {"op": "flash"}, "backward": True, "dtypes": HALF, "lacks": ["tl", "bias", "dv"]}
-_TRITON: dict[str, Any] = {"dtypes": HALF, "head_dims": (16, 32, 64, 128, 256, 512), "compiles": _triton_variant}
+_is_argument_check = saying("does not support inputs", "No keys are attended")
+_HEAD_DIMS = (16, 32, 64, 128, 256, 512)
 _CAUSAL_WINDOW = ("window", "noncausal")
+_VARLEN: dict[str, Any] = {"layout": "varlen", "conflicts": (_CAUSAL_WINDOW,), "declines": _varlen_limits}
+_PADDED, _PAGED = "BlockDiagonalPaddedKeysMask", "PagedBlockDiagonalPaddedKeysMask"
+_cutlass = partial(_row, "cutlass", "PyTorch's memory-efficient kernel")
+_flash = partial(_row, "flash", _flash_underneath, dtypes=HALF, backward=_ungrouped, lacks=["tl", "bias", "dv"])
+_split_k = partial(_row, "triton_splitk", "", dtypes=HALF, head_dims=_HEAD_DIMS, variant=_triton_variant)
+_split_k_cache = partial(_split_k, lacks=["dv", "views"], declines=_split_k_limits)
 
-BACKENDS = (
-    _row(
-        dense,
-        "cutlass",
-        "fmha.cutlass",
-        _EFFICIENT,
-        "[B, H, Sq], padded to 32",
-        **_CUTLASS,
-        forward_only=lambda case: _cutlass_forward_only(case, dense=True),
-        conflicts=(_CAUSAL_WINDOW, ("window", "tl"), ("window", "bias")),
-        limits=lambda c: "takes a bias with top-left causal masking only" if c.bias and "br" in c.features else None,
-    ),
-    _row(
-        varlen,
-        "cutlass-varlen",
-        "fmha.cutlass with BlockDiagonalMask",
-        _EFFICIENT,
-        "[B, H, max Sq], padded to 32",
-        layout="varlen",
-        conflicts=(_CAUSAL_WINDOW,),
-        limits=_varlen_limits,
-        forward_only=lambda case: _cutlass_forward_only(case, dense=False),
-        **_CUTLASS,
-    ),
-    _row(dense, "flash", "fmha.flash", _flash_underneath, "[B, H, Sq]", limits=_open_window, **_FLASH),
-    _row(
-        varlen,
-        "flash-varlen",
-        "fmha.flash with BlockDiagonalMask",
-        _flash_underneath,
-        "[1, H, T]",
-        layout="varlen",
-        conflicts=(_CAUSAL_WINDOW,),
-        limits=_varlen_limits,
-        **_FLASH,
-    ),
-    _row(
-        padded,
-        "flash-padded",
-        "fmha.flash with BlockDiagonalPaddedKeysMask",
-        _flash_underneath,
-        "[1, H, T]",
-        layout="cache",
-        conflicts=(_CAUSAL_WINDOW,),
-        **{**_FLASH, "backward": False, "lacks": ["dv", "views"]},
-    ),
-    _row(
-        dense,
-        "splitk",
-        "fmha.triton_splitk",
-        "",
-        "[B, H, Sq]",
-        fixed={"op": "triton_splitk"},
-        lacks=["causal", "window", "dv"],
-        **_TRITON,
-    ),
-    _row(
-        padded,
-        "splitk-padded",
-        "fmha.triton_splitk with BlockDiagonalPaddedKeysMask",
-        "",
-        "[1, H, T]",
-        layout="cache",
-        fixed={"op": "triton_splitk"},
-        lacks=["dv", "views"],
-        limits=_split_k_limits,
-        **_TRITON,
-    ),
-    _row(
-        paged,
-        "splitk-paged",
-        "fmha.triton_splitk with PagedBlockDiagonalPaddedKeysMask",
-        "",
-        "[1, H, T]",
-        layout="paged",
-        page_sizes=(64, 128, 256),
-        lacks=["dv", "views"],
-        limits=_split_k_limits,
-        **_TRITON,
-    ),
-    _row(
-        merge_attentions,
-        "merge-attentions",
-        "fmha.merge_attentions",
-        "",
-        "[B, H, Sq]",
-        layout="states",
-        adds=BEHIND_STATES,
-        head_dims=_TRITON["head_dims"],
-    ),
+_cutlass(
+    dense,
+    "cutlass",
+    "",
+    "[B, H, Sq], padded to 32",
+    backward=partial(_cutlass_differentiates, dense=True),
+    conflicts=(_CAUSAL_WINDOW, ("window", "tl"), ("window", "bias")),
+    declines=lambda c: "takes a bias with top-left causal masking only" if c.bias and "br" in c.features else None,
+)
+_cutlass(
+    varlen,
+    "cutlass-varlen",
+    "BlockDiagonalMask",
+    "[B, H, max Sq], padded to 32",
+    backward=partial(_cutlass_differentiates, dense=False),
+    **_VARLEN,
+)
+_flash(dense, "flash", "", "[B, H, Sq]", declines=_open_window)
+_flash(varlen, "flash-varlen", "BlockDiagonalMask", "[1, H, T]", **_VARLEN)
+_flash(
+    padded,
+    "flash-padded",
+    _PADDED,
+    "[1, H, T]",
+    layout="cache",
+    backward=False,
+    lacks=["dv", "views"],
+    conflicts=(_CAUSAL_WINDOW,),
+)
+_split_k(dense, "splitk", "", "[B, H, Sq]", lacks=["causal", "window", "dv"])
+_split_k_cache(padded, "splitk-padded", _PADDED, "[1, H, T]", layout="cache")
+_split_k_cache(paged, "splitk-paged", _PAGED, "[1, H, T]", layout="paged", page_sizes=(64, 128, 256))
+kernel(
+    merge_attentions,
+    name="xformers-merge-attentions",
+    device="cuda",
+    layout="states",
+    head_dims=_HEAD_DIMS,
+    refuses=_is_argument_check,
+    about=About(XFORMERS, "fmha.merge_attentions", lse_layout="[B, H, Sq]"),
 )

@@ -20,7 +20,9 @@ def _option(help: str, metavar: str = "", default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    backend: tuple[str, ...] = _option("a name, a glob or a .py file; repeats (default: every usable one)", "B", ())
+    backend: tuple[str, ...] = _option(
+        "a name, a glob, FILE.py or FILE.py:NAME; repeats (default: all usable)", "B", ()
+    )
     profile: str | None = _option("smoke, standard (the default) or deep", "PROFILE")
     case: tuple[str, ...] = _option("run this case instead of a profile; repeats", "ID", ())
     cases: tuple[str, ...] = _option("a file of case ids, run instead of or beside --profile; repeats", "FILE", ())
@@ -50,6 +52,14 @@ NAMES = tuple(option.name for option in fields(Settings))
 GATE_NAMES = ("expectations", "no_known", "strict", "junit", "summary")
 _PATHS = ("cases", "expectations", "out", "junit", "summary")
 _SELECTION = ("profile", "case", "cases", "family")
+
+
+def split_backend(pattern: str) -> tuple[str, str]:
+    """The file, if any, and the name or glob: `("mine.py", "fast-*")` for `mine.py:fast-*`."""
+    if pattern.endswith(".py"):
+        return pattern, "*"
+    stem, found, names = pattern.partition(".py:")
+    return (f"{stem}.py", names) if found else ("", pattern)
 
 
 def add_options(add: Callable[..., object], names: tuple[str, ...] = NAMES, prefix: str = "") -> None:
@@ -124,5 +134,12 @@ def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:
             f"{key} takes {({bool: 'true or false', int: 'a number', str: 'text'})[kinds[0]]}, not {value!r}"
         )
     if kinds == (str,):
-        values = [str(root / each) if name in _PATHS or each.endswith(".py") else each for each in values]
+        values = [str(root / each) if name in _PATHS else each for each in values]
+    if name == "backend":
+        values = [_from(root, each) for each in values]
     return name, values if default == () else values[0]
+
+
+def _from(root: Path, backend: str) -> str:
+    file, _ = split_backend(backend)
+    return f"{root / file}{backend.removeprefix(file)}" if file else backend

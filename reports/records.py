@@ -138,6 +138,7 @@ class BackendInfo:
     warnings: tuple[str, ...] = ()
     declares: tuple[str, ...] = ()  # what a user's kernel says it supports, as selector terms
     precision: str = ""  # the arithmetic that it declares, which sets its budget; revision 1 did not record it
+    unpicked: tuple[str, ...] = ()  # the kernels of its file that `--backend FILE.py:NAME` left out
 
     @property
     def built_in(self) -> bool:

@@ -167,7 +167,7 @@ def decode(data: Any, first: bool) -> Record:
         raise InputError(f"format takes a whole number, not {data.get('format')!r}")
     if data["format"] > FORMAT:
         raise InputError(f"results format {data.get('format')} is newer than format {FORMAT}; upgrade attn-conformance")
-    lists = ("warnings", "declares")
+    lists = ("warnings", "declares", "unpicked")
     backends = (_build(BackendInfo, b | {name: tuple(b.get(name, ())) for name in lists}) for b in data["backends"])
     header = _build(Header, {**data, "backends": tuple(backends), "shard": data.get("shard") and tuple(data["shard"])})
     if header.shard is not None and not 1 <= header.shard[0] <= header.shard[1] <= MAX_SHARDS:

@@ -23,12 +23,12 @@ from attn_conformance.runner.progress import Progress
 from attn_conformance.runner.recorder import Recorder
 from attn_conformance.runner.session import Session
 from attn_conformance.runner.supervisor import WorkerFailed
-from attn_conformance.settings import Settings, resolve, seconds
+from attn_conformance.settings import Settings, resolve, seconds, split_backend
 
 
 def backends(arguments: Namespace) -> int:
     settings = resolve(vars(arguments), Path.cwd())
-    stored_files = [pattern for pattern in settings.backend if pattern.endswith(".py")]
+    stored_files = [pattern for pattern in settings.backend if split_backend(pattern)[0]]
     with Panel(arguments.backend or ["*", *stored_files], settings.timeout) as panel:
         width = max(len(backend.info.name) for backend in panel.described)
         for info in sorted((backend.info for backend in panel.described), key=lambda info: bool(info.absent)):

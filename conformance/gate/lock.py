@@ -57,7 +57,7 @@ class Locked:
     def is_gone_from(self, backends: Sequence[BackendInfo]) -> bool:
         """Whether the kernel file that defined this backend is among these, and no longer defines it."""
         from_file = self.library.endswith(".py") and any(backend.library == self.library for backend in backends)
-        return from_file and all(backend.name != self.name for backend in backends)
+        return from_file and all(self.name not in (backend.name, *backend.unpicked) for backend in backends)
 
     def failures(self) -> Iterator[Verdict]:
         for key, outcomes in self.cases.items():

@@ -28,7 +28,7 @@ def replay(verdict: Verdict, backend: BackendInfo) -> str:
     source = backend.name
     if backend.library.endswith(".py") and backend.path:
         path = Path(backend.path)
-        source = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        source = f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{backend.name}"
     return shlex.join(["attn-conformance", "run", "--backend", source, "--case", verdict.case])
 
 

@@ -1,6 +1,7 @@
 """Writes the script: the case's tensors, the adapter's own call, a float64 reference, and the assertion."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -151,10 +152,11 @@ class _Writer(Program):
 
     def _call(self, constants: dict[str, Any], sources: dict[str, str]) -> str:
         backend = self.backend
-        constants = {name: x for name, x in constants.items() if name in backend.keywords} | dict(backend.fixed)
+        constants = {name: x for name, x in constants.items() if name in backend.keywords}
         sources = {name: x for name, x in sources.items() if name in backend.keywords}
         if backend.about.library:
-            function = self.define(backend.function, constants)
+            bound = partial(backend.function)
+            function = self.define(bound.func, constants | bound.keywords)
         else:  # a user's function may lean on anything in its file, so it is loaded and not copied
             self.imports.add("from attn_conformance.backends import discovery")
             function = f"next(b for b in discovery.load({self.source!r}) if b.name == {backend.name!r}).function"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from attn_conformance.backends import discovery
 from attn_conformance.cases import Case
@@ -14,22 +15,51 @@ from attn_conformance.reports.records import BackendInfo
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.process import CORES, Launcher
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
+from attn_conformance.settings import split_backend
 
 _MAX_SPARES = 4
 # Processes that compute references and judge results. They load no kernel, and each starts on first use.
 JUDGES = min(6, (CORES - 1) // 3)
 
 
+class _Choice(NamedTuple):
+    """One value of `--backend`."""
+
+    file: str  # empty for the built-in backends and those of entry points
+    names: str  # a name or a glob
+
+    @classmethod
+    def parse(cls, pattern: str) -> "_Choice":
+        file, names = split_backend(pattern)
+        if file and not Path(file).is_file():
+            raise InputError(f"{file}: no such kernel file")
+        return cls(file and str(Path(file).resolve()), names)
+
+    def picks(self, source: str, name: str) -> bool:
+        in_reach = source == self.file if self.file else not _is_file(source)
+        return in_reach and self._names(name)
+
+    def among(self, described: list[Description]) -> list[Description]:
+        named = [
+            backend for backend in described if self.file in ("", backend.source) and self._names(backend.info.name)
+        ]
+        # A module that did not load stands under its own name, and might have defined any other.
+        return named or [backend for backend in described if backend.info.name == backend.source and not self.file]
+
+    def _names(self, name: str) -> bool:
+        return name == self.names or fnmatchcase(name, self.names)  # a name such as tile[64] is no glob of itself
+
+
 class Panel:
     def __init__(self, patterns: Sequence[str], timeout: float) -> None:
-        """Each pattern is a name, a glob or a `.py` file; none means every backend."""
+        """Each pattern is a name, a glob, `FILE.py` or `FILE.py:NAME`; none means every backend."""
         self.workers: dict[str, Worker] = {}  # by source
         self.helpers: list[Worker] = []
         self.judges = [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
         self.timeout = timeout
         self._clerks: dict[str, Worker] = {}
         self._assigned: dict[tuple[str, Case], Worker] = {}
-        self._patterns = [pattern.strip() for pattern in patterns]
+        self._choices = [_Choice.parse(pattern.strip()) for pattern in patterns or ["*"]]
         try:
             self.described = self._describe()
         except BaseException:
@@ -89,30 +119,30 @@ class Panel:
 
     def require(self) -> None:
         """A name that was asked for must be able to run, and a glob must match something that can."""
-        for pattern in self._patterns or ["*"]:
-            asked = [backend.info for backend in _asked_for(pattern, self.described)]
+        for choice in self._choices:
+            asked = [backend.info for backend in choice.among(self.described)]
             absent = [info for info in asked if info.absent]
-            if absent and (len(absent) == len(asked) or _is_file(pattern)):
+            if absent and (len(absent) == len(asked) or choice.file):
                 raise InputError(f"{absent[0].name} cannot run here: {absent[0].absent}")
 
     def _describe(self) -> list[Description]:
-        files = [pattern for pattern in self._patterns if _is_file(pattern)]
-        globs = [pattern for pattern in self._patterns if pattern not in files] if self._patterns else ["*"]
-        for file in files:
-            if not Path(file).is_file():
-                raise InputError(f"{file}: no such kernel file")
+        globs = [choice.names for choice in self._choices if not choice.file]
         names = {source: [b.name for b in discovery.built_in(source)] for source in discovery.BUILT_IN if globs}
         known = [name for group in names.values() for name in group]
         sources = [source for source, group in names.items() if any(fnmatchcase(n, g) for n in group for g in globs)]
         if set(globs) - set(known):
             sources += discovery.entry_points()
-        sources += [str(Path(file).resolve()) for file in files]
+        sources += [choice.file for choice in self._choices if choice.file]
         self.workers = {source: Worker(Launcher(source), self.timeout) for source in sources}
         groups = [worker.queue.submit(self._describe_source, worker) for worker in self.workers.values()]
         described = [backend for group in groups for backend in group.result()]
-        for glob in globs:
-            if not _asked_for(glob, described):
-                raise unknown("backend", glob, [*known, *(n for w in self.workers.values() for n in w.names)])
+        for choice in self._choices:
+            if choice.among(described):
+                continue
+            if choice.file:
+                defined = ", ".join(self.workers[choice.file].names)
+                raise InputError(f"{choice.file} has no kernel named {choice.names!r}; it defines {defined}")
+            raise unknown("backend", choice.names, [*known, *(n for w in self.workers.values() for n in w.names)])
         seen: dict[str, str] = {}
         for backend in described:
             if seen.setdefault(backend.info.name, backend.source) != backend.source:
@@ -120,20 +150,22 @@ class Panel:
         return described
 
     def _describe_source(self, worker: Worker) -> list[Description]:
-        source, patterns = worker.launcher.source, self._patterns or ["*"]
+        source = worker.launcher.source
         try:
             worker.start()
         except WorkerFailed as failure:
             if _is_file(source):
                 raise InputError(f"cannot load {source}: {failure}") from None
             return [_absent(source, source, f"cannot be loaded: {failure}")]
+        picked = [name for name in worker.names if any(choice.picks(source, name) for choice in self._choices)]
+        unpicked = tuple(name for name in worker.names if name not in picked and _is_file(source))
         described = []
-        for name in worker.names:
-            if _is_file(source) or any(fnmatchcase(name, pattern) for pattern in patterns):
-                try:
-                    described.append(_with_declarations(worker.ask("describe", name)))
-                except WorkerFailed as failure:
-                    described.append(_absent(name, source, f"importing its library failed: {failure}"))
+        for name in picked:
+            try:
+                backend = _with_declarations(worker.ask("describe", name))
+                described.append(replace(backend, info=replace(backend.info, unpicked=unpicked)))
+            except WorkerFailed as failure:
+                described.append(_absent(name, source, f"importing its library failed: {failure}"))
         return described
 
 
@@ -154,11 +186,3 @@ def _absent(name: str, source: str, reason: str) -> Description:
 
 def _is_file(pattern: str) -> bool:
     return pattern.endswith(".py")
-
-
-def _asked_for(pattern: str, described: list[Description]) -> list[Description]:
-    if _is_file(pattern):
-        return [backend for backend in described if backend.source == str(Path(pattern).resolve())]
-    named = [backend for backend in described if fnmatchcase(backend.info.name, pattern)]
-    # A module that did not load stands under its own name, and might have defined any other.
-    return named or [backend for backend in described if backend.info.name == backend.source]
