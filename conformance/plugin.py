@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from attn_conformance.cases.words import InputError
+from attn_conformance.collection import RECORDS, SUITE_FILE, is_ours
+from attn_conformance.reports.text import log_text
 from attn_conformance.settings import NAMES, add_options, from_pyproject
 
 if TYPE_CHECKING:
     from attn_conformance.suite import Suite
 
-SUITE_FILE = Path(__file__).with_name("test_conformance.py")
-RECORDS = pytest.StashKey[dict[str, Any]]()
 _SUITE = pytest.StashKey["Suite"]()
 _ONLY_LISTING = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 
@@ -43,10 +43,6 @@ def _wants_suite(config: pytest.Config) -> bool:
         return bool(from_pyproject(config.invocation_params.dir))
     except InputError:
         return True  # the suite reports it
-
-
-def is_ours(path: Path) -> bool:
-    return path.name == SUITE_FILE.name and path.resolve() == SUITE_FILE.resolve()
 
 
 def suite(config: pytest.Config) -> "Suite":
@@ -100,6 +96,7 @@ class _Hooks:
         if _SUITE in self.config.stash:
             self.summary, status = suite(self.config).finish()
         if not self.ran and exitstatus in (0, 5) and self._was_asked_for():
+            suite(self.config).discard_earlier(failed=True)
             self.summary, status = "nothing was checked: pytest selected none of the suite's tests", 2
         if status:
             session.exitstatus = status if exitstatus == 5 else max(exitstatus, status)
@@ -114,4 +111,4 @@ class _Hooks:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.summary:
             terminalreporter.section("attn-conformance")
-            terminalreporter.line(self.summary)
+            terminalreporter.line(log_text(self.summary))

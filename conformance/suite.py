@@ -12,16 +12,17 @@ import pytest
 from attn_conformance.cases import Case
 from attn_conformance.cases.compat import chdir
 from attn_conformance.cases.words import InputError
-from attn_conformance.gate import summary
+from attn_conformance.collection import RECORDS, is_ours
+from attn_conformance.gate import outputs, summary
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Gate
-from attn_conformance.plugin import RECORDS, is_ours
 from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import DECLINED, Header, Verdict
+from attn_conformance.reports.text import log_text, one_line
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
-from attn_conformance.runner.recorder import Recorder, finished_verdicts
+from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts
 from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
@@ -36,9 +37,11 @@ class Suite:
         self._tester: _Tester | None = None
         self._writer: _Writer | None = None
         self._told = False
+        options = {name: config.getoption(f"attn_{name}") for name in NAMES}
+        self.settings = outputs.as_given(options)
         try:
             with chdir(self.folder):  # here and below: the user's own tests and fixtures may change folder
-                self.settings = resolve({name: config.getoption(f"attn_{name}") for name in NAMES}, self.folder)
+                self.settings = resolve(options, self.folder)
                 limit = config.getoption("attn_fuzz")
                 self.fuzz_seconds = 0.0 if limit is None else seconds("--attn-fuzz", limit)
                 self.seed = config.getoption("attn_seed") or 0
@@ -67,7 +70,7 @@ class Suite:
         told, self._told = self._told, True
         if told:
             pytest.skip("attn-conformance cannot run")
-        pytest.fail(self.error, pytrace=False)
+        pytest.fail(log_text(self.error), pytrace=False)
 
     def receive(self, records: dict[str, Any]) -> None:
         self.error = self.error or records.get("error")
@@ -79,6 +82,10 @@ class Suite:
         except InputError as error:
             self.error = str(error)
 
+    def discard_earlier(self, *, failed: bool = False) -> None:
+        with chdir(self.folder):
+            outputs.discard(self.settings, failed=failed)
+
     def finish(self) -> tuple[str, int]:
         """Closes everything. Returns what to print, and the gate's exit status."""
         with self._resources, chdir(self.folder):
@@ -89,7 +96,11 @@ class Suite:
                 self.error = str(error)
         # Bad settings do not matter to a run that left our tests out.
         reached = self._told or self._tester or self.config.pluginmanager.has_plugin("dsession")
-        return (f"error: {self.error}", 2) if self.error and reached else ("", 0)
+        if not (self.error and reached):
+            return "", 0
+        if not (self._writer or hasattr(self.config, "workerinput")):
+            self.discard_earlier(failed=True)
+        return f"error: {self.error}", 2
 
 
 class _Tester:
@@ -124,14 +135,21 @@ class _Tester:
     def test(self, item: pytest.Item, case: Case | None) -> None:
         suite, session = self.suite, self.session
         new: list[Verdict] = []
+        stopwatch = Stopwatch()
         if suite.fuzz_seconds:
             from attn_conformance.fuzz import fuzz
 
-            fuzzers = fuzz(session, new.extend, _quiet, seconds=suite.fuzz_seconds, seed=suite.seed)
+            fuzzers = fuzz(
+                session,
+                lambda more: new.extend(stopwatch.stamp(more)),
+                _quiet,
+                seconds=suite.fuzz_seconds,
+                seed=suite.seed,
+            )
             self._send(item, new, sum(fuzzer.judged for fuzzer in fuzzers))
             return self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
         if case and case.id not in self._kept and len(session.abandoned) < len(session.backends):
-            new = session.judge(case, suite.plan.cases[case])
+            new = stopwatch.stamp(session.judge(case, suite.plan.cases[case]))
         self._send(item, new, int(case is not None))
         verdicts = self._kept.get(case.id, new) if case else []
         self._assert_green(verdicts)
@@ -154,12 +172,11 @@ class _Tester:
         red = [verdict for verdict in ruling.red if verdict.backend not in miswired & self._miswired]
         self._miswired |= miswired
         if red:
-            texts = (summary.describe(v, infos[v.backend], ruling.history.get(v)) for v in red)
-            pytest.fail("\n\n".join(texts), pytrace=False)
+            pytest.fail(summary.blocks(red, infos.values(), ruling.history), pytrace=False)
         if miswired:
             pytest.skip("an earlier test says why this kernel cannot be tested")
         if known := [f"{v.backend} `{v.clause}`: {v.known.kind}: {v.known.reason}" for v in verdicts if v.known]:
-            raise pytest.xfail.Exception("; ".join(known), pytrace=False)
+            raise pytest.xfail.Exception(log_text(one_line("; ".join(known))), pytrace=False)
 
 
 class _Writer:
@@ -169,6 +186,7 @@ class _Writer:
         header = results.decode(json.loads(first["header"]), first=True)
         assert isinstance(header, Header)
         self.suite, self._tests_left, self._cases = suite, first["tests"], 0
+        suite.discard_earlier()
         self._recorder = resources.enter_context(Recorder(Path(suite.settings.out), header, suite.settings.resume))
         self._abandoned: dict[str, str] = {}
         self._hints: set[str] = set()
@@ -189,7 +207,9 @@ class _Writer:
                 run = results.read(path)
                 run.verdicts = list(as_if_in_turn(run.verdicts, suite.plan.cases))
                 write_atomically({path: "".join(map(results.encode, run.records))})
-        text, status = conclude(suite.settings, suite.gate, sorted(self._hints), details=False)
+        text, status = conclude(
+            suite.settings, suite.gate, [*sorted(self._hints), *self._recorder.notes], details=False
+        )
         # A run that -x cut short is partial because a test failed, which is status 1.
         stopped = self._tests_left and suite.config.getoption("maxfail") and not self._abandoned
         return text, 1 if stopped else status

@@ -14,8 +14,8 @@ jobs:
     runs-on: ubuntu-latest # a GPU kernel needs a runner with a GPU
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       # First, so that the action finds your build of torch and keeps it.
@@ -25,7 +25,7 @@ jobs:
         with:
           backend: attn_kernel.py
           expectations: expectations.toml
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: attn-results

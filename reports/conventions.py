@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from attn_conformance.reports.findings import Finding, Status, case_of
+from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.marks import Bucket, Mark
 from attn_conformance.reports.records import BROKEN, NONE_IS_ENOUGH, Clause, Outcome, Verdict
 from attn_conformance.reports.rows import Row
 
@@ -21,11 +22,11 @@ _ENDINGS = {Outcome.CRASH: "crashes", Outcome.TIMEOUT: "hangs", Outcome.RAISED: 
 class Behaviour(NamedTuple):
     value: str
     when: str  # "" unless all of its cases share a trait
-    status: Status
+    mark: Mark
     cases: int
 
 
-class Step(NamedTuple):
+class Advice(NamedTuple):
     text: str
     tone: str  # "good", "fix", "bad", "ends" or "none"
     cases: int = 0  # the failed merges that it stands for
@@ -33,41 +34,41 @@ class Step(NamedTuple):
 
 def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
     """Each thing that the kernel was seen to return for an empty row, commonest first."""
-    seen: dict[str, tuple[Status, list[str]]] = {}
-    for finding in row.findings:
-        if finding.clause == clause and finding.status not in (Status.UNSUPPORTED, Status.ERROR):
-            cases = [verdict.case for verdict in finding.verdicts]
-            if clause == Clause.EMPTY_LSE and finding.status == Status.PASS:
+    seen: dict[str, tuple[Mark, list[str]]] = {}
+    for bucket in row.buckets:
+        if bucket.clause == clause and bucket.mark not in (Mark.UNSUPPORTED, Mark.ERROR):
+            cases = [verdict.case for verdict in bucket.verdicts]
+            if clause == Clause.EMPTY_LSE and bucket.mark == Mark.PASS:
                 cases = [case for case in cases if not case_of(case).sinks]  # their LSE is the sink's logit
-        elif clause == Clause.EMPTY_OUTPUT and _dies_without_keys(finding):
-            cases = [verdict.case for verdict in finding.verdicts]
+        elif clause == Clause.EMPTY_OUTPUT and _dies_without_keys(bucket):
+            cases = [verdict.case for verdict in bucket.verdicts]
         else:
             continue
         if cases:
-            seen.setdefault(_value(finding, row.info.lse_base), (finding.status, []))[1].extend(cases)
-    found = (Behaviour(value, _when(cases), status, len(set(cases))) for value, (status, cases) in seen.items())
+            seen.setdefault(_value(bucket, row.info.lse_base), (bucket.mark, []))[1].extend(cases)
+    found = (Behaviour(value, _when(cases), mark, len(set(cases))) for value, (mark, cases) in seen.items())
     return sorted(found, key=lambda behaviour: -behaviour.cases)
 
 
-def merge_fixup(row: Row) -> list[Step]:
+def merge_fixup(row: Row) -> list[Advice]:
     """What to do to the kernel's LSE before merging partial results, in order."""
-    judged = [f for f in row.findings if f.clause == Clause.MERGE and f.status != Status.UNSUPPORTED]
+    judged = [b for b in row.buckets if b.clause == Clause.MERGE and b.mark != Mark.UNSUPPORTED]
     if judged and row.only_merges:
-        return [Step(f"takes LSE in base {row.info.lse_base}", "none")]
-    steps = [Step("multiply by ln 2", "fix")] if row.info.lse_base == "2" else []
+        return [Advice(f"takes LSE in base {row.info.lse_base}", "none")]
+    advice = [Advice("multiply by ln 2", "fix")] if row.info.lse_base == "2" else []
     if not judged:
-        return [*steps, Step("not tested" if row.has_lse else "no LSE", "none")]
-    failed = [verdict for finding in judged if finding.status != Status.PASS for verdict in finding.verdicts]
+        return [*advice, Advice("not tested" if row.has_lse else "no LSE", "none")]
+    failed = [verdict for bucket in judged if bucket.mark != Mark.PASS for verdict in bucket.verdicts]
     fixups = Counter(verdict.fixup for verdict in failed if verdict.fixup)
     for text in sorted(fixups, key=lambda text: (text == NONE_IS_ENOUGH, text)):
-        steps.append(Step(text, "bad" if text == NONE_IS_ENOUGH else "fix", fixups[text]))
-    if not steps and any(finding.status == Status.PASS for finding in judged):
+        advice.append(Advice(text, "bad" if text == NONE_IS_ENOUGH else "fix", fixups[text]))
+    if not advice and any(bucket.mark == Mark.PASS for bucket in judged):
         # With a wrong LSE on empty rows, the merges that passed cannot have had such a row in a part.
-        unsafe = any(f.clause == Clause.EMPTY_LSE and f.smallest.outcome == Outcome.FAIL for f in row.findings)
-        steps.append(Step("untested on empty rows", "none") if unsafe else Step("none needed", "good"))
+        unsafe = any(b.clause == Clause.EMPTY_LSE and b.smallest.outcome == Outcome.FAIL for b in row.buckets)
+        advice.append(Advice("untested on empty rows", "none") if unsafe else Advice("none needed", "good"))
     # No fix-up can be tried on a part that gave no LSE.
     endings = Counter(_ending(verdict) for verdict in failed if not verdict.fixup)
-    return steps + [Step(text, "ends", cases) for text, cases in sorted(endings.items())]
+    return advice + [Advice(text, "ends", cases) for text, cases in sorted(endings.items())]
 
 
 def _ending(verdict: Verdict) -> str:
@@ -75,26 +76,26 @@ def _ending(verdict: Verdict) -> str:
     return _ENDINGS.get(verdict.outcome, "fails") + where
 
 
-def _dies_without_keys(finding: Finding) -> bool:
+def _dies_without_keys(bucket: Bucket) -> bool:
     """A call that never returns has no verdict on its empty rows, yet that is what the kernel does with them."""
     return (
-        finding.clause == Clause.COMPLETES
-        and finding.smallest.outcome in BROKEN - {Outcome.FAIL}
-        and all(0 in case_of(verdict.case).kv for verdict in finding.verdicts)
+        bucket.clause == Clause.COMPLETES
+        and bucket.smallest.outcome in BROKEN - {Outcome.FAIL}
+        and all(0 in case_of(verdict.case).kv for verdict in bucket.verdicts)
     )
 
 
-def _value(finding: Finding, lse_base: str | None) -> str:
-    first = finding.smallest
+def _value(bucket: Bucket, lse_base: str | None) -> str:
+    first = bucket.smallest
     if first.outcome in _ENDINGS:
         return _ENDINGS[first.outcome]
-    right, wrong = EMPTY[finding.clause]
+    right, wrong = EMPTY[bucket.clause]
     if first.outcome == Outcome.PASS:
         return right
     if first.diagnosis in _VALUES:
         return _VALUES[first.diagnosis]
     if first.diagnosis == "lse-finite":
-        return _sentinel([verdict.element.actual for verdict in finding.verdicts if verdict.element], lse_base)
+        return _sentinel([verdict.element.actual for verdict in bucket.verdicts if verdict.element], lse_base)
     return wrong
 
 

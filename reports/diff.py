@@ -1,11 +1,12 @@
 """What changed between two runs, check by check."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from attn_conformance.reports.findings import size_of
-from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Header, Outcome, Verdict
+from attn_conformance.reports import allowances
+from attn_conformance.reports.causes import size_of
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Clause, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural
 
@@ -38,6 +39,7 @@ class Diff:
     fixes: list[Change] = field(default_factory=list)
     lost: list[Change] = field(default_factory=list)  # judged before; now declined or missing
     unseen: list[Change] = field(default_factory=list)  # failing now, and never run before
+    widened: list[str] = field(default_factory=list)  # in words, each backend whose budget has grown
     notes: list[str] = field(default_factory=list)  # why the runs may not be comparable
 
     @property
@@ -50,29 +52,28 @@ class Diff:
         }
 
 
-def compare(old: Run, new: Run) -> Diff:
-    diff = compare_verdicts(old.verdicts, new.verdicts, new.header)
-    diff.notes = caveats(old, new)
-    return diff
-
-
-def caveats(old: Run, new: Run) -> list[str]:
+def _caveats(old: Run, new: Run) -> list[str]:
     notes = [f"The {name} run is partial." for name, run in (("old", old), ("new", new)) if run.partial]
     if (before := old.header.revision) != (after := new.header.revision):
         notes.append(f"The suite's revision went from {before} to {after}, so a change may not be the kernel's.")
     return notes
 
 
-def compare_verdicts(old: Iterable[Verdict], new: Sequence[Verdict], header: Header) -> Diff:
-    """`header` is the new run's."""
-    diff = Diff()
-    earlier = {(v.backend, v.case, v.clause): v for v in old}
-    for now in new:
+def compare(old: Run, new: Run) -> Diff:
+    diff = Diff(widened=_widened(old, new), notes=_caveats(old, new))
+    earlier = {(v.backend, v.case, v.clause): v for v in old.verdicts}
+    # A right answer gets no verdict where the budget is too wide to prove anything, so a call that ran speaks for
+    # every clause that was asked for. Under a clause filter such a call can leave no verdict at all.
+    calls, asked = {(v.backend, v.case) for v in old.verdicts}, old.header.filters.get("clause") or list(Clause)
+    repeated = "clause" in old.header.filters and not old.partial and _selection(old) == _selection(new)
+    ran_all = {backend.name for backend in old.header.backends if repeated and not backend.absent}
+    for now in new.verdicts:
         key = now.backend, now.case, now.clause
         was = earlier.pop(key, None)
         if was is None:
             if now.outcome in _BAD:
-                diff.unseen.append(Change(*key, None, now))
+                tried = now.backend in ran_all or (key[:2] in calls and (now.clause in asked or now.outcome in DIED))
+                (diff.regressions if tried else diff.unseen).append(Change(*key, None, now))
         elif now.outcome in _BAD:
             if (was.outcome, was.diagnosis) != (now.outcome, now.diagnosis):
                 diff.regressions.append(Change(*key, was, now))
@@ -81,13 +82,30 @@ def compare_verdicts(old: Iterable[Verdict], new: Sequence[Verdict], header: Hea
                 diff.lost.append(Change(*key, was, now))
         elif was.outcome in _BAD:
             diff.fixes.append(Change(*key, was, now))
-    # A right answer gets no verdict where the budget is too wide to prove anything, so a fix can leave none.
-    whole = not header.filters.get("clause")
-    ran = {(v.backend, v.case) for v in new if whole and (v.clause, v.outcome) == ("completes", "pass")}
+    whole = not new.header.filters.get("clause")
+    ran = {(v.backend, v.case) for v in new.verdicts if whole and (v.clause, v.outcome) == ("completes", "pass")}
     for key, was in earlier.items():
         if was.outcome in _JUDGED:
             (diff.fixes if was.outcome in BROKEN and key[:2] in ran else diff.lost).append(Change(*key, was, None))
     return diff
+
+
+def _selection(run: Run) -> tuple[object, ...]:
+    header = run.header
+    return header.command, header.revision, header.profile, header.filters, header.shard
+
+
+def _widened(old: Run, new: Run) -> list[str]:
+    if old.header.revision < allowances.RECORDED_SINCE:
+        return []
+    before = {backend.name: allowances.allowances(backend, verdicts) for backend, verdicts in old.by_backend()}
+    judged = {(v.backend, v.case, v.clause) for v in old.verdicts if v.outcome in _JUDGED}
+    found = []
+    for backend, verdicts in new.by_backend():
+        again = (v for v in verdicts if (v.backend, v.case, v.clause) in judged)
+        if backend.name in before and (gained := allowances.gained(before[backend.name], backend, again)):
+            found.append(one_line(f"{backend.name} now has a wider budget, for {gained}."))
+    return found
 
 
 def grouped(changes: Iterable[Change]) -> list[Group]:
@@ -106,6 +124,8 @@ def summary(diff: Diff) -> str:
         plural(len(diff.fixes), "fix", "fixes"),
         f"{plural(len(diff.lost), 'check')} lost",
     ]
+    if diff.widened:
+        parts.append(plural(len(diff.widened), "wider budget"))
     if diff.unseen:
         parts.append(f"{plural(len(diff.unseen), 'failing check')} that the old run never ran")
     return ", ".join(parts)
@@ -128,10 +148,10 @@ def diff_text(diff: Diff) -> str:
             if (now := group.smallest.new) and now.outcome != Outcome.PASS and now.message:
                 lines.append(f"      {one_line(now.message)[:300]}")
         lines.append("")
-    return "\n".join([*lines, *diff.notes, f"{summary(diff)}."])
+    return "\n".join([*lines, *diff.widened, *diff.notes, f"{summary(diff)}."])
 
 
 def _state(verdict: Verdict | None) -> str:
     if verdict is None:
-        return "not run"
+        return "no verdict"
     return f"{verdict.outcome} ({verdict.diagnosis})" if verdict.diagnosis else str(verdict.outcome)

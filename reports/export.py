@@ -7,7 +7,7 @@ import pandas as pd
 
 from attn_conformance.reports import matrix
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Status
+from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.records import Clause
 from attn_conformance.reports.render import render
 from attn_conformance.reports.results import Run
@@ -37,12 +37,12 @@ def _csv(rows: list[Row], absent: dict[str, list[str]]) -> str:
         notes = "; ".join(f"{word}: {detail}" for word, detail in row.labels)
         about = (info.library, info.name, info.version or "", info.device, row.date, info.underneath, notes)
         for clause, cell in cells.items():
-            numbers = (cell.counts.get(status, 0) for status in Status)
-            lines.append([*map(csv_text, about), clause, cell.status or NOT_RUN.label, *numbers])
+            numbers = (cell.counts.get(mark, 0) for mark in Mark)
+            lines.append([*map(csv_text, about), clause, cell.mark or NOT_RUN.label, *numbers])
     for reason, names in absent.items():
         for name in names:
-            lines.append(["", csv_text(name), "", "", "", "", csv_text(reason), "", NOT_RUN.label, *[0] * len(Status)])
-    return pd.DataFrame(lines, columns=[*_CSV_TEXT, *map(str, Status)]).to_csv(index=False, lineterminator="\n")
+            lines.append(["", csv_text(name), "", "", "", "", csv_text(reason), "", NOT_RUN.label, *[0] * len(Mark)])
+    return pd.DataFrame(lines, columns=[*_CSV_TEXT, *map(str, Mark)]).to_csv(index=False, lineterminator="\n")
 
 
 def _markdown(rows: list[Row], absent: dict[str, list[str]]) -> str:
@@ -63,7 +63,7 @@ def _markdown(rows: list[Row], absent: dict[str, list[str]]) -> str:
 
 def _markdown_cell(cell: matrix.Cell) -> str:
     parts = [
-        f"**{LOOKS[status].symbol} {count} new**" if status == Status.NEW else f"{LOOKS[status].symbol} {count}"
-        for status, count in cell.shown.items()
+        f"**{LOOKS[mark].symbol} {count} new**" if mark == Mark.NEW else f"{LOOKS[mark].symbol} {count}"
+        for mark, count in cell.shown.items()
     ]
-    return (", ".join(parts) or NOT_RUN.symbol) + (f" of {cell.judged}" if cell.status in TROUBLE else "")
+    return (", ".join(parts) or NOT_RUN.symbol) + (f" of {cell.judged}" if cell.mark in TROUBLE else "")

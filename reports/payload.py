@@ -9,12 +9,13 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Finding, Status, case_of, size_of
+from attn_conformance.reports.causes import case_of, size_of
+from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark
 from attn_conformance.reports.records import Clause, Verdict
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import web_link
 
-# Every verdict is counted and can be searched for, but only a finding's smallest cases keep their own message.
+# Every verdict is counted and can be searched for, but only a bucket's smallest cases keep their own message.
 DETAILED_CASES = 100
 MAX_MESSAGE = 2000
 
@@ -41,7 +42,7 @@ def pack(rows: Sequence[Row]) -> str:
     cases = sorted(pairs, key=lambda pair: (size_of(pair[0]), pair[1]))
     places = {pair: place for place, pair in enumerate(cases)}
     data = {
-        "looks": {status: look._asdict() for status, look in [*LOOKS.items(), ("none", NOT_RUN)]},
+        "looks": {mark: look._asdict() for mark, look in [*LOOKS.items(), ("none", NOT_RUN)]},
         "clauses": CLAUSES,
         "cases": [(case, family or "other", case_of(case).dtype) for case, family in cases],
         "rows": [_row(row, places) for row in rows],
@@ -51,27 +52,28 @@ def pack(rows: Sequence[Row]) -> str:
 
 
 def _row(row: Row, places: Places) -> dict[str, Any]:
-    findings = [_finding(finding, places) for finding in row.findings]
-    return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "findings": findings}
+    buckets = [_bucket(bucket, places) for bucket in row.buckets]
+    return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "buckets": buckets}
 
 
-def _finding(finding: Finding, places: Places) -> dict[str, Any]:
-    verdicts, first = finding.verdicts, finding.smallest
+def _bucket(bucket: Bucket, places: Places) -> dict[str, Any]:
+    verdicts, first = bucket.verdicts, bucket.smallest
     positions = [places[verdict.case, verdict.family] for verdict in verdicts]
     data: dict[str, Any] = {
-        "clause": finding.clause,
-        "status": finding.status,
+        "clause": bucket.clause,
+        "mark": bucket.mark,
         "outcome": first.outcome,
         "steps": [after - before for before, after in pairwise([0, *positions])],
     }
-    if finding.status == Status.PASS:
+    if bucket.mark == Mark.PASS:
         if any(verdict.ratio is not None for verdict in verdicts):
             data["ratios"] = [_hundredths(verdict.ratio) for verdict in verdicts]
-    elif finding.status in TROUBLE:
+    elif bucket.cause:
         pictured = next((verdict for verdict in verdicts if verdict.picture), None)
         scripted = next((verdict for verdict in verdicts if verdict.script), None)
         data |= {
             "diagnosis": first.diagnosis,
+            "others": [clause for clause in bucket.cause.clauses if clause != bucket.clause],
             "known": first.known and {"reason": first.known.reason, "link": web_link(first.known.link)},
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},

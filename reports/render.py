@@ -8,7 +8,7 @@ from importlib.resources import files
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from attn_conformance.reports import conventions, diff, matrix, payload
-from attn_conformance.reports.findings import LOOKS, NOT_RUN, TROUBLE, Status
+from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark, mark_of
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
 from attn_conformance.reports.text import plural, web_link
@@ -30,6 +30,7 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         conventions=conventions,
         diff=diff,
         scope=scope,
+        mark_of=mark_of,
     )
     cells = dict(zip(rows, matrix.cells(rows), strict=True))
     pairs = upgrades(rows)
@@ -38,11 +39,11 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         rows=rows,
         sections=sections_of(rows),
         cells=cells,
-        statuses={status for line in cells.values() for cell in line.values() for status in cell.counts},
+        marks={mark for line in cells.values() for cell in line.values() for mark in cell.counts},
         absent=absent,
-        changes={new: (old, diff.compare_verdicts(old.verdicts, new.verdicts, new.run.header)) for old, new in pairs},
+        changes={new: (old, diff.compare(old.alone, new.alone)) for old, new in pairs},
         case_count=len({verdict.case for row in rows for verdict in row.verdicts}),
-        check_count=sum(len(f.verdicts) for row in rows for f in row.findings if f.status != Status.UNSUPPORTED),
+        check_count=sum(len(b.verdicts) for row in rows for b in row.buckets if b.mark != Mark.UNSUPPORTED),
         data=payload.pack(rows),
         style="\n".join(map(_source, _STYLES)),
         script="\n".join(map(_source, _SCRIPTS)),

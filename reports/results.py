@@ -4,14 +4,15 @@ import gzip
 import json
 import lzma
 import math
-import sys
+import re
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from functools import lru_cache
 from pathlib import Path
-from types import UnionType
-from typing import IO, Any, get_args, get_origin
+from typing import IO, Any
+
+import msgspec
 
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.words import InputError, one_of, unknown
@@ -37,11 +38,10 @@ MAX_SHARDS = 100_000
 Record = Header | Verdict | Closing
 
 _DEFAULTS = {field.name: field.default for field in fields(Verdict)}
-_TYPES = {
-    record: {field.name: field.type for field in fields(record)}
-    for record in (Header, BackendInfo, Verdict, Known, Element, Picture, Closing)
-}
-_CLAUSES, _OUTCOMES = {str(c): c for c in Clause}, {str(o): o for o in Outcome}
+_RECORDS: dict[str, Any] = {"verdict": Verdict, "header": Header, "closing": Closing}
+_PARTS = {"backends": BackendInfo, "known": Known, "element": Element, "picture": Picture}
+_FIELDS = {shape: {field.name for field in fields(shape)} for shape in (*_RECORDS.values(), *_PARTS.values())}
+_WORDS: dict[str, Iterable[str]] = {"clause": Clause, "follows": Clause, "outcome": Outcome, "kind": Kind}
 
 
 @dataclass
@@ -54,6 +54,13 @@ class Run:
     @property
     def records(self) -> list[Record]:
         return [self.header, *self.verdicts, *([self.closing] if self.closing else [])]
+
+    def by_backend(self) -> list[tuple[BackendInfo, list[Verdict]]]:
+        """Each backend that could run, with its verdicts."""
+        verdicts: dict[str, list[Verdict]] = {backend.name: [] for backend in self.header.backends}
+        for verdict in self.verdicts:
+            verdicts[verdict.backend].append(verdict)
+        return [(backend, verdicts[backend.name]) for backend in self.header.backends if backend.absent is None]
 
     @property
     def partial(self) -> bool:
@@ -118,9 +125,8 @@ def stream(path: Path) -> Iterator[Record]:
             if names is not None and not line.endswith("\n"):
                 return  # the writer was killed in mid-line
             raise InputError(f"{path}:{number}: not a results record: {error.msg}") from None
-        except (InputError, TypeError, KeyError, AttributeError, ValueError, OverflowError, RecursionError) as error:
-            cause = error if isinstance(error, InputError) else f"malformed record: {error!r}"
-            raise InputError(f"{path}:{number}: {cause}") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}:{number}: {error}") from None
         yield record
     if names is None:
         raise InputError(f"{path}: the file is empty")
@@ -155,78 +161,38 @@ def decode(data: Any, first: bool) -> Record:
     if not isinstance(data, dict) or "type" not in data:
         raise InputError("not a results record: expected an object with a `type`")
     kind = data.pop("type")
-    if kind != "verdict":
-        kind = one_of("record type", kind, ("header", "verdict", "closing"))
-    if first != (kind == "header"):
+    shape: Any = Verdict if kind == "verdict" else _RECORDS[one_of("record type", kind, _RECORDS)]
+    if first != (shape is Header):
         raise InputError("the header is missing" if first else "a second header; pass each run as a file of its own")
-    if kind == "verdict":
-        return _verdict(data)
-    if kind == "closing":
-        return _build(Closing, data)
-    if type(data.get("format")) is not int:
+    if first and type(data.get("format")) is not int:
         raise InputError(f"format takes a whole number, not {data.get('format')!r}")
-    if data["format"] > FORMAT:
-        raise InputError(f"results format {data.get('format')} is newer than format {FORMAT}; upgrade attn-conformance")
-    lists = ("warnings", "declares", "unpicked")
-    backends = (_build(BackendInfo, b | {name: tuple(b.get(name, ())) for name in lists}) for b in data["backends"])
-    header = _build(Header, {**data, "backends": tuple(backends), "shard": data.get("shard") and tuple(data["shard"])})
-    if header.shard is not None and not 1 <= header.shard[0] <= header.shard[1] <= MAX_SHARDS:
-        raise InputError(f"shard takes [I, N] with 1 <= I <= N <= {MAX_SHARDS:,}, not {list(header.shard)}")
-    return header
+    if first and data["format"] > FORMAT:
+        raise InputError(f"results format {data['format']} is newer than format {FORMAT}; upgrade attn-conformance")
+    _tidy(data, shape)
+    try:
+        record: Record = msgspec.convert(data, shape)
+    except msgspec.ValidationError as error:
+        cause = re.sub(r"(Expected .*) - at `\$\.(.*?\w)(\[[\d.]+\])*`", r"\2 has the wrong type: \1", str(error))
+        raise InputError(cause) from None
+    if isinstance(record, Header) and record.shard and not 1 <= record.shard[0] <= record.shard[1] <= MAX_SHARDS:
+        raise InputError(f"shard takes [I, N] with 1 <= I <= N <= {MAX_SHARDS:,}, not {list(record.shard)}")
+    return record
+
+
+def _tidy(data: dict[str, Any], shape: type) -> None:
+    """What msgspec leaves to us: it passes over unknown fields, and suggests no spelling."""
+    for name, value in data.items():
+        if name not in _FIELDS[shape]:
+            raise unknown("field", name, sorted(_FIELDS[shape]))
+        if name in _PARTS:
+            for part in value if isinstance(value, list) else [value]:
+                if isinstance(part, dict):
+                    _tidy(part, _PARTS[name])
+        elif isinstance(value, str) and shape is not Picture:
+            data[name] = _word(name, value)
 
 
 @lru_cache(maxsize=2**16)
-def _canonical_id(text: str) -> str:
-    return Case.parse(text).id
-
-
-def _verdict(data: dict[str, Any]) -> Verdict:
-    data["case"] = _canonical_id(data["case"])
-    data["clause"] = _CLAUSES.get(data["clause"]) or Clause(one_of("clause", data["clause"], _CLAUSES))
-    data["outcome"] = _OUTCOMES.get(data["outcome"]) or Outcome(one_of("outcome", data["outcome"], _OUTCOMES))
-    for name in ("backend", "family", "message"):
-        if isinstance(data.get(name), str):
-            data[name] = sys.intern(data[name])
-    if isinstance(data.get("ratio"), int):
-        data["ratio"] = float(data["ratio"])
-    if data.get("follows"):
-        data["follows"] = Clause(one_of("clause", data["follows"], _CLAUSES))
-    if known := data.get("known"):
-        data["known"] = _build(Known, {**known, "kind": Kind(one_of("kind", known["kind"], map(str, Kind)))})
-    if element := data.get("element"):
-        data["element"] = _build(Element, element)
-    if picture := data.get("picture"):
-        data["picture"] = _build(Picture, {**picture, "shape": tuple(picture["shape"]), "rows": tuple(picture["rows"])})
-    return _build(Verdict, data)
-
-
-def _build(record: Any, data: dict[str, Any]) -> Any:
-    types = _TYPES[record]
-    for name, value in data.items():
-        if name in types and type(value) is not types[name] and not _fits(value, types[name]):
-            raise InputError(f"{name} has the wrong type: {value!r:.80}")
-    try:
-        return record(**data)
-    except TypeError:
-        names = [field.name for field in fields(record)]
-        for name in data.keys() - names:
-            raise unknown("field", name, names) from None
-        required = (f.name for f in fields(record) if f.default is MISSING and f.default_factory is MISSING)
-        raise InputError(f"missing {', '.join(name for name in required if name not in data)}") from None
-
-
-def _fits(value: object, hint: Any) -> bool:
-    """Whether a value has a field's type, so that a wrong one is named here and not met as a traceback later."""
-    try:
-        return isinstance(value, hint)
-    except TypeError:  # a hint with parameters
-        origin, args = get_origin(hint), get_args(hint)
-    if origin is UnionType:
-        return any(_fits(value, arg) for arg in args)
-    if not isinstance(value, origin):
-        return False
-    if isinstance(value, dict):
-        return all(_fits(item, args[1]) for item in value.values())
-    if origin is tuple and ... not in args:
-        return len(value) == len(args) and all(map(_fits, value, args))
-    return all(_fits(item, args[0]) for item in value)
+def _word(name: str, text: str) -> str:
+    """Cached, so that the many verdicts that say the same share one string."""
+    return Case.parse(text).id if name == "case" else one_of(name, text, _WORDS[name]) if name in _WORDS else text

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from attn_conformance.reports.findings import Finding, findings_of
+from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.marks import TROUBLE, Bucket, buckets_of, mark_of
 from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, BackendInfo, Clause, Header, Verdict
 from attn_conformance.reports.results import Run
 
@@ -34,6 +35,11 @@ class Row:
         return "@".join(part for part in parts if part)
 
     @property
+    def alone(self) -> Run:
+        """Its run, without the other backends."""
+        return replace(self.run, header=replace(self.run.header, backends=(self.info,)), verdicts=self.verdicts)
+
+    @property
     def date(self) -> str:
         return self.run.header.started[:10]
 
@@ -54,8 +60,12 @@ class Row:
         return any(v.message == ONLY_MERGES for v in self.verdicts)
 
     @cached_property
-    def findings(self) -> list[Finding]:
-        return findings_of(self.verdicts)
+    def causes(self) -> list[Cause]:
+        return causes_of(verdict for verdict in self.verdicts if mark_of(verdict) in TROUBLE)
+
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        return buckets_of(self.verdicts, self.causes)
 
     @property
     def labels(self) -> list[Label]:
@@ -97,12 +107,7 @@ def scope(header: Header) -> list[Label]:
 
 def rows_of(runs: Sequence[Run]) -> list[Row]:
     """Grouped by library and architecture, with the versions of one backend next to each other, oldest first."""
-    rows = []
-    for number, run in enumerate(runs, 1):
-        verdicts: dict[str, list[Verdict]] = {backend.name: [] for backend in run.header.backends}
-        for verdict in run.verdicts:
-            verdicts[verdict.backend].append(verdict)
-        rows += [Row(b, run, number, verdicts[b.name]) for b in run.header.backends if b.absent is None]
+    rows = [Row(b, run, n, verdicts) for n, run in enumerate(runs, 1) for b, verdicts in run.by_backend()]
     keys = Counter(row.key for row in rows)
     for row in rows:
         row.repeated = keys[row.key] > 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from textwrap import fill
 
-from attn_conformance.reports.findings import LOOKS, NOT_RUN
+from attn_conformance.reports.marks import LOOKS, NOT_RUN
 from attn_conformance.reports.matrix import Cell, cells
 from attn_conformance.reports.records import Clause
 from attn_conformance.reports.results import Run
@@ -57,12 +57,12 @@ def _title(row: Row) -> str:
 
 
 def _words(cell: Cell) -> list[str]:
-    return [f"{count} {LOOKS[status].word}" for status, count in cell.shown.items()] or [NOT_RUN.word]
+    return [f"{count} {LOOKS[mark].word}" for mark, count in cell.shown.items()] or [NOT_RUN.word]
 
 
 def _legend(matrix: list[dict[Clause, Cell]]) -> str:
-    used = {status for line in matrix for cell in line.values() for status in cell.shown or [None]}
-    looks = [look for status, look in [*LOOKS.items(), (None, NOT_RUN)] if status in used]
+    used = {mark for line in matrix for cell in line.values() for mark in cell.shown or [None]}
+    looks = [look for mark, look in [*LOOKS.items(), (None, NOT_RUN)] if mark in used]
     lines = (f"  {look.word:<6} {look.meaning}" for look in looks)
     return "\n".join(["Numbers are cases. A cell with failures shows only those.", *lines])
 

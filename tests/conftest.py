@@ -64,6 +64,8 @@ def judge_cases(tmp_path, capsys):
         out = tmp_path / "out"
         status = main([command, "--backend", backend, "--out", str(out), *(f"--case={case}" for case in cases), *more])
         printed = capsys.readouterr()
-        return Finished(status, printed.out + printed.err, results.read(out) if out.exists() else None)
+        return Finished(
+            status, printed.out + printed.err, results.read(out) if (out / results.FILE_NAME).exists() else None
+        )
 
     return call

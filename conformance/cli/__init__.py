@@ -8,6 +8,7 @@ from importlib import import_module
 
 from attn_conformance import __version__
 from attn_conformance.cases.words import InputError
+from attn_conformance.reports.text import say
 from attn_conformance.settings import GATE_NAMES, NAMES, add_options
 
 _EXIT = (
@@ -73,11 +74,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return getattr(import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
     except InputError as error:
-        print(f"attn-conformance: {error}", file=sys.stderr)
+        say(f"attn-conformance: {error}", file=sys.stderr)
     except BrokenPipeError:
         sys.stdout = None  # type: ignore[assignment, unused-ignore]
     except OSError as error:
-        print(f"attn-conformance: {error}", file=sys.stderr)
+        say(f"attn-conformance: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print("attn-conformance: interrupted; `run --resume` finishes a partial run", file=sys.stderr)
         return 130

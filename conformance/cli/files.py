@@ -7,6 +7,7 @@ from pathlib import Path
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
+from attn_conformance.reports.text import one_line, say
 from attn_conformance.settings import GATE_NAMES, resolve
 
 
@@ -16,7 +17,7 @@ def accept(arguments: Namespace) -> int:
     path = resolve(vars(arguments), Path.cwd()).expectations
     if path is None:
         raise InputError("accept needs --expectations FILE, the file to write")
-    print(accept(combine([*map(results.read, arguments.results)]), Path(path)))
+    say(accept(combine([*map(results.read, arguments.results)]), Path(path)))
     return 0
 
 
@@ -27,20 +28,22 @@ def report(arguments: Namespace) -> int:
     from attn_conformance.reports.terminal import matrix_text
 
     settings = resolve(vars(arguments), Path.cwd())
+    if arguments.junit and Path(arguments.junit).is_file():  # it must not stand for a ruling that cannot be made
+        Path(arguments.junit).unlink()
     given = [*map(results.read, arguments.results)]
     runs = combine(given)
     gate = Gate(settings) if any(getattr(arguments, name) for name in ("gate", *GATE_NAMES)) else None
     runs = [*map(gate.relabel, runs)] if gate else runs
     write_report(runs, Path(settings.out))
-    print(matrix_text(runs), f"Report: {Path(settings.out) / 'index.html'}", sep="\n\n")
+    say(matrix_text(runs), f"Report: {Path(settings.out) / 'index.html'}")
     ruled = [(gate.rule(run), run) for run in runs] if gate else []
     if gate:
         publish.write_ci_files(ruled, settings)
     for ruling, run in ruled:
-        print("", summary.text(ruling, run.header), sep="\n")
+        say(f"\n{summary.text(ruling, run)}")
     for run in runs:
         if run.partial and not gate:
-            print(f"attn-conformance: {run.path} is partial: {run.why_partial}", file=sys.stderr)
+            say(one_line(f"attn-conformance: {run.path} is partial: {run.why_partial}"), file=sys.stderr)
     # Joining shards is a CI step, where a missing or unfinished one must not pass unnoticed.
     if any(run.partial for run in combine([run for run in given if run.header.shard])):
         return 2
@@ -54,10 +57,14 @@ def diff(arguments: Namespace) -> int:
     if not {verdict.backend for verdict in old.verdicts} & {verdict.backend for verdict in new.verdicts}:
         raise InputError("nothing was compared: the runs have no backend in common")
     changes = compare(old, new)
-    print(diff_text(changes))
+    say(diff_text(changes))
     if new.partial:
         raise InputError(f"{new.path} is partial: {new.why_partial}")
-    return 1 if changes.regressions or changes.lost else 0
+    if changes.regressions or changes.lost or changes.widened:
+        return 1
+    if old.partial and changes.unseen:
+        raise InputError(f"{old.path} is partial, and did not reach checks that fail now: {old.why_partial}")
+    return 0
 
 
 def init(arguments: Namespace) -> int:
@@ -68,5 +75,5 @@ def init(arguments: Namespace) -> int:
         raise InputError(f"{path} already exists; give another name")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text((Path(__file__).with_name("starters") / f"{arguments.layout}.py").read_text())
-    print(f"wrote {path}; put your kernel in it, then: attn-conformance run --backend {path}")
+    say(f"wrote {path}; put your kernel in it, then: attn-conformance run --backend {path}")
     return 0

@@ -3,16 +3,18 @@
 import math
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError, one_of
-from attn_conformance.gate import summary
+from attn_conformance.gate import outputs, summary
 from attn_conformance.gate.publish import conclude
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import BROKEN, Clause, Verdict
+from attn_conformance.reports.text import one_line, say
 from attn_conformance.repro import evidence
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.panel import Panel
@@ -20,7 +22,7 @@ from attn_conformance.runner.placement import expected_of
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.precompile import precompile
 from attn_conformance.runner.progress import Progress
-from attn_conformance.runner.recorder import Recorder
+from attn_conformance.runner.recorder import Recorder, Stopwatch
 from attn_conformance.runner.session import Session
 from attn_conformance.runner.supervisor import WorkerFailed
 from attn_conformance.settings import Settings, resolve, seconds, split_backend
@@ -35,65 +37,71 @@ def backends(arguments: Namespace) -> int:
             state = (
                 f"absent  {info.absent}" if info.absent else f"usable  {info.library} {info.version} on {info.device}"
             )
-            print(f"{info.name:{width}}  {state}", *(f"\n  warning: {warning}" for warning in info.warnings))
+            warnings = "".join(f"\n  warning: {one_line(warning)}" for warning in info.warnings)
+            say(f"{one_line(info.name):{width}}  {state}{warnings}")
     return 0
 
 
 def run(arguments: Namespace) -> int:
-    settings = resolve(vars(arguments), Path.cwd())
-    plan, gate = Plan.of(settings), Gate(settings)
-    with Panel(settings.backend, settings.timeout) as panel:
-        panel.require()
+    with ExitStack() as resources:
+        with outputs.afresh(vars(arguments)) as settings:
+            plan, gate = Plan.of(settings), Gate(settings)
+            panel = resources.enter_context(Panel(settings.backend, settings.timeout))
+            panel.require()
+            recorder = resources.enter_context(Recorder(Path(settings.out), plan.header(panel.infos), settings.resume))
         session = Session(panel, gate, plan.clauses)
-        with Recorder(Path(settings.out), plan.header(panel.infos), settings.resume) as recorder:
-            todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
-            try:
-                with Progress() as progress:
-                    precompile(panel, todo, progress)
-                    session.announce(todo)
-                    for number, (case, family) in enumerate(todo.items(), 1):
-                        if len(session.abandoned) < len(session.backends):
-                            recorder.add(session.judge(case, family))
-                            progress("cases", number, len(todo))
-                recorder.finish(len(plan.cases), session.abandoned)
-            except KeyboardInterrupt:
-                panel.close()
-                conclude(settings, gate)
-                raise
-            text, status = conclude(settings, gate, list(hints(session, session.red)))
-    print(text)
+        todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
+        try:
+            with Progress() as progress:
+                precompile(panel, todo, progress)
+                session.announce(todo)
+                stopwatch = Stopwatch()
+                for number, (case, family) in enumerate(todo.items(), 1):
+                    if len(session.abandoned) < len(session.backends):
+                        recorder.add(stopwatch.stamp(session.judge(case, family)))
+                        progress("cases", number, len(todo))
+            recorder.finish(len(plan.cases), session.abandoned)
+        except KeyboardInterrupt:
+            panel.close()
+            conclude(settings, gate)
+            raise
+        text, status = conclude(settings, gate, [*hints(session, session.red), *recorder.notes])
+    say(text)
     return status
 
 
 def fuzz(arguments: Namespace) -> int:
     from attn_conformance import fuzz as fuzzing
 
-    settings = resolve(vars(arguments), Path.cwd())
-    limit = math.inf if arguments.examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
-    if arguments.examples is not None and arguments.examples < 1:
-        raise InputError(f"--examples takes a positive number, not {arguments.examples}")
-    saved = corpus.read_cases(Path(arguments.save)) if arguments.save and Path(arguments.save).exists() else []
-    gate = Gate(settings, exact=False)
-    with Panel(settings.backend, settings.timeout) as panel:
-        panel.require()
-        session = Session(panel, gate)
-        with Recorder(Path(settings.out), Plan.for_fuzzing(arguments.seed).header(panel.infos, "fuzz")) as recorder:
-            with Progress() as progress:
-                fuzzers = fuzzing.fuzz(
-                    session, recorder.add, progress, seconds=limit, examples=arguments.examples, seed=arguments.seed
-                )
-            panel.close()  # after Ctrl-C, a worker may still be in a call
-            recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
-            found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
-            write_atomically({Path(settings.out) / "findings.txt": _case_lines(found, [])})
-            text, status = conclude(settings, gate, list(hints(session, session.red)))
-    if arguments.save:
-        before = read_text(Path(arguments.save)).rstrip("\n") + "\n" if Path(arguments.save).exists() else ""
-        write_atomically({Path(arguments.save): before + _case_lines(found, saved)})
-    for verdict in found:
-        if verdict.known:
-            print(summary.describe(verdict, session.backends[verdict.backend].info), end="\n\n")
-    print(*(f"{fuzzer.name}: {fuzzer.judged:,} cases judged" for fuzzer in fuzzers), "", text, sep="\n")
+    examples, seed, save = arguments.examples, arguments.seed, arguments.save and Path(arguments.save)
+    with ExitStack() as resources:
+        with outputs.afresh(vars(arguments) | {"resume": False}) as settings:
+            limit = math.inf if examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
+            if examples is not None and examples < 1:
+                raise InputError(f"--examples takes a positive number, not {examples}")
+            saved = corpus.read_cases(save) if save and save.exists() else []
+            gate, out = Gate(settings, exact=False), Path(settings.out)
+            panel = resources.enter_context(Panel(settings.backend, settings.timeout))
+            panel.require()
+            recorder = resources.enter_context(Recorder(out, Plan.for_fuzzing(seed).header(panel.infos, "fuzz")))
+        session, stopwatch = Session(panel, gate), Stopwatch()
+
+        def record(verdicts: list[Verdict]) -> None:
+            recorder.add(stopwatch.stamp(verdicts))
+
+        with Progress() as progress:
+            fuzzers = fuzzing.fuzz(session, record, progress, seconds=limit, examples=examples, seed=seed)
+        panel.close()  # after Ctrl-C, a worker may still be in a call
+        recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
+        found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
+        write_atomically({out / "findings.txt": _case_lines(found, [])})
+        text, status = conclude(settings, gate, list(hints(session, session.red)))
+    if save:
+        before = read_text(save).rstrip("\n") + "\n" if save.exists() else ""
+        write_atomically({save: before + _case_lines(found, saved)})
+    known = summary.blocks((verdict for verdict in found if verdict.known), panel.infos, {})
+    counts = "\n".join(f"{one_line(fuzzer.name)}: {fuzzer.judged:,} cases judged" for fuzzer in fuzzers)
+    say(*filter(None, (known, counts, text)))
     return status
 
 
@@ -123,5 +131,5 @@ def repro(arguments: Namespace) -> int:
             print(panel.workers[backend.source].ask("script", backend.info.name, case, fault), end="")
         except WorkerFailed as failure:
             raise InputError(str(failure)) from None
-        print(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
+        say(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
     return 0

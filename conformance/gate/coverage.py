@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from attn_conformance.cases import corpus
+from attn_conformance.cases import revisions
 from attn_conformance.cases.selector import terms
 from attn_conformance.gate import lock
 from attn_conformance.gate.expectations import Entry
-from attn_conformance.reports.findings import case_of
+from attn_conformance.gate.index import Index
+from attn_conformance.reports import allowances
+from attn_conformance.reports.causes import case_of
 from attn_conformance.reports.records import DECLINED, DIED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
@@ -77,11 +79,14 @@ def _why(verdicts: list[Verdict]) -> str:
 def near_misses(entries: list[Entry], backends: Sequence[BackendInfo], unexpected: list[Verdict]) -> Iterator[Remark]:
     """Entries that would cover a failure but for their backend's name. Any name is valid, so parsing cannot tell."""
     names = [backend.name for backend in backends]
-    for entry in entries:
-        if not any(fnmatchcase(name.lower(), glob.lower()) for name in names for glob in entry.backends):
-            failing = {verdict.backend for verdict in unexpected if entry.covers(verdict)}
-            for meant in get_close_matches(entry.backends[0], sorted(failing), n=1):
-                yield NOTE, f"{entry.place}: no backend here is called {entry.backends[0]!r}; did you mean {meant!r}?"
+    strays = Index(e for e in entries if not any(fnmatchcase(n.lower(), g.lower()) for n in names for g in e.backends))
+    failing = defaultdict(set)
+    for verdict in unexpected:
+        for entry in strays.covering(verdict):
+            failing[entry].add(verdict.backend)
+    for entry in strays.entries:
+        for meant in get_close_matches(entry.backends[0], sorted(failing[entry]), n=1):
+            yield NOTE, f"{entry.place}: no backend here is called {entry.backends[0]!r}; did you mean {meant!r}?"
 
 
 def of_lock(run: Run, locks: list[lock.Locked], asked: Sequence[str]) -> Iterator[Remark]:
@@ -95,20 +100,26 @@ def of_lock(run: Run, locks: list[lock.Locked], asked: Sequence[str]) -> Iterato
         elif backend is None:
             wanted = any(fnmatchcase(name, pattern) for pattern in asked)
             yield NO_VERDICT if wanted else NOTE, f"{name} was accepted, and is not in this run; --backend chooses"
-    ran = Counter(name for name, _ in {(verdict.backend, verdict.case) for verdict in run.verdicts})
-    for backend in header.backends:
-        if not backend.absent:
-            yield from _of_backend(run, backend, lock.find(locks, backend), ran[backend.name])
+    for backend, verdicts in run.by_backend():
+        yield from _of_backend(run, backend, lock.find(locks, backend), verdicts)
 
 
-def _of_backend(run: Run, backend: BackendInfo, locked: lock.Locked | None, cases: int) -> Iterator[Remark]:
-    name, header = backend.name, run.header
+def _of_backend(
+    run: Run, backend: BackendInfo, locked: lock.Locked | None, verdicts: list[Verdict]
+) -> Iterator[Remark]:
+    name, header, cases = backend.name, run.header, len({verdict.case for verdict in verdicts})
     if locked is None:
         yield NOTE, f"{name} is not in the lock, so nothing guards its coverage until you `accept`"
         return
+    accepted = (v for v in verdicts if locked.outcomes(v.case).get(v.clause) not in (None, *DECLINED))
+    if gained := allowances.gained(locked.allowances, backend, accepted):
+        if locked.revision < allowances.RECORDED_SINCE:
+            yield NOTE, f"{name} has a wider budget for {gained}; its lock is too old to say whether it always had"
+        else:
+            yield RED, f"{name} has a wider budget than was accepted, for {gained}; `accept` if that is meant"
     if locked.arch != backend.arch:
         yield NOTE, f"{name} was never accepted on {backend.arch}, so it is held to its outcomes on {locked.arch}"
-    if locked.revision > min(header.revision, corpus.REVISION):
+    if locked.revision > min(header.revision, revisions.REVISION):
         yield NO_VERDICT, f"{name} was accepted with a newer suite; upgrade attn-conformance, and run again"
     elif locked.revision < header.revision:
         yield (

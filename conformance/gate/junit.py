@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from attn_conformance.gate.ruling import Ruling
-from attn_conformance.gate.summary import describe
+from attn_conformance.gate.summary import blocks
 from attn_conformance.reports.records import DECLINED, Outcome
 from attn_conformance.reports.results import Run
+from attn_conformance.reports.text import log_text, one_line
 
 
 def junit(ruled: Sequence[tuple[Ruling, Run]]) -> str:
@@ -19,7 +20,6 @@ def junit(ruled: Sequence[tuple[Ruling, Run]]) -> str:
 
 
 def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
-    backends = {backend.name: backend for backend in run.header.backends}
     red, tests = defaultdict(list), defaultdict(list)
     for verdict in run.verdicts:
         tests[verdict.backend, verdict.case].append(verdict)
@@ -28,15 +28,16 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
     suite = ElementTree.Element("testsuite", name="attn-conformance")
 
     def add(group: str, name: str, result: str = "", message: str = "", body: str = "") -> None:
-        test = ElementTree.SubElement(suite, "testcase", classname=_xml(group), name=name)
+        time = f"{sum(verdict.seconds for verdict in tests.get((group, name), ())):.4f}"
+        test = ElementTree.SubElement(suite, "testcase", classname=_xml(one_line(group)), name=name, time=time)
         if result:
-            ElementTree.SubElement(test, result, message=_xml(message)).text = _xml(body)
+            ElementTree.SubElement(test, result, message=_xml(one_line(message))).text = _xml(body)
 
     for (backend, case), verdicts in tests.items():
         if failed := red[backend, case]:
             result = "error" if any(verdict.outcome == Outcome.ERROR for verdict in failed) else "failure"
             message = ", ".join(f"{verdict.clause}: {verdict.outcome}" for verdict in failed)
-            body = "\n\n".join(describe(v, backends[backend], ruling.history.get(v)) for v in failed)
+            body = blocks(failed, run.header.backends, ruling.history)
             add(backend, case, result, message, body)
         elif known := next((verdict.known for verdict in verdicts if verdict.known), None):
             add(backend, case, "skipped", f"known {known.kind}: {known.reason}")
@@ -46,6 +47,7 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
             add(backend, case)
     for number, problem in enumerate(ruling.problems + ruling.refusals, 1):
         add("gate", f"problem {number}", "error", problem)
+    suite.set("time", f"{sum(verdict.seconds for verdict in run.verdicts):.4f}")
     suite.set("tests", str(len(suite)))
     for attribute, result in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{result}"))))
@@ -53,4 +55,4 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
 
 
 def _xml(words: str) -> str:
-    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "?", words)
+    return re.sub("[\ufffe\uffff]", "?", log_text(words))

@@ -46,6 +46,7 @@ class Locked:
     revision: int
     cases: dict[str, Outcomes] = field(default_factory=dict)  # by `case_key`
     ids: dict[str, str] = field(default_factory=dict)  # of the cases outside the corpus, which no key could find again
+    allowances: set[str] = field(default_factory=set)
 
     def outcomes(self, case: str) -> Outcomes:
         return self.cases.get(case_key(case), {})
@@ -80,16 +81,17 @@ def find(lock: list[Locked], backend: BackendInfo) -> Locked | None:
 def read(path: Path) -> list[Locked]:
     data = load_toml(path, read_text(path), FORMAT, "lock")
     try:
-        return [_locked(table) for table in data["backend"]]
+        return [from_table(table) for table in data["backend"]]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"no {error.args[0]}" if isinstance(error, KeyError) else error
         raise InputError(f"{path}: the lock is damaged ({cause}); restore it, or delete it and run `accept`") from None
 
 
-def _locked(table: dict[str, Any]) -> Locked:
+def from_table(table: dict[str, Any]) -> Locked:
     locked = Locked(table["name"].strip(), table["arch"].strip(), table["library"].strip(), int(table["revision"]))
     if not (locked.name and locked.arch):
         raise InputError("a backend has no name or arch")
+    locked.allowances = {each.strip() for each in table.get("allowances", ())}
     for spelt, words in table["outcomes"].items():
         ids = {case_key(case.id): case.id for case in (Case.parse(word) for word in words.split() if "=" in word)}
         keys = [word for word in words.split() if "=" not in word]
@@ -116,21 +118,28 @@ def _spell_outcomes(outcomes: Outcomes) -> str:
     return " ".join(f"{outcome}:{','.join(clauses[outcome])}" for outcome in sorted(clauses))
 
 
+def table(locked: Locked) -> dict[str, Any]:
+    keys = defaultdict(list)
+    for key, outcomes in locked.cases.items():
+        keys[_spell_outcomes(outcomes)].append(locked.ids.get(key, key))
+    return {
+        **{name: getattr(locked, name) for name in ("name", "arch", "library", "revision")},
+        **({"allowances": sorted(locked.allowances)} if locked.allowances else {}),
+        "cases": len(locked.cases),
+        "outcomes": {spelt: " ".join(sorted(keys[spelt])) for spelt in sorted(keys)},
+    }
+
+
 def text(lock: list[Locked]) -> str:
     lines = ["# Written by `attn-conformance accept`. Commit it; do not edit it.", f"format = {FORMAT}"]
-    for locked in sorted(lock, key=lambda locked: (locked.name, locked.arch)):
-        fields = {name: getattr(locked, name) for name in ("name", "arch", "library", "revision")}
-        fields["cases"] = len(locked.cases)
-        lines += [
-            "",
-            "[[backend]]",
-            *(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items()),
-        ]
+    for fields in map(table, sorted(lock, key=lambda locked: (locked.name, locked.arch))):
+        outcomes = fields.pop("outcomes")
+        lines += ["", "[[backend]]", *(f"{name} = {json.dumps(v, ensure_ascii=False)}" for name, v in fields.items())]
         lines += ["", "[backend.outcomes]"]
-        keys = defaultdict(list)
-        for key, outcomes in locked.cases.items():
-            keys[_spell_outcomes(outcomes)].append(locked.ids.get(key, key))
-        for spelt in sorted(keys):
-            words = textwrap.wrap(" ".join(sorted(keys[spelt])), 117, break_long_words=False, break_on_hyphens=False)
-            lines += [f'"{spelt}" = """', *words, '"""']
+        for spelt, keys in outcomes.items():
+            lines += [
+                f'"{spelt}" = """',
+                *textwrap.wrap(keys, 117, break_long_words=False, break_on_hyphens=False),
+                '"""',
+            ]
     return "\n".join(lines) + "\n"

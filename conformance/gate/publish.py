@@ -26,16 +26,16 @@ def write_ci_files(ruled: Sequence[tuple[Ruling, Run]], settings: Settings) -> N
             raise InputError(f"cannot write {settings.summary}: {error.strerror}") from None
 
 
-def conclude(settings: Settings, gate: Gate, hints: Sequence[str] = (), *, details: bool = True) -> tuple[str, int]:
+def conclude(settings: Settings, gate: Gate, notes: Sequence[str] = (), *, details: bool = True) -> tuple[str, int]:
     """Judges the results file as it stands on disk. Returns what to print, and the exit status."""
     run = results.read(settings.out)
     ruling = gate.rule(run, settings.backend or ["*"])
-    ruling.notes += hints
+    ruling.notes += notes
     export.write_report([run], Path(settings.out), tables=False)
     write_ci_files([(ruling, run)], settings)
     blocks = [
         f"Results: {run.path}\nReport:  {Path(settings.out) / 'index.html'}",
-        summary.text(ruling, run.header, details=details),
+        summary.text(ruling, run, details=details),
     ]
     # With every backend given up on, a matrix would only bury the reason.
     if not run.closing or any(not b.absent and b.name not in run.closing.abandoned for b in run.header.backends):

@@ -9,8 +9,10 @@ from attn_conformance.cases import revisions
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError
-from attn_conformance.gate import coverage, expectations, lock
+from attn_conformance.gate import coverage, expectations, lock, seen, upgrades
 from attn_conformance.gate.expectations import Entry
+from attn_conformance.gate.index import Index
+from attn_conformance.reports.allowances import RECORDED_SINCE, allowances
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.settings import Settings
@@ -53,7 +55,7 @@ class Gate:
         self.entries: list[Entry] = []
         self.lock: list[lock.Locked] | None = None
         self.red_statuses = frozenset({Status.NEW, Status.LOST} | ({Status.FIXED} if settings.strict else set()))
-        self._applicable: dict[BackendInfo, tuple[list[Entry], lock.Locked | None]] = {}
+        self._applicable: dict[BackendInfo, tuple[Index, lock.Locked | None]] = {}
         if self.own:
             path = Path(settings.expectations or "")
             if not path.exists():
@@ -67,93 +69,100 @@ class Gate:
         elif not settings.no_known:
             self.entries = expectations.shipped()
 
-    def _for(self, backend: BackendInfo) -> tuple[list[Entry], lock.Locked | None]:
+    def _for(self, backend: BackendInfo) -> tuple[Index, lock.Locked | None]:
         if backend not in self._applicable:
             # The shipped deviations are about the built-in backends, not a user's kernel of the same name.
             usable = self.own or backend.built_in
-            entries = [entry for entry in self.entries if usable and entry.applies_to(backend)]
+            entries = Index(entry for entry in self.entries if usable and entry.applies_to(backend))
             self._applicable[backend] = entries, lock.find(self.lock or [], backend)
         return self._applicable[backend]
 
-    def entry(self, verdict: Verdict, backend: BackendInfo) -> Entry | None:
-        return next((entry for entry in self._for(backend)[0] if entry.covers(verdict)), None)
+    def _entry(self, verdict: Verdict, backend: BackendInfo) -> Entry | None:
+        return next(self._for(backend)[0].covering(verdict), None)
 
-    def status(self, verdict: Verdict, backend: BackendInfo) -> Status:
-        if verdict.outcome == Outcome.ERROR:
-            return Status.NEW
-        broken, locked = verdict.outcome in BROKEN, self._for(backend)[1]
-        if self.lock is None:
-            return Status.FINE if not broken else Status.KNOWN if self.entry(verdict, backend) else Status.NEW
+    def status(self, verdict: Verdict, backend: BackendInfo, revision: int = revisions.REVISION) -> Status:
+        """`revision` is the one at which the verdict was given."""
+        bad, locked = verdict.outcome in (*BROKEN, Outcome.ERROR), self._for(backend)[1]
         if locked is None:
-            return Status.NEW if broken else Status.FINE
-        outcomes, changed = locked.outcomes(verdict.case), _changed_since(locked)
-        was = outcomes.get(verdict.clause, "").partition("/")[0]
+            if not bad:
+                return Status.FINE
+            covered = self.lock is None and self._entry(verdict, backend)
+            return Status.KNOWN if covered and (self.own or seen.allows(verdict, backend, revision)) else Status.NEW
+        before, changed = locked.outcomes(verdict.case), revisions.changed_between(locked.revision, revision)
+        was = before.get(verdict.clause, "").partition("/")[0]
         if verdict.outcome in DECLINED:
-            return Status.LOST if was and was not in DECLINED else Status.FINE
-        if not broken:
+            if not was or was in DECLINED:
+                return Status.FINE
+            return Status.PENDING if upgrades.explain_decline(changed, verdict, backend) else Status.LOST
+        if not bad:
             if was not in BROKEN or was == Outcome.UNSTABLE:
                 return Status.FINE
             return Status.PENDING if "budget" in changed and was == Outcome.FAIL else Status.FIXED
-        verdict = self._as_accepted(verdict, backend)
-        if lock.signature(verdict) == outcomes.get(verdict.clause):
-            return Status.KNOWN if self.entry(verdict, backend) else Status.NEW
-        # A NaN or an inexact zero has no ratio, and fails under any budget.
-        by_budget = verdict.outcome == Outcome.FAIL and verdict.ratio is not None
-        excused = (
-            ("corpus" in changed and not outcomes)
-            or ("budget" in changed and by_budget and bool(outcomes) and was in ("", Outcome.PASS))
-            or ("diagnoses" in changed and was == verdict.outcome)
-        )
-        return Status.PENDING if excused else Status.NEW
+        if lock.signature(verdict) == before.get(verdict.clause):
+            return Status.KNOWN if self._entry(verdict, backend) else Status.NEW
+        return Status.PENDING if upgrades.explain_failure(changed, verdict, backend, before) else Status.NEW
 
     def was_unstable(self, verdict: Verdict, backend: BackendInfo) -> bool:
         """Whether this check is known to fail only now and then, so that one failure says nothing new."""
-        locked = self._for(backend)[1]
-        return locked is not None and locked.outcomes(verdict.case).get(verdict.clause) == Outcome.UNSTABLE
+        return Outcome.UNSTABLE in self._earlier(verdict, backend)
 
-    def _as_accepted(self, verdict: Verdict, backend: BackendInfo) -> Verdict:
-        """A check that was accepted as unstable may fail in any way, short of a crash."""
-        locked = self._for(backend)[1]
-        was = locked and locked.outcomes(verdict.case).get(verdict.clause)
-        flaky = was == Outcome.UNSTABLE and verdict.outcome == Outcome.FAIL
-        return replace(verdict, outcome=Outcome.UNSTABLE, diagnosis=None) if flaky else verdict
+    def _earlier(self, verdict: Verdict, backend: BackendInfo) -> list[str]:
+        """What the check gave when it was accepted or, under the shipped deviations, when its release was run."""
+        entries, locked = self._for(backend)
+        records = (
+            [locked] if locked else [] if self.own or not entries.entries else seen.sightings(backend, verdict.case)
+        )
+        return [each.outcomes(verdict.case).get(verdict.clause, "no verdict") for each in records]
 
-    def label(self, verdict: Verdict, backend: BackendInfo) -> Verdict:
+    def label(self, verdict: Verdict, backend: BackendInfo, revision: int = revisions.REVISION) -> Verdict:
         """The verdict, with the known deviation that excuses it, if one does."""
-        excused = verdict.outcome in BROKEN and self.status(verdict, backend) == Status.KNOWN
-        entry = self.entry(self._as_accepted(verdict, backend), backend) if excused else None
+        excused = verdict.outcome in BROKEN and self.status(verdict, backend, revision) == Status.KNOWN
+        entry = self._entry(verdict, backend) if excused else None
         known = entry.known if entry else None
         return verdict if known == verdict.known else replace(verdict, known=known)
 
     def relabel(self, run: Run) -> Run:
-        backends = {backend.name: backend for backend in run.header.backends}
-        return replace(run, verdicts=[self.label(verdict, backends[verdict.backend]) for verdict in run.verdicts])
+        backends, revision = {backend.name: backend for backend in run.header.backends}, run.header.revision
+        return replace(run, verdicts=[self.label(v, backends[v.backend], revision) for v in run.verdicts])
 
-    def sort(self, verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], clauses: Collection[str]) -> Ruling:
+    def sort(
+        self,
+        verdicts: Iterable[Verdict],
+        backends: Iterable[BackendInfo],
+        clauses: Collection[str],
+        revision: int = revisions.REVISION,
+    ) -> Ruling:
         """Gives each verdict its status. `clauses` are those that were asked for; none means all."""
         ruling, infos = Ruling(self.red_statuses), {backend.name: backend for backend in backends}
         calls = defaultdict(list)
         for verdict in verdicts:
             calls[verdict.backend, verdict.case].append(verdict)
-        for (name, case), given in calls.items():
-            locked = self._for(infos[name])[1]
-            found = [(verdict, self.status(verdict, infos[name])) for verdict in given]
+        for (name, _), given in calls.items():
+            backend = infos[name]
+            found = [(verdict, self.status(verdict, backend, revision)) for verdict in given]
             # A call that died says nothing of its other clauses, and is reported in its own right.
             died = (s != Status.KNOWN or v.outcome == Outcome.UNSTABLE for v, s in found if v.outcome not in _RETURNED)
-            if locked and not any(died):
-                found += _vanished(given, locked, clauses)
+            if (locked := self._for(backend)[1]) and not any(died):
+                found += _vanished(given, backend, locked, clauses, revision)
             for verdict, status in found:
                 ruling.verdicts[status].append(verdict)
-                if locked and status not in (Status.FINE, Status.KNOWN):
-                    was = locked.outcomes(case).get(verdict.clause, "not run")
-                    orphan = ", but no entry in the expectations covers it" if was == lock.signature(verdict) else ""
-                    ruling.history[verdict] = f"when accepted: {was}{orphan}"
+                if status not in (Status.FINE, Status.KNOWN) and (history := self._history(verdict, backend)):
+                    ruling.history[verdict] = history
         return ruling
+
+    def _history(self, verdict: Verdict, backend: BackendInfo) -> str:
+        was = " or ".join(sorted(set(self._earlier(verdict, backend))))
+        if not was:
+            return ""
+        if not self.own:
+            return f"when this release was run for the shipped deviations: {was}"
+        orphan = ", but no entry in the expectations covers it" if was == lock.signature(verdict) else ""
+        return f"when accepted: {was}{orphan}"
 
     def rule(self, run: Run, asked: Sequence[str] = ()) -> Ruling:
         """`asked` holds the names and globs that chose the run's backends, where they are known."""
         header = run.header
-        ruling = self.sort(run.verdicts, header.backends, header.filters.get("clause", ()))
+        ruling = self.sort(run.verdicts, header.backends, header.filters.get("clause", ()), header.revision)
         remarks = [*coverage.of_run(run, ruling.verdicts[Status.NEW])]
         if self.own:
             remarks += coverage.near_misses(self.entries, header.backends, ruling.verdicts[Status.NEW])
@@ -173,28 +182,28 @@ class Gate:
 
     def _fixed_entries(self, run: Run) -> Iterator[str]:
         """Without a lock, a deviation counts as fixed when it selects checks that pass and none that fails."""
-        by_backend = defaultdict(list)
-        for verdict in run.verdicts:
-            if verdict.outcome not in DECLINED:
-                by_backend[verdict.backend].append(verdict)
-        for entry in self.entries:
-            ran = [b for b in run.header.backends if by_backend[b.name] and entry in self._for(b)[0]]
-            selected = [verdict for backend in ran for verdict in by_backend[backend.name] if entry.selects(verdict)]
-            if selected and not any(map(entry.covers, selected)) and any(v.outcome == Outcome.PASS for v in selected):
-                yield f"fixed, or no longer seen: {entry.known.reason} ({entry.place})"
+        passing, needed = set[Entry](), set[Entry]()
+        for backend, verdicts in run.by_backend():
+            entries = self._for(backend)[0]
+            for verdict in verdicts:
+                if verdict.outcome == Outcome.PASS:
+                    passing.update(entries.selecting(verdict))
+                elif verdict.outcome in BROKEN:
+                    needed.update(entries.covering(verdict))
+        for entry in filter((passing - needed).__contains__, self.entries):
+            yield f"fixed, or no longer seen: {entry.known.reason} ({entry.place})"
 
 
-def _changed_since(locked: lock.Locked) -> set[str]:
-    return {what for revision, whats in revisions.REVISIONS.items() if revision > locked.revision for what in whats}
-
-
-def _vanished(given: list[Verdict], locked: lock.Locked, clauses: Collection[str]) -> list[tuple[Verdict, Status]]:
+def _vanished(
+    given: list[Verdict], backend: BackendInfo, locked: lock.Locked, clauses: Collection[str], revision: int
+) -> Iterator[tuple[Verdict, Status]]:
     """Stand-ins for the checks of one call that had a verdict when accepted, and have none now."""
-    first, present, found = given[0], {verdict.clause for verdict in given}, []
-    for clause, was in locked.outcomes(first.case).items():
+    case, present = given[0].case, {verdict.clause for verdict in given}
+    # A lock too old to hold allowances can still show a new one, by the verdicts that the wider budget costs.
+    widened = locked.revision < RECORDED_SINCE and not backend.built_in and allowances(backend, given)
+    excused = "budget" in revisions.changed_between(locked.revision, revision) and not widened
+    for clause, was in locked.outcomes(case).items():
         if clause not in present and (not clauses or clause in clauses) and was not in (*DECLINED, Outcome.UNSTABLE):
             message = "no verdict: the check did not run, or its budget is too wide to prove anything"
-            verdict = Verdict(first.backend, first.case, Clause(clause), Outcome.UNSUPPORTED, message=message)
-            status = Status.LOST if was == Outcome.PASS else Status.FIXED
-            found.append((verdict, Status.PENDING if "budget" in _changed_since(locked) else status))
-    return found
+            verdict = Verdict(backend.name, case, Clause(clause), Outcome.UNSUPPORTED, message=message)
+            yield verdict, Status.PENDING if excused else Status.LOST if was == Outcome.PASS else Status.FIXED

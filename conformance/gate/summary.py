@@ -1,19 +1,17 @@
 """A ruling in words: for the terminal, and as a Markdown summary."""
 
-import re
 import shlex
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
-from attn_conformance.reports.findings import size_of
-from attn_conformance.reports.records import DECLINED, BackendInfo, Header, Outcome, Verdict
+from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
-from attn_conformance.reports.text import one_line, plural
+from attn_conformance.reports.text import log_text, one_line, plural
 
-MAX_GROUPS = 25
+MAX_CAUSES = 25
 _HEADINGS = {
     Status.NEW: "Not expected",
     Status.LOST: "Judged when accepted, and not now",
@@ -32,46 +30,36 @@ def replay(verdict: Verdict, backend: BackendInfo) -> str:
     return shlex.join(["attn-conformance", "run", "--backend", source, "--case", verdict.case])
 
 
-def describe(verdict: Verdict, backend: BackendInfo, history: str | None = None) -> str:
-    lines = [f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}"]
+def describe(cause: Cause, backend: BackendInfo, history: Mapping[Verdict, str]) -> str:
+    """One block: the smallest case, what the cause breaks, and one command to replay it."""
+    verdict, lines, drawing = cause.smallest, [], []
     if verdict.message:
-        lines.append(f"  {one_line(verdict.message)}")
+        lines.append(verdict.message)
     if verdict.diagnosis:
         follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
-        lines.append(f"  diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
-    if history:
-        lines.append(f"  {history}")
+        lines.append(f"diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
+    if len(cause.verdicts) > 1:
+        clauses = ", ".join(f"`{c}` ({n:,})" if len(cause.cases) > 1 else f"`{c}`" for c, n in cause.clauses.items())
+        verb = "breaks" if verdict.outcome in BROKEN else "the same for"
+        lines.append(f"{verb} {clauses} on {plural(len(cause.cases), 'case')}")
+    if verdict in history:
+        lines.append(history[verdict])
     if verdict.known:
-        lines.append(f"  known {verdict.known.kind}: {verdict.known.reason}")
+        lines.append(f"known {verdict.known.kind}: {verdict.known.reason}")
     if verdict.picture and verdict.picture.kind == "mask":
-        lines += [
-            f"  {verdict.picture.caption}",
-            *(f"    {row}" for row in verdict.picture.rows),
-            f"    {_MASK_LEGEND}",
-        ]
-    return "\n".join([*lines, f"  replay: {replay(verdict, backend)}"])
+        lines.append(verdict.picture.caption)
+        drawing = [*(f"    {one_line(row)}" for row in verdict.picture.rows), f"    {_MASK_LEGEND}"]
+    title = one_line(f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}")
+    command = replay(verdict, backend).replace("\n", " ")
+    return log_text("\n".join([title, *(f"  {one_line(line)}" for line in lines), *drawing, f"  replay: {command}"]))
 
 
-def groups(verdicts: Iterable[Verdict]) -> list[list[Verdict]]:
-    """Verdicts with one cause, the smallest case first. Causes come before their consequences."""
-    found = defaultdict(list)
-    for verdict in verdicts:
-        cause = verdict.diagnosis or re.sub(r"[\d.]+", "", verdict.message)[:80]
-        clause = "" if verdict.outcome in DECLINED else verdict.clause
-        found[verdict.backend, clause, verdict.outcome, cause].append(verdict)
-    ordered = [sorted(group, key=lambda verdict: size_of(verdict.case)) for group in found.values()]
-    return sorted(ordered, key=lambda group: (all(verdict.follows for verdict in group), group[0].backend))
-
-
-def findings(verdicts: list[Verdict], ruling: Ruling, header: Header) -> str:
-    backends = {backend.name: backend for backend in header.backends}
-    found, texts = groups(v for v in verdicts if not is_miswired(v, backends[v.backend])), []
-    for group in found[:MAX_GROUPS]:
-        others = len({verdict.case for verdict in group}) - 1
-        more = f"\n  and {plural(others, 'more case')}" if others else ""
-        texts.append(describe(group[0], backends[group[0].backend], ruling.history.get(group[0])) + more)
-    if len(found) > MAX_GROUPS:
-        texts.append(f"and {len(found) - MAX_GROUPS} more kinds; index.html has them all")
+def blocks(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], history: Mapping[Verdict, str]) -> str:
+    """A block for each cause among the verdicts."""
+    infos, causes = {backend.name: backend for backend in backends}, causes_of(verdicts)
+    texts = [describe(cause, infos[cause.smallest.backend], history) for cause in causes[:MAX_CAUSES]]
+    if len(causes) > MAX_CAUSES:
+        texts.append(f"and {plural(len(causes) - MAX_CAUSES, 'more cause')}; index.html has them all")
     return "\n\n".join(texts)
 
 
@@ -86,18 +74,18 @@ def verdict_line(ruling: Ruling) -> str:
     return f"{word}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count) or 'no checks'}"
 
 
-def text(ruling: Ruling, header: Header, *, details: bool = True) -> str:
-    sections = [
-        f"{heading}:\n\n{found}"
-        for status, heading in _HEADINGS.items()
-        if (details or status not in ruling.red_statuses)
-        and (found := findings(ruling.verdicts[status], ruling, header))
-    ]
+def text(ruling: Ruling, run: Run, *, details: bool = True) -> str:
+    backends, sections = {backend.name: backend for backend in run.header.backends}, []
+    for status, heading in _HEADINGS.items():
+        # A miswired kernel gets one line among the errors.
+        shown = [v for v in ruling.verdicts[status] if status != Status.NEW or not is_miswired(v, backends[v.backend])]
+        if shown and (details or status not in ruling.red_statuses):
+            sections.append(f"{heading}:\n\n{blocks(shown, backends.values(), ruling.history)}")
     remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
     return "\n\n".join([*sections, "\n".join([*map(one_line, remarks), verdict_line(ruling)])])
 
 
 def markdown(ruling: Ruling, run: Run, matrix: str) -> str:
     # Indented, where no fence in a kernel's message can end the block.
-    body = "\n".join(f"    {line}" for line in text(ruling, run.header).splitlines()[:600])
-    return f"## attn-conformance: {verdict_line(ruling)}\n\n{matrix}\n\n### Findings\n\n{body}\n"
+    body = "\n".join(f"    {line}" for line in text(ruling, run).splitlines()[:600])
+    return log_text(f"## attn-conformance: {verdict_line(ruling)}\n\n{matrix}\n\n### Findings\n\n{body}\n")

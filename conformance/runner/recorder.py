@@ -1,16 +1,19 @@
 """Appends verdicts to the results file as they come, so that a killed run loses at most its current case."""
 
-import fcntl
-import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from attn_conformance.cases.words import InputError
+from attn_conformance.gate.outputs import held
 from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import Closing, Header, Verdict
+from attn_conformance.reports.records import DECLINED, Closing, Header, Verdict
+from attn_conformance.reports.text import plural
 
 
 def now() -> str:
@@ -34,34 +37,45 @@ def finished_verdicts(folder: Path, header: Header) -> list[Verdict]:
     return [verdict for verdict in earlier.verdicts if backends[verdict.case] == usable]
 
 
+def _kept_note(cases: int, header: Header) -> str:
+    source = f"from an earlier run, started at {header.started}"
+    if cases < header.cases:
+        return f"--resume kept the old results of {plural(cases, 'case')} {source}"
+    return f"nothing was run: --resume found the run already finished, so these are old results {source}"
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+
+    def stamp(self, verdicts: list[Verdict]) -> list[Verdict]:
+        """Notes the time since the last case. Backends run side by side, so those that ran the case share it."""
+        since, self._since = self._since, time.monotonic()
+        # A verdict that replaces one on an earlier case comes after its backend's own.
+        first = {v.backend: v for v in reversed(verdicts) if v.outcome not in DECLINED}
+        share = round((self._since - since) / max(len(first), 1), 4)
+        return [replace(v, seconds=share) if first.get(v.backend) is v else v for v in verdicts]
+
+
 class Recorder:
     def __init__(self, folder: Path, header: Header, resume: bool = False) -> None:
-        self.path = folder / results.FILE_NAME
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._folder = os.open(folder, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"cannot use {folder} for results: {error.strerror}") from None
-        try:
-            try:
-                fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another run is writing to {folder}; give this one its own --out") from None
+        self.path, self.notes = folder / results.FILE_NAME, []
+        with ExitStack() as resources:
+            resources.enter_context(held(folder))
             kept = finished_verdicts(folder, header) if resume else []
+            self.done = {verdict.case for verdict in kept}
+            if kept:
+                header = replace(header, started=results.read(self.path).header.started)
+                self.notes.append(_kept_note(len(self.done), header))
             write_atomically({self.path: results.encode(header) + "".join(map(results.encode, kept))})
-            (folder / "index.html").unlink(missing_ok=True)  # it shows the run that was just replaced
-            self._file = self.path.open("ab", buffering=0)
-        except BaseException:
-            os.close(self._folder)
-            raise
-        self.done = {verdict.case for verdict in kept}
+            self._file = resources.enter_context(self.path.open("ab", buffering=0))
+            self._resources = resources.pop_all()
 
     def __enter__(self) -> "Recorder":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
-        os.close(self._folder)
+        self._resources.close()
 
     def add(self, verdicts: Iterable[Verdict]) -> None:
         self.add_lines("".join(map(results.encode, verdicts)))

@@ -1,10 +1,10 @@
-// Unpacks what payload.py packed, and answers which cases and findings a view keeps.
+// Unpacks what payload.py packed, and answers which cases and buckets a view keeps.
 
 const data = await unpack(byId("data").textContent);
 const rowByKey = new Map(data.rows.map((row) => [row.key, row]));
 const families = [...new Set(data.cases.map((item) => item.family))].sort();
-const STATUSES = Object.keys(data.looks); // worst first
-const isTrouble = (status) => STATUSES.indexOf(status) < STATUSES.indexOf("pass");
+const MARKS = Object.keys(data.looks); // worst first
+const isTrouble = (mark) => MARKS.indexOf(mark) < MARKS.indexOf("pass");
 const DTYPE_NAMES = { bfloat16: "bf16", float16: "fp16", float32: "fp32" };
 
 async function unpack(text) {
@@ -12,9 +12,9 @@ async function unpack(text) {
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   const packed = await new Response(stream).json();
   packed.cases = packed.cases.map(([id, family, dtype]) => ({ id, family, dtype, fields: id.split(",") }));
-  for (const finding of packed.rows.flatMap((row) => row.findings)) {
+  for (const bucket of packed.rows.flatMap((row) => row.buckets)) {
     let place = 0;
-    finding.cases = Int32Array.from(finding.steps, (step) => (place += step));
+    bucket.cases = Int32Array.from(bucket.steps, (step) => (place += step));
   }
   return packed;
 }
@@ -55,29 +55,29 @@ function keptCases(view) {
   );
 }
 
-function keepsFinding(view, finding) {
-  if (view.new && finding.status !== "new") return false;
-  if (view.outcome === "failures") return isTrouble(finding.status);
-  return !view.outcome || view.outcome === finding.status || view.outcome === finding.outcome;
+function keepsBucket(view, bucket) {
+  if (view.new && bucket.mark !== "new") return false;
+  if (view.outcome === "failures") return isTrouble(bucket.mark);
+  return !view.outcome || view.outcome === bucket.mark || view.outcome === bucket.outcome;
 }
 
-// For each column: the number of cases by status, and how many were judged. A case counts once, at its worst.
+// For each column: the number of cases by mark, and how many were judged. A case counts once, at its worst.
 function tally(row, view, kept) {
   const columns = new Map();
   const column = (name) => columns.get(name) ?? columns.set(name, { counts: {}, judged: 0 }).get(name);
   const groups = view.by
-    ? [row.findings]
-    : Object.keys(data.clauses).map((c) => row.findings.filter((f) => f.clause === c));
+    ? [row.buckets]
+    : Object.keys(data.clauses).map((c) => row.buckets.filter((f) => f.clause === c));
   for (const group of groups) {
     const counted = new Uint8Array(kept.length);
     const judged = new Uint8Array(kept.length);
-    for (const finding of [...group].sort(worstFirst)) {
-      const wanted = keepsFinding(view, finding);
-      for (const place of finding.cases) {
+    for (const bucket of [...group].sort(worstFirst)) {
+      const wanted = keepsBucket(view, bucket);
+      for (const place of bucket.cases) {
         if (!kept[place]) continue;
-        const cell = column(view.by ? data.cases[place].family : finding.clause);
-        if (finding.status !== "unsupported" && !judged[place]++) cell.judged++;
-        if (wanted && !counted[place]++) cell.counts[finding.status] = (cell.counts[finding.status] ?? 0) + 1;
+        const cell = column(view.by ? data.cases[place].family : bucket.clause);
+        if (bucket.mark !== "unsupported" && !judged[place]++) cell.judged++;
+        if (wanted && !counted[place]++) cell.counts[bucket.mark] = (cell.counts[bucket.mark] ?? 0) + 1;
       }
     }
   }
@@ -85,14 +85,14 @@ function tally(row, view, kept) {
 }
 
 function worstFirst(a, b) {
-  return STATUSES.indexOf(a.status) - STATUSES.indexOf(b.status);
+  return MARKS.indexOf(a.mark) - MARKS.indexOf(b.mark);
 }
 
-// The findings of one cell. `picks` are the positions, within each, of the cases that the view keeps.
-function findingsIn(row, view, kept) {
+// The buckets of one cell. `picks` are the positions, within each, of the cases that the view keeps.
+function bucketsIn(row, view, kept) {
   const inCell = (place) => kept[place] && (!view.by || data.cases[place].family === view.cell);
-  return row.findings
-    .filter((finding) => view.by || finding.clause === view.cell)
-    .map((finding) => ({ ...finding, picks: [...finding.cases.keys()].filter((i) => inCell(finding.cases[i])) }))
-    .filter((finding) => finding.picks.length);
+  return row.buckets
+    .filter((bucket) => view.by || bucket.clause === view.cell)
+    .map((bucket) => ({ ...bucket, picks: [...bucket.cases.keys()].filter((i) => inCell(bucket.cases[i])) }))
+    .filter((bucket) => bucket.picks.length);
 }

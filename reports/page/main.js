@@ -6,17 +6,17 @@ let current = {};
 let kept;
 
 function fillChoices() {
-  const findings = data.rows.flatMap((row) => row.findings);
+  const buckets = data.rows.flatMap((row) => row.buckets);
   const distinct = (items, key) => [...new Set(items.map((item) => item[key]))];
-  const statuses = STATUSES.filter((status) => distinct(findings, "status").includes(status));
-  const endings = distinct(findings, "outcome").filter((outcome) => outcome !== "fail" && !STATUSES.includes(outcome));
+  const marks = MARKS.filter((mark) => distinct(buckets, "mark").includes(mark));
+  const endings = distinct(buckets, "outcome").filter((outcome) => outcome !== "fail" && !MARKS.includes(outcome));
   const choices = {
     library: distinct(data.rows, "library"),
     dtype: distinct(data.cases, "dtype").sort(),
     family: families,
     outcome: [
       ["failures", "any failure"],
-      ...statuses.map((status) => [status, data.looks[status].label]),
+      ...marks.map((mark) => [mark, data.looks[mark].label]),
       ...endings.sort(),
     ],
   };

@@ -3,7 +3,7 @@
 const table = byId("matrix");
 const clauseHead = [...table.tHead.rows];
 
-const chip = (status) => el("span", { class: `chip ${status}` }, data.looks[status].symbol);
+const chip = (mark) => el("span", { class: `chip ${mark}` }, data.looks[mark].symbol);
 const viewLink = (view) => `#${new URLSearchParams(Object.entries(view).filter(([, value]) => value))}`;
 
 function drawMatrix(view, kept) {
@@ -34,15 +34,15 @@ function drawMatrix(view, kept) {
 
 // The same markup as cell_body in parts.html.
 function drawCell(view, row, column, cell) {
-  const present = STATUSES.filter((status) => cell?.counts[status]);
+  const present = MARKS.filter((mark) => cell?.counts[mark]);
   const worst = present[0] ?? "none";
-  const shown = present.filter((status) => isTrouble(status) || status === worst);
-  const counts = shown.map((status) => {
-    const text = `${data.looks[status].symbol} ${number(cell.counts[status])}${status === "new" ? " new" : ""}`;
-    return el("span", { class: `count ${status}` }, text);
+  const shown = present.filter((mark) => isTrouble(mark) || mark === worst);
+  const counts = shown.map((mark) => {
+    const text = `${data.looks[mark].symbol} ${number(cell.counts[mark])}${mark === "new" ? " new" : ""}`;
+    return el("span", { class: `count ${mark}` }, text);
   });
   // A cell whose verdicts are all filtered out stays blank, because it is not "not run".
-  const words = present.map((status) => `${data.looks[status].label}: ${number(cell.counts[status])}`).join(", ");
+  const words = present.map((mark) => `${data.looks[mark].label}: ${number(cell.counts[mark])}`).join(", ");
   const summary = words || (cell ? "filtered out" : data.looks.none.label);
   const attributes = {
     class: `cell ${worst}`,

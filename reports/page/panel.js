@@ -1,9 +1,9 @@
-// The panel that a cell opens: its findings, one card a cause.
+// The panel that a cell opens: its buckets, one card a cause.
 
 const panel = byId("panel");
 const LISTED = 100;
 
-const caseAt = (finding, i) => data.cases[finding.cases[i]].id;
+const caseAt = (bucket, i) => data.cases[bucket.cases[i]].id;
 const shellWord = (word) => (/^[\w=,:+./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 // Diagnoses come as clauses. A first word such as dQ keeps its case.
 const sentence = (text) => text?.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
@@ -15,10 +15,10 @@ const facts = (pairs) =>
   );
 
 function drawPanel(row, view, kept) {
-  const all = findingsIn(row, view, kept);
-  const found = all.filter((finding) => keepsFinding(view, finding));
-  const follows = (finding) => Number(Boolean(finding.details[finding.picks[0]]?.follows));
-  const failures = found.filter((f) => isTrouble(f.status)).sort((a, b) => follows(a) - follows(b) || worstFirst(a, b));
+  const all = bucketsIn(row, view, kept);
+  const found = all.filter((bucket) => keepsBucket(view, bucket));
+  const follows = (bucket) => Number(Boolean(bucket.details[bucket.picks[0]]?.follows));
+  const failures = found.filter((f) => isTrouble(f.mark)).sort((a, b) => follows(a) - follows(b) || worstFirst(a, b));
   const filters = [view.dtype, view.family, view.outcome, view.new && "only new", view.q].filter(Boolean);
   const unfiltered = viewLink({ by: view.by, library: view.library, row: view.row, cell: view.cell });
   const close = el("button", { type: "button", autofocus: "", click: () => panel.close() }, "Close");
@@ -36,9 +36,9 @@ function drawPanel(row, view, kept) {
     filters.length > 0 &&
       el("p", { class: "banner" }, `Filtered: ${filters.join(", ")}. `, el("a", { href: unfiltered }, "Show all")),
     !all.length && el("p", {}, "Not run: no case here was checked on this backend."),
-    failures.map((finding) => failureCard(row, view, finding)),
-    found.filter((finding) => finding.status === "pass").map((finding) => passCard(view, finding)),
-    declinedCard(found.filter((finding) => finding.status === "unsupported")),
+    failures.map((bucket) => failureCard(row, view, bucket)),
+    found.filter((bucket) => bucket.mark === "pass").map((bucket) => passCard(view, bucket)),
+    declinedCard(found.filter((bucket) => bucket.mark === "unsupported")),
     el("h3", {}, "About this row"),
     facts([
       ["Entry point", row.entry_point && el("code", {}, row.entry_point)],
@@ -57,38 +57,40 @@ function drawPanel(row, view, kept) {
   panel.replaceChildren(el("header", {}, el("div", {}, title, el("div", { class: "muted" }, subtitle)), close), body);
 }
 
-function card(status, label, tags, cases, ...content) {
+function card(mark, label, tags, cases, ...content) {
   const head = el(
     "header",
     {},
-    el("h3", {}, chip(status), " ", label),
+    el("h3", {}, chip(mark), " ", label),
     tags.filter(Boolean).map((tag) => el("span", { class: "badge" }, tag)),
     el("span", { class: "cases" }, plural(cases, "case")),
   );
-  return el("article", { class: `card ${status}` }, head, content);
+  return el("article", { class: `card ${mark}` }, head, content);
 }
 
-function failureCard(row, view, finding) {
-  const { known, picks, status } = finding;
-  const smallest = caseAt(finding, picks[0]);
-  const detail = finding.details[picks[0]];
-  // Past the cases that keep their own details, the finding's first case stands in, and is named.
-  const { message, explanation, element, ratio, follows, fixup } = detail ?? finding.details[0];
+function failureCard(row, view, bucket) {
+  const { known, picks, mark } = bucket;
+  const smallest = caseAt(bucket, picks[0]);
+  const detail = bucket.details[picks[0]];
+  // Past the cases that keep their own details, the bucket's first case stands in, and is named.
+  const { message, explanation, element, ratio, follows, fixup } = detail ?? bucket.details[0];
   const id = el("code", {}, smallest);
-  const cause = follows && el("a", { href: viewLink({ ...view, by: "", cell: follows }) }, follows);
+  const cellLink = (clause) => el("a", { href: viewLink({ ...view, by: "", cell: clause }) }, clause);
+  const others = bucket.others.filter((clause) => clause !== follows);
   // A recorded reason explains what no hypothesis did.
-  const diagnosed = !(known && finding.diagnosis === "unexplained");
+  const diagnosed = !(known && bucket.diagnosis === "unexplained");
   return card(
-    status,
-    data.looks[status].label,
-    [view.by && finding.clause, finding.outcome !== "fail" && finding.outcome, diagnosed && finding.diagnosis],
+    mark,
+    data.looks[mark].label,
+    [view.by && bucket.clause, bucket.outcome !== "fail" && bucket.outcome, diagnosed && bucket.diagnosis],
     picks.length,
     diagnosed && el("p", { class: "diagnosis" }, sentence(explanation) || message),
-    known && el("p", { class: "known" }, el("b", {}, `Known (${status}): `), known.reason, " ", upstream(known.link)),
+    known && el("p", { class: "known" }, el("b", {}, `Known (${mark}): `), known.reason, " ", upstream(known.link)),
     facts([
-      ["Follows from", cause && ["the failure of ", cause, " on the same case"]],
+      ["Follows from", follows && ["the failure of ", cellLink(follows), " on the same case"]],
+      ["Also breaks", others.length > 0 && others.flatMap((clause, i) => [i ? ", " : "", cellLink(clause)])],
       ["Smallest case", [id, " ", copyButton("Copy", id)]],
-      ["Values from", !detail && el("code", {}, caseAt(finding, 0))],
+      ["Values from", !detail && el("code", {}, caseAt(bucket, 0))],
       ["Seen", explanation && message],
       ["At", element && el("code", {}, element[0])],
       ["Expected", element && el("code", { class: "expected" }, element[1])],
@@ -96,9 +98,9 @@ function failureCard(row, view, finding) {
       ["Worst error", ratio > BUDGET_LIMIT && `${number(+(ratio / BUDGET_LIMIT).toPrecision(3))} times the limit`],
       ["LSE fix-up", fixup],
     ]),
-    finding.picture && drawPicture(finding.picture, smallest),
-    reproBlock(row, finding.script, smallest),
-    picks.length > 1 && caseList(finding),
+    bucket.picture && drawPicture(bucket.picture, smallest),
+    reproBlock(row, bucket.script, smallest),
+    picks.length > 1 && caseList(bucket),
   );
 }
 
@@ -129,29 +131,29 @@ function reproBlock(row, script, smallest) {
   return blocks;
 }
 
-function caseList(finding) {
-  const { picks } = finding;
+function caseList(bucket) {
+  const { picks } = bucket;
   const items = picks
     .slice(0, LISTED)
     .map((i) =>
-      el("li", {}, el("code", {}, caseAt(finding, i)), el("div", { class: "muted" }, finding.details[i]?.message)),
+      el("li", {}, el("code", {}, caseAt(bucket, i)), el("div", { class: "muted" }, bucket.details[i]?.message)),
     );
   const title =
     picks.length > LISTED ? `The ${LISTED} smallest cases (search to find others)` : `All ${picks.length} cases`;
   return el("details", {}, el("summary", {}, title), el("ul", {}, items));
 }
 
-function passCard(view, finding) {
-  return card("pass", "pass", [view.by && finding.clause], finding.picks.length, drawBudget(finding));
+function passCard(view, bucket) {
+  return card("pass", "pass", [view.by && bucket.clause], bucket.picks.length, drawBudget(bucket));
 }
 
-function declinedCard(findings) {
-  if (!findings.length) return null;
+function declinedCard(buckets) {
+  if (!buckets.length) return null;
   const reasons = new Map();
-  for (const finding of findings) {
-    const text = `${finding.outcome === "refused" ? "Refused: " : ""}${finding.reason || "no reason given"}`;
+  for (const bucket of buckets) {
+    const text = `${bucket.outcome === "refused" ? "Refused: " : ""}${bucket.reason || "no reason given"}`;
     if (!reasons.has(text)) reasons.set(text, new Set());
-    for (const i of finding.picks) reasons.get(text).add(finding.cases[i]);
+    for (const i of bucket.picks) reasons.get(text).add(bucket.cases[i]);
   }
   const sorted = [...reasons].sort(([, a], [, b]) => b.size - a.size);
   const lines = sorted.slice(0, LISTED).map(([text, places]) => {

@@ -51,14 +51,14 @@ function drawGrid(title, rows, paints) {
   return el("div", {}, el("b", {}, title), el("svg", { ...frame, role: "img", "aria-label": title }, paths));
 }
 
-function drawBudget(finding) {
-  const picks = finding.picks
-    .filter((i) => finding.ratios?.[i] != null)
-    .sort((a, b) => finding.ratios[a] - finding.ratios[b]);
+function drawBudget(bucket) {
+  const picks = bucket.picks
+    .filter((i) => bucket.ratios?.[i] != null)
+    .sort((a, b) => bucket.ratios[a] - bucket.ratios[b]);
   if (!picks.length) return null;
   const [median, worst] = [picks[picks.length >> 1], picks.at(-1)];
   const bins = new Array(BINS).fill(0);
-  for (const i of picks) bins[Math.min(BINS - 1, Math.floor((BINS * finding.ratios[i]) / BUDGET_LIMIT))]++;
+  for (const i of picks) bins[Math.min(BINS - 1, Math.floor((BINS * bucket.ratios[i]) / BUDGET_LIMIT))]++;
   const tallest = Math.max(...bins);
   const d = bins
     .map((count, x) => (count ? `M${x + 0.06} 40h.88v-${Math.max(1.5, (38 * count) / tallest)}h-.88z` : ""))
@@ -76,11 +76,11 @@ function drawBudget(finding) {
       "p",
       {},
       "Error budget used: at most ",
-      el("b", {}, budgetShare(finding.ratios[worst])),
-      `, median ${budgetShare(finding.ratios[median])}.`,
+      el("b", {}, budgetShare(bucket.ratios[worst])),
+      `, median ${budgetShare(bucket.ratios[median])}.`,
     ),
     el("svg", frame, el("path", { d })),
     el("div", { class: "axis" }, el("span", {}, "0%"), el("span", {}, "50%"), el("span", {}, "100%: fails")),
-    el("p", { class: "muted" }, "Closest to the limit: ", el("code", {}, data.cases[finding.cases[worst]].id)),
+    el("p", { class: "muted" }, "Closest to the limit: ", el("code", {}, data.cases[bucket.cases[worst]].id)),
   );
 }

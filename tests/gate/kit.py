@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attn_conformance.cases import corpus
+from attn_conformance.cases import revisions
 from attn_conformance.reports import results
 from attn_conformance.reports.records import BackendInfo, Clause, Closing, Header, Outcome, Verdict
 
@@ -14,6 +14,7 @@ EMPTY_TOO = "q=7,kv=2,h=2,d=16,dtype=bf16,causal=br"
 PLAIN = "q=6,kv=9,h=2,d=16,dtype=fp32"
 CASES = (f"--case={EMPTY}", f"--case={PLAIN}")
 MINE = BackendInfo("mine", "mine.py", "0", device="cpu", arch="cpu")
+BUILT_IN = replace(MINE, library="lib", entry_point="lib.attend")
 
 # By case and clause: the outcome, with "/diagnosis" after a failure.
 TODAY = {
@@ -34,15 +35,16 @@ class Said(NamedTuple):
 
 
 def write_run(name: str = "run.jsonl", checks: Any = TODAY, *, backend=MINE, closed=True, **fields: Any) -> str:
-    """A check whose outcome is None is left out. An undiagnosed failure is one that went over its budget."""
+    """A check whose outcome is None is left out. `@1.5` after an outcome gives its ratio; `unexplained` has 3."""
     verdicts = []
     for (case, clause), spelt in checks.items():
         if spelt:
+            spelt, _, given = spelt.partition("@")
             outcome, _, diagnosis = spelt.partition("/")
-            ratio = 3.0 if diagnosis == "unexplained" else None
+            ratio = float(given) if given else 3.0 if diagnosis == "unexplained" else None
             verdict = Verdict(backend.name, case, Clause(clause), Outcome(outcome), diagnosis or None, ratio=ratio)
             verdicts.append(replace(verdict, message="" if outcome == "pass" else f"it gave {outcome}"))
-    header = Header("0.1.0", corpus.REVISION, "2026-01-02T03:04:05+00:00", (backend,), profile="standard")
+    header = Header("0.1.0", revisions.REVISION, "2026-01-02T03:04:05+00:00", (backend,), profile="standard")
     closing = Closing("2026-01-02T03:05:05+00:00", 3) if closed else None
     results.write(Path(name), results.Run(replace(header, **fields), verdicts, closing))
     return name

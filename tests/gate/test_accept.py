@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from gate.kit import EMPTY, EMPTY_TOO, MINE, PLAIN, TODAY, write_run
 
-from attn_conformance.cases import corpus
+from attn_conformance.cases import corpus, revisions
 from attn_conformance.gate import expectations, lock
 
 KNOWN, LOCK = Path("known.toml"), Path("known.lock")
@@ -52,6 +52,16 @@ def test_a_fixed_entry_goes_and_comments_edits_and_line_endings_stay(accept):
     assert KNOWN.read_bytes().count(b"\n") == KNOWN.read_bytes().count(b"\r\n")
 
 
+def test_a_comment_is_never_taken_from_inside_a_value(accept):
+    KNOWN.write_text(
+        "format = 1\nlocked = false  # mine\n\n[[deviation]]\n"
+        'backend = ["mine", "a # b"]  # why\nclause = "empty-lse"\nreason = """\n# not a comment\n"""\n'
+    )
+    accept()
+    accept(FIXED)
+    assert KNOWN.read_text() == "format = 1\nlocked = true  # mine\n\n# why\n"
+
+
 def test_entries_written_inline_are_refused_and_not_mangled(accept):
     KNOWN.write_text(inline := 'deviation = [{backend = "other", clause = "lse", reason = "theirs"}]\n')
     assert "cannot update this file" in accept().text
@@ -94,11 +104,11 @@ def test_the_revision_moves_once_every_surviving_case_is_accepted_again(accept, 
     accept({(case, "output"): "pass" for case in (first, second, retired)})
     survivors = {lock.case_key(case): case for case in (first, second)}
     monkeypatch.setattr(lock, "corpus_ids", lambda: survivors)
-    monkeypatch.setattr(corpus, "REVISION", corpus.REVISION + 1)
+    monkeypatch.setattr(revisions, "REVISION", revisions.REVISION + 1)
     assert "stays at revision" in accept({(first, "output"): "pass"}).text
     accept({(case, "output"): "pass" for case in (first, second)})
     (locked,) = lock.read(LOCK)
-    assert (locked.revision, locked.cases.keys()) == (corpus.REVISION, survivors.keys())
+    assert (locked.revision, locked.cases.keys()) == (revisions.REVISION, survivors.keys())
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,12 @@ def test_the_action_passes_its_inputs_as_they_are_and_keeps_the_status():
     assert not any("${{" in script for script in re.findall(r"run: \|\n((?: {8}.*\n)+)", ACTION))
 
 
+def test_the_workflow_uses_no_release_that_runs_on_node_20():
+    first_on_node_24 = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    used = re.findall(r"actions/([\w-]+)@v(\d+)", (ROOT / "examples/workflow.yml").read_text() + ACTION)
+    assert used and all(int(release) >= first_on_node_24[name] for name, release in used)
+
+
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
 def test_actionlint_passes_the_workflow_and_the_action():
     workflows = Path(".github/workflows")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from gate.kit import EMPTY, MINE, PLAIN, TODAY, write_run
+from gate.kit import EMPTY, EMPTY_TOO, MINE, PLAIN, TODAY, write_run
 
 
 def shard(index, **fields):
@@ -37,6 +37,9 @@ def test_report_rules_only_when_asked(cli):
         ({(EMPTY, "empty-lse"): None}, {}, 0, "1 fix"),
         ({(EMPTY, "empty-lse"): "fail/nan"}, {}, 1, "1 regression"),
         ({(PLAIN, "output"): "fail/nan"}, {}, 1, "1 regression"),
+        ({(EMPTY_TOO, "grad"): "fail/nan"}, {}, 1, "1 regression"),  # the right gradients had no verdict
+        ({(f"{PLAIN},seed=1", "grad"): "fail/nan"}, {}, 0, "1 failing check that the old run never ran"),
+        ({}, {"backend": replace(MINE, precision="scores16")}, 1, "wider budget, for precision=scores16"),
         ({(PLAIN, "lse"): "unsupported"}, {}, 1, "1 check lost"),
         ({(PLAIN, "lse"): None}, {}, 1, "1 check lost"),
         ({(PLAIN, "lse"): None}, {"closed": False}, 2, "new.jsonl is partial"),
@@ -46,3 +49,17 @@ def test_report_rules_only_when_asked(cli):
 def test_diff(cli, changes, fields, status, words):
     said = cli("diff", write_run("old.jsonl"), write_run("new.jsonl", TODAY | changes, **fields))
     assert said.status == status and words in said.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        ({"filters": {"clause": ["output"]}}, {}, 0),
+        ({"filters": {"clause": ["output", "grad"]}}, {"filters": {"clause": ["output", "grad"]}}, 1),
+        ({"closed": False}, {}, 2),
+    ],
+)
+def test_diff_on_a_failing_case_of_which_the_old_run_has_no_verdict(cli, old, new, status):
+    before = {(PLAIN, "output"): "pass"}
+    after = before | {(EMPTY, "grad"): "fail/nan"}
+    assert cli("diff", write_run("old.jsonl", before, **old), write_run("new.jsonl", after, **new)).status == status

@@ -1,13 +1,15 @@
 """What is red once a run has been accepted."""
 
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from gate.kit import EMPTY, EMPTY_TOO, MINE, PLAIN, TODAY, write_run
 
-from attn_conformance.cases import corpus, revisions
+from attn_conformance.cases import corpus
+from attn_conformance.cases.selector import Selector
 from attn_conformance.gate import expectations
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
@@ -87,33 +89,10 @@ def test_clauses_that_were_not_asked_for_are_not_lost():
     assert rule({(PLAIN, "lse"): None}, filters={"clause": ["output"]}).exit_status == 0
 
 
-def test_an_unstable_check_may_go_either_way_but_not_crash(cli):
+def test_an_unstable_check_may_pass_or_waver_but_not_always_fail(cli):
     cli("accept", write_run(checks=TODAY | {(PLAIN, "output"): "unstable"}), "--expectations=known.toml")
     outcomes = ("pass", "fail/nan", "unstable", "crash")
-    assert [rule({(PLAIN, "output"): now}, strict=True).exit_status for now in outcomes] == [0, 0, 0, 1]
-
-
-@pytest.mark.parametrize("changed", ["corpus", "budget", "diagnoses"])
-@pytest.mark.parametrize(
-    ("check", "now", "excused_by"),
-    [
-        ((UNSEEN, "output"), "fail/nan", "corpus"),
-        ((PLAIN, "output"), "fail/unexplained", "budget"),
-        ((PLAIN, "mask"), "fail/unexplained", "budget"),
-        ((PLAIN, "lse"), None, "budget"),
-        ((EMPTY, "empty-lse"), "pass", "budget"),
-        ((EMPTY, "empty-lse"), "fail/lse-finite", "diagnoses"),
-        ((PLAIN, "output"), "fail/nan", None),
-        ((PLAIN, "mask"), "fail/nan", None),
-        ((PLAIN, "completes"), "crash", None),
-        ((PLAIN, "lse"), "unsupported", None),
-    ],
-)
-def test_a_later_revision_excuses_only_what_it_changed(monkeypatch, changed, check, now, excused_by):
-    monkeypatch.setitem(revisions.REVISIONS, corpus.REVISION + 1, (changed,))
-    monkeypatch.setattr(corpus, "REVISION", corpus.REVISION + 1)
-    ruling = rule({check: now}, strict=True)
-    assert (statuses(ruling) == {"pending"}, ruling.exit_status) == ((True, 0) if changed == excused_by else (False, 1))
+    assert [rule({(PLAIN, "output"): now}, strict=True).exit_status for now in outcomes] == [0, 1, 0, 1]
 
 
 def test_a_lock_from_a_newer_suite_gives_no_verdict():
@@ -161,6 +140,29 @@ def test_own_expectations_replace_the_shipped_ones(cli, monkeypatch):
     options = ("--gate", "--expectations=none.toml", "--no-known")
     assert [cli("report", built_in, option).status for option in options] == [0, 1, 1]
     assert cli("report", write_run(), "--gate").status == 1
+
+
+def test_a_thousand_entries_are_not_each_tried_on_a_thousand_failures(cli, monkeypatch):
+    cases = [f"q={q},kv={kv},h=1,d=16,dtype=fp32" for q in range(1, 11) for kv in range(1, 101)]
+    entry = '[[deviation]]\nbackend = "mine"\nclause = "output"\ncases = "{0}"\nreason = "{0}"\n'
+    Path("many.toml").write_text("".join(map(entry.format, cases)))
+    run = write_run(checks={(case, "output"): "fail/nan" for case in cases} | {(PLAIN, "lse"): "pass"})
+    tries, matches = [], Selector.matches
+    monkeypatch.setattr(Selector, "matches", lambda *pair: tries.append(None) or matches(*pair))
+    for command in ("report", "accept", "report"):  # without a lock, and with one
+        tries.clear()
+        assert cli(command, run, "--expectations=many.toml").status == 0
+        assert len(tries) < 50 * len(cases)
+    labelled = Gate(Settings(expectations="many.toml")).relabel(results.read(run))
+    assert [verdict.known.reason for verdict in labelled.verdicts[:-1]] == cases
+
+
+def test_the_first_entry_that_covers_a_failure_labels_it():
+    entry = '[[deviation]]\nbackend = "mine"\nclause = "empty-lse"\ncases = "{0}"\nreason = "({0})"\n'
+    for selectors in permutations(("", "q>kv", EMPTY, "!window")):
+        Path("known.toml").write_text("".join(map(entry.format, ("window", *selectors))))
+        labelled = Gate(Settings(expectations="known.toml")).relabel(results.read(write_run()))
+        assert labelled.verdicts[0].known.reason == f"({selectors[0]})"
 
 
 def test_junit_and_the_summary_show_what_is_red(cli):

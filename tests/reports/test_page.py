@@ -149,6 +149,7 @@ def test_other_cells_explain_themselves(visit):
         page.get_by_role("button", name="Close").click()
     open_cell(page, ALPHA, "merge").get_by_role("link", name="empty-lse").click()
     page.get_by_text("The LSE is +inf.").wait_for()
+    assert "Also breaks merge" in words(page.locator("#panel"))
     assert "cell=empty-lse" in page.url
 
 

@@ -64,6 +64,11 @@ def test_written_lines_fit_the_schema():
         (1, {"ratio": "1"}, "ratio has the wrong type"),
         (1, {"diagnosis": ["nan"]}, "diagnosis has the wrong type"),
         (1, {"message": None}, "message has the wrong type"),
+        (1, {"known": {"kind": "bgu", "reason": ""}}, "did you mean 'bug'"),
+        (1, {"known": {"kind": "bug", "reason": "", "lnik": ""}}, "did you mean 'link'"),
+        (1, {"known": {"kind": "bug"}}, "missing required field `reason`"),
+        (1, {"case": 5}, "case has the wrong type"),
+        (0, {"backends": [{"name": "a", "library": "b", "private": "no"}]}, "backends.*private has the wrong type"),
         (2, {"abandoned": ["a"]}, "abandoned has the wrong type"),
     ],
 )

@@ -1,0 +1,79 @@
+"""How verdicts are marked in a cell of the matrix, and the buckets that a cell's cases fall into."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attn_conformance.cases.compat import StrEnum
+from attn_conformance.reports.causes import Cause, size_of
+from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+
+
+class Mark(StrEnum):
+    """What a reader needs kept apart, worst first."""
+
+    NEW = "new"
+    BUG = "bug"
+    ERROR = "error"
+    UNDOCUMENTED = "undocumented"
+    CONVENTION = "convention"
+    PASS = "pass"
+    UNSUPPORTED = "unsupported"
+
+
+class Look(NamedTuple):
+    symbol: str
+    word: str  # for plain text
+    label: str
+    meaning: str
+
+
+LOOKS = {
+    Mark.NEW: Look("✖", "NEW", "new failure", "wrong result or crash that no known deviation covers"),
+    Mark.BUG: Look("✕", "bug", "wrong result or crash", "known wrong result or crash on input that the docs allow"),
+    Mark.ERROR: Look("!", "ERROR", "suite error", "the adapter or the suite is at fault, not the kernel"),
+    Mark.UNDOCUMENTED: Look("?", "undoc", "undocumented use", "fails on a private op, or where the docs are silent"),
+    Mark.CONVENTION: Look("≠", "conv", "differs by convention", "breaks this contract, not the library's docs"),
+    Mark.PASS: Look("✓", "ok", "pass", "the clause was exercised and held"),
+    Mark.UNSUPPORTED: Look("⊘", "n/a", "unsupported", "the kernel cannot express the case, or refused it"),
+}
+NOT_RUN = Look("·", ".", "not run", "no case exercised the clause")
+TROUBLE = tuple(mark for mark in Mark if mark not in (Mark.PASS, Mark.UNSUPPORTED))
+
+
+def mark_of(verdict: Verdict) -> Mark:
+    if verdict.outcome in BROKEN:
+        return Mark(verdict.known.kind) if verdict.known else Mark.NEW
+    if verdict.outcome in DECLINED:
+        return Mark.UNSUPPORTED
+    return Mark.PASS if verdict.outcome == Outcome.PASS else Mark.ERROR
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The verdicts in one cell that are alike: a cause's share of the clause, the passes, or one reason to decline."""
+
+    clause: Clause
+    mark: Mark
+    verdicts: list[Verdict]  # smallest case first
+    cause: Cause | None
+
+    @property
+    def smallest(self) -> Verdict:
+        return self.verdicts[0]
+
+
+def buckets_of(verdicts: Iterable[Verdict], causes: Iterable[Cause]) -> list[Bucket]:
+    """`causes` are those of the failures among `verdicts`. In the order of the clauses, then worst and commonest."""
+    untroubled = sorted((v for v in verdicts if mark_of(v) not in TROUBLE), key=lambda v: size_of(v.case))
+    buckets = []
+    for cause in (None, *causes):
+        groups = defaultdict(list)
+        for v in cause.verdicts if cause else untroubled:
+            groups[v.clause, v.outcome, v.message if v.outcome in DECLINED else v.diagnosis].append(v)
+        buckets += [Bucket(group[0].clause, mark_of(group[0]), group, cause) for group in groups.values()]
+    clauses, marks = list(Clause), list(Mark)
+    return sorted(
+        buckets, key=lambda b: (clauses.index(b.clause), marks.index(b.mark), -len(b.verdicts), b.smallest.case)
+    )
