@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
-# Runs `smoke` on another Python, with conda-forge's small CPU build of torch. Needs micromamba.
-# Usage: scripts/smoke_python.sh PYTHON_VERSION [TORCH_VERSION]
+# Installs the project on another Python, with conda-forge's small CPU build of torch, and runs `smoke`.
+# Usage: scripts/smoke_python.sh PYTHON_VERSION [TORCH_VERSION]      Needs micromamba.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-
-prefix=$PWD/build/python-$1
-micromamba create -q -y -p "$prefix" -c conda-forge "python=$1" pip "pytorch=${2:+$2.}*=cpu_generic*" >/dev/null
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
 unset PYTHONPATH
-"$prefix/bin/python" -m pip install -q --no-compile --root-user-action ignore .
-"$prefix/bin/python" -m attn_conformance run --backend 'torch-*' --profile smoke --out "$prefix/results"
+
+micromamba create -q -y --no-pyc -p "$work/env" -c conda-forge "python=$1" pip "pytorch=${2:+$2.}*=cpu_generic*" >/dev/null
+# From a copy, because a build writes into its source, and other builds may be running.
+mkdir source
+cp -a "$root"/{pyproject.toml,README.md,LICENSE,src,backends,cases,conformance,reports} source
+env/bin/python -m pip install -qq --no-compile ./source
+env/bin/python -m attn_conformance init
+env/bin/python -m attn_conformance run --backend attn_kernel.py --backend torch-math --profile smoke

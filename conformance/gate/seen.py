@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from attn_conformance.cases import revisions
+from attn_conformance.cases.words import InputError
 from attn_conformance.gate import expectations, lock, upgrades
 from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
@@ -38,9 +39,11 @@ def allows(verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
 
 
 def record(runs: Iterable[Run]) -> None:
-    """Adds the runs. They replace each earlier run of the same release whose checks they all made again."""
+    """Adds the runs. They replace each earlier run of the same release whose cases they all ran again."""
     new: dict[str, list[lock.Locked]] = {}
     for run in runs:
+        if "clause" in run.header.filters:
+            raise InputError(f"{run.path} left clauses out, which would be recorded as never failing")
         for backend, verdicts in run.by_backend():
             locked = lock.Locked(backend.name, backend.arch, backend.library, run.header.revision)
             for verdict in verdicts:
