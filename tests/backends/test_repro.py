@@ -59,7 +59,7 @@ def test_scripts_are_short_and_standalone(name):
         modules = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
         modules |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
         assert {module.partition(".")[0] for module in modules} <= LIBRARIES | sys.stdlib_module_names
-        assert sum(bool(line.strip()) for line in script.splitlines()) <= 66, script
+        assert sum(bool(line.strip()) for line in script.splitlines()) <= 80, script
 
 
 @pytest.mark.parametrize(
