@@ -286,7 +286,7 @@ _v4 = partial(_row, FLASH_4, declines=_head_dim_limit, backward=True, variant=_v
 _v2(dense_2, "2", "flash_attn_func", "bshd", backward=True)
 _v2(varlen_2, "2-varlen", "flash_attn_varlen_func", "varlen", backward=True)
 _v2(partial(kvcache_2, block_table=None), "2-kvcache", "flash_attn_with_kvcache", "cache")
-_v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=[256])
+_v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=range(256, 4097, 256))
 _v3(dense_3, "3", "flash_attn_func", "bshd")
 _v3(varlen_3, "3-varlen", "flash_attn_varlen_func", "varlen")
 _v4(dense_4, "4", "flash_attn_func", "bshd")

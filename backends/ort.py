@@ -40,7 +40,7 @@ def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | Non
     node = helper.make_node(
         op,
         [name * (name in feed) for name in inputs][: list(inputs).index(list(feed)[-1]) + 1],
-        ["y", "pk", "pv"],
+        ["y"] if "nonpad_kv_seqlen" in feed else ["y", "pk", "pv"],
         domain="" if op == "Attention" else "com.microsoft",
         **attributes,
     )
@@ -150,7 +150,9 @@ def attention(
     bias: Tensor | None,
     sdpa_kernel: int | None,
 ) -> Tensor:
-    past = k.shape[2] - q.shape[2] if (causal or window) and align == "br" else 0
+    # The diagonal is shifted by the length of the past or, where that would be negative, by giving the keys' count.
+    shift = k.shape[2] - q.shape[2] if (causal or window) and align == "br" else 0
+    past = max(shift, 0)
     inputs = {
         "q": q,
         "k": k[:, :, past:],
@@ -160,11 +162,12 @@ def attention(
         else (bias if mask is None else mask).expand(-1, -1, q.shape[2], -1),  # type: ignore[union-attr]
         "past_k": k[:, :, :past] if past else None,
         "past_v": v[:, :, :past] if past else None,
+        "nonpad_kv_seqlen": torch.full((len(q),), k.shape[2]) if shift < 0 else None,
     }
     return run_node(
         "Attention",
         inputs,
-        25 if window else 23,
+        25 if window else 24 if shift < 0 else 23,
         sdpa_kernel,
         scale=scale,
         is_causal=int(causal),
@@ -207,7 +210,11 @@ def _mha_limits(case: Case) -> str | None:
 def _attention_limits(case: Case) -> str | None:
     if case.window and "left_window_size" not in _declared("Attention"):
         return "has no window before opset 25"
-    return _NO_PAST if "br" in case.features and more_queries_than_keys(case) else None
+    import onnxruntime
+
+    # Earlier releases predate the correction to the operator that made `nonpad_kv_seqlen` shift the diagonal.
+    shifts = Version(onnxruntime.__version__) >= Version("1.32")
+    return _NO_PAST if "br" in case.features and more_queries_than_keys(case) and not shifts else None
 
 
 def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **options: Any) -> None:

@@ -201,8 +201,11 @@ def varlen(
     max_seqlen_q: int,
     max_seqlen_k: int,
 ) -> Any:
+    import torch.nn.attention.varlen as module
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
+    # From 2.14 both passes give some shapes to cuDNN. No public switch stops that, and backward asks again.
+    module._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
     left, right = flash_window(window)
     gqa: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     return varlen_attn(

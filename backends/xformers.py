@@ -15,8 +15,7 @@ from attn_conformance.cases.case import Case, Window
 def _has_kernels() -> None:
     import xformers.ops
 
-    if not hasattr(xformers.ops, "fmha") or not hasattr(xformers.ops.fmha, "cutlass"):
-        raise RuntimeError("this release holds no attention kernels of its own; 0.0.35 does")
+    xformers.ops.memory_efficient_attention  # noqa: B018 - from 0.0.36 this raises, with advice, unless mslk works
 
 
 XFORMERS = Library("xformers", "xformers", install="pip install xformers==0.0.35", check=_has_kernels)
@@ -188,7 +187,7 @@ def _cutlass_differentiates(case: Case, dense: bool) -> bool:
 def _flash_underneath() -> str:
     from xformers.ops.fmha import flash
 
-    return TORCH_FLASH if flash._USE_PT_FLASH_ATTN else f"flash-attn {flash.FLASH_VERSION}"
+    return TORCH_FLASH if flash.FwOp.NAME.endswith("-pt") else f"flash-attn {flash.FwOp.VERSION}"
 
 
 def _row(op: str, underneath: Any, function: Any, name: str, masks: str, lse_layout: str, **options: Any) -> None:
