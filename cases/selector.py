@@ -12,6 +12,7 @@ from attn_conformance.cases.words import one_of
 _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q>kv": lambda case: any(q > kv for q, kv in zip(case.q, case.kv, strict=True)),
     "q>128": lambda case: max(case.q) > 128,
+    "q>kv>=64": lambda case: any(q > kv >= 64 for q, kv in zip(case.q, case.kv, strict=True)),
     "q<kv": lambda case: any(q < kv for q, kv in zip(case.q, case.kv, strict=True)),
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),
     "no-queries": lambda case: 0 in case.q,

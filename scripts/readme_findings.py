@@ -1,14 +1,15 @@
-"""Rewrites the README's table of findings from the published results, so that none of its figures is typed."""
+"""Rewrites the README's table of findings from the published results and the shipped deviations,."""
 
 import re
 from pathlib import Path
 
 from attn_conformance import Case
+from attn_conformance.gate import expectations
 from attn_conformance.reports import results
 
 # The findings to show: a public entry point, its version, and how the known deviation's reason begins.
 HEADLINES = [
-    ("flashinfer-paged-fa2", "0.7", "With causal masking and Sq over"),
+    ("flashinfer-paged-fa2", "0.7", "With causal masking and Sq > Sk"),
     ("flashinfer-paged-fa2", "0.7", "With window_left and no causal"),
     ("flash-attn-2", "2.8", "With Sq > Sk, a window"),
     ("flash-attn-2", "2.8", "The LSE of a row with no keys"),
@@ -22,9 +23,13 @@ for name, release, words in HEADLINES:
     ((run, backend),) = (
         (r, b) for r in runs for b in r.header.backends if b.name == name and (b.version or "").startswith(release)
     )
-    found = [v for v in run.verdicts if v.backend == name and v.known and v.known.reason.startswith(words)]
+    entries = [entry for entry in expectations.shipped() if entry.applies_to(backend)]
+    labels = {v: next((e.known for e in entries if e.covers(v)), None) for v in run.verdicts if v.backend == name}
+    found = [verdict for verdict, known in labels.items() if known and known.reason.startswith(words)]
     smallest = min(found, key=lambda verdict: Case.parse(verdict.case).size)
-    rows.append(f"| `{name}` {backend.version} | {smallest.known.reason} | {smallest.known.kind} | `{smallest.case}` |")
+    known = labels[smallest]
+    kind = f"[{known.kind}]({known.link})" if known.link else known.kind
+    rows.append(f"| `{name}` {backend.version} | {known.reason} | {kind} | `{smallest.case}` |")
 readme = Path("README.md")
 readme.write_text(
     re.sub(

@@ -154,9 +154,11 @@ def tall_causal_wrong(b):
     return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
 
 
-def lone_window_wrong(b):
+def lone_window_sees_later_keys(b):
     inputs = b.qkv(8, 8)
-    return far_from(b.call(*inputs, window=(2, 0))[0], textbook(*inputs, 2, 0)[0])
+    out = b.call(*inputs, window=(2, 0))[0]
+    assert not far_from(out, textbook(*inputs, left=2)[0])[0]
+    return far_from(out, textbook(*inputs, 2, 0)[0])
 
 
 def window_backward_wrong(b):
@@ -236,8 +238,9 @@ def head_dim_96_faults(b):
     return raises(lambda: b.call(*b.qkv(20, 70, d=96)), ["illegal memory access"])
 
 
-def very_tall_causal_wrong(b):
-    inputs = b.qkv(133, 64)
+def tall_causal_full_tile_wrong(b):
+    # The first tile that needs a mask is found from Sk - Sq, unsigned. That wraps, so only a last, partial one gets it.
+    inputs = b.qkv(70, 64)
     return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
 
 
@@ -259,6 +262,10 @@ def no_pages_mask_raises(b):
     plan = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="fa2").plan
     options = {"custom_mask": mask, "q_data_type": b.dtype}
     return raises(lambda: plan(queries, pages, indices, last, 2, 2, 128, 16, **options), ["negative dimension"])
+
+
+def no_queries_raises(b):
+    return raises(lambda: b.call(*b.qkv(0, 5)), ["invalid argument"])
 
 
 def no_queries_sigfpe(b):
