@@ -9,9 +9,8 @@ from torch import Tensor
 
 from attn_conformance.cases import Capabilities, Case
 
-Answer = Tensor | tuple[Tensor, Tensor | None]
+Returned = Tensor | tuple[Tensor, Tensor | None]
 
-LAYOUTS = ("bshd", "bhsd", "varlen", "paged", "cache", "states")
 PRECISIONS = ("fp32", "tf32", "scores16")
 
 
@@ -55,7 +54,7 @@ class Backend(ABC):
     about: About = About()
 
     @abstractmethod
-    def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Answer:
+    def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Returned:
         """Calls the kernel on `(q, k, v)`, and returns `(out, lse)` or `out` as the kernel gave them."""
 
     def declines(self, case: Case, /) -> str | None:

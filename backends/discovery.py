@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from attn_conformance.backends import function
-from attn_conformance.backends.base import LAYOUTS, PRECISIONS, Backend
+from attn_conformance.backends.base import PRECISIONS, Backend
+from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases.words import InputError, one_of
 
 ENTRY_POINT_GROUP = "attn_conformance.backends"

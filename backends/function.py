@@ -9,48 +9,16 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
-from attn_conformance.backends.base import LAYOUTS, PRECISIONS, About, Answer, Backend
-from attn_conformance.backends.shared import uneven
-from attn_conformance.cases import Capabilities, Case
-from attn_conformance.cases.capabilities import BASIC
+from attn_conformance.backends.base import PRECISIONS, About, Backend, Returned
+from attn_conformance.backends.layouts import LAYOUTS
+from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.case import DTYPES, dtype_name
 from attn_conformance.cases.words import InputError, one_of, unknown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_FEATURES_OF_KEYWORD = {
-    **{name: (name,) for name in ("scale", "causal", "softcap", "mask", "bias", "sinks", "splits")},
-    "window": ("window", "lookahead"),
-    "alibi_slopes": ("alibi",),
-    "align": ("br", "tl"),
-    "k_scale": ("fp8",),
-    "v_scale": (),
-}
-_LENGTHS = ("cu_seqlens_q", "max_seqlen_q", "max_seqlen_k")
-_LAYOUT_KEYWORDS = {
-    "varlen": (*_LENGTHS, "cu_seqlens_k"),
-    "paged": (*_LENGTHS, "block_table", "kv_lens"),
-    "cache": (*_LENGTHS, "kv_lens"),
-}
-
-# What other libraries call these keywords. Left to its default, such a parameter would go untested.
-_OTHER_NAMES = {
-    **dict.fromkeys(("softmax_scale", "sm_scale", "scaling"), "scale"),
-    **dict.fromkeys(("window_size", "sliding_window", "window_left", "local_window_size"), "window"),
-    **dict.fromkeys(("attn_mask", "attention_mask"), "mask"),
-    **dict.fromkeys(("logits_soft_cap", "logit_cap"), "softcap"),
-    "attn_bias": "bias",
-    "alibi": "alibi_slopes",
-}
-# Without these a function cannot tell the sequences apart.
-_NEEDED = {"varlen": ("cu_seqlens_k",), "paged": ("block_table", "kv_lens")}
-_FEATURES_OF_LAYOUT = {
-    "varlen": ("ragged",),
-    "cache": ("ragged",),
-    "paged": ("ragged", "page"),
-    # A merge op is given finished states, so any of these may have produced them.
-    "states": ("causal", "scale", "softcap", "sinks", "mask", "bias"),
-}
+# What other libraries call the keywords. Left to its default, such a parameter would go untested.
+_OTHER_NAMES = {name: feature.keywords[0] for feature in features.ALL for name in feature.other_names}
 
 # Every kernel made so far, so that a file can define kernels in a loop without naming each.
 declared: list["Kernel"] = []
@@ -64,7 +32,7 @@ def _no(_: object) -> Any:
 class Kernel(Backend):
     """What `@kernel` makes of a function and its options."""
 
-    function: Callable[..., Answer]
+    function: Callable[..., Returned]
     name: str = ""
     device: str | None = None
     layout: str = "bshd"
@@ -95,55 +63,53 @@ class Kernel(Backend):
         self.keywords = self._read_keywords()
         self.compiles = self.variant is not _no
         self.declines = partial(self._declines, self.declines)
-        features = {*BASIC, one_of("align", self.align, ("br", "tl")), *_FEATURES_OF_LAYOUT.get(self.layout, ())}
-        features.update(["graph"] * self.graph, *(_FEATURES_OF_KEYWORD.get(keyword, ()) for keyword in self.keywords))
-        if self.layout == "paged" and {"cu_seqlens_q", "max_seqlen_q"}.isdisjoint(self.keywords):
-            features.remove("prefill")  # it cannot tell whose the queries are, so it decodes one for each sequence
+        takes = LAYOUTS[self.layout].features(self.keywords) | {one_of("align", self.align, ("br", "tl"))}
+        takes.update(["graph"] * self.graph)
+        takes.update(*(each.words for each in features.ALL if each.keywords and each.keywords[0] in self.keywords))
         self.capabilities = Capabilities(
-            frozenset(features.difference(self.lacks, () if self.gqa else ["gqa"])),
+            frozenset(takes.difference(self.lacks, () if self.gqa else ["gqa"])),
             tuple(map(dtype_name, _several(self.dtypes))),
             _sizes("head_dims", self.head_dims),
             _sizes("page_sizes", self.page_sizes),
             self.conflicts,
             self.latent,
         )
-        if self.page_sizes is not None and self.layout != "paged":
+        if self.page_sizes is not None and "page" not in takes:
             raise InputError(f'kernel {self.name!r}: page_sizes needs layout="paged"')
 
     def _read_keywords(self) -> tuple[str, ...]:
         parameters = list(inspect.signature(self.function).parameters.values())
-        if self.layout == "states":
+        if LAYOUTS[self.layout].merges:
             if not _takes(self.function, 2):
                 raise InputError(f'kernel {self.name!r}: layout="states" calls it with outs and lses, and nothing else')
             return ()
         if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) < 3:
             raise InputError(f"kernel {self.name!r} must take q, k and v as its first three parameters")
-        valid = [*_FEATURES_OF_KEYWORD, *_LAYOUT_KEYWORDS.get(self.layout, ())]
+        valid = [*features.BY_KEYWORD, *LAYOUTS[self.layout].keywords]
+        # A keyword added since the first release may be a parameter of the function's own, such as a tile size.
+        later = [keyword for keyword, feature in features.BY_KEYWORD.items() if feature.added_later]
+        parameters = [p for p in parameters if p.name not in later or p.default in (None, p.empty)]
         bound = self.function.keywords if isinstance(self.function, partial) else ()
         for p in parameters[3:]:
             if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
                 if len(parameters) == 4 and p.kind == p.VAR_KEYWORD:
                     raise InputError(f"kernel {self.name!r}: name each keyword that it supports; **{p.name} names none")
             elif p.name not in (*valid, *bound):
-                if layouts := [layout for layout, names in _LAYOUT_KEYWORDS.items() if p.name in names]:
+                if layouts := [name for name, layout in LAYOUTS.items() if p.name in layout.keywords]:
                     raise InputError(f'kernel {self.name!r}: the keyword {p.name} needs layout="{layouts[0]}"')
                 if p.name in _OTHER_NAMES and _OTHER_NAMES[p.name] not in (other.name for other in parameters):
                     meant = _OTHER_NAMES[p.name]
                     raise InputError(f"kernel {self.name!r}: unknown keyword {p.name!r}; did you mean {meant!r}?")
                 # A parameter with a default is the function's own business, unless it looks like a misspelt feature.
-                if p.default is p.empty or get_close_matches(p.name, valid, cutoff=0.7):
+                if p.default is p.empty or get_close_matches(p.name, {*valid} - {*later}, cutoff=0.7):
                     raise InputError(f"kernel {self.name!r}: {unknown('keyword', p.name, valid)}")
         return tuple(p.name for p in parameters[3:] if p.name in valid)
 
-    def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Answer:
+    def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Returned:
         return self.function(*tensors, **{keyword: options[keyword] for keyword in self.keywords})
 
     def _declines(self, own_limits: Callable[[Case], str | None], case: Case) -> str | None:
-        if self.layout in ("paged", "cache"):
-            for keyword, lengths, what in (("cu_seqlens_q", case.q, "queries"), ("kv_lens", case.kv, "keys")):
-                if keyword not in self.keywords and (reason := uneven(lengths, what)):
-                    return reason
-        reason = own_limits(case) or None
+        reason = LAYOUTS[self.layout].declines(self.keywords, case) or own_limits(case) or None
         if not isinstance(reason, str | None):
             raise InputError(f"declines must return the reason as text, or None; it returned {reason!r}")
         return reason
@@ -220,9 +186,9 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
 
     def declare(function: Function) -> Function:
         made = Kernel(function=function, **options)
-        if missing := [keyword for keyword in _NEEDED.get(made.layout, ()) if keyword not in made.keywords]:
+        if missing := [keyword for keyword in LAYOUTS[made.layout].required if keyword not in made.keywords]:
             raise InputError(f'kernel {made.name!r}: layout="{made.layout}" needs the keyword {missing[0]}')
-        if made.layout == "states" and made.backward:
+        if LAYOUTS[made.layout].merges and made.backward:
             raise InputError(f"kernel {made.name!r}: the backward pass of a merge op is not tested; leave it out")
         declared.append(made)
         return function

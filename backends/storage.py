@@ -1,12 +1,5 @@
-"""Where a tensor's elements lie in memory: views, pages, and what fills the storage around them.
+"""Views: strides that are not the default ones, in storage that holds something else around the elements."""
 
-Repro scripts inline `strided` and `scatter`, so they use only torch.
-"""
-
-import math
-from itertools import count
-
-import torch
 from torch import Tensor
 
 FAR = 2**31
@@ -44,30 +37,10 @@ def geometry(shape: tuple[int, ...], view: str, head_axis: int) -> tuple[tuple[i
     return tuple(strides), offset
 
 
-def strided(x: Tensor, strides: tuple[int, ...], offset: int, fill: float) -> Tensor:
+def strided(x: Tensor, *, strides: tuple[int, ...], offset: int, fill: float) -> Tensor:
     """A copy of `x` with the given strides, in storage that holds `fill` before, between and after its elements."""
     span = offset + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, strides, strict=True))
     view = x.new_full((span + 1024,), fill).as_strided(x.shape, strides, offset)
     once = tuple(slice(None if stride else 1) for stride in strides)
     view[once] = x[once]
-    return view
-
-
-def block_table(lengths: tuple[int, ...], page: int) -> tuple[list[list[int]], int]:
-    """Shuffled pages for each sequence, and the number of pages in all. Page 0 is free, and pads the table."""
-    needed = [-(-length // page) for length in lengths]
-    pages = sum(needed) + 2
-    step = next(n for n in count(max(1, pages * 5 // 8)) if math.gcd(n, pages) == 1)
-    shuffled = (n * step % pages for n in count(1))
-    return [[next(shuffled) if n < own else 0 for n in range(max(1, *needed))] for own in needed], pages
-
-
-def slots(table: list[list[int]], lengths: tuple[int, ...], page: int) -> Tensor:
-    """Where each packed key lies in a cache whose pages are laid end to end."""
-    every = (torch.tensor(table)[:, :, None] * page + torch.arange(page)).flatten(1)
-    return every[torch.arange(every.shape[1]) < torch.tensor(lengths)[:, None]]
-
-
-def scatter(x: Tensor, where: Tensor, pages: int, page: int, fill: float) -> Tensor:
-    """Packed keys as a [pages, page, H, D] cache."""
-    return x.new_full((pages * page, *x.shape[1:]), fill).index_copy_(0, where, x).unflatten(0, (pages, page))
+    return view.detach()

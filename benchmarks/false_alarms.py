@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
-from planted.harness import failures, run, why_not
+from planted.harness import failures, run_all, why_not
 from planted.styles import STYLES
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases import Case, corpus, strategies
-from attn_conformance.judge.expected import Expected
 from attn_conformance.reports.records import Clause, Verdict
 
 Work = Iterable[tuple[Case, list[Backend]]]
@@ -51,14 +50,12 @@ def measure(title: str, work: Work) -> int:
     counts: Counter[str] = Counter()
     worst: dict[Clause, Verdict] = {}
     for case, kernels in work:
-        expected = Expected(case)
         counts.update(cases=1, runs=len(kernels))
-        for kernel in kernels:
-            judgement = run(kernel, expected)
-            for verdict in failures(judgement):
+        for kernel, verdicts in zip(kernels, run_all(kernels, case), strict=True):
+            for verdict in failures(verdicts):
                 counts["alarms"] += 1
                 print(f"FALSE ALARM {kernel.name} {case} {verdict.clause}: {verdict.message}", flush=True)
-            for clause, verdict in judgement.verdicts.items():
+            for clause, verdict in verdicts.items():
                 counts[clause] += verdict.outcome == "pass"
                 if verdict.ratio is not None:
                     worst[clause] = max(worst.get(clause, verdict), verdict, key=lambda v: v.ratio)

@@ -20,8 +20,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Case, reference_attention
 from attn_conformance.backends import discovery
-from attn_conformance.cases import corpus
-from attn_conformance.judge.expected import Expected
+from attn_conformance.cases import corpus, tensors
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.sections import Section
 from attn_conformance.reports import results
 
 GPU = torch.cuda.is_available()
@@ -88,11 +89,13 @@ def oracle():
 
 def long():
     for length in (32768, 131072) if GPU else ():
-        expected = Expected(Case.parse(f"q={length},kv={length},h=1,d=128,dtype=bf16,causal=br"), "cuda")
-        assert expected.problems  # the inputs, in float64
+        expected = Expected(
+            Section.whole(tensors.build(Case.parse(f"q={length},kv={length},h=1,d=128,dtype=bf16,causal=br"), "cuda"))
+        )
+        assert expected.attentions  # the inputs, in float64
         torch.cuda.reset_peak_memory_stats()
         inputs = torch.cuda.memory_allocated()
-        seconds = timed(lambda expected=expected: expected.reference("fp32", backward=True))
+        seconds = timed(lambda expected=expected: expected.reference("fp32", 2))
         extra = (torch.cuda.max_memory_allocated() - inputs) / 2**30
         print(f"oracle and budget, with backward, {length:,} causal: {seconds:.1f} s, {extra:.2f} GiB beyond inputs")
 
@@ -113,7 +116,7 @@ def overhead():
 
     def in_process():
         for case in cases[few:]:
-            harness.run(backend, Expected(case))
+            harness.run(backend, case)
 
     def under_pytest(count):
         (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases[:count]))

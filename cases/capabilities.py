@@ -2,33 +2,18 @@
 
 from dataclasses import dataclass
 
+from attn_conformance.cases import features
 from attn_conformance.cases.case import DTYPES, Case
 from attn_conformance.cases.words import unknown
 
 # Each name in `Case.features`, with the words that complete "takes no ...".
 FEATURES = {
     "ragged": "ragged batches",
-    "page": "paged KV",
     "prefill": "sequences of other than one query",
     "batch": "batches",
-    "causal": "causal masking",
-    "noncausal": "non-causal attention",
-    "window": "window",
-    "lookahead": "window that ends past the diagonal",
-    "br": "bottom-right alignment",
-    "tl": "top-left alignment",
-    "mask": "boolean mask",
-    "bias": "bias",
-    "softcap": "softcap",
-    "alibi": "ALiBi slopes",
-    "sinks": "sinks",
-    "scale": "scale",
+    **{name: words for feature in features.ALL for name, words in feature.words.items()},
     "gqa": "grouped KV heads",
     "dv": "V with a head dim of its own",
-    "views": "strided views",
-    "splits": "forced split count",
-    "fp8": "fp8 KV",
-    "graph": "CUDA graph capture",
 }
 # What any dense attention function is assumed to take.
 BASIC = frozenset({"prefill", "batch", "noncausal", "gqa", "dv", "views"})

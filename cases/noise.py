@@ -1,31 +1,50 @@
-"""Random-looking numbers that are the same on every machine. `torch.randn` is not: it varies with the CPU."""
+"""Random-looking numbers that are the same on every machine and device. `torch.randn` is not."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _KEPT_STREAMS, _KEPT_LENGTH = 48, 2**21
-_prefixes: dict[int, torch.Tensor] = {}
 
 
-def noise(stream: int, *shape: int) -> torch.Tensor:
-    """Near-normal float32: the four 16-bit lanes of SplitMix64, summed. Repro scripts inline this function."""
-    x = (np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(stream << 32)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return torch.from_numpy((x.view(np.uint16).reshape(-1, 4).sum(1) - 131070.0) / 37837.0).float().reshape(shape)
+def _from_kept_prefixes(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Most cases are small and share a seed, so the start of each stream is drawn once and copied."""
+    prefixes: dict[int, Tensor] = {}
+
+    @wraps(draw)
+    def copy(device: Any, dtype: Any, *, stream: int, shape: tuple[int, ...]) -> Tensor:
+        count = math.prod(shape)
+        if count > _KEPT_LENGTH or str(device) != "cpu":
+            return draw(device, dtype, stream=stream, shape=shape)
+        prefix = prefixes.pop(stream, None)
+        if prefix is None or len(prefix) < count:
+            prefix = draw(device, None, stream=stream, shape=(count,))
+        prefixes[stream] = prefix
+        if len(prefixes) > _KEPT_STREAMS:
+            del prefixes[next(iter(prefixes))]
+        return prefix[:count].view(shape).to(dtype or prefix.dtype, copy=True)
+
+    return copy
 
 
-def kept_noise(stream: int, *shape: int) -> torch.Tensor:
-    """`noise`, copied from a kept prefix of its stream: most cases share a seed."""
-    count = math.prod(shape)
-    if count > _KEPT_LENGTH:
-        return noise(stream, *shape)
-    prefix = _prefixes.pop(stream, None)
-    if prefix is None or len(prefix) < count:
-        prefix = noise(stream, count)
-    _prefixes[stream] = prefix
-    if len(_prefixes) > _KEPT_STREAMS:
-        del _prefixes[next(iter(_prefixes))]
-    return prefix[:count].reshape(shape).clone()
+@_from_kept_prefixes
+def noise(device: Any, dtype: Any, *, stream: int, shape: tuple[int, ...]) -> Tensor:
+    """Near-normal numbers, in float32 without a dtype: the four 16-bit lanes of SplitMix64, summed."""
+    import torch
+
+    numbers = torch.empty(shape, dtype=dtype or torch.float32, device=device)
+    step = 2**22 if numbers.is_cuda else 2**15
+    for start in range(0, numbers.numel(), step):
+        piece, first = numbers.view(-1)[start : start + step], (stream << 32) + start
+        x = torch.arange(first, first + len(piece), device=device) * (0x9E3779B97F4A7C15 - 2**64)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
+            x = (x ^ (x >> shift & 2 ** (64 - shift) - 1)) * factor
+        x = (x & 0xFFFF0000FFFF) + (x >> 16 & 0xFFFF0000FFFF)
+        piece.copy_((((x & 0xFFFFFFFF) + (x >> 32) - 131070).double() * (1 / 37837)).float())
+    return numbers

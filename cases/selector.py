@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from attn_conformance.cases import ids
 from attn_conformance.cases.capabilities import FEATURES
-from attn_conformance.cases.case import CHOICES, ODD_VIEWS, Case, dtype_name
+from attn_conformance.cases.case import Case
+from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.words import one_of
 
 _SHAPES: dict[str, Callable[[Case], bool]] = {
@@ -39,16 +40,8 @@ def _canonical(term: str) -> str:
     if not equals:
         return one_of("selector term", word, {**_SHAPES, **FEATURES, **ids.KEYS})
     key = one_of("key", word, ids.KEYS)
-    value = ids.read_value(key, text)
-    if key == "dtype":
-        value = dtype_name(value)
-    elif key in CHOICES:
-        value = one_of(key, value, CHOICES[key])
-    elif key == "h":
-        value = value[0] if value[0] == value[1] else text
-    elif key == "window":
-        value = text
-    return f"{key}={ids.spell_value(value)}"
+    value = ids.KEYS[key].value(key, text)
+    return f"{key}={text if value is None else ids.KEYS[key].spell(value)}"
 
 
 @dataclass(frozen=True)

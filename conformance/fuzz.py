@@ -14,6 +14,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from attn_conformance.cases import Case, strategies
 from attn_conformance.reports.causes import size_of
 from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
+from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.session import Session
 
@@ -104,8 +105,8 @@ class Fuzzer:
             hypothesis.seed(self.seed * 2**20 + self._batches)(settings(hypothesis.given(self.strategy)(run)))()
 
     def _variant(self, case: Case) -> Hashable:
-        worker = self.session.panel.workers[self.backend.source]
-        return worker.ask_adapter("variant", self.name, case) if self.backend.compiles else None
+        worker = self.session.pool.workers[self.backend.source]
+        return (*worker.ask_adapter(messages.Variants(self.name, [case])),) if self.backend.compiles else None
 
     def _judge(self, case: Case) -> tuple[float, set[Signature]]:
         if case not in self._seen:

@@ -108,16 +108,16 @@ class _Tester:
 
     def __init__(self, suite: Suite, item: pytest.Item, resources: ExitStack) -> None:
         forkserver.start()
-        from attn_conformance.runner.panel import Panel
+        from attn_conformance.runner.pool import Pool
         from attn_conformance.runner.precompile import precompile
         from attn_conformance.runner.session import Session
 
         self.suite, settings, plan = suite, suite.settings, suite.plan
-        panel = resources.enter_context(Panel(settings.backend, settings.timeout))
-        panel.require()
-        self.session = Session(panel, suite.gate, plan.clauses)
+        pool = resources.enter_context(Pool(settings.backend, settings.timeout))
+        pool.require()
+        self.session = Session(pool, suite.gate, plan.clauses)
         chosen: list[Any] = [each for each in item.session.items if is_ours(each.path)]
-        header = plan.header(panel.infos, "fuzz" if suite.fuzz_seconds else "run")
+        header = plan.header(pool.infos, "fuzz" if suite.fuzz_seconds else "run")
         if len(chosen) < len(plan.cases):
             filters = {**header.filters, "pytest": [f"{len(chosen)} selected"]}
             header = replace(header, cases=len(chosen), filters=filters)
@@ -129,7 +129,7 @@ class _Tester:
         self._miswired: set[str] = set()
         if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
             todo = [case for each in chosen if (case := each.callspec.params["case"]) and case.id not in self._kept]
-            precompile(panel, todo, _quiet)
+            precompile(pool, todo, _quiet)
             self.session.announce({case: plan.cases[case] for case in todo})
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
@@ -160,13 +160,13 @@ class _Tester:
     def _send(self, item: pytest.Item, verdicts: list[Verdict], cases: int) -> None:
         from attn_conformance.runner.hints import hints
 
-        found = list(hints(self.session, self.session.red - self._hinted))
-        self._hinted |= self.session.red
+        found = list(hints(self.session, self.session.red.keys() - self._hinted))
+        self._hinted |= self.session.red.keys()
         lines, abandoned = "".join(map(results.encode, verdicts)), dict(self.session.abandoned)
         item.stash[RECORDS] = {**self._first, "lines": lines, "cases": cases, "abandoned": abandoned, "hints": found}
 
     def _assert_green(self, verdicts: list[Verdict]) -> None:
-        infos = {info.name: info for info in self.session.panel.infos}
+        infos = {info.name: info for info in self.session.pool.infos}
         ruling = self.suite.gate.sort(verdicts, infos.values(), self.suite.plan.clauses)
         miswired = {v.backend for v in ruling.red if is_miswired(v, infos[v.backend])}
         red = [verdict for verdict in ruling.red if verdict.backend not in miswired & self._miswired]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from attn_conformance.cases import features
 from attn_conformance.cases.compat import StrEnum
 
 FORMAT = 1
@@ -38,12 +39,11 @@ BROKEN = frozenset({Outcome.FAIL, Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED
 DIED = frozenset({Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED})
 DECLINED = frozenset({Outcome.REFUSED, Outcome.UNSUPPORTED})
 
+# Each feature names the ways of getting it wrong; these belong to none.
 DIAGNOSES = (
-    "alibi-ignored", "bias-ignored", "causal-alignment", "causal-ignored", "causal-off-by-one", "gqa-order",
-    "input-modified", "lse-alibi-shift", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
-    "lse-without-sink", "mask-ignored", "mean-of-v", "nan", "other-request", "scale-ignored", "sinks-ignored",
-    "softcap-after-mask", "softcap-ignored", "stale-state", "unexplained", "uninitialised", "unowned-storage",
-    "window-clamped", "window-ignored", "window-off-by-one", "window-swapped", "zeros",
+    *(diagnosis for feature in features.ALL for diagnosis in feature.diagnoses),
+    "gqa-order", "input-modified", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
+    "mean-of-v", "nan", "other-request", "stale-state", "unexplained", "uninitialised", "unowned-storage", "zeros",
 )  # fmt: skip
 
 

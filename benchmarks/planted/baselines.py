@@ -8,9 +8,9 @@ from torch import Tensor
 
 from attn_conformance.backends.call import Call
 from attn_conformance.cases import Case, tensors
-from attn_conformance.cases.tensors import Inputs
-from attn_conformance.judge.problems import pack, problems
-from attn_conformance.oracle import Attention
+from attn_conformance.cases.problem import Problem
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.sections import Section
 from planted.fault import Fault
 
 SIZES = ("q=128,kv=128", "q=256,kv=256", "q=113,kv=203", "q=1,kv=512")
@@ -27,48 +27,47 @@ def ordinary_cases(fault: Fault) -> Iterator[Case]:
         yield Case.parse(",".join(filter(None, (size, heads, shared, causal, f"align={design.align}", option))))
 
 
-def _plain(problem: Attention, dout: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _references(problem: Problem, dtype: torch.dtype) -> dict[str, Tensor]:
     """Unfused attention and its gradients in `dtype`, as a test file's own reference would compute them."""
-    q, k, v = (x.to(dtype, copy=True).requires_grad_() for x in (problem.q, problem.k, problem.v))
-    whole = slice(0, q.shape[2]), slice(0, k.shape[2])
-    x = (q * problem.scale) @ k.mT
-    if problem.softcap:
-        x = problem.softcap * (x / problem.softcap).tanh()
-    if problem.bias is not None:
-        x = x + problem.bias.to(dtype)
-    if problem.alibi_slopes is not None:
-        x = x - (problem.alibi_slopes[:, None, None] * problem.distance(*whole)).to(dtype)
-    if (visible := problem.visible(*whole)) is not None:
-        x = x.masked_fill(~visible, -torch.inf)
-    if problem.sinks is not None:
-        x = torch.cat([x, problem.sinks.to(dtype)[:, None, None].expand_as(x[..., :1])], 3)
-    out = x.softmax(3)[..., whole[1]].nan_to_num() @ v
-    return out.detach(), *torch.autograd.grad(out, (q, k, v), dout.to(dtype))
-
-
-def _references(inputs: Inputs, dtype: torch.dtype) -> dict[str, Tensor]:
-    case, (problem,) = inputs.case, problems(inputs)
-    dout = inputs.dout.unflatten(0, (case.batch, -1)).transpose(1, 2)
-    out, dq, *per_key = _plain(problem, dout, dtype)
-    dk, dv = (x.unflatten(1, (case.kv_heads, -1)).sum(2) for x in per_key)
-    return {name: pack([x]).double().nan_to_num() for name, x in {"out": out, "dq": dq, "dk": dk, "dv": dv}.items()}
+    leaves, options = (
+        [x.to(dtype, copy=True).requires_grad_() for x in (problem.q, problem.k, problem.v)],
+        problem.options,
+    )
+    q, k, v, dout = (x.unflatten(0, (len(problem.q_lens), -1)).transpose(1, 2) for x in (*leaves, problem.dout))
+    k, v = (x.repeat_interleave(problem.group, 1) for x in (k, v))
+    (visibility,) = Expected(Section.whole(problem)).visibilities
+    x = (q * options["scale"]) @ k.mT
+    if options["softcap"]:
+        x = options["softcap"] * (x / options["softcap"]).tanh()
+    if options["bias"] is not None:
+        x = x + options["bias"].to(dtype)
+    if options["alibi_slopes"] is not None:
+        x = x - (options["alibi_slopes"][:, None, None] * (visibility.position - torch.arange(k.shape[2])).abs()).to(
+            dtype
+        )
+    x = x.masked_fill(~visibility.grid(slice(0, q.shape[2]), slice(0, k.shape[2])), -torch.inf)
+    if options["sinks"] is not None:
+        x = torch.cat([x, options["sinks"].to(dtype)[:, None, None].expand_as(x[..., :1])], 3)
+    out = x.softmax(3)[..., : k.shape[2]].nan_to_num() @ v
+    results = out.detach().transpose(1, 2).flatten(0, 1), *torch.autograd.grad(out, leaves, dout.to(dtype))
+    return {name: x.double().nan_to_num() for name, x in zip(("out", "dq", "dk", "dv"), results, strict=True)}
 
 
 class Baselines:
     def __init__(self) -> None:
         self._kept: dict[Case, tuple[dict[str, Tensor], dict[str, float]]] = {}
 
-    def _reference(self, inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, float]]:
+    def _reference(self, case: Case, problem: Problem) -> tuple[dict[str, Tensor], dict[str, float]]:
         """The float64 results, and the largest error in each of PyTorch in the inputs' dtype."""
-        if inputs.case not in self._kept:
-            right, same = _references(inputs, torch.float64), _references(inputs, inputs.q.dtype)
+        if case not in self._kept:
+            right, same = _references(problem, torch.float64), _references(problem, problem.q.dtype)
             errors = {name: float((same[name] - x).abs().max()) for name, x in right.items()}
-            self._kept[inputs.case] = {name: x.float() for name, x in right.items()}, errors
-        return self._kept[inputs.case]
+            self._kept[case] = {name: x.float() for name, x in right.items()}, errors
+        return self._kept[case]
 
-    def _failed(self, kernel, inputs: Inputs) -> set[str]:
-        right, errors = self._reference(inputs)
-        call = Call(kernel, inputs)
+    def _failed(self, kernel, case: Case, problem: Problem) -> set[str]:
+        right, errors = self._reference(case, problem)
+        call = Call(kernel, case, problem)
         call.attend()
         results, failed = {"out": call.results()["out"], **(call.gradients() if call.backward else {})}, set()
         for name, got in results.items():
@@ -82,9 +81,9 @@ class Baselines:
         """The baselines that fail the faulty kernel on a case where they pass the same kernel without the fault."""
         caught: set[str] = set()
         for case in filter(fault.may_show, ordinary_cases(fault)):
-            inputs = tensors.build(case)
-            if failed := self._failed(fault.kernel, inputs) - caught:
-                caught |= failed - self._failed(fault.mended, inputs)
+            problem = tensors.build(case)
+            if failed := self._failed(fault.kernel, case, problem) - caught:
+                caught |= failed - self._failed(fault.mended, case, problem)
             if len(caught) == len(NAMES):
                 break
         return caught

@@ -1,22 +1,43 @@
-"""Runs a kernel on a case in this process, with the runner's own steps and the judge's own verdicts."""
+"""Runs a kernel on a case in this process, with the suite's own steps and judge."""
+
+from collections.abc import Collection, Sequence
 
 from attn_conformance.backends.base import Backend
-from attn_conformance.judge.expected import Expected
-from attn_conformance.judge.observation import Observation, Traits
-from attn_conformance.judge.verdicts import Judgement, judge
-from attn_conformance.reports.records import BROKEN, Verdict
-from attn_conformance.runner.steps import Steps, why_not
+from attn_conformance.backends.caller import Caller
+from attn_conformance.backends.limits import why_not
+from attn_conformance.cases import Case, tensors
+from attn_conformance.cases.problem import Problem
+from attn_conformance.clauses import steps_for
+from attn_conformance.judge import exercised, judge_all
+from attn_conformance.measure.answer import Answer
+from attn_conformance.reports.records import BROKEN, Clause, Verdict
 
-__all__ = ["failures", "run", "why_not"]
+__all__ = ["answer", "failures", "run", "run_all", "why_not"]
+
+Verdicts = dict[Clause, Verdict]
 
 
-def run(kernel: Backend, expected: Expected) -> Judgement:
+def answer(kernel: Backend, case: Case, problem: Problem, clauses: Collection[Clause] = ()) -> Answer:
     """No planted fault raises, so an exception is a mistake in the kernel and is left to surface."""
-    observation = Observation()
-    for step, call in Steps(kernel, expected.case).plan(expected.clauses):
-        observation.results[step] = call()
-    return judge(expected, Traits(kernel.name, kernel.precision, kernel.lse_base), observation)
+    caller = Caller(kernel, case, problem)
+    for step in steps_for(caller, clauses or exercised(problem)):
+        caller.note(step.name, step.run(caller), step.main)
+    return Answer(caller.main, caller.further, {}, kernel.precision, kernel.lse_base)
 
 
-def failures(judgement: Judgement) -> list[Verdict]:
-    return [verdict for verdict in judgement.verdicts.values() if verdict.outcome in BROKEN]
+def run_all(kernels: Sequence[Backend], case: Case) -> list[Verdicts]:
+    problem = tensors.build(case)
+    clauses = exercised(problem)
+    answers = [answer(kernel, case, problem, clauses) for kernel in kernels]
+    return [
+        {clause: finding.verdict(kernel.name, case.id, clause) for clause, finding in findings.items()}
+        for kernel, findings in zip(kernels, judge_all(problem, answers, clauses), strict=True)
+    ]
+
+
+def run(kernel: Backend, case: Case | str) -> Verdicts:
+    return run_all([kernel], Case.parse(str(case)))[0]
+
+
+def failures(verdicts: Verdicts) -> list[Verdict]:
+    return [verdict for verdict in verdicts.values() if verdict.outcome in BROKEN]

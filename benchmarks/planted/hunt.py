@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from attn_conformance.cases import Case, corpus
-from attn_conformance.judge.expected import Expected
 from attn_conformance.reports.records import Verdict
 from planted.fault import Fault
-from planted.harness import failures, run
+from planted.harness import failures, run_all
 
 # These describe what came back rather than why, so they can be true of any fault.
 SYMPTOMS = ("nan", "zeros")
@@ -64,7 +63,6 @@ def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[R
         # The deep cases are slow, so only faults that are still at large get them.
         unsettled = (r for r in records if not (r.example and (r.failing >= enough or profile == "deep")))
         due = [record for record in unsettled if record.fault.may_show(case)]
-        expected = Expected(case) if due else None
-        for record in due:
-            record.add(profile, case, failures(run(record.fault.kernel, expected)))
+        for record, verdicts in zip(due, due and run_all([record.fault.kernel for record in due], case), strict=True):
+            record.add(profile, case, failures(verdicts))
     return records

@@ -15,11 +15,10 @@ from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import BROKEN, Clause, Verdict
 from attn_conformance.reports.text import one_line, say
-from attn_conformance.repro import evidence
+from attn_conformance.runner import messages
 from attn_conformance.runner.hints import hints
-from attn_conformance.runner.panel import Panel
-from attn_conformance.runner.placement import expected_of
 from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.precompile import precompile
 from attn_conformance.runner.progress import Progress
 from attn_conformance.runner.recorder import Recorder, Stopwatch
@@ -31,9 +30,9 @@ from attn_conformance.settings import Settings, resolve, seconds, split_backend
 def backends(arguments: Namespace) -> int:
     settings = resolve(vars(arguments), Path.cwd())
     stored_files = [pattern for pattern in settings.backend if split_backend(pattern)[0]]
-    with Panel(arguments.backend or ["*", *stored_files], settings.timeout) as panel:
-        width = max(len(backend.info.name) for backend in panel.described)
-        for info in sorted((backend.info for backend in panel.described), key=lambda info: bool(info.absent)):
+    with Pool(arguments.backend or ["*", *stored_files], settings.timeout) as pool:
+        width = max(len(backend.info.name) for backend in pool.described)
+        for info in sorted((backend.info for backend in pool.described), key=lambda info: bool(info.absent)):
             state = (
                 f"absent  {info.absent}" if info.absent else f"usable  {info.library} {info.version} on {info.device}"
             )
@@ -46,14 +45,14 @@ def run(arguments: Namespace) -> int:
     with ExitStack() as resources:
         with outputs.afresh(vars(arguments)) as settings:
             plan, gate = Plan.of(settings), Gate(settings)
-            panel = resources.enter_context(Panel(settings.backend, settings.timeout))
-            panel.require()
-            recorder = resources.enter_context(Recorder(Path(settings.out), plan.header(panel.infos), settings.resume))
-        session = Session(panel, gate, plan.clauses)
+            pool = resources.enter_context(Pool(settings.backend, settings.timeout))
+            pool.require()
+            recorder = resources.enter_context(Recorder(Path(settings.out), plan.header(pool.infos), settings.resume))
+        session = Session(pool, gate, plan.clauses)
         todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
         try:
             with Progress() as progress:
-                precompile(panel, todo, progress)
+                precompile(pool, todo, progress)
                 session.announce(todo)
                 stopwatch = Stopwatch()
                 for number, (case, family) in enumerate(todo.items(), 1):
@@ -62,7 +61,7 @@ def run(arguments: Namespace) -> int:
                         progress("cases", number, len(todo))
             recorder.finish(len(plan.cases), session.abandoned)
         except KeyboardInterrupt:
-            panel.close()
+            pool.close()
             conclude(settings, gate)
             raise
         text, status = conclude(settings, gate, [*hints(session, session.red), *recorder.notes])
@@ -81,17 +80,17 @@ def fuzz(arguments: Namespace) -> int:
                 raise InputError(f"--examples takes a positive number, not {examples}")
             saved = corpus.read_cases(save) if save and save.exists() else []
             gate, out = Gate(settings, exact=False), Path(settings.out)
-            panel = resources.enter_context(Panel(settings.backend, settings.timeout))
-            panel.require()
-            recorder = resources.enter_context(Recorder(out, Plan.for_fuzzing(seed).header(panel.infos, "fuzz")))
-        session, stopwatch = Session(panel, gate), Stopwatch()
+            pool = resources.enter_context(Pool(settings.backend, settings.timeout))
+            pool.require()
+            recorder = resources.enter_context(Recorder(out, Plan.for_fuzzing(seed).header(pool.infos, "fuzz")))
+        session, stopwatch = Session(pool, gate), Stopwatch()
 
         def record(verdicts: list[Verdict]) -> None:
             recorder.add(stopwatch.stamp(verdicts))
 
         with Progress() as progress:
             fuzzers = fuzzing.fuzz(session, record, progress, seconds=limit, examples=examples, seed=seed)
-        panel.close()  # after Ctrl-C, a worker may still be in a call
+        pool.close()  # after Ctrl-C, a worker may still be in a call
         recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
         found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
         write_atomically({out / "findings.txt": _case_lines(found, [])})
@@ -99,7 +98,7 @@ def fuzz(arguments: Namespace) -> int:
     if save:
         before = read_text(save).rstrip("\n") + "\n" if save.exists() else ""
         write_atomically({save: before + _case_lines(found, saved)})
-    known = summary.blocks((verdict for verdict in found if verdict.known), panel.infos, {})
+    known = summary.blocks((verdict for verdict in found if verdict.known), pool.infos, {})
     counts = "\n".join(f"{one_line(fuzzer.name)}: {fuzzer.judged:,} cases judged" for fuzzer in fuzzers)
     say(*filter(None, (known, counts, text)))
     return status
@@ -116,19 +115,18 @@ def _case_lines(found: list[Verdict], already: list[Case]) -> str:
 def repro(arguments: Namespace) -> int:
     case = corpus.named(arguments.case_id)
     clause = arguments.clause_id and Clause(one_of("clause", arguments.clause_id, Clause))
-    with Panel(arguments.backend, resolve(vars(arguments), Path.cwd()).timeout) as panel:
-        if len(panel.described) > 1:
-            raise InputError(f"repro takes one backend, not {', '.join(info.name for info in panel.infos)}")
-        (backend,), session = panel.described, Session(panel, Gate(Settings(no_known=True)))
-        verdicts = session.judge(case, "") if panel.usable else []
+    with Pool(arguments.backend, resolve(vars(arguments), Path.cwd()).timeout) as pool:
+        if len(pool.described) > 1:
+            raise InputError(f"repro takes one backend, not {', '.join(info.name for info in pool.infos)}")
+        (backend,), session = pool.described, Session(pool, Gate(Settings(no_known=True)))
+        verdicts = session.judge(case, "") if pool.usable else []
         failures = [v for v in verdicts if v.outcome in BROKEN and v.script and clause in (None, v.clause)]
         if failures:
             print(min(failures, key=lambda verdict: verdict.follows is not None).script, end="")
             return 0
         why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
-        fault = evidence.whole_case(expected_of(case, panel.on_gpu), backend.traits, clause)
         try:
-            print(panel.workers[backend.source].ask("script", backend.info.name, case, fault), end="")
+            print(pool.workers[backend.source].ask(messages.Script(backend.info.name, case, None, clause)), end="")
         except WorkerFailed as failure:
             raise InputError(str(failure)) from None
         say(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)

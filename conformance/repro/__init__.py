@@ -1,5 +1,5 @@
-"""Standalone scripts that show one fault with nothing but the library, torch and NumPy."""
+"""Standalone scripts that show one fault with nothing but the library and torch."""
 
-from attn_conformance.repro.writer import Fault, script
+from attn_conformance.repro.writer import script
 
-__all__ = ["Fault", "script"]
+__all__ = ["script"]

@@ -1,67 +1,106 @@
-"""A script being put together from specialised copies of the suite's functions."""
+"""A script being put together: statements, and a copy of each function of ours that they call."""
 
 import ast
 import inspect
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from attn_conformance.cases import noise, tensors
-from attn_conformance.repro.specialise import specialise
+from attn_conformance.cases.recipes import Assignment
 
-ROOMY_LINES = 60  # a longer script loses its blank lines
+WIDTH = 120
+_PACKAGE = __name__.partition(".")[0]
+
+
+class Code(str):
+    """An argument that is an expression, where others are values."""
+
+    __repr__ = str.__str__
+
+
+def literal(value: object) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value).replace("inf", "math.inf").replace("nan", "math.nan")
+    if isinstance(value, tuple) and len(value) > 4 and len(set(value)) == 1:
+        return f"{value[:1]} * {len(value)}"
+    return repr(value)
+
+
+def call(start: str, variables: Iterable[str], constants: Mapping[str, object]) -> str:
+    """`start(...)` on one line, or else with a line for each argument."""
+    arguments = [*variables, *(f"{name}={literal(value)}" for name, value in constants.items())]
+    line = f"{start}({', '.join(arguments)})"
+    return line if len(line) <= WIDTH else "\n".join([f"{start}(", *(f"    {each}," for each in arguments), ")"])
 
 
 class Program:
     def __init__(self) -> None:
-        self.imports = {"import math", "import numpy as np", "import torch"}
+        self.imports = {"import math", "import torch", "from torch import Tensor", "from typing import Any"}
         self.definitions: dict[str, str] = {}
-        self.lines: list[str] = []
+        self.reference = ""  # a function that reads the script's variables
+        self.statements: list[str | Assignment] = []
 
-    def text(self, docstring: str) -> str:
-        imports = sorted(self.imports, key=lambda line: (line.startswith("from"), line))
-        head = "\n".join([f'"""{docstring}"""', *imports])
-        blocks = [head, *self.definitions.values(), "\n".join(self.lines)]
-        spaced = "\n\n".join(blocks)
-        return (spaced if spaced.count("\n") < ROOMY_LINES else "\n".join(blocks)) + "\n"
+    def add(self, *statements: str | Assignment) -> None:
+        self.statements += statements
 
-    def define(self, function: Any, constants: dict[str, Any] | None = None) -> str:
-        """Adds a function, with everything of ours that it uses, and returns its name."""
-        if function.__name__ not in self.definitions:
-            tree = specialise(function, constants or {})
-            self._define_globals(tree, function)
-            self.definitions[function.__name__] = _source(tree).replace("\n\n", "\n")
-        return function.__name__
+    def constant(self, name: str, value: object) -> None:
+        self.add("\n".join(textwrap.wrap(f"{name} = {literal(value)}", WIDTH, subsequent_indent="    ")))
 
-    def inline(self, function: Any, constants: dict[str, Any]) -> list[str]:
-        """A function's statements, without its return."""
-        tree = specialise(function, constants)
-        tree.body = [_InlinePatterns().visit(statement) for statement in tree.body[:-1]]
-        self._define_globals(tree, function)
-        return [*map(_source, tree.body)]
+    def text(self, heading: str) -> str:
+        body = "\n".join(map(self._spelt, self._needed()))
+        code = "\n\n\n".join(filter(None, [*self.definitions.values(), self.reference, body]))
+        used = (line for line in self.imports if re.search(rf"\b{re.split('[ .]', line)[-1]}\b", code))
+        imports = "\n".join(sorted(used, key=lambda line: (line.startswith("from"), line)))
+        return f"{heading}\n\nfrom __future__ import annotations\n\n{imports}\n\n\n{code}\n"
 
-    def _define_globals(self, tree: ast.AST, function: Any) -> None:
-        scope = {**vars(inspect.getmodule(function)), "noise": noise.noise}
-        for name in dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)):
-            value = scope.get(name)
-            if isinstance(value, ModuleType):
-                self.imports.add(f"import {value.__name__}" + ("" if value.__name__ == name else f" as {name}"))
-            elif callable(value) and value.__module__.startswith("attn_conformance"):
-                self.define(value)
-            elif callable(value):
-                self.imports.add(f"from {value.__module__} import {name}")
+    def _needed(self) -> list[str | Assignment]:
+        """The statements, without assignments that nothing reads."""
+        needed, read = [], set(re.findall(r"\w+", self.reference))
+        for statement in reversed(self.statements):
+            if isinstance(statement, str):
+                read.update(re.findall(r"\w+", re.sub("#.*", "", statement)))
+            elif read.isdisjoint(statement.targets):
+                continue
+            else:
+                read.update(statement.variables)
+            needed.append(statement)
+        return needed[::-1]
+
+    def _spelt(self, statement: str | Assignment) -> str:
+        if isinstance(statement, str):
+            return statement
+        start = f"{', '.join(statement.targets)} = {self.define(statement.function)}"
+        return call(start, statement.variables, statement.constants)
+
+    def define(self, definition: Any) -> str:
+        """Copies a function or class, with everything of ours that it uses, and returns its name."""
+        definition = inspect.unwrap(definition)
+        if (name := definition.__name__) not in self.definitions:
+            scope, source = vars(inspect.getmodule(definition)), inspect.getsource(definition)
+            # Our own decorators only declare or speed up, and the script has imported torch already.
+            source = re.sub(r"(?m)^@(\w+)\n", lambda found: "" if _is_ours(scope[found[1]]) else found[0], source)
+            source = re.sub(r"(?m)^    import torch\n\n?|  # (type: ignore|noqa).*", "", source)
+            self.definitions[name] = ""
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, ast.Name) and node.id in scope:
+                    self._bring(node.id, scope[node.id])
+            del self.definitions[name]
+            self.definitions[name] = source.rstrip()
+        return name
+
+    def _bring(self, name: str, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            self.imports.add(f"import {value.__name__}" + ("" if value.__name__ == name else f" as {name}"))
+        elif _is_ours(value):
+            self.define(value)
+        elif name in vars(inspect.getmodule(value) or object):
+            self.imports.add(f"from {value.__module__} import {name}")
+        else:
+            self.definitions.setdefault(name, f"{name} = {literal(value)}")
 
 
-def _source(tree: ast.AST) -> str:
-    return ast.unparse(ast.fix_missing_locations(tree))
-
-
-class _InlinePatterns(ast.NodeTransformer):
-    """Replaces a call of `pattern` by the one branch that it takes."""
-
-    def visit_Call(self, node: ast.Call) -> Any:
-        if ast.unparse(node.func) != "pattern":
-            return self.generic_visit(node)
-        arguments = zip(inspect.signature(tensors.pattern).parameters, map(ast.literal_eval, node.args), strict=True)
-        (only,) = specialise(tensors.pattern, dict(arguments)).body
-        assert isinstance(only, ast.Return)
-        return only.value
+def _is_ours(value: Any) -> bool:
+    return callable(value) and value.__module__.partition(".")[0] == _PACKAGE

@@ -1,50 +1,74 @@
 """The plain definition of attention that repro scripts carry. It shares no code with the oracle."""
 
-import torch
-from torch import Tensor
+from collections.abc import Mapping
+from typing import Any
 
-from attn_conformance.cases import Case
+from jinja2 import Template
 
+from attn_conformance import features
 
-def reference(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    case: Case,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    rows = []
-    for n, (qn, kn, vn) in enumerate(zip(q.split(case.q), k.split(case.kv), v.split(case.kv), strict=True)):  # type: ignore[arg-type, unused-ignore]
-        if case.heads != case.kv_heads:
-            kn, vn = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (kn, vn))
-        s = torch.einsum("qhd,khd->hqk", qn, kn) * case.softmax_scale
-        if case.causal or case.window or case.alibi:
-            ahead = (
-                torch.arange(len(kn))
-                - torch.arange(len(qn))[:, None]
-                - (len(kn) - len(qn) if case.align == "br" else 0)
-            )
-        if case.softcap:
-            s = case.softcap * torch.tanh(s / case.softcap)
-        if bias is not None:
-            s = s + bias[n % len(bias), :, : len(qn), : len(kn)]
-        if alibi_slopes is not None:
-            s = s - alibi_slopes.double()[:, None, None] * ahead.abs()
-        if mask is not None:
-            s = s.masked_fill(~mask[n % len(mask), :, : len(qn), : len(kn)], -torch.inf)
-        if case.causal:
-            s = s.masked_fill(ahead > 0, -torch.inf)
-        if case.window and case.window[0] is not None:
-            s = s.masked_fill(ahead < -case.window[0], -torch.inf)
-        if case.window and case.window[1] is not None:
-            s = s.masked_fill(ahead > case.window[1], -torch.inf)
-        if sinks is not None:
-            s = torch.cat([s, sinks[:, None, None].expand(-1, len(qn), 1)], 2)
+_TEMPLATE = Template(
+    '''\
+def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
+    """The right results in float64, for some sequences and KV heads. NaN stands for the rest."""
+    shapes = {"out": (*q.shape[:2], v.shape[2]), "lse": (*q.shape[:2], 1)}
+    {% if loss %}
+    shapes.update(dq=q.shape, dk=k.shape, dv=v.shape)
+    {% endif %}
+    right = {name: q.new_full(shape, math.nan, dtype=torch.float64) for name, shape in shapes.items()}
+    group = q.shape[1] // k.shape[1]
+    for n, kv_head in itertools.product(sequences, kv_heads):
+        rows, key = torch.arange(q_lens[n], device=device), torch.arange(kv_lens[n], device=device)
+        queries = sum(q_lens[:n]) + rows, slice(kv_head * group, (kv_head + 1) * group)
+        keys, heads = (sum(kv_lens[:n]) + key, kv_head), queries[1]
+        position = rows[:, None]{{ " + kv_lens[n] - q_lens[n]" if align == "br" }}
+        leaves = [x.double().requires_grad_() for x in (q[queries], k[keys], v[keys])]
+        {% if per_score %}
+
+        def mine(x):
+            return x.expand(len(q_lens), q.shape[1], max(q_lens), -1)[n, heads, :, : len(key)][:, rows]
+
+        {% endif %}
+        s = torch.einsum("qhd,kd->hqk", *leaves[:2])
+        {% for expression in logits %}
+        s = {{ expression }}
+        {% endfor %}
+        {% for expression in hidden %}
+        s = s.masked_fill({{ expression }}, -math.inf)
+        {% endfor %}
+        {% if parts %}
+        s = s.masked_fill(~torch.isin(key, key[part]), -math.inf)
+        {% endif %}
+        {% for expression in softmax %}
+        s = {{ expression }}
+        {% if parts %}
+        s[..., len(key) :] -= 0 if part.stop is None else math.inf  # only the last part has these
+        {% endif %}
+        {% endfor %}
         empty = s.isneginf().all(2, keepdim=True)
         lse = s.masked_fill(empty, 0).logsumexp(2, keepdim=True)
-        rows.append(((s - lse).exp()[..., : len(kn)] @ vn.transpose(0, 1), lse.masked_fill(empty, -torch.inf)))
-    return tuple(torch.cat(x, 1).transpose(0, 1) for x in zip(*rows, strict=True))  # type: ignore[return-value]
+        out = ((s - lse).exp()[..., : len(key)] @ leaves[2]).transpose(0, 1)
+        lse = lse.masked_fill(empty, -math.inf).transpose(0, 1)
+        right["out"][queries], right["lse"][queries] = out.detach(), lse.detach()
+        {% if loss %}
+        gradients = torch.autograd.grad({{ loss }}, leaves, d{{ loss }}[queries].double(), materialize_grads=True)
+        right["dq"][queries], right["dk"][keys], right["dv"][keys] = gradients
+        {% endif %}
+    return right''',
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def source(options: Mapping[str, Any], loss: str = "", parts: bool = False) -> str:
+    """`loss` is "out" or "lse" for gradients. With `parts`, the function can be held to some of the keys."""
+    meanings = features.in_use(options)
+    return _TEMPLATE.render(
+        loss=loss,
+        parts=parts,
+        align=options["align"],
+        per_score=any(meaning.per_score for meaning in meanings),
+        logits=filter(None, [meaning.script_logits() for meaning in meanings]),
+        hidden=filter(None, [meaning.script_hidden() for meaning in meanings]),
+        softmax=filter(None, [meaning.script_softmax() for meaning in meanings]),
+    )

@@ -18,18 +18,16 @@ from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Capabilities
-from attn_conformance.judge.observation import Traits
 from attn_conformance.reports.records import BackendInfo
 
 
 @dataclass(frozen=True)
 class Description:
     info: BackendInfo
-    traits: Traits
     source: str  # the module or file that defines the backend
     capabilities: Capabilities = field(default_factory=Capabilities)
     layout: str = "bshd"
-    backward: bool = False
+    lse_base: str = "e"
     compiles: bool = False
     is_function: bool = False  # made by @kernel
 
@@ -62,15 +60,13 @@ def describe(backend: Backend, source: str) -> Description:
         )
     except Exception as error:
         info = replace(info, absent=str(error))
-    traits = Traits(backend.name, backend.precision, backend.lse_base)
     compiles = getattr(backend, "compiles", type(backend).variant is not Backend.variant)
     return Description(
         info,
-        traits,
         source,
         backend.capabilities,
         backend.layout,
-        backend.backward,
+        backend.lse_base,
         bool(compiles),
         isinstance(backend, Kernel),
     )

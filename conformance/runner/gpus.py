@@ -13,10 +13,6 @@ def own_index() -> int | None:
     return int(worker[1]) % count if worker and count > 1 else None
 
 
-def oracle_device() -> str:
-    return f"cuda:{own_index() or 0}" if torch.cuda.is_available() else "cpu"
-
-
 def worker_environment() -> dict[str, str]:
     environment, index = dict(os.environ), own_index()
     if index is not None:

@@ -1,4 +1,4 @@
-"""Where a case's reference is computed: on which device, and with how many threads."""
+"""Where a case is judged, and with how many threads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,34 +6,28 @@ from contextlib import contextmanager
 import torch
 
 from attn_conformance.cases import Case
-from attn_conformance.judge.expected import Expected
-from attn_conformance.runner import gpus
-from attn_conformance.runner.memory import ran_out
 
 # Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
-_LARGE = 2**25
+_WORTH_A_GPU = 2**25
 
 
-def is_large(case: Case) -> bool:
-    return case.scores * case.d >= _LARGE
+def elements(case: Case) -> int:
+    """Of Q and K together."""
+    return (sum(case.q) * case.heads + sum(case.kv) * case.kv_heads) * max(case.d, case.dv)
+
+
+def is_large(case: Case, on_gpu: bool) -> bool:
+    """A large case is built and judged in the worker, on the kernel's device, and only its findings come back."""
+    if on_gpu:
+        return case.scores * case.d >= _WORTH_A_GPU or elements(case) > 2**20
+    return case.scores * case.d >= 2**31 or elements(case) > 2**23
 
 
 @contextmanager
-def threads_for(case: Case) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    if not is_large(case):  # more threads only fight the workers for cores
-        torch.set_num_threads(1)
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
-
-
-def expected_of(case: Case, use_gpu: bool) -> Expected:
-    with threads_for(case):
-        try:
-            return Expected(case, gpus.oracle_device() if use_gpu and is_large(case) else "cpu")
-        except RuntimeError as error:
-            if not ran_out(str(error)):
-                raise
-            return Expected(case)
+        torch.set_num_threads(before)

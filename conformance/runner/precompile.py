@@ -10,8 +10,8 @@ from contextlib import suppress
 import psutil
 
 from attn_conformance.cases import Case
-from attn_conformance.runner.memory import starved
-from attn_conformance.runner.panel import Panel
+from attn_conformance.runner import messages
+from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.process import CORES
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
@@ -28,24 +28,23 @@ def _jobs(worker: Worker) -> int:
     if (given := os.environ.get(JOBS_VARIABLE, "")).isdecimal():
         return int(given)
     limits = [24, CORES, psutil.virtual_memory().available // _BYTES_PER_JOB]
-    if (free := worker.ask("free_gpu_memory")) is not None:
+    if (free := worker.ask(messages.FreeGpuMemory())) is not None:
         limits.append(free // _GPU_BYTES_PER_JOB)
     return min(limits)
 
 
-def precompile(panel: Panel, cases: Iterable[Case], report: Callable[[str, int, int], None]) -> None:
+def precompile(pool: Pool, cases: Iterable[Case], report: Callable[[str, int, int], None]) -> None:
     """A variant's cases then go to the worker that compiled it: even a cached one can take seconds to load."""
     cases = list(cases)
-    for source, worker in panel.workers.items():
-        names = [backend.info.name for backend in panel.usable if backend.source == source and backend.compiles]
-        queue = deque((name, group) for name in names for group in worker.ask_adapter("variants", name, cases))
+    for source, worker in pool.workers.items():
+        names = [backend.info.name for backend in pool.usable if backend.source == source and backend.compiles]
+        groups = {name: worker.ask_adapter(messages.Variants(name, cases)).values() for name in names}
+        queue = deque((name, group) for name in names for group in groups[name])
         if len(queue) > 1 and (jobs := _jobs(worker)) > 1:
-            _drain(panel, worker, queue, jobs, report)
+            _drain(pool, worker, queue, jobs, report)
 
 
-def _drain(
-    panel: Panel, main: Worker, queue: deque[Variant], jobs: int, report: Callable[[str, int, int], None]
-) -> None:
+def _drain(pool: Pool, main: Worker, queue: deque[Variant], jobs: int, report: Callable[[str, int, int], None]) -> None:
     total, start, finished = len(queue), time.monotonic(), list[str]()
 
     def work(worker: Worker) -> None:
@@ -54,9 +53,9 @@ def _drain(
             worker.start()
             while True:
                 name, cases = queue.popleft()
-                if starved(worker.observe("observe", name, cases[0], (), {})) and worker is not main:
+                if worker.attempt(messages.Attempt(name, cases[0])).starved and worker is not main:
                     return
-                panel.assign(worker, name, cases)
+                pool.assign(worker, name, cases)
                 finished.append(name)
 
     futures = [main.queue.submit(work, main)]
@@ -67,7 +66,7 @@ def _drain(
             spent = time.monotonic() - start
             left = spent * len(queue) / (len(finished) + 1)
             if len(futures) == 1 and spent > _WARM_SECONDS and left > 4 * _WARM_SECONDS:
-                helpers = [panel.add_helper(main) for _ in range(min(jobs - 1, len(queue)))]
+                helpers = [pool.add_helper(main) for _ in range(min(jobs - 1, len(queue)))]
                 futures += [helper.queue.submit(work, helper) for helper in helpers]
     finally:
         queue.clear()

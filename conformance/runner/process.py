@@ -11,10 +11,11 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import psutil
 
-from attn_conformance.runner import forkserver, gpus, worker
+from attn_conformance.runner import forkserver, gpus, messages, worker
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang", "clang++"}
@@ -30,14 +31,14 @@ class Process:
         self.connection, theirs = forkserver.CONTEXT.Pipe()
         arguments = theirs, launcher.source, self._log.name, launcher.surroundings
         self._child = forkserver.CONTEXT.Process(target=worker.serve, args=arguments)
-        self.request("load", launcher.prepare)
+        self.request(messages.Load(launcher.prepare))
         with _starting, _hidden_main():
             self._child.start()
         theirs.close()
 
-    def request(self, method: str, *arguments: object) -> None:
+    def request(self, request: messages.Request[Any]) -> None:
         self._log.truncate(0)
-        self.connection.send_bytes(pickle.dumps((method, arguments), protocol=5))
+        self.connection.send_bytes(pickle.dumps(request, protocol=5))
 
     def is_alive(self) -> bool:
         return self._child.is_alive()

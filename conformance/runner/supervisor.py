@@ -5,17 +5,25 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
-from attn_conformance.judge.observation import Observation, Stop, from_bytes
+from attn_conformance.clauses.completes import FORWARD_STEP, MERGE_OP_STEP
+from attn_conformance.measure.answer import Answer, Stop, from_bytes
+from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.records import Outcome
-from attn_conformance.runner.memory import starved
+from attn_conformance.runner import messages
+from attn_conformance.runner.messages import Request, T
 from attn_conformance.runner.process import Launcher, Process
 
 COMPILE_SECONDS = 1800.0
 _LEAK_BYTES = 2**31
+_FIRST_STEPS = (FORWARD_STEP.name, MERGE_OP_STEP.name)
 _INTERRUPTED = "the run was interrupted"
 
 
@@ -25,6 +33,19 @@ class WorkerFailed(Exception):
     def __init__(self, outcome: Outcome, message: str) -> None:
         super().__init__(message)
         self.stop = Stop(outcome, message)
+
+
+@dataclass
+class Report:
+    """How one attempt at a case went."""
+
+    answer: Answer = field(default_factory=Answer)
+    findings: Findings | None = None  # where the worker judged the case itself, and the answer holds no results
+    earlier: tuple[str, Case] | None = None  # the backend and case that the process ran before; None if it was fresh
+
+    @property
+    def starved(self) -> bool:
+        return any(ran_out(stop.message) for stop in self.answer.stops.values())
 
 
 class Worker:
@@ -62,7 +83,7 @@ class Worker:
         if self._process is None and not self._closed:
             self._process = process = self.launcher.take()
             try:
-                self.names = [*self._answers(process, COMPILE_SECONDS)][-1][1]
+                self.names = _value(self._notes(process, COMPILE_SECONDS))
             except WorkerFailed:
                 self.stop()
                 raise
@@ -71,56 +92,74 @@ class Worker:
             raise WorkerFailed(Outcome.ERROR, _INTERRUPTED)
         return self._process
 
-    def ask(self, method: str, *arguments: object) -> Any:
-        """A request that calls no kernel. Imports may build extensions, so it has as long as a compilation."""
-        return [*self._answers(self.start(), COMPILE_SECONDS, method, *arguments)][-1][1]
+    def ask(self, request: Request[T]) -> T:
+        """Imports may build extensions, so a request has as long as a compilation until it calls a kernel."""
+        return _value(self._notes(self.start(), self.timeout, request, patience=COMPILE_SECONDS))
 
-    def ask_adapter(self, method: str, name: str, *arguments: object) -> Any:
+    def ask_adapter(self, request: messages.Variants) -> dict[Any, list[Case]]:
         """A request that the run cannot go on without, and that only a faulty adapter fails."""
         try:
-            return self.ask(method, name, *arguments)
+            return self.ask(request)
         except WorkerFailed as failure:
-            raise InputError(f"{name} cannot be tested: {failure}") from None
+            raise InputError(f"{request.name} cannot be tested: {failure}") from None
 
-    def observe(self, method: str, name: str, case: Case, *arguments: object) -> Observation:
+    def attempt(self, request: messages.Attempt) -> Report:
+        report = self._attempt(request)
+        fatal = report.answer.stops
+        if report.answer.died and not report.answer.main and fatal.keys().isdisjoint(_FIRST_STEPS):
+            # The results of a large case ended with the process, so the steps that returned are run again.
+            report.findings = self._attempt(msgspec.structs.replace(request, fatal=fatal)).findings
+        return report
+
+    def _attempt(self, request: messages.Attempt) -> Report:
         # Large cases get longer: a second for each billion multiplications.
-        timeout = self.timeout + case.scores * case.d / 1e9
-        observation, step, memory = Observation(earlier=self._last), "forward", None
+        timeout = self.timeout + request.case.scores * request.case.d / 1e9
+        report, step, memory = Report(earlier=self._last), FORWARD_STEP.name, None
+        answer = report.answer
         try:
-            for kind, *body in self._answers(self.start(), timeout, method, name, case, *arguments):
-                if kind == "begin":
-                    step = body[0]
-                elif kind == "results":
-                    observation.results[body[0]] = from_bytes(body[1])
-                elif kind == "stop":
-                    observation.stops[body[0]] = body[1]
-                else:
-                    memory = body[0]
-            self._last = name, case
+            for note in self._notes(self.start(), timeout, request):
+                match note:
+                    case messages.Began():
+                        step = note.step
+                    case messages.Gave():
+                        (answer.main if note.main else answer.further.setdefault(step, {})).update(
+                            from_bytes(note.results)
+                        )
+                    case messages.Stopped():
+                        answer.stops[note.step] = note.stop
+                    case messages.Judged():
+                        report.findings = note.findings
+                    case messages.Done():
+                        memory = note.value
+            self._last = request.name, request.case
         except WorkerFailed as failure:
-            observation.stops[step] = failure.stop
-        if any(stop.outcome == Outcome.CRASH for stop in observation.stops.values()):
+            if step == messages.JUDGING:
+                answer.stops = {FORWARD_STEP.name: Stop(Outcome.ERROR, f"judging the results failed: {failure}")}
+            else:
+                answer.stops[step] = failure.stop
+        if any(stop.outcome == Outcome.CRASH for stop in answer.stops.values()):
             self.stop(wait=False)
             self.launcher.stock()
-        elif starved(observation) or self._leaking(memory):
+        elif report.starved or self._leaking(memory):
             self.stop()
-        return observation
+        return report
 
-    def _answers(self, process: Process, timeout: float, *request: Any) -> Iterator[tuple[Any, ...]]:
-        """The messages that answer `request`, or without one, the request that is under way."""
-        patience = timeout
+    def _notes(
+        self, process: Process, timeout: float, request: Request[Any] | None = None, patience: float = 0.0
+    ) -> Iterator[messages.Note]:
+        """The notes that answer `request`, or without one, the request that is under way."""
         try:
             if request:
-                process.request(*request)
+                process.request(request)
             while True:
-                self._wait(process, patience)
-                for message in pickle.loads(process.connection.recv_bytes()):
-                    if message[0] == "raise":
-                        raise WorkerFailed(Outcome.ERROR, message[1])
-                    if message[0] == "begin":
-                        patience = COMPILE_SECONDS if message[2] else timeout
-                    yield message
-                    if message[0] == "return":
+                self._wait(process, patience or timeout)
+                for note in pickle.loads(process.connection.recv_bytes()):
+                    if isinstance(note, messages.Failed):
+                        raise WorkerFailed(Outcome.ERROR, note.message)
+                    if isinstance(note, messages.Began):
+                        patience = COMPILE_SECONDS if note.slow else timeout
+                    yield note
+                    if isinstance(note, messages.Done):
                         return
         except (EOFError, OSError, ValueError):
             cause = process.autopsy() if process is self._process else _INTERRUPTED
@@ -145,3 +184,7 @@ class Worker:
             return False
         self._least_memory = min(self._least_memory, memory)
         return memory > self._least_memory + _LEAK_BYTES
+
+
+def _value(notes: Iterator[messages.Note]) -> Any:
+    return next(note.value for note in notes if isinstance(note, messages.Done))

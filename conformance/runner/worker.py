@@ -8,9 +8,9 @@ import os
 import pickle
 import signal
 import sys
-import traceback
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import singledispatchmethod
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,30 +19,26 @@ import torch
 
 from attn_conformance import repro
 from attn_conformance.backends import discovery
-from attn_conformance.backends.base import Backend, Unsupported
-from attn_conformance.backends.call import BadAnswer
+from attn_conformance.backends.base import Backend
+from attn_conformance.backends.call import device_of
+from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.function import Kernel
-from attn_conformance.cases import Case
+from attn_conformance.backends.limits import why_not
+from attn_conformance.backends.memory import finish_on_device, held_bytes
+from attn_conformance.cases import Case, tensors
+from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.words import InputError
-from attn_conformance.judge.expected import Expected
-from attn_conformance.judge.observation import Observation, Stop, Traits, to_bytes
-from attn_conformance.judge.verdicts import judge
-from attn_conformance.reports.records import Clause, Outcome, Verdict
+from attn_conformance.clauses import mask, steps_for
+from attn_conformance.clauses.completes import FORWARD_STEP
+from attn_conformance.judge import judge, judge_all
+from attn_conformance.measure.answer import Answer, Stop, to_bytes
+from attn_conformance.measure.findings import Findings, Lead
+from attn_conformance.reports.records import Clause, Outcome, Picture
+from attn_conformance.repro.tolerances import widest
+from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description, describe
-from attn_conformance.runner.memory import finish_on_device, held_bytes
-from attn_conformance.runner.steps import Step, Steps, why_not
-
-_ADAPTERS = Path(discovery.__file__).parent
-_PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError, LookupError)
-# An exception that says one of these leaves the process's CUDA context unusable.
-_DEVICE_FAULTS = (
-    "illegal memory access",
-    "device-side assert triggered",
-    "misaligned address",
-    "illegal instruction",
-    "unspecified launch failure",
-    "illegal address",
-)
+from attn_conformance.runner.exceptions import classify, summary
+from attn_conformance.runner.placement import is_large
 
 
 class Surroundings(NamedTuple):
@@ -59,11 +55,11 @@ def serve(connection: Connection, source: str, log: str, surroundings: Surroundi
     _detach(log, surroundings.environment)
     server = Server(connection, source)
     while True:
-        method, arguments = pickle.loads(connection.recv_bytes())
+        request = pickle.loads(connection.recv_bytes())
         try:
-            server.send("return", getattr(server, method)(*arguments))
+            server.send(messages.Done(server.answer(request)))
         except BaseException as error:
-            server.send("raise", str(error) if isinstance(error, InputError) else _summary(error))
+            server.send(messages.Failed(str(error) if isinstance(error, InputError) else summary(error)))
 
 
 def _detach(log: str, environment: dict[str, str]) -> None:
@@ -87,118 +83,112 @@ def _detach(log: str, environment: dict[str, str]) -> None:
         torch.set_num_threads(1)
 
 
-class Server:
-    """Each public method is a request that the supervisor can make."""
+def _problem(case: Case, device: torch.device) -> Problem:
+    on_gpu = device.type == "cuda" and torch.cuda.is_available()
+    return tensors.build(case, device if on_gpu and is_large(case, on_gpu) else "cpu")
 
+
+class Server:
     def __init__(self, connection: Connection, source: str) -> None:
         self.connection, self.source = connection, source
         self.backends: dict[str, Backend] = {}
         self.compiled: set[tuple[str, Hashable]] = set()
-        self._held: list[tuple[object, ...]] = []  # messages that can wait for the next to be sent
+        self._held: list[messages.Note] = []  # those that can wait for the next to be sent
 
-    def send(self, *message: object) -> None:
-        messages, self._held = [*self._held, message], []
-        self.connection.send_bytes(pickle.dumps(messages, protocol=5))
+    def send(self, note: messages.Note) -> None:
+        notes, self._held = [*self._held, note], []
+        self.connection.send_bytes(pickle.dumps(notes, protocol=5))
 
-    def load(self, prepare: tuple[str, ...]) -> list[str]:
+    @singledispatchmethod
+    def answer(self, request: object) -> Any:
+        raise TypeError(request)
+
+    @answer.register
+    def _load(self, request: messages.Load) -> list[str]:
         self.backends = {backend.name: backend for backend in (discovery.load(self.source) if self.source else ())}
         # Describing imports the library, in the environment that its adapter asks for.
-        if [name for name in prepare if self.describe(name).info.arch.startswith("sm")]:
+        if [name for name in request.prepare if describe(self.backends[name], self.source).info.arch.startswith("sm")]:
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
         return list(self.backends)
 
-    def describe(self, name: str) -> Description:
-        return describe(self.backends[name], self.source)
+    @answer.register
+    def _describe(self, request: messages.Describe) -> Description:
+        return describe(self.backends[request.name], self.source)
 
-    def variants(self, name: str, cases: list[Case]) -> list[list[Case]]:
-        """`cases` grouped by the variant that they would compile, the smallest of each group first."""
-        backend = self.backends[name]
-        runnable = (case for case in sorted(cases, key=lambda case: case.size) if not why_not(backend, case))
-        groups: dict[Hashable, list[Case]] = {}
-        for case in runnable:
-            groups.setdefault(backend.variant(case), []).append(case)
-        return [group for variant, group in groups.items() if variant is not None]
+    @answer.register
+    def _variants(self, request: messages.Variants) -> dict[Hashable, list[Case]]:
+        backend, groups = self.backends[request.name], dict[Hashable, list[Case]]()
+        for case in sorted(request.cases, key=lambda case: case.size):
+            if not why_not(backend, case) and (variant := backend.variant(case)) is not None:
+                groups.setdefault(variant, []).append(case)
+        return groups
 
-    def free_gpu_memory(self) -> int | None:
+    @answer.register
+    def _free_gpu_memory(self, request: messages.FreeGpuMemory) -> int | None:
         return torch.cuda.mem_get_info()[0] if torch.cuda.is_initialized() else None
 
-    def variant(self, name: str, case: Case) -> Hashable:
-        return self.backends[name].variant(case)
+    @answer.register
+    def _judge(self, request: messages.Judge) -> list[Findings]:
+        return judge_all(tensors.build(request.case), request.answers, request.clauses)
 
-    def script(self, name: str, case: Case, fault: repro.Fault) -> str:
-        backend = self.backends[name]
-        if reason := why_not(backend, case):
-            raise InputError(f"{name} cannot run {case}: {reason}")
-        return repro.script(backend, self.source, case, fault)
+    @answer.register
+    def _recover_mask(self, request: messages.RecoverMask) -> Picture:
+        backend, case = self.backends[request.name], request.case
+        self.send(messages.Began("recovery", self._may_compile(backend, case)))
+        return mask.recover(Caller(backend, case, _problem(case, device_of(backend))), request.lead)
 
-    def observe(self, name: str, case: Case, clauses: Collection[Clause], overrides: dict[str, Any]) -> int:
-        """Sends what each step gives. Returns how much memory the process holds afterwards."""
-        backend = self.backends[name]
-        if overrides and isinstance(backend, Kernel):
-            backend = replace(backend, **overrides)
+    @answer.register
+    def _script(self, request: messages.Script) -> str:
+        backend, case, clause = self.backends[request.name], request.case, request.clause
         if reason := why_not(backend, case):
-            self._held.append(("stop", "forward", Stop(Outcome.UNSUPPORTED, reason)))
+            raise InputError(f"{request.name} cannot run {case}: {reason}")
+        if request.lead:
+            return repro.script(backend, self.source, case, request.lead, request.title)
+        tolerances = widest(_problem(case, device_of(backend)), backend.precision, clause == Clause.LSE_GRAD)
+        lead = Lead("gaps" if clause == Clause.ISOLATION else FORWARD_STEP.name)
+        return repro.script(backend, self.source, case, lead, tolerances=tolerances)
+
+    @answer.register
+    def _attempt(self, request: messages.Attempt) -> int:
+        backend = self.backends[request.name]
+        if request.overrides and isinstance(backend, Kernel):
+            backend = replace(backend, **request.overrides)
+        if reason := why_not(backend, request.case):
+            self._held.append(messages.Stopped(FORWARD_STEP.name, Stop(Outcome.UNSUPPORTED, reason)))
         else:
-            self._run(backend, case, Steps(backend, case).plan(clauses))
+            self._call(backend, request)
         return held_bytes()
 
-    def judge(
-        self, case: Case, family: str, observed: list[tuple[Traits, Observation]]
-    ) -> dict[str, dict[Clause, Verdict]]:
-        expected = Expected(case)
-        # A reference with gradients also serves the backends that have none.
-        observed.sort(key=lambda pair: "backward" not in pair[1].results)
-        return {traits.name: judge(expected, traits, seen, family).verdicts for traits, seen in observed}
-
-    def recover(self, name: str, case: Case) -> None:
-        self._run(self.backends[name], case, [("recovery", Steps(self.backends[name], case).recovery)])
-
-    def _run(self, backend: Backend, case: Case, steps: Iterable[Step]) -> None:
-        variant = backend.variant(case)
-        may_compile = variant is not None and (backend.name, variant) not in self.compiled
-        self.compiled.add((backend.name, variant))
-        for step, run in steps:
-            self.send("begin", step, may_compile)
+    def _call(self, backend: Backend, request: messages.Attempt) -> None:
+        case, device = request.case, device_of(backend)
+        large, slow = is_large(case, device.type == "cuda"), self._may_compile(backend, case)
+        caller, stops = Caller(backend, case, _problem(case, device)), dict[str, Stop]()
+        for step in steps_for(caller, request.clauses):
+            if step.name in request.fatal:
+                stops[step.name] = request.fatal[step.name]
+                break
+            self.send(messages.Began(step.name, slow))
             try:
-                self._held.append(("results", step, to_bytes(run())))
+                caller.note(step.name, results := step.run(caller), step.main)
             except BaseException as error:
-                stop = _classify(error, backend, case)
-                self._held.append(("stop", step, stop))
-                if step == "forward" or stop.outcome == Outcome.CRASH:
+                stops[step.name] = stop = classify(error, backend, case)
+                self._held.append(messages.Stopped(step.name, stop))
+                if step is FORWARD_STEP or stop.outcome == Outcome.CRASH:
                     return
+            else:
+                self._held += [] if large else [messages.Gave(step.name, step.main, to_bytes(results))]
+        if large and request.clauses:
+            self.send(messages.Began(messages.JUDGING, slow=True))
+            problem, answer = (
+                caller.problem,
+                Answer(caller.main, caller.further, stops, backend.precision, backend.lse_base),
+            )
+            del caller  # and with it the kernel's own copy of the inputs
+            self._held.append(messages.Judged(judge(problem, answer)))
 
-
-def _classify(error: BaseException, backend: Backend, case: Case) -> Stop:
-    if isinstance(error, Unsupported):
-        return Stop(Outcome.UNSUPPORTED, str(error) or "declined by the kernel")
-    if isinstance(error, BadAnswer):
-        return Stop(Outcome.ERROR, str(error))
-    if isinstance(error, SystemExit):
-        return Stop(Outcome.CRASH, f"the kernel called exit({error.code!r})")
-    if any(words in str(error) for words in _DEVICE_FAULTS) or _device_is_broken():
-        return Stop(Outcome.CRASH, _summary(error))
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    entered = any(frame.f_code.co_name in ("attend", "_differentiate", "finish_on_device") for frame in frames)
-    in_our_code = Path(frames[-1].f_code.co_filename).is_relative_to(_ADAPTERS)
-    deliberate = isinstance(error, Exception) and backend.refuses(error)
-    if not entered or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS) and not deliberate):
-        return Stop(Outcome.ERROR, _summary(error))
-    return Stop(Outcome.REFUSED if deliberate or case.optional else Outcome.RAISED, _summary(error))
-
-
-def _device_is_broken() -> bool:
-    """A failed launch is reported once, and is then gone. A fault on the device is reported for ever."""
-    for _ in range(2 if torch.cuda.is_initialized() else 0):
-        with contextlib.suppress(RuntimeError):
-            finish_on_device()
-            return False
-    return torch.cuda.is_initialized()
-
-
-def _summary(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith("<")])
-    where = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {text if len(text) <= 600 else f'{text[:400]} ... {text[-200:]}'}{where}"
+    def _may_compile(self, backend: Backend, case: Case) -> bool:
+        variant = backend.name, backend.variant(case)
+        new = variant[1] is not None and variant not in self.compiled
+        self.compiled.add(variant)
+        return new

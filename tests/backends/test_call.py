@@ -9,13 +9,14 @@ from attn_conformance import Case
 from attn_conformance.backends import storage
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.memory import NAN_BYTE, free_memory_holds
 from attn_conformance.cases import tensors
-from attn_conformance.runner.memory import NAN_BYTE, free_memory_holds
 
 
 def call(case, layout="bshd", fill=math.nan):
-    inputs = tensors.build(Case.parse(f"{case},h=4/2,d=16,dtype=fp32"))
-    return Call(Kernel(function=lambda q, k, v: q, device="cpu", layout=layout), inputs, fill), inputs
+    case = Case.parse(f"{case},h=4/2,d=16,dtype=fp32")
+    inputs = tensors.build(case)
+    return Call(Kernel(function=lambda q, k, v: q, device="cpu", layout=layout), case, inputs, fill), inputs
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""Repro scripts: short, standalone, failing on the fault and passing without it."""
+"""Repro scripts: readable, standalone, failing on the fault and passing without it."""
 
 import ast
 import contextlib
 import io
+import subprocess
 import sys
 
 import pytest
@@ -13,22 +14,12 @@ from attn_conformance.backends import discovery
 from attn_conformance.backends.call import Call
 from attn_conformance.cases import corpus, tensors
 from attn_conformance.cli import main
-from attn_conformance.judge.expected import Expected
-from attn_conformance.judge.observation import Traits
-from attn_conformance.repro import evidence
+from attn_conformance.judge import exercised
+from attn_conformance.measure.findings import Lead
+from attn_conformance.repro.tolerances import widest
 
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
-LIBRARIES = {
-    "torch",
-    "numpy",
-    "flash_attn",
-    "flash_attn_interface",
-    "flashinfer",
-    "xformers",
-    "onnx",
-    "onnxruntime",
-    "jax",
-}
+LIBRARIES = {"torch", "flash_attn", "flash_attn_interface", "flashinfer", "xformers", "onnx", "onnxruntime", "jax"}
 
 
 def execute(script):
@@ -48,18 +39,20 @@ def sample(backend, count):
 
 
 def whole_script(backend, case):
-    return repro.script(backend, "", case, evidence.whole_case(Expected(case), Traits(backend.name, backend.precision)))
+    return repro.script(backend, "", case, Lead("forward"), tolerances=widest(tensors.build(case), backend.precision))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_scripts_are_short_and_standalone(name):
+def test_scripts_read_well_and_are_standalone(name):
     for case in sample(BUILT_IN[name], 3):
-        script = repro.script(BUILT_IN[name], "", case, repro.Fault("t", {"out": 0.1}, (0, 0, 0)))
+        script = repro.script(BUILT_IN[name], "", case, Lead("forward", "out", (0, 0, 0), 0.1))
         tree = ast.parse(script)
         modules = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
         modules |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
         assert {module.partition(".")[0] for module in modules} <= LIBRARIES | sys.stdlib_module_names
-        assert sum(bool(line.strip()) for line in script.splitlines()) <= 80, script
+        assert max(map(len, script.splitlines())) <= 120, script
+        lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821,F401", "-"]
+        assert subprocess.run(lint, input=script, text=True).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -70,13 +63,15 @@ def test_a_script_makes_the_adapters_call_and_passes_where_the_kernel_is_right(n
     pytest.importorskip(backend.about.library.module)
     ran = 0
     for case in sample(backend, count):
-        right_here = name == "torch-math" or not (Expected(case).any_empty or case.optional or case.batch > 1)
+        right_here = name == "torch-math" or not (
+            "empty-output" in exercised(tensors.outline(case)) or case.optional or case.batch > 1
+        )
         if right_here and not backend.declines(case) and (name, case.dtype) != ("jax-xla", "fp16"):
-            call = Call(backend, tensors.build(case))
+            call = Call(backend, case, tensors.build(case))
             call.attend()
             scope = execute(whole_script(backend, case))
-            assert [x.stride() for x in scope["args"]] == [x.stride() for x in call.tensors] or not case.scores
-            assert torch.equal(scope["out"], call.out), case
+            assert [x.stride() for x in scope["inputs"]] == [x.stride() for x in call.tensors] or not case.scores
+            assert torch.equal(scope["out"], call.results()["out"]), case
             ran += 1
     assert ran
 

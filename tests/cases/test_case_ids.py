@@ -65,14 +65,17 @@ def test_cases_need_no_torch():
 
 
 def test_kept_noise_is_noise_and_private():
-    noise.kept_noise(7, 5, 3).zero_()
-    assert torch.equal(noise.kept_noise(7, 2, 4), noise.noise(7, 2, 4))
-    sample = noise.noise(1, 100_000)
+    noise.noise("cpu", None, stream=7, shape=(5, 3)).zero_()
+    kept, fresh = (draw("cpu", None, stream=7, shape=(2, 4)) for draw in (noise.noise, noise.noise.__wrapped__))
+    assert torch.equal(kept, fresh)
+    sample = noise.noise("cpu", None, stream=1, shape=(100_000,))
     assert abs(sample.mean()) < 0.01 and abs(sample.std() - 1) < 0.01
 
 
 def digest(case):
-    given = [x for x in vars(tensors.build(Case.parse(case))).values() if isinstance(x, torch.Tensor)]
+    made = tensors.build(Case.parse(case)).variables
+    names = ("q", "k", "v", "dout", "dlse", "mask", "bias", "alibi_slopes", "sinks")
+    given = [made[name] for name in names if made[name] is not None]
     return hashlib.sha256(b"".join(x.contiguous().view(torch.uint8).numpy().tobytes() for x in given)).hexdigest()[:12]
 
 
@@ -96,3 +99,9 @@ def test_logits_lie_where_the_id_says(level):
     inputs = tensors.build(case)
     logits = torch.einsum("qhd,khd->hqk", inputs.q.double(), inputs.k.double()) * case.softmax_scale
     assert (logits - level).abs().max() < 6 + abs(level) / 1000
+
+
+def test_noise_multiplies_to_the_bits_that_dividing_gives():
+    # A GPU divides by a constant in that way, so this is what keeps its inputs those of the CPU.
+    sums = torch.arange(-131070, 131071).double()
+    assert torch.equal((sums * (1 / 37837)).float(), (sums / 37837).float())

@@ -9,7 +9,6 @@ from planted.hunt import hunt
 from planted.styles import STYLES
 
 from attn_conformance.cases import Case, corpus, families
-from attn_conformance.judge.expected import Expected
 from attn_conformance.reports.records import DIAGNOSES, Clause, Outcome
 
 
@@ -28,7 +27,7 @@ def test_the_corpus_catches_and_names_each_fault(family, fault):
     (record,) = hunt([fault], likeliest_first(family), enough=1)
     assert record.example, f"no case breaks {fault.clause} with the diagnosis {fault.diagnosis}: {record.given}"
     assert not record.wrong
-    assert not failures(run(fault.mended, Expected(record.example)))
+    assert not failures(run(fault.mended, record.example))
 
 
 def test_every_diagnosis_has_a_planted_fault():
@@ -40,9 +39,9 @@ def test_a_correct_style_passes_a_sample_of_the_corpus(name):
     kernel, passed = STYLES[name], set()
     cases = [case for case in corpus.select("smoke") if not why_not(kernel, case) and case.scores < 10_000]
     for case in cases[:: len(kernel.capabilities.dtypes) + 1]:
-        judgement = run(kernel, Expected(case))
-        assert not failures(judgement)
-        passed |= {clause for clause, verdict in judgement.verdicts.items() if verdict.outcome == Outcome.PASS}
+        verdicts = run(kernel, case)
+        assert not failures(verdicts)
+        passed |= {clause for clause, verdict in verdicts.items() if verdict.outcome == Outcome.PASS}
     assert passed == set(Clause)
 
 
@@ -50,9 +49,9 @@ def test_a_correct_style_passes_a_sample_of_the_corpus(name):
     ("name", "case"), [("tf32", "q=193,kv=320,h=2,d=32,dtype=fp32"), ("scaled-q", "q=130,kv=2099,h=2,d=8,dtype=fp16")]
 )
 def test_rounding_shared_by_a_rows_keys_is_no_systematic_error(name, case):
-    assert run(STYLES[name], Expected(Case.parse(case))).verdicts[Clause.LSE].outcome == Outcome.PASS
+    assert run(STYLES[name], Case.parse(case))[Clause.LSE].outcome == Outcome.PASS
 
 
 def test_narrow_scores_may_be_off_by_more_than_one():
     case = Case.parse("q=200,kv=5,h=4,d=32,dtype=fp16,scale=1,logits=10000")
-    assert not failures(run(STYLES["scores16"], Expected(case)))
+    assert not failures(run(STYLES["scores16"], case))

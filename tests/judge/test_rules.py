@@ -7,21 +7,21 @@ import torch
 from planted.declare import Design, declare
 from planted.fault import options
 from planted.faults import FAULTS
-from planted.harness import failures, run
+from planted.harness import answer, failures, run
 from planted.styles import STYLES
 
-from attn_conformance.cases import Case
-from attn_conformance.judge import pictures
-from attn_conformance.judge.expected import Expected
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases import Case, tensors
+from attn_conformance.clauses import mask
+from attn_conformance.judge import judge
 from attn_conformance.reports.records import Clause, Outcome
-from attn_conformance.runner.steps import Steps
 
 DENSE = Design()
 RAGGED = Design(layout="varlen")
 
 
 def judged(hooks, case, design=DENSE):
-    return run(declare("faulty", design, hooks), Expected(Case.parse(case)))
+    return run(declare("faulty", design, hooks), Case.parse(case))
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
@@ -65,21 +65,21 @@ def test_doubt_gives_unexplained(hooks, case):
 
 def test_gradients_that_vanish_fit_no_hypothesis():
     case = Case.parse("q=3,kv=1027,h=2,d=64,dtype=fp16,values=rising")
-    (verdict,) = failures(run(FAULTS["backward-always-causal"].kernel, Expected(case)))
+    (verdict,) = failures(run(FAULTS["backward-always-causal"].kernel, case))
     assert (verdict.clause, verdict.diagnosis) == (Clause.GRAD, "unexplained")
 
 
 def test_consequences_point_at_their_cause():
     hooks = {"reach": lambda reach, s: (reach[0] + 1, reach[1])}
-    verdicts = judged(hooks, "q=40,kv=40,h=2,d=64,dtype=bf16,causal=br,window=16:").verdicts
+    verdicts = judged(hooks, "q=40,kv=40,h=2,d=64,dtype=bf16,causal=br,window=16:")
     assert verdicts[Clause.MASK].explanation == "window keeps 18 keys, 17 asked"
     assert [verdicts[clause].follows for clause in (Clause.MASK, Clause.OUTPUT, Clause.GRAD)] == [None, "mask", "mask"]
 
 
 def recovered(hooks, text, design=DENSE):
-    kernel, expected = declare("faulty", design, hooks), Expected(Case.parse(text))
-    miss = run(kernel, expected).misses[Clause.MASK]
-    return pictures.recovered_mask(expected, miss, Steps(kernel, expected.case).recovery())
+    kernel, case = declare("faulty", design, hooks), Case.parse(text)
+    problem = tensors.build(case)
+    return mask.recover(Caller(kernel, case, problem), judge(problem, answer(kernel, case, problem))[Clause.MASK].lead)
 
 
 @pytest.mark.parametrize("d", [2, 64])
@@ -105,31 +105,31 @@ EXTREME = "q=20,kv=70,h=2,d=128,dtype=bf16,logits=-100000"
 
 
 def test_a_clause_that_zeros_would_pass_gets_no_verdict():
-    assert Clause.OUTPUT not in judged(ZEROS, EXTREME).verdicts
-    assert Clause.OUTPUT not in judged({}, EXTREME).verdicts
+    assert Clause.OUTPUT not in judged(ZEROS, EXTREME)
+    assert Clause.OUTPUT not in judged({}, EXTREME)
 
 
 def test_a_clause_whose_right_answer_is_zero_still_counts():
     # A lone key has all the weight whatever Q is.
-    verdict = judged({}, "q=3,kv=1,h=2,d=64,dtype=fp32,scale=0").verdicts[Clause.LSE_GRAD]
+    verdict = judged({}, "q=3,kv=1,h=2,d=64,dtype=fp32,scale=0")[Clause.LSE_GRAD]
     assert verdict.outcome == Outcome.PASS
 
 
 def test_the_range_of_v_holds_where_the_budget_says_nothing():
     case = f"{EXTREME},values=offset"
-    verdict = judged(ZEROS, case).verdicts[Clause.OUTPUT]
+    verdict = judged(ZEROS, case)[Clause.OUTPUT]
     assert (verdict.outcome, verdict.diagnosis) == (Outcome.FAIL, "zeros")
     assert verdict.ratio < 2 and "between the least and the greatest visible V" in verdict.message
-    assert judged({}, case).verdicts[Clause.OUTPUT].outcome == Outcome.PASS
+    assert judged({}, case)[Clause.OUTPUT].outcome == Outcome.PASS
 
 
 def test_the_rms_rule_catches_what_each_element_allows():
-    judgement = run(FAULTS["accumulator-16-bit"].kernel, Expected(Case.parse("q=17,kv=4099,h=2,d=128,dtype=bf16")))
-    assert judgement.misses[Clause.OUTPUT].systematic and judgement.verdicts[Clause.OUTPUT].ratio < 2
+    judgement = run(FAULTS["accumulator-16-bit"].kernel, Case.parse("q=17,kv=4099,h=2,d=128,dtype=bf16"))
+    assert "RMS error" in judgement[Clause.OUTPUT].message and judgement[Clause.OUTPUT].ratio < 2
 
 
 @pytest.mark.parametrize(("name", "case"), [("tf32", "dtype=fp32"), ("scores16", "dtype=bf16,logits=100")])
 def test_coarse_arithmetic_passes_only_when_declared(name, case):
-    expected = Expected(Case.parse(f"q=20,kv=70,h=2,d=64,{case}"))
-    assert not failures(run(STYLES[name], expected))
-    assert run(replace(STYLES[name], precision="fp32"), expected).verdicts[Clause.OUTPUT].outcome == Outcome.FAIL
+    case = Case.parse(f"q=20,kv=70,h=2,d=64,{case}")
+    assert not failures(run(STYLES[name], case))
+    assert run(replace(STYLES[name], precision="fp32"), case)[Clause.OUTPUT].outcome == Outcome.FAIL

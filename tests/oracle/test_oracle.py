@@ -1,5 +1,6 @@
 """The oracle, against things that share none of its code."""
 
+import itertools
 import math
 
 import mpmath
@@ -11,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import merge_states, oracle, reference_attention
 from attn_conformance.cases import Case, strategies, tensors
-from attn_conformance.judge.expected import Expected
-from attn_conformance.repro.reference import reference as plain_reference
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.sections import Section
+from attn_conformance.repro import reference as plain
 
 quick = settings(max_examples=40, derandomize=True, database=None, deadline=None)
 
@@ -164,20 +166,23 @@ def test_key_order_and_a_shift_of_logits_do_not_matter(order, shift):
 @given(strategies.cases())
 def test_the_suites_reference_is_the_plain_definition(case):
     """Covers ragged batches, and the gradients that the checks compute without autograd."""
-    inputs, right = tensors.build(case), Expected(case).reference("fp32", backward=True).right
-    leaves = [x.double().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
-    options = {name: getattr(inputs, name) for name in ("mask", "bias", "alibi_slopes", "sinks")}
-    out, lse = plain_reference(*leaves, case=case, **options)
-    want = {"out": out, "lse": lse}
-    for names, result, upstream in (("dq dk dv", out, inputs.dout), ("dq_lse dk_lse", lse, inputs.dlse[..., None])):
-        gradients = torch.autograd.grad(result, leaves, upstream.double(), retain_graph=True, materialize_grads=True)
-        want |= dict(zip(names.split(), gradients, strict=False))
-    torch.testing.assert_close(right, want, rtol=1e-6, atol=1e-6)
+    problem = tensors.build(case)
+    section, want = Section.whole(problem), {}
+    for loss, suffix in (("out", ""), ("lse", "_lse")):
+        scope = {"itertools": itertools, "math": math, "torch": torch, **problem.variables}
+        exec(plain.source(problem.options, loss), scope)
+        want |= {
+            n + suffix * (n[0] == "d"): x
+            for n, x in scope["reference"](range(case.batch), range(case.kv_heads)).items()
+        }
+    want = {name: section.cut(name, x) for name, x in want.items() if name != "dv_lse"}
+    torch.testing.assert_close(Expected(section).reference("fp32", 2).right, want, rtol=1e-6, atol=1e-6)
 
 
 def test_a_window_visits_only_its_band():
-    (problem,) = Expected(Case.parse("q=4096,kv=4096,h=1,d=8,dtype=fp32,causal=br,window=127:")).problems
-    visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in problem.spans())
+    problem = tensors.build(Case.parse("q=4096,kv=4096,h=1,d=8,dtype=fp32,causal=br,window=127:"))
+    (attention,) = Expected(Section.whole(problem)).attentions
+    visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in attention.spans())
     assert visited < 4096**2 / 10
 
 

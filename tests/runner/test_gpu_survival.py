@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attn_conformance.runner import patience
+from attn_conformance.runner import giving_up
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -32,7 +32,7 @@ def test_only_the_guilty_case_is_blamed(on_gpu, judge_cases, misdeed, outcome, s
 
 
 def test_a_kernel_that_always_asserts_is_given_up_on(on_gpu, judge_cases, monkeypatch):
-    monkeypatch.setitem(patience.MAX_IN_A_ROW, "crash", 3)
+    monkeypatch.setitem(giving_up.MAX_IN_A_ROW, "crash", 3)
     finished = judge_cases(on_gpu(f"{ASSERT}\n{RIGHT}"), CASES)
     assert finished.outcomes("completes") == dict.fromkeys(CASES[:3], "crash")
     assert finished.status == 1 and finished.run.partial

@@ -14,8 +14,8 @@ import pytest
 from attn_conformance import Case
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports import results
-from attn_conformance.runner import patience, supervisor
-from attn_conformance.runner.panel import Panel
+from attn_conformance.runner import giving_up, messages, supervisor
+from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.recorder import Recorder
 
 CASES = [f"q={n},kv=8,h=2,d=16,dtype=fp32" for n in (3, 4, 5, 6)]
@@ -80,7 +80,7 @@ def test_a_failure_that_does_not_repeat_is_unstable(write_kernel, judge_cases):
     ("misdeed", "outcome"), [("os.abort()", "crash"), ("time.sleep(100)", "timeout"), ("raise MemoryError", "raised")]
 )
 def test_a_kernel_that_always_dies_is_given_up_on(write_kernel, judge_cases, monkeypatch, misdeed, outcome):
-    monkeypatch.setattr(patience, "MAX_IN_A_ROW", dict.fromkeys(patience.MAX_IN_A_ROW, 2))
+    monkeypatch.setattr(giving_up, "MAX_IN_A_ROW", dict.fromkeys(giving_up.MAX_IN_A_ROW, 2))
     finished = judge_cases(write_kernel(misdeed), CASES, "--timeout=0.5")
     assert finished.outcomes("completes") == dict.fromkeys(CASES[:2], outcome)
     assert finished.status == 1 and finished.run.partial and "given up after 2" in finished.printed
@@ -126,9 +126,9 @@ try:
         (HERE / 'lock').touch()
 finally:
     (HERE / 'lock').unlink()"""
-    with Panel([write_kernel(body)], 60) as panel:
-        (worker,) = panel.workers.values()
-        worker.queue.submit(worker.observe, "observe", "mine", Case.parse(CASES[0]), (), {})
+    with Pool([write_kernel(body)], 60) as pool:
+        (worker,) = pool.workers.values()
+        worker.queue.submit(worker.attempt, messages.Attempt("mine", Case.parse(CASES[0])))
         wait_for((tmp_path / "lock").exists)
     assert not (tmp_path / "lock").exists()
 
@@ -136,11 +136,11 @@ finally:
 def test_a_new_process_starts_where_the_run_did(write_kernel, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kernel = write_kernel(f"assert pathlib.Path.cwd() == HERE and 'LATER' not in os.environ\n{RIGHT}")
-    with Panel([kernel], 60) as panel:
+    with Pool([kernel], 60) as pool:
         monkeypatch.chdir("/")
         monkeypatch.setenv("LATER", "1")
-        with panel.fresh(panel.usable[0]) as fresh:
-            assert fresh.observe("observe", "mine", Case.parse(CASES[0]), (), {}).stops == {}
+        with pool.fresh(pool.usable[0]) as fresh:
+            assert fresh.attempt(messages.Attempt("mine", Case.parse(CASES[0]))).answer.stops == {}
 
 
 def test_what_a_poisoned_process_did_ahead_is_done_again(write_kernel, judge_cases):

@@ -1,0 +1,57 @@
+"""`Caller`: makes the calls of one backend on one case. The clauses say which calls those are."""
+
+from contextlib import AbstractContextManager
+
+from torch import Tensor
+
+from attn_conformance.backends.base import Backend, Unsupported
+from attn_conformance.backends.call import Call, device_of, layout_of
+from attn_conformance.backends.limits import why_not
+from attn_conformance.backends.memory import NAN_BYTE, free_memory_holds
+from attn_conformance.cases import Case
+from attn_conformance.cases.problem import Problem, Results
+
+
+class Caller:
+    def __init__(self, backend: Backend, case: Case, problem: Problem) -> None:
+        self.backend, self.case, self.problem, self.device = backend, case, problem, device_of(backend)
+        self.merges = layout_of(backend).merges
+        self.first: Call  # the case's own call
+        self.main: Results = {}  # all that it has given
+        self.further: dict[str, Results] = {}  # what each other step has given
+
+    def note(self, step: str, results: Results, main: bool) -> None:
+        (self.main if main else self.further.setdefault(step, {})).update(results)
+
+    def free_memory(self, byte: int = NAN_BYTE, backward: bool = False) -> AbstractContextManager[None]:
+        q, k, v = self.problem.q, self.problem.k, self.problem.v
+        # dQ is often summed in float32 first.
+        elements = 3 * q.numel() + k.numel() + v.numel() if backward else len(q) * q.shape[1] * (v.shape[2] + 2)
+        return free_memory_holds(byte, self.device, elements * q.element_size())
+
+    def attend(self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE) -> Call:
+        # A part of a split, or a larger sibling, can be outside limits that the case itself is within.
+        if case is not None and (reason := why_not(self.backend, case)):
+            raise Unsupported(reason)
+        call = Call(self.backend, case or self.case, problem, fill)
+        with self.free_memory(byte):
+            call.attend()
+        return call
+
+    def whole(self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE) -> Results:
+        """A forward call, and a backward one if the case's own had that."""
+        call = self.attend(problem, case, fill, byte)
+        results = self.kept(call.results())
+        if call.backward and "dq" in self.main:
+            with self.free_memory(byte, backward=True):
+                gradients = call.gradients()
+            del call
+            results |= self.kept(gradients)
+        return results
+
+    def kept(self, results: Results) -> Results:
+        """Copies beside the problem, which a kernel that reuses its buffers cannot change later."""
+        return {name: self._copy(results.pop(name)) for name in list(results)}
+
+    def _copy(self, x: Tensor) -> Tensor:
+        return x.to(self.problem.q.device, copy=True)

@@ -1,0 +1,16 @@
+"""Which cases a backend is not to be given."""
+
+from attn_conformance.backends.base import Backend
+from attn_conformance.backends.call import device_of, layout_of
+from attn_conformance.cases import Case
+
+
+def why_not(backend: Backend, case: Case) -> str | None:
+    if layout_of(backend).merges and case.parts is None:
+        return "only merges the parts of a split KV"
+    if "far" in case.views and device_of(backend).type != "cuda":
+        return "offsets past 2^31 are tried on GPUs only"
+    overflows = case.dtype == "fp16" and abs(case.logits or 0) > 6e4 * abs(case.softmax_scale)
+    if overflows and backend.precision == "scores16":
+        return "its 16-bit scores cannot hold these logits"
+    return backend.capabilities.why_not(case) or backend.declines(case)

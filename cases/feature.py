@@ -1,0 +1,42 @@
+"""`Feature`: one key of a case id, with all that it takes to ask a kernel for it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from attn_conformance.cases.drawing import Draw
+from attn_conformance.cases.fields import Fields
+from attn_conformance.cases.recipes import Recipe
+from attn_conformance.cases.syntax import Syntax
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A feature is on when its field differs from the default. `check` and the recipes are for then alone."""
+
+    key: str
+    syntax: Syntax
+    check: Callable[[Fields], None] = lambda case: None  # raises an InputError
+    draw: Callable[[Draw], Any] = lambda draw: None  # a value for the fuzzer; None leaves the feature off
+
+    # What a backend must support: each name, with the words that complete "takes no ...".
+    words: Mapping[str, str] = field(default_factory=dict)
+    needs: Callable[[Fields], Iterable[str]] | None = None  # by default, all of `words` while the feature is on
+    keywords: tuple[str, ...] = ()  # a kernel that names the first supports all of `words`
+    other_names: tuple[str, ...] = ()  # what other libraries call that keyword
+    added_later: bool = False  # than the first release, so older kernels may use the keyword for something else
+    arguments: Callable[[Fields], tuple[Any, ...]] | None = None  # of the keywords; by default the field while it is on
+
+    tensors: Callable[[Fields], Recipe] = lambda case: ()  # reshapes q, k or v, or makes the keyword's tensor
+    storage: Callable[[Fields], Recipe] = lambda case: ()  # changes how k_in and v_in, as laid out, are stored
+    neutral: Callable[..., Any] | None = None  # its tensor, changed to leave the logits of visible keys equal
+    positional: bool = False  # it depends on a query's position, and so on the alignment
+    last_part_only: bool = False  # when KV is split in parts, it is off in all but the last
+    diagnoses: tuple[str, ...] = ()  # the ids that results give to getting it wrong
+
+    @property
+    def default(self) -> Any:
+        return getattr(Fields, self.key)
+
+    def is_on(self, case: Fields) -> bool:
+        return getattr(case, self.key) != self.default

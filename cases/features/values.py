@@ -1,0 +1,64 @@
+"""Inputs that are more than noise. The first coordinate of Q and K moves the logits; the others keep them uneven."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from attn_conformance.cases.drawing import Draw
+from attn_conformance.cases.feature import Feature
+from attn_conformance.cases.fields import Fields
+from attn_conformance.cases.recipes import Assignment, Recipe
+from attn_conformance.cases.syntax import choice
+from attn_conformance.cases.words import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_VALUES = ("normal", "offset", "peaked", "rising", "spike-first", "spike-last")
+
+
+def near_three(v: Tensor) -> Tensor:
+    return v.div_(4).add_(3)
+
+
+def peaked(q: Tensor) -> Tensor:
+    return q.mul_(4)
+
+
+def rising(q: Tensor, k: Tensor, kv_lens: tuple[int, ...], *, last: float) -> tuple[Tensor, Tensor]:
+    import torch
+
+    q[..., 0], k[..., 0] = 32, (torch.cat([(torch.arange(n) + 1) / n for n in kv_lens])[:, None] * last).to(k.device)
+    return q, k
+
+
+def spike(q: Tensor, k: Tensor, kv_lens: tuple[int, ...], *, key: int, height: float) -> tuple[Tensor, Tensor]:
+    q[..., 0], k[..., 0] = 32, 0 * height
+    for sequence in filter(len, k.split(kv_lens)):
+        sequence[key, :, 0] = height
+    return q, k
+
+
+def _tensors(case: Fields) -> Recipe:
+    scale = case.softmax_scale
+    if case.values == "offset":
+        yield Assignment("v", near_three, "v")
+    elif case.values == "peaked":
+        yield Assignment("q", peaked, "q")
+    elif case.values == "rising":
+        yield Assignment("q k", rising, "q", "k", "kv_lens", last=min(2 * max(case.kv), 200) / scale / 32)
+    else:
+        key = 0 if case.values == "spike-first" else -1
+        yield Assignment("q k", spike, "q", "k", "kv_lens", key=key, height=300 / scale / 32)
+
+
+def check_scale(case: Fields) -> None:
+    if case.shapes_logits and abs(case.softmax_scale) < 2**-8:
+        raise InputError("logits and values need a scale of at least 2^-8 in magnitude")
+
+
+def _draw(draw: Draw) -> str | None:
+    return draw.pick(*(_VALUES[:2] if draw.fields["scale"] == 0 else _VALUES)) if draw.chance(30) else None
+
+
+FEATURE = Feature("values", choice("values", _VALUES), check=check_scale, draw=_draw, tensors=_tensors)

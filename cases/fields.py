@@ -1,0 +1,81 @@
+"""The fields of a case, before any is checked. Features are written against these, and `Case` adds the rest."""
+
+import math
+from dataclasses import dataclass
+
+from attn_conformance.cases.words import one_of
+
+Window = tuple[int | None, int | None]
+
+DTYPES = ("fp32", "bf16", "fp16")
+PLAIN = ("plain",) * 4
+_DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+
+
+def dtype_name(dtype: object) -> str:
+    """`bf16` for `bf16`, `BFloat16` or `torch.bfloat16`."""
+    word = str(dtype).strip().lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(word) or one_of("dtype", word, DTYPES)
+
+
+@dataclass(frozen=True, repr=False)
+class Fields:
+    q: tuple[int, ...]
+    kv: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    d: int
+    dv: int
+    dtype: str
+    # Each of these is a module of `features`. Ids list them in this order.
+    causal: bool = False
+    align: str = "br"
+    window: Window | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    mask: str | None = None
+    bias: str | None = None
+    page: int | None = None
+    values: str = "normal"
+    logits: float | None = None
+    views: tuple[str, ...] = PLAIN
+    poison: str | None = None
+    splits: int | None = None
+    parts: tuple[int, ...] | None = None
+    reuse: str | None = None
+    fp8: bool = False
+    latent: bool = False
+    seed: int = 0
+
+    @property
+    def batch(self) -> int:
+        return len(self.q)
+
+    @property
+    def ragged(self) -> bool:
+        return len(set(self.q)) > 1 or len(set(self.kv)) > 1
+
+    @property
+    def softmax_scale(self) -> float:
+        return 1 / math.sqrt(self.d) if self.scale is None else self.scale
+
+    @property
+    def scores(self) -> int:
+        """How many logits full attention would compute."""
+        return self.heads * sum(q * kv for q, kv in zip(self.q, self.kv, strict=True))
+
+    @property
+    def score_shape(self) -> tuple[int, int, int, int]:
+        """What a mask or bias broadcasts to."""
+        return self.batch, self.heads, max(self.q), max(self.kv)
+
+    @property
+    def shapes_logits(self) -> bool:
+        """Whether Q and K are more than noise."""
+        return self.logits is not None or self.values not in ("normal", "offset")
+
+    def stream(self, number: int) -> int:
+        """Which stream of noise the case's tensor of this number is drawn from."""
+        return 16 * self.seed + number

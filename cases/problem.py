@@ -1,0 +1,66 @@
+"""`Problem`: the tensors of one attention call and what they mean, whether they come from a case or from a user."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+from torch import Tensor
+
+from attn_conformance.cases.recipes import Recipe, follow
+
+# Results by name, packed like a problem: out, lse ([Tq, Hq, 1]), dq, dk, dv, and dq_lse, dk_lse for a loss on the LSE.
+Results = dict[str, Tensor]
+PER_KEY = ("dk", "dv", "dk_lse")
+GRADIENTS = ("dq", "dk", "dv")
+
+
+class Data(Enum):
+    """What is known of the values in a problem's tensors. The judge's sharper rules each assume something."""
+
+    INDEPENDENT = auto()  # zero-mean noise, so that rounding errors are independent too
+    OFFSET = auto()  # V lies far from 0
+    SHAPED = auto()  # noise with some structure in it
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Sequences are packed end to end: q is [Tq, Hq, D], k is [Tk, Hkv, D], and dlse is [Tq, Hq, 1].
+
+    `options` holds a kernel's keywords. Its tensors are [Hq], or broadcast to [B, Hq, max Sq, max Sk].
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+    options: Mapping[str, Any]
+    dout: Tensor | None = None
+    dlse: Tensor | None = None
+    data: Data = Data.SHAPED
+    parts: tuple[int, ...] | None = None  # how KV is cut for the `merge` clause
+    latent: bool = False  # V is the first columns of K
+
+    @property
+    def heads(self) -> int:
+        return self.q.shape[1]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What a recipe can read."""
+        return {**vars(self), **self.options, "device": self.q.device, "dtype": self.q.dtype}
+
+    def changed(self, recipe: Recipe) -> "Problem":
+        new = follow(recipe, self.variables)
+        fields = {name: new[name] for name in ("q", "k", "v", "kv_lens", "dout", "dlse")}
+        return replace(self, **fields, options={name: new[name] for name in self.options})

@@ -1,0 +1,58 @@
+"""How the values in a case id are read, spelt and bounded."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from attn_conformance.cases.words import InputError, one_of
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "none")
+
+
+def spell(value: object) -> str:
+    if isinstance(value, tuple):
+        return "+".join(map(str, value))
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+class Syntax(NamedTuple):
+    read: Callable[[str], Any]
+    wanted: str = ""  # what to ask for when `read` raises a ValueError; without it, that error speaks for itself
+    spell: Callable[[Any], str] = spell
+
+    def value(self, key: str, text: str) -> Any:
+        try:
+            return self.read(text)
+        except ValueError:
+            if not self.wanted:
+                raise
+            raise InputError(f"{key} takes {self.wanted}, not {text!r}") from None
+
+
+def integer(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,30}", text):
+        raise ValueError(text)
+    return int(text)
+
+
+def choice(key: str, choices: Iterable[str]) -> Syntax:
+    return Syntax(lambda text: one_of(key, text, choices))
+
+
+def bounded(name: str, values: Iterable[int | None], least: int, most: int) -> None:
+    for value in values:
+        if value is not None and not least <= value <= most:
+            raise InputError(f"{name} must be between {least} and the limit of {most:,}, not {value:,}")
+
+
+def finite(name: str, value: float | None, limit: float) -> None:
+    if not abs(value or 0) <= limit:
+        raise InputError(f"{name} must be finite and within the limit of {limit:g} either side of 0")
+
+
+WHOLE = Syntax(integer, "a whole number")
+NUMBER = Syntax(lambda text: float(text) + 0.0, "a number")  # -0.0 and 0.0 are one case
+SWITCH = Syntax(lambda text: one_of("switch", text, _ON + _OFF) in _ON, "1 or 0")
+LENGTHS = Syntax(lambda text: tuple(map(integer, text.split("+"))), "whole numbers joined by +")

@@ -1,0 +1,103 @@
+"""Variations on a problem, each as a recipe: probes, the parts of a split KV, and poisoned neighbours."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases import features
+from attn_conformance.cases.case import Case
+from attn_conformance.cases.problem import Problem
+from attn_conformance.cases.recipes import Assignment, Recipe
+from attn_conformance.cases.tensors import TORCH_DTYPES
+
+PROBE_KEYS_PER_COLUMN = 8
+MAX_PROBES = 8
+
+
+def probe_slices(problem: Problem) -> list[tuple[int, int]]:
+    """The key ranges to probe: few enough keys to a column of V that one wrong key shows in 16 bits."""
+    keys, width = max(problem.kv_lens), PROBE_KEYS_PER_COLUMN * problem.v.shape[2]
+    starts = list(range(0, keys, width))
+    if len(starts) > MAX_PROBES:
+        starts = [starts[n * (len(starts) - 1) // (MAX_PROBES - 1)] for n in range(MAX_PROBES)]
+    return [(start, min(start + width, keys)) for start in starts]
+
+
+def one_hot(keys: int, columns: int, device: torch.device) -> Tensor:
+    """Past one key a column the spread is uneven: an even one would hide the loss of a whole run of keys."""
+    key, column = torch.arange(keys, device=device)[:, None], torch.arange(columns, device=device)
+    return torch.where(key < columns, key, key * key * 40503 // 64 % 65521 % columns) == column
+
+
+def counting(q: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Q = 0, and V one-hot on keys start..stop of each sequence, so that the output counts the attended keys."""
+    marks, v = one_hot(stop - start, v.shape[2], v.device)[:, None], torch.zeros_like(v)
+    for sequence in v.split(kv_lens) if len(set(kv_lens)) > 1 else [v.unflatten(0, (len(kv_lens), kv_lens[0]))]:
+        probed = sequence[..., start:stop, :, :]
+        probed.copy_(marks[: probed.shape[-3]])
+    return torch.zeros_like(q), v
+
+
+def probe(problem: Problem, start: int, stop: int) -> Recipe:
+    yield Assignment("q v", counting, "q", "v", "kv_lens", start=start, stop=stop)
+    for keyword, feature in features.BY_KEYWORD.items():
+        if feature.neutral and problem.options.get(keyword) is not None:
+            yield Assignment(keyword, feature.neutral, keyword)
+
+
+def some_keys(
+    k: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, start: int, stop: int
+) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    k, v = (x.unflatten(0, (len(kv_lens), kv_lens[0]))[:, start:stop].flatten(0, 1) for x in (k, v))
+    return k, v, (stop - start,) * len(kv_lens)
+
+
+def some_columns(x: Tensor, *, start: int, stop: int) -> Tensor:
+    return x[..., start:stop].contiguous()
+
+
+def part_recipe(problem: Problem, number: int) -> Recipe:
+    assert problem.parts is not None
+    keys = {"start": sum(problem.parts[:number]), "stop": sum(problem.parts[: number + 1])}
+    yield Assignment("k v kv_lens", some_keys, "k", "v", "kv_lens", **keys)
+    for name, x in problem.options.items():
+        if isinstance(x, Tensor) and x.ndim == 4:
+            yield Assignment(name, some_columns, name, **keys)
+
+
+def parts(problem: Problem) -> Iterator[Problem]:
+    """The same queries against each part of a split KV."""
+    count = len(problem.parts or ())
+    off = {keyword: None for keyword, feature in features.BY_KEYWORD.items() if feature.last_part_only}
+    for number in range(count):
+        part = problem.changed(part_recipe(problem, number))
+        options = part.options if number == count - 1 else {**part.options, **off, "causal": False}
+        yield replace(part, options=options, parts=None)
+
+
+def part_case(case: Case, number: int) -> Case:
+    assert case.parts is not None
+    off = {f.key: f.default for f in features.ALL if f.last_part_only and number < len(case.parts) - 1}
+    return case.but(kv=(case.parts[number],) * case.batch, parts=None, **off)
+
+
+def poison_value(case: Case) -> float:
+    return {"inf": math.inf, "huge": torch.finfo(TORCH_DTYPES[case.dtype]).max / 2}.get(case.poison or "", math.nan)
+
+
+def in_odd_sequence(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    """For each packed token, whether its sequence has an odd index."""
+    return (torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)) % 2 == 1).to(device)[:, None, None]
+
+
+def poisoned(k: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, poison: float) -> tuple[Tensor, Tensor]:
+    odd = in_odd_sequence(kv_lens, k.device)
+    return k.masked_fill(odd, poison), v.masked_fill(odd, poison)
+
+
+def poisoned_neighbours(case: Case) -> Recipe:
+    """Every second request holds poison, which must not reach the others."""
+    yield Assignment("k v", poisoned, "k", "v", "kv_lens", poison=poison_value(case))

@@ -1,0 +1,103 @@
+"""Attention in float64, forward and backward, for sequences of one shape.
+
+It walks the queries in blocks and visits only the keys that a block can reach, so memory is linear in length.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attn_conformance.blocks import Block, add_per_key, per_query, share
+from attn_conformance.visibility import Visibility
+
+
+def widened(x: Tensor) -> Tensor:
+    """[B, S, H, D] of any float dtype, to float64 [B, H, S, D]."""
+    return x.transpose(1, 2).to(torch.float64, memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """q is float64 [B, Hq, rows, D]; k and v are [B, Hkv, Sk, D]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    visibility: Visibility
+    hidden_logit: float | None = None  # for a hypothesis: hidden keys are attended to, with this logit
+
+    @property
+    def scale(self) -> float:
+        return self.visibility.options["scale"]
+
+    def spans(self, roomy: bool = False) -> Iterator[tuple[slice, slice]]:
+        """Roomy blocks are faster on a GPU, and cost nothing where every block is kept."""
+        scores = (2**27 if roomy else 2**25) if self.q.is_cuda else 2**22
+        visibility = self.visibility if self.hidden_logit is None else self.visibility.unmasked()
+        return visibility.spans(scores // max(1, self.q.shape[:2].numel()))
+
+    def blocks(self, roomy: bool = False) -> Iterator[Block]:
+        for rows, keys in self.spans(roomy):
+            block = self.visibility.block(rows, keys)
+            self._softmax(block)
+            block.out = per_query(block.probs, self.v[:, :, keys])
+            yield block
+
+    def _softmax(self, block: Block) -> None:
+        logits = per_query(self.scale * self.q[:, :, block.rows], self.k[:, :, block.keys].mT)
+        for meaning in self.visibility.meanings:
+            logits = meaning.logits(block, logits)
+        if block.visible is not None:
+            logits.masked_fill_(~block.visible, -math.inf if self.hidden_logit is None else self.hidden_logit)
+        if self.hidden_logit is not None:
+            block.visible = None
+        probs = logits.softmax(-1)
+        top, where = logits.max(-1, keepdim=True)
+        lse = top - probs.gather(-1, where).log_()
+        if block.visible is not None and self.visibility.masks:
+            # Emptiness comes from the mask, never from a threshold on logits.
+            empty = ~block.visible.any(-1, keepdim=True)
+            probs.masked_fill_(empty, 0)
+            lse.masked_fill_(empty, -math.inf)
+        block.logits, block.lse = logits, self._normaliser(lse)
+        block.probs = probs if block.lse is lse else probs.mul_(share(lse, block.lse))
+
+    def _normaliser(self, lse: Tensor) -> Tensor:
+        for meaning in self.visibility.meanings:
+            lse = meaning.lse(lse)
+        return lse
+
+    def blank(self) -> tuple[Tensor, Tensor]:
+        """The output and LSE if every row were empty."""
+        lse = self._normaliser(self.q.new_full((*self.q.shape[:3], 1), -math.inf))
+        return self.q.new_zeros(*self.q.shape[:3], self.v.shape[3]), lse
+
+    def forward(self, blocks: Iterable[Block] | None = None) -> tuple[Tensor, Tensor]:
+        out, lse = self.blank()
+        for block in self.blocks() if blocks is None else blocks:
+            out[:, :, block.rows], lse[:, :, block.rows] = block.out, block.lse
+        return out, lse
+
+    def backward(
+        self, block: Block, dout: Tensor | None, dlse: Tensor | None, dq: Tensor, dk: Tensor, dv: Tensor | None = None
+    ) -> Tensor:
+        """Adds a block's share to dq, dk and dv, from its rows of dO and dLSE. Returns the gradient of its logits."""
+        rows, keys = block.rows, block.keys
+        if dout is None:
+            assert dlse is not None
+            dlogits = block.probs * dlse
+        else:
+            delta = (dout * block.out).sum(-1, keepdim=True)
+            dprobs = per_query(dout, self.v[:, :, keys].mT)
+            dlogits = dprobs.sub_(delta if dlse is None else delta - dlse).mul_(block.probs)
+            assert dv is not None
+            add_per_key(dv[:, :, keys], block.probs, dout)
+        ddots = dlogits
+        for meaning in reversed(self.visibility.meanings):
+            ddots = meaning.backward(block, ddots)
+        dq[:, :, rows].add_(per_query(ddots, self.k[:, :, keys]), alpha=self.scale)
+        add_per_key(dk[:, :, keys], ddots, self.q[:, :, rows], self.scale)
+        return dlogits

@@ -1,0 +1,53 @@
+"""`Block`: the unit that the oracle works in, and products that keep the GQA group an axis rather than a copy."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class Block:
+    """Some queries against every key that they may see. Its tensors broadcast to [B, Hq, rows, keys]."""
+
+    rows: slice
+    keys: slice
+    position: Tensor  # of each query among the keys: [rows, 1]
+    visible: Tensor | None = None  # None when all are
+    logits: Tensor = field(init=False)
+    probs: Tensor = field(init=False)
+    out: Tensor = field(init=False)
+    lse: Tensor = field(init=False)
+    saved: dict[Any, Tensor] = field(default_factory=dict)  # what features keep for the backward pass
+
+    def crop(self, x: Tensor) -> Tensor:
+        """This block's share of a 4-D mask or bias, leaving alone the axes that broadcast."""
+        return x[:, :, self.rows if x.shape[2] > 1 else slice(None), self.keys if x.shape[3] > 1 else slice(None)]
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """[B, Hq, rows, n] as [B, Hkv, group x rows, n]."""
+    return x if x.shape[1] == kv_heads else x.reshape(len(x), kv_heads, x.shape[1] // kv_heads * x.shape[2], x.shape[3])
+
+
+def per_query(x: Tensor, of_keys: Tensor) -> Tensor:
+    """x @ of_keys, where each query head of x meets its own KV head."""
+    product = _grouped(x, of_keys.shape[1]) @ of_keys
+    return product if x.shape[1] == of_keys.shape[1] else product.view(*x.shape[:3], of_keys.shape[3])
+
+
+def add_per_key(total: Tensor, scores: Tensor, of_queries: Tensor, scale: float = 1.0) -> None:
+    """total += scale * scores.mT @ of_queries, summed over each group, without storing the product."""
+    a, b = (_grouped(x, total.shape[1]).flatten(0, 1) for x in (scores, of_queries))
+    total.view(len(a), *total.shape[2:]).baddbmm_(a.mT, b, alpha=scale)
+
+
+def sum_groups(x: Tensor, kv_heads: int) -> Tensor:
+    """[B, Hq, ...] to [B, Hkv, ...]."""
+    return x if x.shape[1] == kv_heads else x.unflatten(1, (kv_heads, -1)).sum(2)
+
+
+def share(part: Tensor, whole: Tensor) -> Tensor:
+    """exp(part - whole) for two LSEs, and 0 where both are -inf."""
+    return (part - whole.masked_fill(whole == -math.inf, 0)).exp()

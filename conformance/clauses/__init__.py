@@ -1,0 +1,21 @@
+"""The contract: one module for each clause. docs/contract.md says the same in words."""
+
+from collections.abc import Collection, Iterator
+from importlib import import_module
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.clauses.rule import Rule, Step
+from attn_conformance.reports.records import Clause
+
+RULES: dict[Clause, Rule] = {clause: import_module(f"{__name__}.{clause.name.lower()}").RULE for clause in Clause}
+# In the order that they run, each with the clause that is to blame if it does not return.
+STEPS = dict(sorted(((s, c) for c, rule in RULES.items() for s in rule.steps), key=lambda pair: pair[0].turn))
+STEP_NAMED = {step.name: step for step in STEPS}
+
+
+def steps_for(caller: Caller, clauses: Collection[Clause]) -> Iterator[Step]:
+    """The steps that `clauses` need. Later steps depend on what earlier ones gave, so run each as it comes."""
+    for step, clause in STEPS.items():
+        wanted = clause in clauses or clause == Clause.COMPLETES or step.always
+        if wanted and step.merges == caller.merges and step.when(caller):
+            yield step

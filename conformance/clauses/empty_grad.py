@@ -1,0 +1,24 @@
+"""`empty-grad`: with empty rows or unseen keys every gradient is finite, and theirs are exactly 0."""
+
+from attn_conformance.cases.problem import GRADIENTS
+from attn_conformance.clauses.rule import Rule
+from attn_conformance.measure.compare import Comparison, Measure, all_of
+from attn_conformance.measure.diagnosis import Symptoms
+from attn_conformance.measure.fitting import FORWARD
+
+
+def _measure(comparison: Comparison) -> Measure:
+    def finite(name: str) -> Measure:
+        got = comparison.got[name]
+        return Measure(comparison.miss(name, comparison.error(name, got).isinf(), got, "are not finite"))
+
+    return all_of(*(comparison.exactly(name, 0.0) for name in GRADIENTS), *map(finite, GRADIENTS))
+
+
+RULE = Rule(
+    applies=lambda expected: expected.any_empty or expected.any_unseen,
+    measure=_measure,
+    diagnose=Symptoms.gradients,
+    needs=("dq",),
+    follows=FORWARD,
+)

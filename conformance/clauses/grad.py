@@ -1,0 +1,15 @@
+"""`grad`: for a loss on the output, dQ, dK and dV are within their budgets."""
+
+from attn_conformance.cases.problem import GRADIENTS
+from attn_conformance.clauses.rule import Rule
+from attn_conformance.measure.compare import all_of
+from attn_conformance.measure.diagnosis import Symptoms
+from attn_conformance.measure.fitting import FORWARD
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=lambda comparison: all_of(*map(comparison.live, GRADIENTS)),
+    diagnose=Symptoms.gradients,
+    needs=("dq",),
+    follows=FORWARD,
+)

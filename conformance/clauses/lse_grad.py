@@ -1,0 +1,46 @@
+"""`lse-grad`: a gradient sent into the LSE reaches Q and K, as ring attention needs."""
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases.problem import Results
+from attn_conformance.clauses.rule import Replay, Rule, Step
+from attn_conformance.measure.compare import Miss, all_of
+from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
+from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.reports.records import Clause
+
+_RESULTS = ("dq_lse", "dk_lse")
+
+
+def _call(caller: Caller) -> Results:
+    # A call of its own: compiled kernels free their saved tensors and cannot be differentiated twice.
+    call = caller.attend(caller.problem)
+    with caller.free_memory(backward=True):
+        gradients = call.lse_gradients()
+    del call
+    return caller.kept(gradients)
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if not any(symptoms.comparison.got[name].any() for name in _RESULTS):
+        return Diagnosis("lse-grad-dropped", "the LSE takes a gradient and drops it")
+    return symptoms.nan(miss) or UNEXPLAINED
+
+
+_STEP = Step(
+    "lse-backward",
+    _call,
+    when=lambda caller: caller.first.lse is not None and caller.first.lse.requires_grad and "dq" in caller.main,
+    during="in the backward pass of the LSE",
+    main=True,
+    replay=lambda case, problem, which: Replay(loss="lse"),
+)
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=lambda comparison: all_of(*(comparison.measure(name, skip=None) for name in _RESULTS)),
+    diagnose=_diagnose,
+    needs=("lse", "dq", "dq_lse"),
+    steps=(_STEP,),
+    observed=lambda answer: "dq_lse" in answer.main or not answer.died,
+    follows=(Clause.MASK, Clause.OUTPUT, Clause.LSE, Clause.GRAD),
+)

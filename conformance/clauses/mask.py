@@ -1,0 +1,73 @@
+"""`mask`: the keys attended to are the keys asked for. With Q = 0 and V one-hot, the output counts them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases import Case, variations
+from attn_conformance.cases.problem import Problem, Results
+from attn_conformance.clauses.rule import Replay, Rule, Step
+from attn_conformance.measure import pictures, probes
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import Symptoms, only
+from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.reports.records import Picture
+
+_MAX_RECOVERY_CALLS = 64
+
+
+def _probe(caller: Caller, keys: tuple[int, int]) -> Tensor:
+    return caller.attend(caller.problem.changed(variations.probe(caller.problem, *keys))).results()["out"]
+
+
+def _call(caller: Caller) -> Results:
+    slices = variations.probe_slices(caller.problem)
+    return {str(keys): caller.kept({"out": _probe(caller, keys)})["out"] for keys in slices}
+
+
+def _measure(comparison: Comparison) -> Measure:
+    seen = comparison.expected.keys_seen
+    for keys, got in probes.outputs(comparison).items():
+        counts = comparison.expected.probe_counts(keys)
+        if (bad := probes.miscounted(comparison.arithmetic, got, counts, seen)).any():
+            right, limit = (
+                x / seen.clamp(min=1) for x in (counts, probes.tolerance(comparison.arithmetic, counts, seen))
+            )
+            miss = comparison.miss("out", bad, got, "count other keys than those asked for", right, limit)
+            assert miss
+            miss = replace(miss, message=f"with Q = 0 and V one-hot, {miss.message}")
+            return Measure(miss.leading(step=probes.STEP, which=keys))
+    return Measure()
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if miss.element.actual == "nan":
+        return Diagnosis("nan", "the output is NaN even with equal logits")
+    return only(symptoms.fits.forward)
+
+
+def recover(caller: Caller, lead: Lead) -> Picture:
+    """Reads the attended keys off probes that give each key a column of its own."""
+    problem, (sequence,) = caller.problem, lead.sequences
+    first, keys, width = sum(problem.q_lens[:sequence]), problem.kv_lens[sequence], problem.v.shape[2]
+    own = slice(first, first + problem.q_lens[sequence]), lead.index[1]
+    starts = range(0, keys, width)[:_MAX_RECOVERY_CALLS]
+    weights = [
+        _probe(caller, (start, min(start + width, keys)))[own].to(problem.q.device, copy=True) for start in starts
+    ]
+    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1))
+
+
+def _replay(case: Case, problem: Problem, keys: tuple[int, ...]) -> Replay:
+    return Replay([*variations.probe(problem, *(keys or variations.probe_slices(problem)[0]))])
+
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=_measure,
+    diagnose=_diagnose,
+    steps=(Step(probes.STEP, _call, during="with Q = 0 and V one-hot", replay=_replay),),
+    observed=lambda answer: probes.STEP in answer.further,
+)

@@ -1,0 +1,41 @@
+"""`output`: the output of each row that has keys is within its budget."""
+
+import torch
+
+from attn_conformance.cases.problem import Data
+from attn_conformance.clauses.rule import Rule
+from attn_conformance.measure.budget import ELEMENT_LIMIT
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import Symptoms, only
+from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.reports.records import Clause
+from attn_conformance.rounding import g
+
+
+def _measure(comparison: Comparison) -> Measure:
+    measure = comparison.live("out")
+    return measure if measure.miss or comparison.problem.data is not Data.OFFSET else _averages_v(comparison, measure)
+
+
+def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
+    """Where logits are so large that the budget says little, the output must still be an average of V."""
+    (low, high), live = comparison.expected.value_range, ~comparison.expected.empty
+    got, right, arithmetic = comparison.got["out"], comparison.right["out"], comparison.arithmetic
+    lse, keys = comparison.right["lse"].abs().nan_to_num(posinf=0), max(comparison.problem.kv_lens)
+    rounding = 3 * arithmetic.u + g(keys) + g(0) * lse + keys * arithmetic.eta
+    slack = ELEMENT_LIMIT * rounding * torch.maximum(low.abs(), high.abs())
+    outside = ((got < low - slack) | (got > high + slack)) & live
+    why = "are not between the least and the greatest visible V"
+    miss = comparison.miss("out", outside, got, why, limit=torch.where(got > right, high - right, right - low) + slack)
+    return Measure(miss, measure.ratio, measure.exercised or bool(((low > slack) & live).any()))
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if nan := symptoms.nan(miss):
+        return nan
+    if not symptoms.fits.forward and not symptoms.comparison.got["out"][miss.bad.any(2)].any():
+        return Diagnosis("zeros", "rows that have keys come back as zeros")
+    return only(symptoms.fits.forward)
+
+
+RULE = Rule(applies=lambda expected: expected.any_live, measure=_measure, diagnose=_diagnose, follows=(Clause.MASK,))

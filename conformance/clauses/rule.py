@@ -1,0 +1,64 @@
+"""`Rule`: how one clause is judged. `Step`: a call, or group of calls, that a clause needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases import Case
+from attn_conformance.cases.problem import Problem, Results
+from attn_conformance.cases.recipes import Assignment
+from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.reports.records import Clause
+
+
+class Turn(IntEnum):
+    """A crash loses the steps after it, so the likeliest to crash come last."""
+
+    OWN_CALL = auto()
+    RIGHT_AFTER = auto()
+    OTHER_INPUTS = auto()
+    HOSTILE = auto()
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How a repro script makes a step's call."""
+
+    changes: Sequence[Assignment] = ()  # to the problem's tensors
+    case: Case | None = None  # in place of the one asked
+    fill: float = 0.0  # of storage that the call does not own
+    loss: str = ""  # "out" or "lse", for a backward pass that is made whatever result is looked at
+    calls: int = 1
+    dirty_memory: bool = False
+    watch_inputs: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    run: Callable[[Caller], Results]
+    turn: Turn = Turn.OTHER_INPUTS
+    when: Callable[[Caller], object] = lambda caller: True
+    during: str = ""  # starts the message if the step does not return
+    main: bool = False  # its results are those of the problem's own call
+    always: bool = False  # it runs even if its clause is not asked for
+    merges: bool = False  # it is for merge ops, which get no other step
+    replay: Callable[[Case, Problem, tuple[int, ...]], Replay] = lambda case, problem, which: Replay()
+
+
+@dataclass(frozen=True)
+class Rule:
+    applies: Callable[[Expected], object]  # whether the problem exercises the clause
+    measure: Callable[[Comparison], Measure]
+    diagnose: Callable[[Symptoms, Miss], Diagnosis] = lambda symptoms, miss: UNEXPLAINED
+    needs: tuple[str, ...] = ()  # main results, without which the clause is `unsupported`
+    steps: tuple[Step, ...] = ()
+    observed: Callable[[Answer], object] = lambda answer: True  # whether enough of the steps ran to tell
+    follows: tuple[Clause, ...] = ()  # the clauses whose failure can cause this one's, the likeliest first
+    of_merge_ops: bool = False  # it holds for them too
+    takes_its_causes_name: bool = False  # when it follows from another failure, it has no evidence of its own

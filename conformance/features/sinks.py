@@ -1,0 +1,37 @@
+"""A sink is one more logit for each head. It takes its share of the softmax, and has no value."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attn_conformance.blocks import share
+from attn_conformance.cases.problem import Problem
+from attn_conformance.features.meaning import Hypothesis, Meaning, OtherLse, Shape, check_tensor
+from attn_conformance.rounding import Terms
+
+
+class Sinks(Meaning):
+    def validate(self, shape: Shape) -> None:
+        check_tensor("sinks", self.value, shape[1:2], broadcasts=False)
+
+    def lse(self, lse: Tensor) -> Tensor:
+        return torch.logaddexp(lse, self.value.double()[:, None, None])
+
+    def add_row_gradient(self, total: Tensor, lse: Tensor, dlse: Tensor) -> None:
+        total += (share(self.value[:, None, None], lse) * dlse).sum((0, 2, 3))
+
+    def lse_error(self, terms: Terms, lse: Tensor) -> Tensor:
+        return terms.g(0) * (1 + lse + terms.size(self.value).nan_to_num_(posinf=0.0)[:, None, None])
+
+    def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
+        yield Hypothesis("sinks-ignored", "sinks ignored", {"sinks": None})
+
+    def other_lses(self) -> Iterator[OtherLse]:
+        yield OtherLse("lse-without-sink", "the LSE leaves out the sink", {"sinks": None})
+
+    def script_softmax(self) -> str:
+        return "torch.cat([s, sinks[heads, None, None].expand(-1, s.shape[1], 1)], 2)"
+
+
+MEANING = Sinks

@@ -1,0 +1,138 @@
+"""The judge: a pure function from a problem and a kernel's answer to a finding on each clause.
+
+It takes the problem a section at a time, on the device where the tensors are.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from attn_conformance.cases.problem import Problem
+from attn_conformance.clauses import RULES, STEP_NAMED, STEPS
+from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP, MERGE_OP_STEP
+from attn_conformance.measure import pictures
+from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.compare import Comparison, Measure
+from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISED, Symptoms
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
+from attn_conformance.measure.sections import Section, sections
+from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, Clause, Outcome
+
+_LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
+_NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def exercised(problem: Problem) -> list[Clause]:
+    """The clauses that a problem exercises. Only its shape and its masks matter."""
+    expected = Expected(Section.whole(problem))
+    return [clause for clause, rule in RULES.items() if rule.applies(expected)]
+
+
+def judge(problem: Problem, answer: Answer) -> Findings:
+    """A clause has no finding if it is not exercised, its steps did not run, or its budget is too wide to tell."""
+    return judge_all(problem, [answer])[0]
+
+
+@torch.no_grad()
+def judge_all(problem: Problem, answers: Sequence[Answer], clauses: Collection[Clause] = ()) -> list[Findings]:
+    """`judge` for several answers, which share the reference. `clauses` saves finding out which are exercised."""
+    clauses = clauses or exercised(problem)
+    tallies = [_Tally(answer, clauses) for answer in answers]
+    # A reference with gradients also serves the answers that have none.
+    waiting = sorted((tally for tally in tallies if tally.to_measure), key=lambda tally: -tally.answer.losses)
+    for section in sections(problem) if waiting else ():
+        expected = Expected(section)
+        for tally in waiting:
+            tally.add(Comparison(expected, tally.answer))
+    return [tally.findings() for tally in tallies]
+
+
+def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
+    """The findings that need no tensor: on steps that did not return, and on results that the kernel does not give."""
+    found: Findings = {}
+    for name, (outcome, message) in answer.stops.items():
+        step = STEP_NAMED[name]
+        if outcome in DECLINED and step in (FORWARD_STEP, MERGE_OP_STEP):
+            return dict.fromkeys(clauses, Finding(outcome, message))
+        if outcome in DECLINED and step is BACKWARD_STEP:
+            found |= {clause: Finding(outcome, message) for clause in clauses if "dq" in RULES[clause].needs}
+        else:
+            during = f"{step.during}: " if step.during and outcome not in DECLINED else ""
+            found.setdefault(STEPS[step], Finding(outcome, during + message, lead=Lead(name)))
+    for clause in (clause for clause in clauses if clause not in found and _observed(clause, answer)):
+        rule = RULES[clause]
+        if MERGE_OP_STEP.name in answer.further:
+            lack = None if rule.of_merge_ops else ONLY_MERGES
+        else:
+            lack = next((_LACKS[name] for name in rule.needs if name not in answer.main), None)
+        if lack:
+            found[clause] = Finding(Outcome.UNSUPPORTED, lack)
+    return found
+
+
+def _observed(clause: Clause, answer: Answer) -> bool:
+    """False if the steps that a clause needs never ran, because they were not asked for or an earlier one died."""
+    if MERGE_OP_STEP.name in answer.further:
+        return True
+    rule = RULES[clause]
+    lost_gradients = "dq" in rule.needs and BACKWARD_STEP.name in answer.stops
+    return bool(answer.main and not lost_gradients and rule.observed(answer))
+
+
+class _Tally:
+    """The findings on one answer, as its sections come in. The first section to break a clause speaks for it."""
+
+    def __init__(self, answer: Answer, clauses: Collection[Clause]) -> None:
+        self.answer, self.clauses = answer, clauses
+        self._settled = unmeasured(answer, clauses)
+        self.to_measure = [clause for clause in clauses if clause not in self._settled and _observed(clause, answer)]
+        self._ratios: dict[Clause, float] = {}
+        self._exercised: set[Clause] = set()
+        self._lse_dtype: str | None = None
+
+    def add(self, comparison: Comparison) -> None:
+        here = (clause for clause in self.to_measure if RULES[clause].applies(comparison.expected))
+        measures = {clause: RULES[clause].measure(comparison) for clause in here}
+        symptoms = Symptoms(comparison, {clause: measure.miss for clause, measure in measures.items() if measure.miss})
+        self._lse_dtype = _NARROW.get(comparison.lse_dtype)
+        for clause, measure in measures.items():
+            if measure.ratio is not None:
+                self._ratios[clause] = max(measure.ratio, self._ratios.get(clause, 0.0))
+            if measure.exercised:
+                self._exercised.add(clause)
+            if measure.miss and clause not in self._settled:
+                self._settled[clause] = _failure(clause, measure, symptoms)
+
+    def findings(self) -> Findings:
+        found = dict.fromkeys(self._exercised, Finding(Outcome.PASS)) | self._settled
+        for clause in filter(found.__contains__, self.to_measure):
+            ratio = self._ratios.get(clause, math.inf)
+            lse_dtype = self._lse_dtype if "lse" in RULES[clause].needs else None
+            shown = float(f"{ratio:.3g}") if ratio < math.inf else None
+            found[clause] = replace(found[clause], ratio=shown, lse_dtype=lse_dtype)
+        return {clause: found[clause] for clause in self.clauses if clause in found}
+
+
+def _failure(clause: Clause, measure: Measure, symptoms: Symptoms) -> Finding:
+    miss, diagnosis = symptoms.misses[clause], _diagnose(clause, symptoms)
+    lead = replace(
+        miss.lead, step=miss.lead.step or (REFILL if diagnosis.id == UNINITIALISED.id else FORWARD_STEP.name)
+    )
+    picture = pictures.errors(symptoms.comparison.section, miss)
+    return Finding(Outcome.FAIL, miss.message, None, miss.element, diagnosis, measure.fixup, picture, lead)
+
+
+def _diagnose(clause: Clause, symptoms: Symptoms) -> Diagnosis:
+    rule, miss = RULES[clause], symptoms.misses[clause]
+    earlier = next(filter(symptoms.failed, rule.follows), None)
+    if earlier is None:
+        return rule.diagnose(symptoms, miss)
+    root = _diagnose(earlier, symptoms)
+    own = root if rule.takes_its_causes_name else rule.diagnose(symptoms, miss)
+    # A consequence takes its cause's name only if the evidence at hand agrees, or it has none of its own.
+    if own.id == root.id or (own is UNEXPLAINED and miss.name not in ("out", "lse")):
+        return root._replace(follows=root.follows or earlier)
+    return own._replace(follows=earlier if own is UNEXPLAINED else None)

@@ -1,0 +1,61 @@
+"""`Answer`: what a kernel gave on one problem."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from attn_conformance.cases.problem import Results
+from attn_conformance.reports.records import Outcome
+
+# A tensor as its bytes, dtype and shape.
+Bytes = dict[str, tuple[Any, torch.dtype, torch.Size]]
+
+
+class Stop(NamedTuple):
+    """Why a step did not return."""
+
+    outcome: Outcome
+    message: str
+
+
+@dataclass
+class Answer:
+    """Judging one problem can take several calls, or groups of calls. Each is a step, and has a name."""
+
+    main: Results = field(default_factory=dict)  # of the problem's own call, forward and backward
+    further: dict[str, Results] = field(default_factory=dict)  # of each other step
+    stops: dict[str, Stop] = field(default_factory=dict)
+    precision: str = "fp32"
+    lse_base: str = "e"
+
+    @property
+    def losses(self) -> int:
+        """How many losses were differentiated."""
+        return len(self.main.keys() & {"dq", "dq_lse"})
+
+    @property
+    def died(self) -> bool:
+        """Whether the process ended, so that later steps never ran."""
+        return any(stop.outcome in (Outcome.CRASH, Outcome.TIMEOUT) for stop in self.stops.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        further = {step: to_bytes(results) for step, results in self.further.items()}
+        return vars(self) | {"main": to_bytes(self.main), "further": further}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        further = {step: from_bytes(packed) for step, packed in state["further"].items()}
+        vars(self).update(state, main=from_bytes(state["main"]), further=further)
+
+
+def to_bytes(results: Results) -> Bytes:
+    """Plain bytes pickle far faster than tensors do."""
+    flat = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1) for name, x in results.items()}
+    return {name: (x.view(torch.uint8).numpy(), x.dtype, results[name].shape) for name, x in flat.items()}
+
+
+def from_bytes(packed: Bytes) -> Results:
+    return {
+        name: torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
+        for name, (data, dtype, shape) in packed.items()
+    }

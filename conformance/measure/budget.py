@@ -1,0 +1,111 @@
+"""The error budget: how far from the oracle rounding alone can put each element. docs/budget.md derives it."""
+
+import torch
+from torch import Tensor
+
+from attn_conformance.attention import Attention
+from attn_conformance.blocks import Block, add_per_key, per_query
+from attn_conformance.cases.problem import Results
+from attn_conformance.rounding import Arithmetic, Terms
+
+ELEMENT_LIMIT = 2.0
+RMS_LIMIT = 1.0
+
+
+class Budget(Terms):
+    """Adds up the budget of each result that `right` has, block by block. `totals` holds the sums before the root."""
+
+    def __init__(self, attention: Attention, arithmetic: Arithmetic, power: int, right: Results) -> None:
+        super().__init__(arithmetic, power, max(attention.visibility.queries, attention.visibility.keys))
+        self.attention, self.meanings = attention, attention.visibility.meanings
+        self.s = abs(attention.scale) ** power
+        self.q, self.k, self.v = self.size(attention.q), self.size(attention.k), self.size(attention.v)
+        self.group = self.q.shape[1] // self.k.shape[1]
+        self.totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in right.items()}
+        self.totals["lse"] += self.g(0) * (1 + self.size(right["lse"]).nan_to_num_(posinf=0.0))  # of empty rows
+
+    def add(self, block: Block, dout: Tensor | None, dlogits: Tensor | None, dlse: Tensor | None) -> None:
+        """`dout` and `dlse` are the block's rows, and `dlogits` its dS for a loss on the output."""
+        rows, keys, u = block.rows, block.keys, self.u
+        probs = self.size(block.probs)
+        lse = self.size(block.lse).nan_to_num_(posinf=0.0)
+        underflow = probs.new_full((1, 1, 1, 1), self.eta) if block.visible is None else self.eta * block.visible
+        underflow = underflow.expand(-1, -1, *probs.shape[2:])
+
+        e = self._logit_error(block).add_(self.g(0) * (1 + lse) + u)
+        b_lse = (probs * e).sum(-1, keepdim=True) + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
+        for meaning in self.meanings:
+            if (more := meaning.lse_error(self, lse)) is not None:
+                b_lse += more
+        relative = e.add_(b_lse + self.g(self.length))
+        if self.power == 1 and self.us:
+            # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
+            relative = torch.maximum(relative, torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs))
+        b_probs = torch.addcmul(underflow, probs, relative)
+        b_out = per_query(b_probs, self.v[:, :, keys])
+        self.totals["out"][:, :, rows], self.totals["lse"][:, :, rows] = b_out, b_lse
+        if self.power == 2 and self.us:
+            # All the keys of a row meet the same rounded Q, and TF32 truncates them all toward zero, so this part
+            # of the error does not average out over the keys.
+            mean_key = self.size(per_query(block.probs, self.attention.k[:, :, keys]))
+            shared = (self.q[:, :, rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
+            self.totals["lse"][:, :, rows] += self.us * self.s * shared
+        if dout is None or dlogits is None:
+            return
+
+        self._add_shares("dv", block, block.probs, dout)
+        add_per_key(self.totals["dv"][:, :, keys], b_probs, self.size(dout))
+        relative += u
+        for meaning in self.meanings:
+            if (more := meaning.gradient_error(self, block)) is not None:
+                relative += more
+        # P and s dS may each underflow.
+        smaller = max(meaning.gradient_underflow() for meaning in self.meanings) ** self.power
+        floor = 1 + (smaller / self.s if self.s > 2.0**-60 else 0)
+        dprobs, dout = self.size(per_query(dout.float(), self.attention.v[:, :, keys].float().mT)), self.size(dout)
+        b_delta = (dout * (b_out + u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
+        per_product = self.g(self.v.shape[3]) + self.operands
+        b_dprobs = per_query(per_product * dout, self.v[:, :, keys].mT).add_(b_delta).add_(dprobs, alpha=self.us)
+        b_dlogits = b_dprobs.mul_(probs).addcmul_(underflow, dprobs.add_(floor))
+        self._add_qk("", block, dlogits, b_dlogits.addcmul_(self.size(dlogits), relative))
+        if dlse is not None:
+            size = self.size(dlse)
+            self._add_qk("_lse", block, block.probs * dlse, (probs * size * relative).addcmul_(underflow, size + floor))
+
+    def _logit_error(self, block: Block) -> Tensor:
+        per_product = self.g(self.q.shape[3]) + self.us
+        e = per_query(per_product * self.s * self.q[:, :, block.rows], self.k[:, :, block.keys].mT)
+        for meaning in self.meanings:
+            e = meaning.dot_error(self, block, e)
+        e.add_(self.size(block.logits).nan_to_num_(posinf=0.0), alpha=per_product)
+        for meaning in self.meanings:
+            if (more := meaning.logit_error(self, block)) is not None:
+                e += more
+        return e
+
+    def _add_qk(self, suffix: str, block: Block, dlogits: Tensor, bound: Tensor) -> None:
+        rows, keys = block.rows, block.keys
+        self.totals["dq" + suffix][:, :, rows].add_(per_query(bound, self.k[:, :, keys]), alpha=self.s)
+        add_per_key(self.totals["dk" + suffix][:, :, keys], bound, self.q[:, :, rows], self.s)
+        if self.group > 1:
+            for meaning in reversed(self.meanings):
+                dlogits = meaning.backward(block, dlogits)
+            self._add_shares("dk" + suffix, block, dlogits, self.attention.scale * self.attention.q[:, :, rows])
+
+    def _add_shares(self, name: str, block: Block, scores: Tensor, of_queries: Tensor) -> None:
+        """Each head's share of a gradient may be rounded before its group is summed."""
+        total = self.totals[name][:, :, block.keys]
+        if self.group > 1 and scores.shape[2] == 1:  # a share is then one product, whose size needs no sum
+            add_per_key(total, self.size(scores), self.size(of_queries), self.u)
+        elif self.group > 1:
+            step = max(1, 2**24 // total.numel())
+            pieces = (x.float().unflatten(1, (-1, self.group)).split(step, 2) for x in (scores, of_queries))
+            for a, b in zip(*pieces, strict=True):
+                total.add_(self.size(a.mT @ b).sum(2), alpha=self.u)
+
+    def finish(self, name: str, right: Tensor) -> Tensor:
+        total = self.totals.pop(name)
+        if name != "lse":
+            total.add_(self.size(right), alpha=self.u)
+        total += self.eta * (self.q.shape[1] // total.shape[1])
+        return total if self.power == 1 else total.sqrt_()

@@ -1,0 +1,149 @@
+"""Compares one section of an answer with what it should be, and points at the first element that is wrong."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases.problem import PER_KEY, Results
+from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.findings import Lead
+from attn_conformance.reports.records import Element
+from attn_conformance.rounding import UNIT_ROUNDOFF
+
+_RMS_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class Miss:
+    name: str  # of the result
+    bad: Tensor
+    first: tuple[int, ...]  # in `bad`
+    element: Element
+    message: str
+    lead: Lead
+
+    def leading(self, **changes: object) -> "Miss":
+        return replace(self, lead=replace(self.lead, **changes))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Measure:
+    miss: Miss | None = None
+    ratio: float | None = None
+    exercised: bool = True  # an all-zero answer would have failed, or zero is right
+    fixup: str | None = None
+
+
+def all_of(*measures: Measure) -> Measure:
+    ratios = [measure.ratio for measure in measures if measure.ratio is not None]
+    miss = next((measure.miss for measure in measures if measure.miss), None)
+    return Measure(miss, max(ratios, default=None), any(measure.exercised for measure in measures))
+
+
+class Comparison:
+    """`got` holds the section's share of the answer's main results, with the LSE as a natural log."""
+
+    def __init__(self, expected: Expected, answer: Answer) -> None:
+        self.expected, self.answer, self.section, self.problem = expected, answer, expected.section, expected.problem
+        self.reference = expected.reference(answer.precision, answer.losses)
+        self.right, self.arithmetic = self.reference.right, self.reference.arithmetic
+        lses = (results["lse"] for results in (answer.main, *answer.further.values()) if "lse" in results)
+        self.lse_dtype = next((lse.dtype for lse in lses), torch.float32)
+        self.log_base = math.log(2) if answer.lse_base == "2" else 1
+        self.got = self.cut(answer.main)
+
+    def cut(self, results: Results) -> Results:
+        own = {name: self.section.cut(name, x) for name, x in results.items()}
+        return own | ({"lse": own["lse"].double() * self.log_base} if "lse" in own else {})
+
+    def further(self, step: str) -> Results:
+        return self.cut(self.answer.further.get(step, {}))
+
+    def budget(self, name: str, spread: Results | None = None) -> Tensor:
+        budget = (spread or self.reference.budget)[name]
+        if name == "lse" and self.lse_dtype.itemsize == 2:
+            return budget + UNIT_ROUNDOFF[self.lse_dtype] * self.right[name].abs().nan_to_num(posinf=0) + 2.0**-25
+        rounds_dlse = self.answer.lse_base == "2" or self.lse_dtype != self.problem.q.dtype
+        if name.endswith("_lse") and self.lse_dtype.itemsize == 2 and rounds_dlse:
+            # The gradient sent into a 16-bit LSE is rounded to it, and the budget holds u of every term.
+            return budget * (1 + UNIT_ROUNDOFF[self.lse_dtype] / self.arithmetic.u)
+        return budget
+
+    def error(self, name: str, got: Tensor, right: Tensor | None = None) -> Tensor:
+        """|got - right|; 0 where they are the same infinity or the right value overflows; inf for NaN."""
+        right = self.right[name] if right is None else right
+        error = (got - right).abs_()
+        if not error.sum().isfinite():
+            largest = torch.finfo(self.lse_dtype if name == "lse" else self.problem.q.dtype).max
+            largest *= self.log_base if name == "lse" else 1
+            overflows = got.isinf() & (got.sign() * right + ELEMENT_LIMIT * self.budget(name) >= largest)
+            error = error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_((got == right) | overflows, 0)
+        return error
+
+    def within(self, name: str, got: Tensor) -> Tensor:
+        return self.error(name, got) <= ELEMENT_LIMIT * self.budget(name)
+
+    def miss(
+        self, name: str, bad: Tensor, got: Tensor, why: str, right: Tensor | None = None, limit: Tensor | None = None
+    ) -> Miss | None:
+        """The first of the `bad` elements. `limit` is the error that each may have, by default its budget's."""
+        if not bad.any():
+            return None
+        bad, section = bad.expand_as(got), self.section
+        tokens = bad.flatten(1).any(1).nonzero()[:, 0]
+        token, own = section.in_problem(name, tokens).min(0)
+        first = (int(tokens[own]), *divmod(int(bad[tokens[own]].flatten().byte().argmax()), bad.shape[2]))
+        index = int(token), first[1] + section.heads(name).start, first[2]
+        sequence, position = section.place(name, index[0])
+        axes = f"seq={sequence}, {'key' if name in PER_KEY else 'query'}={position}, head={index[1]}"
+        wanted = (self.right[name] if right is None else right).expand_as(got)[first].item()
+        where = f"{name}[{axes}{'' if name == 'lse' else f', dim={index[2]}'}]"
+        element = Element(where, f"{wanted + 0.0:.7g}", f"{got[first].item():.7g}")
+        counted = f"{int(bad.sum()):,} of {bad.numel():,} elements {why}"
+        tolerance = ELEMENT_LIMIT * self.budget(name)[first] if limit is None else limit.expand_as(got)[first]
+        kv_head = index[1] // (1 if name in PER_KEY else self.problem.group)
+        covered = {"sequences": range(sequence, sequence + 1), "kv_heads": range(kv_head, kv_head + 1)}
+        lead = Lead("", name, index, float(tolerance), (), **covered)
+        return Miss(
+            name, bad, first, element, f"{where}: expected {element.expected}, got {element.actual}; {counted}", lead
+        )
+
+    def measure(self, name: str, skip: Tensor | None) -> Measure:
+        """Holds a main result to its budget, except where `skip` is set."""
+        got, right, budget = self.got[name], self.right[name], self.budget(name)
+        if not got.numel():
+            return Measure(exercised=False)
+        error = self.error(name, got)
+        if skip is not None:
+            error.masked_fill_(skip, 0)
+        worst = float((error / budget).max())
+        if worst > ELEMENT_LIMIT:
+            why = "are outside the budget" + (f", the worst by {worst:.3g} times" if worst < math.inf else "")
+            return Measure(self.miss(name, error > ELEMENT_LIMIT * budget, got, why), worst)
+        sizes = right.abs() if skip is None else right.abs().masked_fill_(skip, 0)
+        exercised = bool((sizes > ELEMENT_LIMIT * budget).any() or sizes.max() == 0)
+        count = got.numel() - (0 if skip is None else int(skip.sum()) * got.shape[2])
+        if self.reference.sigma and count >= _RMS_ELEMENTS:
+            sigma = self.budget(name, self.reference.sigma)
+            rms = float(error.div_(sigma).norm()) / math.sqrt(count)
+            if rms > RMS_LIMIT:
+                why = f"stray; each is within its budget, but their RMS error is {rms:.3g} times what rounding explains"
+                miss = self.miss(name, error > RMS_LIMIT, got, why, limit=sigma.square().mean().sqrt())
+                whole = {"index": (), "sequences": self.section.sequences, "kv_heads": self.section.kv_heads}
+                return Measure(miss and miss.leading(**whole), worst)
+        return Measure(None, worst, exercised)
+
+    def live(self, name: str) -> Measure:
+        return self.measure(name, skip=self.expected.idle(name))
+
+    def exactly(self, name: str, value: float) -> Measure:
+        """Empty rows and unseen keys have no budget."""
+        idle, got = self.expected.idle(name), self.got[name]
+        if idle is None:
+            return Measure()
+        why = f"are wrong, all of {'keys that no query sees' if name in PER_KEY else 'empty rows'}"
+        return Measure(self.miss(name, idle & (got != value), got, why, got.new_tensor(value), got.new_zeros(())))

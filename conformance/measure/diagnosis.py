@@ -1,0 +1,67 @@
+"""What the clauses share in naming a fault. A wrong diagnosis is worse than none, so doubt gives `unexplained`."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from attn_conformance.features.meaning import Hypothesis, OtherLse
+from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.fitting import FORWARD, Fits
+from attn_conformance.reports.records import Clause
+
+UNEXPLAINED = Diagnosis("unexplained", "no single known cause fits")
+UNINITIALISED = Diagnosis("uninitialised", "part of the result is never written, or is computed from unwritten memory")
+REFILL = "refill"  # the step that calls again with zeros in free memory
+
+
+def only(fitting: Sequence[Hypothesis | OtherLse], prefix: str = "") -> Diagnosis:
+    """The cause, if every hypothesis that fits names the same one."""
+    if len({hypothesis.id for hypothesis in fitting}) != 1:
+        return UNEXPLAINED
+    return Diagnosis(fitting[0].id, prefix + fitting[0].sentence)
+
+
+def unwritten(comparison: Comparison) -> dict[str, Tensor]:
+    """For each result, the elements that were NaN only because free memory held NaN."""
+    gone = {name: comparison.got[name].isnan() & ~x.isnan() for name, x in comparison.further(REFILL).items()}
+    return {name: where for name, where in gone.items() if where.any()}
+
+
+class Symptoms:
+    """All that went wrong on one section."""
+
+    def __init__(self, comparison: Comparison, misses: Mapping[Clause, Miss]) -> None:
+        self.comparison, self.misses, self.fits = comparison, misses, Fits(comparison, misses)
+
+    def failed(self, *clauses: Clause) -> bool:
+        return not self.misses.keys().isdisjoint(clauses)
+
+    def wrong_values(self, miss: Miss) -> Tensor:
+        return self.comparison.got[miss.name][miss.bad]
+
+    def nan(self, miss: Miss) -> Diagnosis | None:
+        if not self.wrong_values(miss).isnan().any():
+            return None
+        if miss.name in unwritten(self.comparison):
+            return UNINITIALISED
+        only_empty = miss.name in ("out", "lse", "dq") and not (miss.bad & ~self.comparison.expected.empty).any()
+        return Diagnosis("nan", f"{miss.name} is NaN" + (" on empty rows" if only_empty else ""))
+
+    def gradients(self, miss: Miss) -> Diagnosis:
+        if nan := self.nan(miss):
+            return nan
+        return UNEXPLAINED if self.failed(*FORWARD) else only(self.fits.backward, "in the backward pass only: ")
+
+    def sentinel(self, values: Tensor) -> Diagnosis:
+        """Names what stands in the LSE of empty rows."""
+        if (values == math.inf).any():
+            return Diagnosis("lse-plus-inf", "the LSE is +inf on empty rows")
+        native = float(values[0]) / self.comparison.log_base
+        if not values.any():
+            return Diagnosis("lse-finite", "the LSE of an empty row is 0")
+        if not 1e3 <= abs(native) < math.inf:
+            return Diagnosis("lse-finite", "the LSE of an empty row is finite")
+        mantissa, exponent = f"{native:.0e}".split("e")
+        return Diagnosis("lse-finite", f"finite sentinel near {mantissa}e{int(exponent)}")

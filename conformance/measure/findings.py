@@ -1,0 +1,49 @@
+"""What the judge finds on one clause. None of it holds a tensor, so it travels between processes cheaply."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attn_conformance.reports.records import Clause, Element, Outcome, Picture, Verdict
+
+
+class Diagnosis(NamedTuple):
+    id: str
+    sentence: str
+    follows: Clause | None = None
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Where a repro script is to look: one element of a result, or the RMS error of a row or of the whole."""
+
+    step: str
+    result: str = ""
+    index: tuple[int, ...] = ()  # token, head and column; fewer stand for an RMS
+    tolerance: float = 0.0
+    which: tuple[int, ...] = ()  # of a step with several calls: the keys probed, or the number of the part
+    sequences: range = range(0)  # what the script's reference must cover
+    kv_heads: range = range(0)
+
+
+@dataclass(frozen=True)
+class Finding:
+    outcome: Outcome
+    message: str = ""
+    ratio: float | None = None
+    element: Element | None = None
+    diagnosis: Diagnosis | None = None
+    fixup: str | None = None
+    picture: Picture | None = None
+    lead: Lead | None = None
+    lse_dtype: str | None = None
+
+    def verdict(self, backend: str, case: str, clause: Clause, family: str = "") -> Verdict:
+        """Without its picture, which only some verdicts keep."""
+        cause, explanation, follows = self.diagnosis or (None, "", None)
+        same = {name: getattr(self, name) for name in ("message", "ratio", "element", "fixup", "lse_dtype")}
+        return Verdict(
+            backend, case, clause, self.outcome, cause, family, explanation=explanation, follows=follows, **same
+        )
+
+
+Findings = dict[Clause, Finding]

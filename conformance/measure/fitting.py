@@ -1,0 +1,168 @@
+"""Tests a failing kernel's results against the oracle under each hypothesis."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attn_conformance import features
+from attn_conformance.attention import Attention
+from attn_conformance.blocks import sum_groups
+from attn_conformance.cases import variations
+from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Results
+from attn_conformance.features.meaning import Hypothesis, OtherLse
+from attn_conformance.measure import probes
+from attn_conformance.measure.budget import ELEMENT_LIMIT
+from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.expected import Expected
+from attn_conformance.reports.records import Clause
+
+FORWARD = (Clause.MASK, Clause.OUTPUT, Clause.EMPTY_OUTPUT)
+# Past this many logits, trying every hypothesis would take longer than the run.
+_MAX_SCORES = 2**27
+# A hypothesis must leave less than this share of what it sets out to explain.
+_LEFT_OVER = 1 / 3
+
+
+def _under(hypothesis: Hypothesis, expected: Expected) -> list[Attention]:
+    attentions = expected.reading(hypothesis.kv_head) if hypothesis.kv_head else expected.attentions
+    return [
+        replace(each, visibility=each.visibility.but(**hypothesis.options), hidden_logit=hypothesis.hidden_logit)
+        for each in attentions
+    ]
+
+
+class Fits:
+    """The hypotheses that agree with all that a kernel returned on one section."""
+
+    def __init__(self, comparison: Comparison, misses: Mapping[Clause, Miss]) -> None:
+        self.comparison, self.misses = comparison, misses
+        self.expected, self.problem, self.got = comparison.expected, comparison.problem, comparison.got
+
+    @cached_property
+    def forward(self) -> list[Hypothesis]:
+        if not self.misses.keys() & {*FORWARD}:
+            return []
+        return [hypothesis for hypothesis in self._hypotheses() if self._fits_forward(hypothesis)]
+
+    @cached_property
+    def backward(self) -> list[Hypothesis]:
+        return [
+            hypothesis
+            for hypothesis in self._hypotheses()
+            if any(self._fits_backward(self._gradients(hypothesis, saved)) for saved in (True, False))
+        ]
+
+    @cached_property
+    def lse(self) -> list[OtherLse]:
+        skip = None if self.expected.has_sinks else self.expected.empty
+        return [other for other, values in self._other_lses() if self._fits("lse", values, skip, failing=True)]
+
+    def mean_of_v(self, rows: Tensor) -> bool:
+        """Whether these rows of the output hold the mean of all their sequence's V."""
+        values = [attention.v for attention in self.expected.attentions]
+        mean = self.expected.for_each_query([v.mean(2, keepdim=True) for v in values])
+        size = self.expected.for_each_query([v.abs().mean(2, keepdim=True) for v in values])
+        near = (self.got["out"] - mean).abs() <= (4 * self.comparison.arithmetic.u + 1e-5) * size
+        return bool((near | ~rows).all())
+
+    def _hypotheses(self) -> Iterator[Hypothesis]:
+        problem = self.problem
+        if problem.heads * sum(q * kv for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)) > _MAX_SCORES:
+            return
+        for meaning in features.in_use(problem.options):
+            yield from meaning.hypotheses(problem)
+        if 1 < problem.kv_heads < problem.heads:
+            sentence = "query head h reads KV head h % Hkv, not h // (Hq / Hkv)"
+            yield Hypothesis("gqa-order", sentence, kv_head=lambda heads: heads % problem.kv_heads)
+
+    def _other_lses(self) -> Iterator[tuple[OtherLse, Tensor]]:
+        expected, problem, right = self.expected, self.problem, self.comparison.right["lse"]
+        if self.comparison.answer.lse_base == "e":
+            yield OtherLse("lse-base-2", "LSE is base 2"), right / math.log(2)
+        else:
+            yield OtherLse("lse-base-2", "LSE is declared base 2, and is the natural log"), right * math.log(2)
+        for other in (other for meaning in features.in_use(problem.options) for other in meaning.other_lses()):
+            values = (
+                expected.forward(_under(Hypothesis("", "", other.options), expected))[1] if other.options else right
+            )
+            if other.offset:
+                offsets = (other.offset(each.options, each.position)[None] for each in expected.visibilities)
+                values = values + expected.section.pack("lse", offsets)
+            yield other, values
+        (batch, *others) = expected.section.batches
+        if not others and right.shape[:2] == (len(batch.sequences) * batch.queries, problem.heads):
+            by_token = right.reshape(len(batch.sequences), problem.heads, batch.queries).mT.reshape(right.shape)
+            yield OtherLse("lse-layout", "the LSE is stored as [Sq, H] and read as [H, Sq]"), by_token
+
+    def _fits(self, name: str, other: Tensor, skip: Tensor | None, failing: bool) -> bool:
+        """Whether a result is `other` up to rounding. A failing one must also be far nearer to it than to the truth."""
+        comparison, got = self.comparison, self.got[name]
+        residual, error = comparison.error(name, got, other), comparison.error(name, got)
+        # The budget is that of the problem asked, so the difference between the two gets rounding of its own.
+        apart = (other - comparison.right[name]).abs().nan_to_num(0, 0, 0)
+        if name == "lse":
+            apart += other.abs().nan_to_num(0, 0, 0) / 8
+        share = max(8 * comparison.arithmetic.u, 1e-3)
+        slack = ELEMENT_LIMIT * comparison.budget(name) + share * (apart + apart.mean(2, keepdim=True) + apart.mean())
+        if skip is not None:
+            residual, error = residual.masked_fill(skip, 0), error.masked_fill(skip, 0)
+        return bool((residual <= slack).all()) and not (failing and residual.norm() >= _LEFT_OVER * error.norm())
+
+    def _fits_forward(self, hypothesis: Hypothesis) -> bool:
+        expected, other = self.expected, _under(hypothesis, self.expected)
+        leaks = hypothesis.hidden_logit is not None
+        visibilities = [each.visibility.unmasked() if leaks else each.visibility for each in other]
+        seen = expected.count_keys(visibilities)
+        if not seen.any():  # an output of nothing but zeros has too many possible causes
+            return False
+        (out, lse), failing = expected.forward(other), bool(self.misses.keys() & {Clause.OUTPUT, Clause.EMPTY_OUTPUT})
+        # NaN in a row that the kernel takes for empty is a second fault, and no evidence against the first.
+        if not self._fits("out", out, (seen == 0) & self.got["out"].isnan(), failing):
+            return False
+        if "lse" in self.got and not self._fits("lse", lse, seen == 0, failing=False):
+            return False
+        if leaks:
+            return failing or self._probes_leak(hypothesis)
+        return not any(
+            probes.miscounted(self.comparison.arithmetic, got, expected.probe_counts(keys, visibilities), seen).any()
+            for keys, got in probes.outputs(self.comparison).items()
+        )
+
+    def _probes_leak(self, hypothesis: Hypothesis) -> bool:
+        """Whether the probes show hidden keys at the weight that the hypothesis gives them."""
+        for keys, got in probes.outputs(self.comparison).items():
+            probed = self.expected.of(self.problem.changed(variations.probe(self.problem, *keys)))
+            if not torch.allclose(got.double(), probed.forward(_under(hypothesis, probed))[0], rtol=0.03, atol=1e-6):
+                return False
+        return True
+
+    def _fits_backward(self, gradients: Results) -> bool:
+        failing = {miss.name for miss in self.misses.values()}
+        # Gradients that have all but vanished agree with any hypothesis under which they vanish.
+        left_over = sum(float((self.got[name] - gradients[name]).norm()) for name in GRADIENTS)
+        if not left_over < _LEFT_OVER * sum(float(self.got[name].double().norm()) for name in GRADIENTS):
+            return False
+        return all(self._fits(name, gradients[name], None, name in failing) for name in GRADIENTS)
+
+    def _gradients(self, hypothesis: Hypothesis, saved: bool) -> Results:
+        """The gradients of another problem; with `saved`, from the right forward pass's output and LSE."""
+        assert self.problem.dout is not None
+        section, douts = self.expected.section, self.expected.wide("out", self.problem.dout)
+        states = (section.split(name, self.comparison.right[name]) for name in ("out", "lse"))
+        pieces = []
+        for attention, dout, *state in zip(_under(hypothesis, self.expected), douts, *states, strict=True):
+            dq, dk, dv = (x.new_zeros(x.shape) for x in (attention.q, attention.k, attention.v))
+            for block in attention.blocks():
+                if saved:
+                    block.out, lse = (x.transpose(1, 2)[:, :, block.rows] for x in state)
+                    block.probs *= (block.lse - lse).exp().masked_fill(lse == -math.inf, 0)
+                attention.backward(block, dout[:, :, block.rows], None, dq, dk, dv)
+            pieces.append((dq, dk, dv))
+        return {
+            name: section.pack(name, (sum_groups(x, len(section.kv_heads)) if name in PER_KEY else x for x in each))
+            for name, each in zip(GRADIENTS, zip(*pieces, strict=True), strict=True)
+        }

@@ -1,0 +1,48 @@
+"""Small pictures of a failure: the keys that a kernel really attended to, or where its errors lie."""
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases.problem import PER_KEY, Problem
+from attn_conformance.measure.compare import Miss
+from attn_conformance.measure.findings import Lead
+from attn_conformance.measure.sections import Section
+from attn_conformance.reports.records import Picture
+
+MAX_ROWS, MAX_COLUMNS = 32, 64
+
+
+def _shrink(codes: Tensor, symbols: str) -> tuple[str, ...]:
+    """Each cell shows the highest code in its patch, so that one wrong key survives."""
+    patch = (-(-codes.shape[0] // MAX_ROWS), -(-codes.shape[1] // MAX_COLUMNS))
+    small = torch.nn.functional.max_pool2d(codes[None].float(), patch, ceil_mode=True)[0]
+    return tuple("".join(symbols[code] for code in row) for row in small.int().tolist())
+
+
+def errors(section: Section, miss: Miss) -> Picture | None:
+    """Of the sequence and head of the first bad element."""
+    if not miss.first:
+        return None
+    sequence = section.place(miss.name, int(section.in_problem(miss.name, torch.tensor(miss.first[0]))))[0]
+    head = miss.first[1] + section.heads(miss.name).start
+    pieces = zip(section.batches, section.split(miss.name, miss.bad), strict=True)
+    bad = next(piece[batch.sequences.index(sequence)] for batch, piece in pieces if sequence in batch.sequences)
+    if miss.name == "lse":
+        bad, axes = bad[..., 0].T, "heads down, queries across"
+    else:
+        rows = "keys" if miss.name in PER_KEY else "queries"
+        bad, axes = bad[:, miss.first[1]], f"head {head}: {rows} down, head dim across"
+    return Picture("errors", f"{miss.name}, sequence {sequence}, {axes}", (len(bad), bad.shape[1]), _shrink(bad, ".x"))
+
+
+def recovered_mask(problem: Problem, lead: Lead, weights: Tensor) -> Picture:
+    """`weights` is [queries, keys] for the lead's sequence and head, from probes that give each key a column."""
+    section, head = Section(problem, lead.sequences, lead.kv_heads), lead.index[1]
+    (batch,) = section.batches
+    weights = weights[:, : batch.keys]
+    asked = section.visibility(batch).grid(slice(0, len(weights)), slice(0, weights.shape[1]))[0]
+    asked, attended = asked[head % len(asked)], weights > 0
+    codes = torch.where(asked, torch.where(attended, 1, 3), torch.where(attended, 2, 0))
+    codes = codes.masked_fill(~weights.isfinite(), 4)
+    caption = f"sequence {batch.sequences[0]}, head {head}: queries down, keys across"
+    return Picture("mask", caption, (len(codes), codes.shape[1]), _shrink(codes, ".#+-?"))

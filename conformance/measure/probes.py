@@ -1,0 +1,23 @@
+"""Reads probes: calls with Q = 0 and V one-hot, whose output counts the keys that were attended to."""
+
+from torch import Tensor
+
+from attn_conformance.cases import variations
+from attn_conformance.measure.compare import Comparison
+from attn_conformance.rounding import Arithmetic
+
+STEP = "probes"
+
+
+def outputs(comparison: Comparison) -> dict[tuple[int, int], Tensor]:
+    """By the range of keys probed."""
+    return dict(zip(variations.probe_slices(comparison.problem), comparison.further(STEP).values(), strict=False))
+
+
+def tolerance(arithmetic: Arithmetic, counts: Tensor, keys_seen: Tensor) -> Tensor:
+    """A third of a key. In fp16 an output of 1 / keys can be subnormal."""
+    return (4 * arithmetic.u * counts).clamp(min=0.3) + 2 * arithmetic.eta * keys_seen * (1 + counts)
+
+
+def miscounted(arithmetic: Arithmetic, got: Tensor, counts: Tensor, keys_seen: Tensor) -> Tensor:
+    return ~((got.double() * keys_seen - counts).abs() <= tolerance(arithmetic, counts, keys_seen)) & (keys_seen > 0)

@@ -1,0 +1,141 @@
+"""`Section`: some sequences and heads of a problem, few enough to hold in float64. The judge takes one at a time."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases.problem import PER_KEY, Problem
+from attn_conformance.visibility import Visibility
+
+# Of Q and K together. Judging takes about 100 bytes for each. One KV head of one sequence is never cut further.
+_ELEMENTS = 2**23
+
+
+class Batch(NamedTuple):
+    """Sequences of the same lengths, which the oracle takes together."""
+
+    sequences: list[int]
+    queries: int
+    keys: int
+    rows: Sequence[int]  # the queries that are judged
+
+    def tokens(self, name: str) -> Sequence[int]:
+        return range(self.keys) if name in PER_KEY else self.rows
+
+
+@dataclass(frozen=True)
+class Section:
+    """Its tensors are packed like the problem's, batch after batch."""
+
+    problem: Problem
+    sequences: range
+    kv_heads: range
+
+    @classmethod
+    def whole(cls, problem: Problem) -> "Section":
+        return cls(problem, range(len(problem.q_lens)), range(problem.kv_heads))
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        alike: dict[tuple[int, int], list[int]] = {}
+        for n in self.sequences:
+            alike.setdefault((self.problem.q_lens[n], self.problem.kv_lens[n]), []).append(n)
+        return [Batch(members, queries, keys, range(queries)) for (queries, keys), members in alike.items()]
+
+    def heads(self, name: str = "") -> slice:
+        group = 1 if name in PER_KEY else self.problem.group
+        return slice(self.kv_heads.start * group, self.kv_heads.stop * group)
+
+    def tokens(self, name: str) -> slice | Tensor:
+        """Where the section's tokens lie among the problem's."""
+        return self._tokens[name in PER_KEY]
+
+    def _starts(self, name: str) -> list[int]:
+        return [0, *accumulate(self.problem.kv_lens if name in PER_KEY else self.problem.q_lens)]
+
+    @cached_property
+    def _tokens(self) -> list[slice | Tensor]:
+        found: list[slice | Tensor] = []
+        in_order = [n for batch in self.batches for n in batch.sequences] == [*self.sequences]
+        for name in ("dq", "dk"):
+            starts = self._starts(name)
+            whole = slice(starts[self.sequences.start], starts[self.sequences.stop])
+            if in_order and self.count(name) == whole.stop - whole.start:
+                found.append(whole)
+            else:
+                firsts = (torch.tensor([starts[n] for n in batch.sequences])[:, None] for batch in self.batches)
+                each = (first + _tensor(batch.tokens(name)) for first, batch in zip(firsts, self.batches, strict=True))
+                found.append(torch.cat([x.flatten() for x in each]).to(self.problem.q.device))
+        return found
+
+    def count(self, name: str) -> int:
+        return sum(len(batch.sequences) * len(batch.tokens(name)) for batch in self.batches)
+
+    def cut(self, name: str, x: Tensor) -> Tensor:
+        """The section's share of a [..., T, H, n] tensor that is shaped like result `name`."""
+        return x[..., self.heads(name), :][..., self.tokens(name), :, :]
+
+    def split(self, name: str, x: Tensor) -> list[Tensor]:
+        """A tensor that has been cut, as [B, S, H, n] for each batch."""
+        shapes = [(len(batch.sequences), len(batch.tokens(name))) for batch in self.batches]
+        return [piece.unflatten(0, s) for piece, s in zip(x.split([b * n for b, n in shapes]), shapes, strict=True)]
+
+    def pack(self, name: str, pieces: Iterable[Tensor]) -> Tensor:
+        """The reverse of `split`, from pieces that broadcast to [B, H, S, n]."""
+        heads = self.heads(name).stop - self.heads(name).start
+        flat = [
+            piece.expand(len(batch.sequences), heads, len(batch.tokens(name)), -1).transpose(1, 2).flatten(0, 1)
+            for piece, batch in zip(pieces, self.batches, strict=True)
+        ]
+        return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+    def in_problem(self, name: str, tokens: Tensor) -> Tensor:
+        where = self.tokens(name)
+        return tokens + where.start if isinstance(where, slice) else where[tokens]
+
+    def place(self, name: str, token: int) -> tuple[int, int]:
+        """The sequence of one of the problem's tokens, and its position there."""
+        starts = self._starts(name)
+        sequence = bisect_right(starts, token) - 1
+        return sequence, token - starts[sequence]
+
+    def visibility(self, batch: Batch) -> Visibility:
+        def own(x: Any) -> Any:
+            if not isinstance(x, Tensor) or x.ndim == 0:
+                return x
+            if x.ndim == 1:
+                return x[self.heads()]
+            x = x[:, self.heads() if x.shape[1] > 1 else slice(None), : batch.queries, : batch.keys]
+            return x[_index(batch.sequences)] if len(x) > 1 else x
+
+        options = {name: own(x) for name, x in self.problem.options.items()}
+        return Visibility(options, batch.queries, batch.keys, batch.rows, self.problem.q.device)
+
+
+def _tensor(numbers: Sequence[int]) -> Tensor:
+    return torch.arange(len(numbers)) if isinstance(numbers, range) else torch.tensor(numbers)
+
+
+def _index(ascending: Sequence[int]) -> Any:
+    """A slice where one will do, since that copies nothing."""
+    return slice(ascending[0], ascending[-1] + 1) if ascending[-1] - ascending[0] < len(ascending) else ascending
+
+
+def sections(problem: Problem) -> Iterator[Section]:
+    """Runs of whole sequences, or where one sequence is too large, runs of its KV heads."""
+    width, heads = max(problem.k.shape[2], problem.v.shape[2]), problem.kv_heads
+    sizes = [width * (q * problem.group + kv) for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)]
+    start = 0
+    while start < len(sizes):
+        stop, size = start + 1, sizes[start]
+        while stop < len(sizes) and (size + sizes[stop]) * heads <= _ELEMENTS:
+            stop, size = stop + 1, size + sizes[stop]
+        step = max(1, _ELEMENTS // max(1, size))
+        yield from (Section(problem, range(start, stop), range(heads)[n : n + step]) for n in range(0, heads, step))
+        start = stop

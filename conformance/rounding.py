@@ -1,0 +1,53 @@
+"""What each kind of rounding can lose. docs/budget.md has the table."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+UNIT_ROUNDOFF = {torch.float64: 2.0**-53, torch.float32: 2.0**-24, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
+_APPROXIMATE_TANH = 2.0**-11  # the GPU's tanh instruction
+
+
+def g(terms: int) -> float:
+    """The relative error of a float32 sum."""
+    return (4 + math.sqrt(terms)) * 2.0**-23
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    u: float  # unit roundoff of P, dS and the results
+    us: float  # of the scores, where they are narrower than float32
+    eta: float  # what underflow can lose
+    tanh: float
+    operands: float = 0.0  # what each term of a product loses before it is summed
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, precision: str) -> "Arithmetic":
+        u = UNIT_ROUNDOFF[dtype]
+        # 2^-60 stands in for 2^-126, whose square would vanish in float32.
+        eta = 2.0**-25 if dtype == torch.float16 else 2.0**-60
+        if dtype != torch.float32:
+            return cls(u, u if precision == "scores16" else 0.0, eta, _APPROXIMATE_TANH)
+        if precision == "tf32":  # both operands of each product are truncated to 10 bits
+            return cls(2.0**-10, 2.0**-9, eta, _APPROXIMATE_TANH, operands=2.0**-9)
+        return cls(u, 0.0, eta, g(0))
+
+
+class Terms:
+    """The constants of an arithmetic, raised to a power.
+
+    With power 1 the terms of a budget add as they are, which bounds each element. With power 2 they add in quadrature,
+    which gives the standard deviation to expect of independent errors.
+    """
+
+    def __init__(self, arithmetic: Arithmetic, power: int, length: int) -> None:
+        self.power, self.length = power, length  # max(Sq, Sk)
+        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in vars(arithmetic).values())
+
+    def size(self, x: Tensor) -> Tensor:
+        return x.float().abs() if self.power == 1 else x.float().square()
+
+    def g(self, terms: int) -> float:
+        return g(terms) ** self.power

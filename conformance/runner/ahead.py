@@ -1,0 +1,154 @@
+"""Keeps the workers busy with the coming cases, and has those judged on spare cores, ahead of their turn."""
+
+from collections import deque
+from collections.abc import Container, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import cycle
+
+from attn_conformance.cases import Case, tensors
+from attn_conformance.clauses.completes import FORWARD_STEP
+from attn_conformance.judge import exercised, judge_all, unmeasured
+from attn_conformance.measure.answer import Answer, Stop
+from attn_conformance.measure.findings import Findings
+from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.runner import messages
+from attn_conformance.runner.describe import Description
+from attn_conformance.runner.placement import elements, is_large
+from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
+
+_CASES_PER_WORKER = 32
+# Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
+_MAX_ELEMENTS = 2**24
+
+
+@dataclass
+class Job:
+    """One case, handed to the workers of the backends that can express it."""
+
+    case: Case
+    attempts: dict[str, Future[Report]] = field(default_factory=dict)
+    judged: Future[None] | None = None  # done once a judging process has had its turn
+
+    def __post_init__(self) -> None:
+        self.clauses: tuple[Clause, ...] = tuple(exercised(tensors.outline(self.case)))
+
+    def attempt(self, worker: Worker, backend: Description, overrides: Mapping[str, str] = {}) -> Report:
+        """`overrides` are options of `@kernel`, in place of those declared."""
+        report = worker.attempt(messages.Attempt(backend.info.name, self.case, self.clauses, dict(overrides)))
+        report.answer.precision = overrides.get("precision", backend.info.precision)
+        report.answer.lse_base = overrides.get("lse_base", backend.lse_base)
+        return report
+
+    def judge(self, reports: list[Report], judging_process: Worker | None = None) -> list[Findings]:
+        """Gives findings to the reports that have none yet."""
+        waiting = [
+            report for report in reports if report.findings is None and (report.answer.main or report.answer.further)
+        ]
+        if answers := [report.answer for report in waiting]:
+            if judging_process:
+                found = judging_process.ask(messages.Judge(self.case, self.clauses, answers))
+            else:
+                found = judge_all(tensors.build(self.case), answers, self.clauses)
+            for report, findings in zip(waiting, found, strict=True):
+                report.findings = findings
+        return [unmeasured(each.answer, self.clauses) if each.findings is None else each.findings for each in reports]
+
+    def reports(self, backends: list[Description]) -> list[Report]:
+        """Waits for the workers."""
+        with suppress(WorkerFailed):
+            if self.judged:
+                self.judged.result()
+        return [self._report(backend) for backend in backends]
+
+    def _report(self, backend: Description) -> Report:
+        if reason := backend.capabilities.why_not(self.case):
+            return Report(Answer(stops={FORWARD_STEP.name: Stop(Outcome.UNSUPPORTED, reason)}))
+        return self.attempts[backend.info.name].result()
+
+
+class RunAhead:
+    def __init__(self, pool: Pool, abandoned: Container[str]) -> None:
+        self.pool, self._abandoned = pool, abandoned
+        self._backends = {backend.info.name: backend for backend in pool.usable}
+        self._judges = cycle(pool.judges)
+        self._coming: deque[Case] = deque()
+        self._started: dict[Case, Job] = {}
+        self._elements = 0
+
+    def announce(self, cases: Mapping[Case, str]) -> None:
+        self._coming = deque(cases)
+
+    def take(self, case: Case, only: str | None = None) -> Job:
+        """The job of `case`, which need not have been announced. Those announced before it are dropped."""
+        self._fill()
+        if case not in self._started and case not in self._coming:
+            return self._start(case, only)
+        while True:
+            first = next(iter(self._started))
+            job, self._elements = self._started.pop(first), self._elements - self._weight(first)
+            if first == case:
+                return job
+            self._fill()
+
+    @contextmanager
+    def paused(self, distrust: Worker | None = None) -> Iterator[None]:
+        """No kernel runs ahead meanwhile. Whatever the worker `distrust` has done ahead is done again."""
+        attempts = [future for job in self._started.values() for future in job.attempts.values()]
+        wait([future for future in reversed(attempts) if not future.cancel()])
+        try:
+            yield
+        finally:
+            for case, job in self._started.items():
+                again = [
+                    name
+                    for name, future in job.attempts.items()
+                    if future.cancelled() or self.pool.worker_for(name, case) is distrust
+                ]
+                if again:
+                    self._submit(job, again)
+                    self._have_judged(job)
+
+    def _fill(self) -> None:
+        while self._coming and len(self._started) < _CASES_PER_WORKER * (1 + len(self.pool.helpers)):
+            weight = self._weight(self._coming[0])
+            if self._started and self._elements + weight > _MAX_ELEMENTS:
+                return
+            case = self._coming.popleft()
+            self._started[case] = self._start(case)
+            self._have_judged(self._started[case])
+            self._elements += weight
+
+    def _weight(self, case: Case) -> int:
+        """A case that would crowd a device runs alone, and other large ones send back no results."""
+        if elements(case) > 4 * _MAX_ELEMENTS:
+            return elements(case)
+        sending = sum(not is_large(case, backend.info.arch != "cpu") for backend in self._backends.values())
+        return elements(case) * sending
+
+    def _start(self, case: Case, only: str | None = None) -> Job:
+        job, able = (
+            Job(case),
+            (name for name, backend in self._backends.items() if not backend.capabilities.why_not(case)),
+        )
+        self._submit(job, [name for name in able if only in (None, name)])
+        return job
+
+    def _submit(self, job: Job, names: list[str]) -> None:
+        def run(worker: Worker, name: str) -> Report:
+            return Report() if name in self._abandoned else job.attempt(worker, self._backends[name])
+
+        for name in names:
+            worker = self.pool.worker_for(name, job.case)
+            job.attempts[name] = worker.queue.submit(run, worker, name)
+
+    def _have_judged(self, job: Job) -> None:
+        if (attempts := [*job.attempts.values()]) and self.pool.judges:
+            process = next(self._judges)
+
+            def run() -> None:
+                job.judge([future.result() for future in attempts], process)
+
+            job.judged = process.queue.submit(run)

@@ -1,0 +1,34 @@
+"""When to give up on a backend, so that a hopeless run ends in bounded time."""
+
+from collections import Counter
+
+from attn_conformance.backends.memory import ran_out
+from attn_conformance.cases import Case
+from attn_conformance.reports.records import BackendInfo, Outcome, Verdict
+
+MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
+MAX_TIMEOUTS = 20
+
+
+class GiveUpRule:
+    def __init__(self, backend: BackendInfo) -> None:
+        self._wired = backend.built_in  # known to answer in the right form
+        self._streaks: Counter[Outcome] = Counter()
+        self._timeouts = 0
+
+    def count(self, case: Case, unexpected: list[Verdict]) -> str | None:
+        """Counts a case that the backend ran. Returns the reason to give up, once there is one."""
+        # Running out of memory costs a process, as a crash does.
+        red = {Outcome.CRASH if ran_out(verdict.message) else verdict.outcome: verdict for verdict in unexpected}
+        if Outcome.ERROR in red and not self._wired:
+            return f"cannot be tested: {red[Outcome.ERROR].message}"
+        # With one query, or as many as heads, an answer with its axes mixed up can have the right shape.
+        self._wired |= sum(case.q) not in (0, 1, case.heads)
+        self._timeouts += Outcome.TIMEOUT in red
+        if self._timeouts >= MAX_TIMEOUTS:
+            return f"given up after {MAX_TIMEOUTS} timeouts"
+        for outcome, limit in MAX_IN_A_ROW.items():
+            self._streaks[outcome] = self._streaks[outcome] + 1 if outcome in red else 0
+            if self._streaks[outcome] >= limit:
+                return f"given up after {limit} cases in a row gave `{red[outcome].outcome}`"
+        return None

@@ -1,0 +1,103 @@
+"""What a supervisor and its worker say to each other. A request's type parameter is what it is answered with."""
+
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from attn_conformance.cases import Case
+from attn_conformance.measure.answer import Answer, Bytes, Stop
+from attn_conformance.measure.findings import Findings, Lead
+from attn_conformance.reports.records import Clause, Picture
+from attn_conformance.runner.describe import Description
+
+T = TypeVar("T")
+
+
+class Request(Struct, Generic[T]):
+    pass
+
+
+class Load(Request[list[str]]):
+    """Answered with the names of the backends that the worker's source defines."""
+
+    prepare: tuple[str, ...]  # the backends whose library and device are to be set up
+
+
+class Describe(Request[Description]):
+    name: str
+
+
+class Variants(Request[dict[Hashable, list[Case]]]):
+    """The cases that the backend runs, by the variant that they would compile, each smallest first."""
+
+    name: str
+    cases: list[Case]
+
+
+class FreeGpuMemory(Request[int | None]):
+    pass
+
+
+class Attempt(Request[int]):
+    """Calls the kernel. Answered, after a note on each step, with the bytes that the process then holds."""
+
+    name: str
+    case: Case
+    clauses: tuple[Clause, ...] = ()
+    overrides: dict[str, Any] = {}  # options of `@kernel`
+    fatal: dict[str, Stop] = {}  # steps that are known to end the process, and are not run again
+
+
+class Judge(Request[list[Findings]]):
+    case: Case
+    clauses: tuple[Clause, ...]
+    answers: list[Answer]
+
+
+class RecoverMask(Request[Picture]):
+    name: str
+    case: Case
+    lead: Lead
+
+
+class Script(Request[str]):
+    name: str
+    case: Case
+    lead: Lead | None  # None where nothing failed
+    clause: Clause | None
+    title: str = ""
+
+
+class Began(Struct):
+    step: str
+    slow: bool  # it may compile, or is our own work, so `--timeout` does not hold
+
+
+class Gave(Struct):
+    step: str
+    main: bool
+    results: Bytes
+
+
+class Stopped(Struct):
+    step: str
+    stop: Stop
+
+
+class Judged(Struct):
+    """Sent in place of the results of a large case."""
+
+    findings: Findings
+
+
+class Done(Struct):
+    value: Any
+
+
+class Failed(Struct):
+    message: str
+
+
+Note = Began | Gave | Stopped | Judged | Done | Failed
+JUDGING = "judging"  # the step of `Began` that is no kernel's

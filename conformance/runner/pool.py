@@ -1,0 +1,187 @@
+"""The backends of a run: which were asked for, which can run here, and their workers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from attn_conformance.backends import discovery
+from attn_conformance.cases import Case
+from attn_conformance.cases.capabilities import BASIC, FEATURES
+from attn_conformance.cases.words import InputError, unknown
+from attn_conformance.reports.records import BackendInfo
+from attn_conformance.runner import messages
+from attn_conformance.runner.describe import Description
+from attn_conformance.runner.process import CORES, Launcher
+from attn_conformance.runner.supervisor import Worker, WorkerFailed
+from attn_conformance.settings import split_backend
+
+_MAX_SPARES = 4
+# Processes that compute references and judge results. They load no kernel, and each starts on first use.
+JUDGES = min(6, (CORES - 1) // 3)
+
+
+class _Choice(NamedTuple):
+    """One value of `--backend`."""
+
+    file: str  # empty for the built-in backends and those of entry points
+    names: str  # a name or a glob
+
+    @classmethod
+    def parse(cls, pattern: str) -> "_Choice":
+        file, names = split_backend(pattern)
+        if file and not Path(file).is_file():
+            raise InputError(f"{file}: no such kernel file")
+        return cls(file and str(Path(file).resolve()), names)
+
+    def picks(self, source: str, name: str) -> bool:
+        in_reach = source == self.file if self.file else not _is_file(source)
+        return in_reach and self._names(name)
+
+    def among(self, described: list[Description]) -> list[Description]:
+        named = [
+            backend for backend in described if self.file in ("", backend.source) and self._names(backend.info.name)
+        ]
+        # A module that did not load stands under its own name, and might have defined any other.
+        return named or [backend for backend in described if backend.info.name == backend.source and not self.file]
+
+    def _names(self, name: str) -> bool:
+        return name == self.names or fnmatchcase(name, self.names)  # a name such as tile[64] is no glob of itself
+
+
+class Pool:
+    def __init__(self, patterns: Sequence[str], timeout: float) -> None:
+        """Each pattern is a name, a glob, `FILE.py` or `FILE.py:NAME`; none means every backend."""
+        self.workers: dict[str, Worker] = {}  # by source
+        self.helpers: list[Worker] = []
+        self.judges = [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
+        self.timeout = timeout
+        self._clerks: dict[str, Worker] = {}
+        self._assigned: dict[tuple[str, Case], Worker] = {}
+        self._choices = [_Choice.parse(pattern.strip()) for pattern in patterns or ["*"]]
+        try:
+            self.described = self._describe()
+        except BaseException:
+            self.close()
+            raise
+        self.infos = [backend.info for backend in self.described]
+        self.usable = [backend for backend in self.described if backend.info.absent is None]
+        self._sources = {backend.info.name: backend.source for backend in self.usable}
+        for source, worker in self.workers.items():
+            own = [backend.info for backend in self.usable if backend.source == source]
+            worker.launcher.prepare = tuple(info.name for info in own)
+            if any(info.arch != "cpu" for info in own):
+                worker.launcher.spares = min(_MAX_SPARES, CORES // 4)
+            if not own:
+                worker.stop()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for worker in (*self.workers.values(), *self.helpers, *self.judges, *self._clerks.values()):
+            worker.launcher.close()
+            worker.close(wait=False)
+
+    def worker_for(self, name: str, case: Case) -> Worker:
+        return self._assigned.get((name, case)) or self.workers[self._sources[name]]
+
+    def add_helper(self, worker: Worker) -> Worker:
+        """One more worker for the same backends, which lasts as long as the run."""
+        self.helpers.append(Worker(worker.launcher, self.timeout))
+        return self.helpers[-1]
+
+    def assign(self, worker: Worker, name: str, cases: Iterable[Case]) -> None:
+        self._assigned.update({(name, case): worker for case in cases})
+
+    def clerk(self, backend: Description) -> Worker:
+        """Gathers evidence, whose calls must neither wait for the cases nor come between them."""
+        if backend.source not in self._clerks:
+            self._clerks[backend.source] = Worker(self.workers[backend.source].launcher, self.timeout)
+        return self._clerks[backend.source]
+
+    def free_memory(self, backend: Description) -> None:
+        """Ends every process in which the backend's library has run. They must be idle."""
+        for worker in (self.workers[backend.source], *self.helpers, self.clerk(backend)):
+            if worker.launcher.source == backend.source:
+                worker.stop()
+
+    def fresh(self, backend: Description) -> Worker:
+        """A worker in which no kernel has run, for the caller to close."""
+        launcher = self.workers[backend.source].launcher
+        launcher.stock()
+        return Worker(launcher, self.timeout)
+
+    def require(self) -> None:
+        """A name that was asked for must be able to run, and a glob must match something that can."""
+        for choice in self._choices:
+            asked = [backend.info for backend in choice.among(self.described)]
+            absent = [info for info in asked if info.absent]
+            if absent and (len(absent) == len(asked) or choice.file):
+                raise InputError(f"{absent[0].name} cannot run here: {absent[0].absent}")
+
+    def _describe(self) -> list[Description]:
+        globs = [choice.names for choice in self._choices if not choice.file]
+        names = {source: [b.name for b in discovery.built_in(source)] for source in discovery.BUILT_IN if globs}
+        known = [name for group in names.values() for name in group]
+        sources = [source for source, group in names.items() if any(fnmatchcase(n, g) for n in group for g in globs)]
+        if set(globs) - set(known):
+            sources += discovery.entry_points()
+        sources += [choice.file for choice in self._choices if choice.file]
+        self.workers = {source: Worker(Launcher(source), self.timeout) for source in sources}
+        groups = [worker.queue.submit(self._describe_source, worker) for worker in self.workers.values()]
+        described = [backend for group in groups for backend in group.result()]
+        for choice in self._choices:
+            if choice.among(described):
+                continue
+            if choice.file:
+                defined = ", ".join(self.workers[choice.file].names)
+                raise InputError(f"{choice.file} has no kernel named {choice.names!r}; it defines {defined}")
+            raise unknown("backend", choice.names, [*known, *(n for w in self.workers.values() for n in w.names)])
+        seen: dict[str, str] = {}
+        for backend in described:
+            if seen.setdefault(backend.info.name, backend.source) != backend.source:
+                raise InputError(f"{seen[backend.info.name]} and {backend.source} both define {backend.info.name!r}")
+        return described
+
+    def _describe_source(self, worker: Worker) -> list[Description]:
+        source = worker.launcher.source
+        try:
+            worker.start()
+        except WorkerFailed as failure:
+            if _is_file(source):
+                raise InputError(f"cannot load {source}: {failure}") from None
+            return [_absent(source, source, f"cannot be loaded: {failure}")]
+        picked = [name for name in worker.names if any(choice.picks(source, name) for choice in self._choices)]
+        unpicked = tuple(name for name in worker.names if name not in picked and _is_file(source))
+        described = []
+        for name in picked:
+            try:
+                backend = _with_declarations(worker.ask(messages.Describe(name)))
+                described.append(replace(backend, info=replace(backend.info, unpicked=unpicked)))
+            except WorkerFailed as failure:
+                described.append(_absent(name, source, f"importing its library failed: {failure}"))
+        return described
+
+
+def _with_declarations(backend: Description) -> Description:
+    """Records what a user's kernel claims, so that the gate can say which claims no case has tried."""
+    if backend.info.built_in:
+        return backend
+    can = backend.capabilities
+    declares = [name for name in FEATURES if name in can.features - BASIC - {"lookahead", "br", "tl"}]
+    sizes = {"dtype": can.dtypes, "d": can.head_dims or (), "page": can.page_sizes or ()}
+    declares += [f"{key}={value}" for key, values in sizes.items() for value in values]
+    return replace(backend, info=replace(backend.info, declares=tuple(declares)))
+
+
+def _absent(name: str, source: str, reason: str) -> Description:
+    return Description(BackendInfo(name, source, absent=reason), source)
+
+
+def _is_file(pattern: str) -> bool:
+    return pattern.endswith(".py")

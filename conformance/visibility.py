@@ -1,0 +1,105 @@
+"""Which keys each query sees, for sequences of one shape. It needs no Q, K or V."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance import features
+from attn_conformance.blocks import Block
+from attn_conformance.features.align import shift
+
+
+class Visibility:
+    """`rows` are the queries to work on, in order. The tensors in `options` are already cut down to them."""
+
+    def __init__(
+        self, options: Mapping[str, Any], queries: int, keys: int, rows: Sequence[int], device: torch.device
+    ) -> None:
+        self.options, self.queries, self.keys, self.rows, self.device = options, queries, keys, rows, device
+        self.meanings = features.in_use(options)
+        self.shift = shift(options["align"], queries, keys)
+        # Without an explicit mask, each query sees one range of keys.
+        self.masks = [meaning for meaning in self.meanings if meaning.per_score]
+        self._banded = any(meaning.reach(0) != (None, None) for meaning in self.meanings)
+
+    def but(self, **options: Any) -> "Visibility":
+        return Visibility({**self.options, **options}, self.queries, self.keys, self.rows, self.device)
+
+    def unmasked(self) -> "Visibility":
+        return Visibility({"align": "tl"}, self.queries, self.keys, self.rows, self.device)
+
+    @cached_property
+    def position(self) -> Tensor:
+        """[rows, 1]."""
+        if len(self.rows) == self.queries:
+            return torch.arange(self.shift, self.shift + self.queries, device=self.device)[:, None]
+        return torch.tensor(self.rows, device=self.device)[:, None] + self.shift
+
+    def _reach(self, position: Any) -> tuple[list[Any], list[Any]]:
+        ends = [meaning.reach(position) for meaning in self.meanings]
+        return [first for first, _ in ends if first is not None], [last for _, last in ends if last is not None]
+
+    def _span(self, start: int, stop: int) -> slice:
+        """The keys that some of these rows may see."""
+        firsts, lasts = self._reach(self.rows[start] + self.shift)[0], self._reach(self.rows[stop - 1] + self.shift)[1]
+        return slice(max([0, *firsts]), min([self.keys - 1, *lasts]) + 1)
+
+    def spans(self, scores: int) -> Iterator[tuple[slice, slice]]:
+        """Rows and keys for blocks of about this many scores a head. Those out of reach are left out."""
+        tallest = (512 if self.device.type == "cuda" else 256) if self._banded else len(self.rows)
+        rows = range(len(self.rows))
+        start = bisect_left(rows, True, key=lambda row: self._span(row, row + 1).stop > 0)
+        end = bisect_left(rows, True, key=lambda row: self._span(row, row + 1).start >= self.keys)
+        while start < end:
+            stop = min(start + tallest, end)
+            widest = self._span(start, stop)
+            stop = min(stop, start + max(1, scores // max(1, widest.stop - widest.start)))
+            if (keys := self._span(start, stop)).start < keys.stop:
+                yield slice(start, stop), keys
+            start = stop
+
+    def block(self, rows: slice, keys: slice) -> Block:
+        block = Block(rows, keys, self.position[rows])
+        kept = [meaning.keeps(block) for meaning in self.masks]
+        if self._banded:
+            key, (firsts, lasts) = torch.arange(keys.start, keys.stop, device=self.device), self._reach(block.position)
+            kept = [*(key >= first for first in firsts), *(key <= last for last in lasts), *kept]
+        if kept:
+            visible = reduce(torch.logical_and, kept)
+            block.visible = visible if visible.ndim == 4 else visible[None, None]
+        return block
+
+    def grid(self, rows: slice, keys: slice) -> Tensor:
+        """The block's visible keys, as [B or 1, Hq or 1, rows, keys]."""
+        visible = self.block(rows, keys).visible
+        visible = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device) if visible is None else visible
+        return visible.expand(-1, -1, rows.stop - rows.start, keys.stop - keys.start)
+
+    @cached_property
+    def counts(self) -> tuple[Tensor, Tensor]:
+        """How many keys each query sees, and how many queries see each key, as [B or 1, Hq or 1, S, 1]."""
+        if not self.masks:
+            return self._band_counts()
+        shape = torch.broadcast_shapes(*(meaning.value.shape[:2] for meaning in self.masks))
+        per_row, per_key = (self.position.new_zeros(*shape, size, 1) for size in (len(self.rows), self.keys))
+        for rows, keys in self.spans(2**25 // shape.numel()):
+            visible = self.grid(rows, keys)
+            per_row[:, :, rows, 0] = visible.sum(3)
+            per_key[:, :, keys, 0] += visible.sum(2)
+        return per_row, per_key
+
+    def _band_counts(self) -> tuple[Tensor, Tensor]:
+        position = self.position[:, 0]
+        if not self._banded:
+            rows = len(position)
+            return position.new_full((1, 1, rows, 1), self.keys), position.new_full((1, 1, self.keys, 1), rows)
+        firsts, lasts = self._reach(position)
+        start = reduce(torch.maximum, firsts, torch.zeros_like(position)).clamp_(max=self.keys)
+        stop = (reduce(torch.minimum, lasts, torch.full_like(position, self.keys - 1)) + 1).clamp_(min=start)
+        key = torch.arange(self.keys, device=self.device)
+        per_key = torch.searchsorted(start, key, right=True) - torch.searchsorted(stop, key, right=True)
+        return (stop - start)[None, None, :, None], per_key[None, None, :, None]
