@@ -139,6 +139,7 @@ def flex(
     causal: bool,
     align: str,
     window: Window | None,
+    chunk: int | None,
     softcap: float | None,
     mask: Tensor | None,
     bias: Tensor | None,
@@ -149,17 +150,21 @@ def flex(
     # The band is held in tensors, so that one compilation serves every window and both alignments.
     left = 2**30 if window is None or window[0] is None else window[0]
     right = 0 if causal else 2**30 if window is None or window[1] is None else window[1]
-    shift, low, high = (
+    shift, low, high, size = (
         torch.tensor(n, dtype=torch.int32, device=q.device)
-        for n in (k.shape[2] - q.shape[2] if align == "br" else 0, -left, right)
+        for n in (k.shape[2] - q.shape[2] if align == "br" else 0, -left, right, chunk or 1)
     )
     if mask is not None:
         mask = mask.expand(*q.shape[:3], k.shape[2]).contiguous()
     if bias is not None:
         bias = bias.expand(*q.shape[:3], k.shape[2]).contiguous()
 
+    chunked = chunk is not None
+
     def keep(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         inside = (j - i - shift >= low) & (j - i - shift <= high)
+        if chunked:  # a position before the first key is in no chunk
+            inside = inside & (i + shift >= 0) & (j // size == (i + shift) // size)
         return inside if mask is None else inside & mask[b, h, i, j]
 
     def modify(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -184,7 +189,7 @@ def flex(
 def _flex_variant(case: Case) -> Hashable:
     # torch.compile specialises on sizes of 1, which a length has up to one block of 128.
     sizes = [min(n, 2) + (n > 128) for n in (case.q[0], case.kv[0])]
-    options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), case.views)
+    options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), bool(case.chunk), case.views)
     return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, *sizes, *options
 
 

@@ -94,6 +94,21 @@ def windows() -> Iterator[str]:
     yield from cross("q=40,kv=40,causal=br,window=9:5")
 
 
+def chunks() -> Iterator[str]:
+    sizes = each("chunk", 1, 7, 64, 100, 128)
+    yield from cross(["q=150,kv=150,causal=br", "q=70,kv=270,causal=br", "q=140,kv=140"], sizes)
+    # A lone query on the last key of a chunk, and on the first two of the next.
+    yield from cross(shapes((1, 128), (1, 129), (1, 130), (4, 130)), "causal=br,chunk=64")
+    yield from cross(shapes((20, 45), (45, 20)), ["causal=br", "causal=tl", *ALIGNED], "chunk=16")
+    yield from cross(["q=20,kv=20,chunk=20", "q=20,kv=20,chunk=64", "q=5,kv=0,chunk=4", f"{RAGGED},chunk=32"], EITHER)
+    options = [
+        FEATURES[name] for name in ("window", "scale", "softcap", "alibi", "sinks", "mask", "bias", "gqa", "page")
+    ]
+    yield from cross("q=67,kv=128,causal=br,chunk=48", [*options, "b=2", "splits=3"])
+    yield from cross("q=1,kv=2113,causal=br,chunk=1024")
+    yield from cross("q=150,kv=150,causal=br,chunk=64", formats=OTHER)
+
+
 def alignment() -> Iterator[str]:
     wide = shapes((1, 2), (1, 129), (2, 3), (4, 6), (3, 130), (16, 33), (64, 128), (63, 129), (100, 260))
     yield from cross(wide + shapes((6, 4), (130, 70)), CAUSAL)
@@ -310,6 +325,7 @@ STANDARD = _named(
     pairs,
     paths,
     one_format,
+    chunks,
 )
 DEEP = _named(reuse, index_overflow, fp8)
 
@@ -328,6 +344,7 @@ SMOKE = [
     *cross(["q=37,kv=37,causal=br,h=4/2", "q=20,kv=70,scale=0.25", "q=70,kv=70,causal=br,scale=0.25"]),
     *cross("q=20,kv=20", ["softcap=2", "alibi=1", "sinks=1", "bias=dense"]),
     *cross(["q=67,kv=128,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
+    *cross(["q=150,kv=150,causal=br,chunk=64", "q=20,kv=45,causal=br,chunk=16"]),
     *cross("q=1,kv=700,splits=2", formats=MAIN[:1]),
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
 ]

@@ -1,7 +1,7 @@
 """The fields of a case, before any is checked. Features are written against these, and `Case` adds the rest."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attn_conformance.cases.words import one_of
 
@@ -31,6 +31,7 @@ class Fields:
     causal: bool = False
     align: str = "br"
     window: Window | None = None
+    chunk: int | None = field(default=None, kw_only=True)
     scale: float | None = None
     softcap: float | None = None
     alibi: bool = False

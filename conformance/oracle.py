@@ -65,6 +65,7 @@ def reference_attention(
     causal: bool = False,
     align: str = "br",
     window: Window | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,

@@ -14,7 +14,7 @@ from attn_conformance.cases import Case
 from attn_conformance.cases.tensors import TORCH_DTYPES
 from planted.tiled import Attend, Hooks, Sequence, Style
 
-ALL = "scale causal window softcap mask bias alibi_slopes sinks"
+ALL = "scale causal window chunk softcap mask bias alibi_slopes sinks"
 _LAYOUT_KEYWORDS = {"varlen": "cu_seqlens_q cu_seqlens_k", "paged": "cu_seqlens_q block_table kv_lens"}
 
 
@@ -103,7 +103,7 @@ def _sequences(
 
 def outlines(design: Design, case: Case) -> Iterator[Sequence]:
     """The sequences that a case would give the kernel, without their tensors."""
-    options = {name: getattr(case, name) for name in ("causal", "window", "softcap", "mask", "bias", "splits")}
+    options = {name: getattr(case, name) for name in ("causal", "window", "chunk", "softcap", "mask", "bias", "splits")}
     options |= {"alibi_slopes": case.alibi or None, "sinks": case.sinks or None, "batch": case.batch}
     sizes = (case.heads, case.kv_heads, case.d, TORCH_DTYPES[case.dtype], case.softmax_scale)
     page = case.page or (16 if 16 in (design.page_sizes or (16,)) else design.page_sizes[0])

@@ -22,6 +22,7 @@ SPLIT = replace(SERVING, style=Style(splits=4, exp2=True))
 RING = Design("scale causal", ("bf16",), head_dims=(64, 128))
 FP32 = Design("scale causal window mask", ("fp32",), head_dims=(64,), gqa=False)
 HALF = Design("scale causal window softcap bias", ("fp16",), head_dims=(128,), backward=False)
+CHUNKED = Design("scale causal chunk", ("bf16",), "varlen", head_dims=(128,))
 
 # A wrong address also reads storage that the call does not own.
 STRAYS = ("unowned-storage",)
@@ -111,6 +112,16 @@ FAMILIES = {
               lambda s: _has_left(s) and 128 < s.window[0] < s.sk),
         Fault("window-overrides-causal", "mask", "causal-ignored", FLASH, options(causal=False),
               lambda s: s.causal and s.window and s.window[1]),
+    ],
+    "chunks": [
+        Fault("chunk-ignored-in-decode", "mask", "chunk-ignored", CHUNKED, options(chunk=None),
+              lambda s: s.chunk and s.sq == 1),
+        Fault("chunk-as-window", "mask", "chunk-as-window", CHUNKED,
+              options(chunk=None, window=lambda s: (s.chunk - 1, 0)), lambda s: s.chunk and s.causal),
+        Fault("chunks-from-first-query", "mask", "chunk-misplaced", CHUNKED, {"chunk_origin": lambda x, s: s.shift},
+              lambda s: s.chunk and s.sq > 1),
+        Fault("backward-ignores-chunk", "grad", "chunk-ignored", CHUNKED, backward_options(chunk=None),
+              lambda s: s.chunk and s.sk > 128),
     ],
     "alignment": [
         Fault("top-left-for-short-queries", "mask", "causal-alignment", RING, options(align="tl"),

@@ -44,6 +44,7 @@ class Sequence:
     align: str = "br"
     causal: bool = False
     window: tuple[int | None, int | None] | None = None
+    chunk: int | None = None
     softcap: float | None = None
     mask: Any = None  # [H, Sq, Sk]
     bias: Any = None
@@ -147,6 +148,10 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
     if min(left, right) < math.inf:
         ahead = s.ahead
         hidden = (ahead < -left) | (ahead > right)
+    if s.chunk is not None:
+        key, origin = torch.arange(s.keys.start, s.keys.stop), s.at("chunk_origin", 0)
+        apart = (key - origin) // s.chunk != (key - s.ahead - origin) // s.chunk
+        hidden = apart if hidden is None else hidden | apart
     if s.mask is not None:
         dropped = ~s.at("mask", s.mask[:, s.rows, s.keys])
         hidden = dropped if hidden is None else hidden | dropped

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from planted.harness import failures, run
 
 from attn_conformance import Case
-from attn_conformance.backends import storage
+from attn_conformance.backends import pytorch, storage
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.memory import NAN_BYTE, free_memory_holds
@@ -77,3 +78,18 @@ def test_fresh_memory_holds_nan():
 def test_a_kernel_gets_no_uneven_lengths_that_it_is_not_told(function, lengths, declined):
     case = Case.parse(f"{lengths},h=2,d=16,dtype=fp32")
     assert bool(Kernel(function=function, layout="cache").declines(case)) == declined
+
+
+def test_a_parameter_of_the_kernels_own_is_not_taken_for_a_newer_keyword():
+    own = Kernel(function=lambda q, k, v, *, scale, chunk=64, chunks=2: q)
+    assert own.keywords == ("scale",) and "chunk" not in own.capabilities.features
+    assert "chunk" in Kernel(function=lambda q, k, v, *, chunk=None: q).capabilities.features
+
+
+@pytest.mark.parametrize("more", ["q=20,kv=45,causal=br", "q=45,kv=20", "q=20,kv=45,align=tl,window=3:"])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_is_given_the_chunks(more, monkeypatch):
+    flex_attention = pytest.importorskip("torch.nn.attention.flex_attention").flex_attention
+    monkeypatch.setattr(pytorch, "compiled_flex", lambda: flex_attention)  # uncompiled, it runs on the CPU
+    verdicts = run(Kernel(function=pytorch.flex, device="cpu", layout="bhsd"), f"{more},h=2,d=16,dtype=fp32,chunk=16")
+    assert verdicts["mask"].outcome == "pass" and not failures(verdicts)

@@ -31,6 +31,7 @@ def judged(hooks, case, design=DENSE):
         ("window=3:3", options(window=None), "window-ignored"),
         ("causal=br", options(causal=False), "causal-ignored"),
         ("causal=br", options(align="tl"), "causal-alignment"),
+        ("chunk=5", options(chunk=None), "chunk-ignored"),
         ("scale=0.25", options(scale=64**-0.5), "scale-ignored"),
         ("softcap=2", options(softcap=None), "softcap-ignored"),
         ("alibi=1", options(alibi_slopes=None), "alibi-ignored"),

@@ -32,6 +32,7 @@ def options_for(sq, sk, heads=4):
     everything = {
         "scale": -0.7,
         "window": (2, 1),
+        "chunk": 3,
         "softcap": 1.5,
         "mask": randn(sq, sk, seed=4) > -0.8,
         "bias": bias.masked_fill(bias < -1, -math.inf),
@@ -50,6 +51,7 @@ def by_definition(q, k, v, i, h, *, align, scale=None, causal=False, window=None
     weights = {}
     for j in range(sk):
         hidden = (causal and j > p) or (left is not None and j < p - left) or (right is not None and j > p + right)
+        hidden = hidden or ("chunk" in more and j // more["chunk"] != p // more["chunk"])
         if hidden or (more.get("mask") is not None and not more["mask"][i, j]):
             continue
         x = mpmath.fdot(q[0, i, h].tolist(), k[0, j, kv_head].tolist()) * (scale or 1 / mpmath.sqrt(q.shape[3]))
@@ -193,6 +195,7 @@ def test_a_window_visits_only_its_band():
         ({"window": 3}, "None for unbounded"),
         ({"causal": "tl"}, "pass causal=True, align='tl'"),
         ({"sinks": [0.0] * 4}, "must be a tensor"),
+        ({"chunk": 0}, "positive whole number"),
         ({"softcap": 0.0}, "None for off"),
         ({"align": "bottom"}, "unknown align"),
         ({"mask": torch.ones(2, 3)}, "must be bool"),
