@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import Backend, Unsupported
@@ -11,17 +12,27 @@ from attn_conformance.backends.memory import NAN_BYTE, free_memory_holds
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem, Results
 
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.equal(a.view(_BITS[a.element_size()]), b.view(_BITS[b.element_size()]))
+
 
 class Caller:
     def __init__(self, backend: Backend, case: Case, problem: Problem) -> None:
         self.backend, self.case, self.problem, self.device = backend, case, problem, device_of(backend)
         self.merges = layout_of(backend).merges
-        self.first: Call  # the case's own call
+        self.first: Call  # the case's own call, until `release`
+        self.lse_differentiable = False
         self.main: Results = {}  # all that it has given
         self.further: dict[str, Results] = {}  # what each other step has given
 
     def note(self, step: str, results: Results, main: bool) -> None:
         (self.main if main else self.further.setdefault(step, {})).update(results)
+
+    def release(self) -> None:
+        vars(self).pop("first", None)
 
     def free_memory(self, byte: int = NAN_BYTE, backward: bool = False) -> AbstractContextManager[None]:
         q, k, v = self.problem.q, self.problem.k, self.problem.v
@@ -39,15 +50,18 @@ class Caller:
         return call
 
     def whole(self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE) -> Results:
-        """A forward call, and a backward one if the case's own had that."""
+        """Forward, and backward if the case's own call had that. Gives only the results that differ from its."""
         call = self.attend(problem, case, fill, byte)
-        results = self.kept(call.results())
+        results = self.differing(call.results())
         if call.backward and "dq" in self.main:
             with self.free_memory(byte, backward=True):
                 gradients = call.gradients()
             del call
-            results |= self.kept(gradients)
+            results |= self.differing(gradients)
         return results
+
+    def differing(self, results: Results) -> Results:
+        return {name: x for name, x in self.kept(results).items() if not same_bits(x, self.main.get(name, x[:0]))}
 
     def kept(self, results: Results) -> Results:
         """Copies beside the problem, which a kernel that reuses its buffers cannot change later."""

@@ -9,7 +9,7 @@ from typing import Any
 from attn_conformance.cases import features, ids
 from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.fields import DTYPES, Fields, Window, dtype_name
-from attn_conformance.cases.syntax import bounded
+from attn_conformance.cases.syntax import MAX_BATCH, bounded
 from attn_conformance.cases.words import InputError
 
 __all__ = ["DTYPES", "Case", "Window", "dtype_name"]
@@ -84,22 +84,29 @@ class Case(Fields):
         return frozenset(name for name, on in shape.items() if on).union(*asked)
 
     @property
+    def mask_elements(self) -> int:
+        """Of the tensors that have an element for each query and key."""
+        return sum(feature.elements(self) for feature in features.ALL if feature.is_on(self))
+
+    @property
     def _positional(self) -> bool:
         return any(feature.positional and feature.is_on(self) for feature in features.ALL)
 
     def _check_sizes(self) -> None:
         if len(self.q) != len(self.kv) or not self.q:
             raise InputError(f"q has {len(self.q)} lengths and kv has {len(self.kv)}; give one of each per sequence")
-        bounded("b", [self.batch], 1, ids.MAX_BATCH)
+        bounded("b", [self.batch], 1, MAX_BATCH)
         bounded("a length", {*self.q, *self.kv}, 0, 2**20)
         bounded("h", (self.heads, self.kv_heads), 1, 1024)
         bounded("a head dim", (self.d, self.dv), 1, 1024)
         if self.heads % self.kv_heads:
             raise InputError(f"{self.kv_heads} KV heads do not divide {self.heads} query heads")
-        tokens = max(sum(self.q), sum(self.kv) + 2 * self.batch * (self.page or 0))
+        keys, width = sum(self.kv) + (self.batch + 2) * (self.page or 0), max(self.d, self.dv)
         for what, count, limit in (
-            ("tokens x heads x head dim", tokens * self.heads * max(self.d, self.dv), 2**29),
-            ("heads x queries x keys", self.scores, 2**38),
+            ("queries x heads x head dim", sum(self.q) * self.heads * width, 2**35),
+            ("keys x KV heads x head dim", keys * self.kv_heads * width, 2**36),
+            ("the size of the mask and bias", self.mask_elements, 2**35),
+            ("heads x queries x keys", self.scores, 2**44),
         ):
             if count > limit:
                 raise InputError(f"{what} is {count:,}, past the limit of {limit:,}")

@@ -28,6 +28,7 @@ class Feature:
     arguments: Callable[[Fields], tuple[Any, ...]] | None = None  # of the keywords; by default the field while it is on
 
     tensors: Callable[[Fields], Recipe] = lambda case: ()  # reshapes q, k or v, or makes the keyword's tensor
+    elements: Callable[[Fields], int] = lambda case: 0  # of that tensor, if it grows with the lengths
     storage: Callable[[Fields], Recipe] = lambda case: ()  # changes how k_in and v_in, as laid out, are stored
     neutral: Callable[..., Any] | None = None  # its tensor, changed to leave the logits of visible keys equal
     positional: bool = False  # it depends on a query's position, and so on the alignment

@@ -5,10 +5,10 @@ from typing import Any
 
 from attn_conformance.cases import features
 from attn_conformance.cases.fields import Fields, dtype_name
-from attn_conformance.cases.syntax import LENGTHS, SWITCH, WHOLE, Syntax, bounded, integer
+from attn_conformance.cases.syntax import LENGTHS, MAX_BATCH, SWITCH, WHOLE, Syntax, bounded, integer, spell_runs
 from attn_conformance.cases.words import InputError, one_of
 
-MAX_BATCH = 4096
+_LISTED = 64  # up to this many sequences, an id lists each length
 
 
 def _read_heads(text: str) -> tuple[int, int]:
@@ -45,10 +45,9 @@ def parse(text: str) -> dict[str, Any]:
         batch = fields.pop("b")
         bounded("b", [batch], 1, MAX_BATCH)
         for key in ("q", "kv"):
-            if len(fields[key]) == 1:
-                fields[key] *= batch
-            elif len(fields[key]) != batch:
+            if batch % len(fields[key]):
                 raise InputError(f"b={batch}, but {key} has {len(fields[key])} lengths")
+            fields[key] *= batch // len(fields[key])
     if "causal" in fields:
         if fields.setdefault("align", fields["causal"]) != fields["causal"]:
             raise InputError(f"causal={fields['causal']} contradicts align={fields['align']}")
@@ -58,14 +57,22 @@ def parse(text: str) -> dict[str, Any]:
     return fields
 
 
+def _period(lengths: tuple[int, ...]) -> tuple[int, ...]:
+    """The shortest list that gives `lengths` when it is repeated."""
+    sizes = (size for size in range(1, len(lengths) + 1) if len(lengths) % size == 0)
+    return lengths[: next(size for size in sizes if lengths[size:] == lengths[: len(lengths) - size])]
+
+
 def spell(case: Fields) -> str:
+    listed = case.ragged and case.batch <= _LISTED
+    q, kv = (case.q, case.kv) if listed else (_period(case.q), _period(case.kv))
     values = {
-        "q": case.q if case.ragged else case.q[:1],
-        "kv": case.kv if case.ragged else case.kv[:1],
+        "q": q if listed else spell_runs(q),
+        "kv": kv if listed else spell_runs(kv),
         "h": (case.heads, case.kv_heads),
         "d": case.d,
         "dtype": case.dtype,
-        "b": None if case.ragged or case.batch == 1 else case.batch,
+        "b": None if len(q) == len(kv) == case.batch else case.batch,
         "dv": None if case.dv == case.d else case.dv,
         **{feature.key: getattr(case, feature.key) for feature in features.ALL if feature.is_on(case)},
     }

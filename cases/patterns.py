@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.noise import noise
 from attn_conformance.cases.recipes import Assignment
-from attn_conformance.cases.words import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,7 +66,7 @@ def pattern(target: str, kind: str, case: Fields, stream: int) -> Assignment:
     return Assignment(target, {"blocks": blocks, "single": single_key}.get(kind, no_key), "device", shape=shape)
 
 
-def check_size(case: Fields) -> None:
+def elements(kind: str | None, case: Fields) -> int:
     batch, heads, queries, keys = case.score_shape
-    if (count := batch * heads * queries * keys) > 2**29:
-        raise InputError(f"the size of the mask or bias is {count:,}, past the limit of {2**29:,}")
+    planes = {"heads": batch * heads, "random": batch, "rows": batch}.get(kind or "", 1)
+    return batch * keys if kind in ("left-pad", "right-pad") else planes * queries * keys

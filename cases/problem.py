@@ -41,6 +41,7 @@ class Problem:
     data: Data = Data.SHAPED
     parts: tuple[int, ...] | None = None  # how KV is cut for the `merge` clause
     latent: bool = False  # V is the first columns of K
+    sample: int | None = None  # about how many queries of each sequence are judged; None for all
 
     @property
     def heads(self) -> int:

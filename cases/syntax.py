@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from attn_conformance.cases.words import InputError, one_of
 
+MAX_BATCH = 2**17
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "none")
 
 
@@ -52,7 +54,22 @@ def finite(name: str, value: float | None, limit: float) -> None:
         raise InputError(f"{name} must be finite and within the limit of {limit:g} either side of 0")
 
 
+def _lengths(text: str) -> tuple[int, ...]:
+    runs = [
+        (integer(length), integer(count) if x else 1)
+        for length, x, count in (run.partition("x") for run in text.split("+"))
+    ]
+    if min(count for _, count in runs) < 1 or sum(count for _, count in runs) > MAX_BATCH:
+        raise ValueError(text)
+    return tuple(length for length, count in runs for _ in range(count))
+
+
+def spell_runs(lengths: tuple[int, ...]) -> str:
+    runs = ((length, len([*same])) for length, same in groupby(lengths))
+    return "+".join(f"{length}x{count}" if count > 3 else spell((length,) * count) for length, count in runs)
+
+
 WHOLE = Syntax(integer, "a whole number")
 NUMBER = Syntax(lambda text: float(text) + 0.0, "a number")  # -0.0 and 0.0 are one case
 SWITCH = Syntax(lambda text: one_of("switch", text, _ON + _OFF) in _ON, "1 or 0")
-LENGTHS = Syntax(lambda text: tuple(map(integer, text.split("+"))), "whole numbers joined by +")
+LENGTHS = Syntax(_lengths, f"up to {MAX_BATCH:,} whole numbers joined by +, with 7x3 for 7+7+7")

@@ -73,8 +73,14 @@ def build(case: Case, device: torch.device | str = "cpu") -> Problem:
 
 
 def outline(case: Case) -> Problem:
-    """The problem with Q, K and V left blank, which is enough to tell which queries see which keys."""
-    shapes = _shapes(case)
-    made = _follow(case, (line for line in _feature_lines(case) if shapes.keys().isdisjoint(line.targets)), "cpu")
-    blank = torch.zeros(())
-    return _problem(case, made | {name: blank.expand(shape) for name, shape in shapes.items()})
+    """The problem with Q, K and V left blank, which is enough to tell which queries see which keys.
+
+    A mask too large to make twice is taken to keep every key.
+    """
+    shapes, blank = _shapes(case), torch.zeros(())
+    lines = [line for line in _feature_lines(case) if shapes.keys().isdisjoint(line.targets)]
+    made = {name: blank.expand(shape) for name, shape in shapes.items()}
+    if case.mask_elements > 2**26:
+        huge = [feature for feature in features.ALL if feature.is_on(case) and feature.elements(case)]
+        made |= {line.targets[0]: (blank == 0).view(1, 1, 1, 1) for feature in huge for line in feature.tensors(case)}
+    return _problem(case, made | _follow(case, (line for line in lines if line.targets[0] not in made), "cpu"))

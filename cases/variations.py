@@ -21,8 +21,10 @@ def probe_slices(problem: Problem) -> list[tuple[int, int]]:
     """The key ranges to probe: few enough keys to a column of V that one wrong key shows in 16 bits."""
     keys, width = max(problem.kv_lens), PROBE_KEYS_PER_COLUMN * problem.v.shape[2]
     starts = list(range(0, keys, width))
-    if len(starts) > MAX_PROBES:
-        starts = [starts[n * (len(starts) - 1) // (MAX_PROBES - 1)] for n in range(MAX_PROBES)]
+    # Each probe's output is kept until it is judged, so a huge one gets only the first and last keys.
+    most = max(2, min(MAX_PROBES, 2**28 // max(1, problem.q.numel())))
+    if len(starts) > most:
+        starts = [starts[n * (len(starts) - 1) // (most - 1)] for n in range(most)]
     return [(start, min(start + width, keys)) for start in starts]
 
 
@@ -34,11 +36,12 @@ def one_hot(keys: int, columns: int, device: torch.device) -> Tensor:
 
 def counting(q: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Q = 0, and V one-hot on keys start..stop of each sequence, so that the output counts the attended keys."""
-    marks, v = one_hot(stop - start, v.shape[2], v.device)[:, None], torch.zeros_like(v)
-    for sequence in v.split(kv_lens) if len(set(kv_lens)) > 1 else [v.unflatten(0, (len(kv_lens), kv_lens[0]))]:
-        probed = sequence[..., start:stop, :, :]
-        probed.copy_(marks[: probed.shape[-3]])
-    return torch.zeros_like(q), v
+    lengths = torch.tensor(kv_lens, device=v.device)
+    key = torch.arange(len(v), device=v.device) - (lengths.cumsum(0) - lengths).repeat_interleave(
+        lengths, output_size=len(v)
+    )
+    marks = torch.nn.functional.pad(one_hot(stop - start, v.shape[2], v.device).to(v.dtype), (0, 0, 1, 1))
+    return torch.zeros_like(q), marks[(key - start + 1).clamp(0, len(marks) - 1), None].expand_as(v)
 
 
 def probe(problem: Problem, start: int, stop: int) -> Recipe:

@@ -18,8 +18,8 @@ from attn_conformance.measure.compare import Comparison, Measure
 from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
-from attn_conformance.measure.sections import Section, sections
-from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, Clause, Outcome
+from attn_conformance.measure.sections import Section, sections, suspect_rows
+from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, SAMPLED, Clause, Outcome
 
 _LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -43,11 +43,12 @@ def judge_all(problem: Problem, answers: Sequence[Answer], clauses: Collection[C
     tallies = [_Tally(answer, clauses) for answer in answers]
     # A reference with gradients also serves the answers that have none.
     waiting = sorted((tally for tally in tallies if tally.to_measure), key=lambda tally: -tally.answer.losses)
-    for section in sections(problem) if waiting else ():
+    also = tuple(row for tally in waiting for row in suspect_rows(problem, tally.answer.main))
+    for section in sections(problem, also) if waiting else ():
         expected = Expected(section)
         for tally in waiting:
             tally.add(Comparison(expected, tally.answer))
-    return [tally.findings() for tally in tallies]
+    return [tally.findings(problem.sample) for tally in tallies]
 
 
 def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
@@ -106,13 +107,16 @@ class _Tally:
             if measure.miss and clause not in self._settled:
                 self._settled[clause] = _failure(clause, measure, symptoms)
 
-    def findings(self) -> Findings:
+    def findings(self, sample: int | None) -> Findings:
         found = dict.fromkeys(self._exercised, Finding(Outcome.PASS)) | self._settled
         for clause in filter(found.__contains__, self.to_measure):
             ratio = self._ratios.get(clause, math.inf)
             lse_dtype = self._lse_dtype if "lse" in RULES[clause].needs else None
             shown = float(f"{ratio:.3g}") if ratio < math.inf else None
             found[clause] = replace(found[clause], ratio=shown, lse_dtype=lse_dtype)
+            if sample and clause != Clause.COMPLETES:
+                said = filter(None, (found[clause].message, f"{SAMPLED} of about {sample} queries of each sequence"))
+                found[clause] = replace(found[clause], message="; ".join(said))
         return {clause: found[clause] for clause in self.clauses if clause in found}
 
 

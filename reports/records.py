@@ -47,9 +47,11 @@ DIAGNOSES = (
 )  # fmt: skip
 
 
-# Messages of `unsupported` verdicts that the report reads.
+# Messages that the report reads.
 NO_LSE = "returns no LSE"
 ONLY_MERGES = "only merges states"
+TOO_LARGE = "does not fit the device"  # and then both figures
+SAMPLED = "judged on a sample"  # in the message of a pass or a failure
 NONE_IS_ENOUGH = "none is enough"  # the `fixup` of a merge that no fix-up saved
 
 

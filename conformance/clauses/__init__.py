@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from importlib import import_module
 
 from attn_conformance.backends.caller import Caller
-from attn_conformance.clauses.rule import Rule, Step
+from attn_conformance.clauses.rule import Rule, Step, Turn
 from attn_conformance.reports.records import Clause
 
 RULES: dict[Clause, Rule] = {clause: import_module(f"{__name__}.{clause.name.lower()}").RULE for clause in Clause}
@@ -16,6 +16,8 @@ STEP_NAMED = {step.name: step for step in STEPS}
 def steps_for(caller: Caller, clauses: Collection[Clause]) -> Iterator[Step]:
     """The steps that `clauses` need. Later steps depend on what earlier ones gave, so run each as it comes."""
     for step, clause in STEPS.items():
+        if step.turn > Turn.RIGHT_AFTER:
+            caller.release()
         wanted = clause in clauses or clause == Clause.COMPLETES or step.always
         if wanted and step.merges == caller.merges and step.when(caller):
             yield step

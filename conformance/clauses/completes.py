@@ -15,6 +15,7 @@ from attn_conformance.measure.sections import Section
 
 def _forward(caller: Caller) -> Results:
     caller.first = caller.attend(caller.problem)
+    caller.lse_differentiable = caller.first.lse is not None and caller.first.lse.requires_grad
     return caller.kept(caller.first.results())
 
 

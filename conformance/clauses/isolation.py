@@ -1,12 +1,12 @@
 """`isolation`: inputs come back unchanged, and nothing depends on memory or calls that are not the problem's own."""
 
+import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from attn_conformance.backends.call import Call, layout_of
-from attn_conformance.backends.caller import Caller
+from attn_conformance.backends.caller import Caller, same_bits
 from attn_conformance.cases import tensors, variations
 from attn_conformance.cases.fields import PLAIN
 from attn_conformance.cases.problem import PER_KEY, Results
@@ -18,17 +18,12 @@ from attn_conformance.reports.records import Element
 
 _REPEATS = 8
 _CHANGED, _NEIGHBOURS = "changed", "neighbours"
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _same_bits(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.equal(a.view(_BITS[a.element_size()]), b.view(_BITS[b.element_size()]))
 
 
 def _changed(caller: Caller) -> Results:
     """An empty entry for each input that the call modified."""
     before = Call(caller.backend, caller.case, caller.problem).owned()
-    return {name: torch.empty(0) for name, x in caller.first.owned().items() if not _same_bits(x, before[name])}
+    return {name: torch.empty(0) for name, x in caller.first.owned().items() if not same_bits(x, before[name])}
 
 
 def _dirty(caller: Caller) -> Results:
@@ -41,10 +36,14 @@ def _dirty(caller: Caller) -> Results:
 
 
 def _repeat(caller: Caller) -> Results:
-    """The repeat that strays furthest from the first call."""
-    first = caller.main["out"].float()
-    repeats = (caller.whole(caller.problem) for _ in range(_REPEATS))
-    return max(repeats, key=lambda results: float((results["out"] - first).abs().nan_to_num(1e30).sum()))
+    """For each element of each result, the repeat that strays furthest from the first call."""
+    furthest: Results = {}
+    for _ in range(_REPEATS):
+        for name, again in caller.whole(caller.problem).items():
+            first, so_far = caller.main[name].float(), furthest.get(name, caller.main[name])
+            strayed = [(x - first).abs().nan_to_num(math.inf).masked_fill(x == first, 0) for x in (again, so_far)]
+            furthest[name] = torch.where(strayed[0] > strayed[1], again, so_far)
+    return furthest
 
 
 def _graph(caller: Caller) -> Results:
@@ -115,8 +114,6 @@ def _measure(comparison: Comparison) -> Measure:
         return Measure(miss and miss.leading(step=REFILL))
     for step in (step.name for step in _DIAGNOSES if step.turn is Turn.HOSTILE):
         for name, again in comparison.further(step).items():
-            if _same_bits(again, comparison.got[name]):
-                continue
             # What was wrong the first time is another clause's to report.
             bad = comparison.within(name, comparison.got[name]) & ~comparison.within(name, again)
             if step == _NEIGHBOURS:

@@ -29,7 +29,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
 _STEP = Step(
     "lse-backward",
     _call,
-    when=lambda caller: caller.first.lse is not None and caller.first.lse.requires_grad and "dq" in caller.main,
+    when=lambda caller: caller.lse_differentiable and "dq" in caller.main,
     during="in the backward pass of the LSE",
     main=True,
     replay=lambda case, problem, which: Replay(loss="lse"),

@@ -11,9 +11,10 @@ from attn_conformance.gate import lock
 from attn_conformance.gate.expectations import Entry
 from attn_conformance.gate.index import Index
 from attn_conformance.reports import allowances
-from attn_conformance.reports.causes import case_of
-from attn_conformance.reports.records import DECLINED, DIED, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.causes import case_of, size_of
+from attn_conformance.reports.records import DECLINED, DIED, SAMPLED, TOO_LARGE, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
+from attn_conformance.reports.text import plural
 
 # The exit status that a remark calls for, and its words.
 Remark = tuple[int, str]
@@ -31,6 +32,7 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
     yield from ((NOTE, f"{backend.name}: {warning}") for backend in header.backends for warning in backend.warnings)
     miswired = {v.backend: v for v in reversed(unexpected) if is_miswired(v, backends[v.backend])}
     yield from ((NO_VERDICT, f"{name} cannot be tested: {v.message} (on {v.case})") for name, v in miswired.items())
+    yield from _of_sizes(run.verdicts)
     if run.closing is None:
         yield NO_VERDICT, "the run is partial; finish it with --resume"
         return
@@ -45,6 +47,20 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
         )
     elif not run.partial:
         yield from _unchecked(run)
+
+
+def _of_sizes(verdicts: list[Verdict]) -> Iterator[Remark]:
+    too_large, sampled = defaultdict[str, dict[str, str]](dict), defaultdict[str, set[str]](set)
+    for verdict in (verdict for verdict in verdicts if verdict.message):
+        if verdict.outcome in DECLINED and verdict.message.startswith(TOO_LARGE):
+            too_large[verdict.backend][verdict.case] = verdict.message
+        elif SAMPLED in verdict.message:
+            sampled[verdict.backend].add(verdict.case)
+    for name, cases in too_large.items():
+        case = min(cases, key=size_of)
+        yield NOTE, f"{name} was not given {plural(len(cases), 'case')} for lack of memory; {case} {cases[case]}"
+    for name, ids in sampled.items():
+        yield NOTE, f"{name} was {SAMPLED} of the queries in {plural(len(ids), 'case')}"
 
 
 def _unchecked(run: Run) -> Iterator[Remark]:

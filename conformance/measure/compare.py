@@ -107,7 +107,7 @@ class Comparison:
         tolerance = ELEMENT_LIMIT * self.budget(name)[first] if limit is None else limit.expand_as(got)[first]
         kv_head = index[1] // (1 if name in PER_KEY else self.problem.group)
         covered = {"sequences": range(sequence, sequence + 1), "kv_heads": range(kv_head, kv_head + 1)}
-        lead = Lead("", name, index, float(tolerance), (), **covered)
+        lead = Lead("", name, index, float(tolerance), (), **covered, sample=self.problem.sample)
         return Miss(
             name, bad, first, element, f"{where}: expected {element.expected}, got {element.actual}; {counted}", lead
         )

@@ -52,7 +52,10 @@ class Expected:
     @cached_property
     def _viewers(self) -> list[Tensor]:
         """How many queries of its group see each key."""
-        counts = (each.counts[1] for each in self.visibilities)
+        visibilities = self.visibilities
+        if self.problem.sample:
+            visibilities = [self.section.visibility(b._replace(rows=range(b.queries))) for b in self.section.batches]
+        counts = (each.counts[1] for each in visibilities)
         return [x if x.shape[1] == 1 else sum_groups(x, len(self.section.kv_heads)) for x in counts]
 
     @cached_property
@@ -61,7 +64,7 @@ class Expected:
 
     @cached_property
     def any_empty(self) -> bool:
-        return bool(self.empty.any())
+        return not all(each.counts[0].all() for each in self.visibilities)
 
     @cached_property
     def any_unseen(self) -> bool:
@@ -69,7 +72,7 @@ class Expected:
 
     @cached_property
     def any_live(self) -> bool:
-        return not self.empty.all()
+        return any(each.counts[0].any() for each in self.visibilities)
 
     def idle(self, name: str) -> Tensor | None:
         """Where result `name` belongs to an empty row or an unseen key; None if nowhere."""

@@ -23,6 +23,7 @@ class Lead:
     which: tuple[int, ...] = ()  # of a step with several calls: the keys probed, or the number of the part
     sequences: range = range(0)  # what the script's reference must cover
     kv_heads: range = range(0)
+    sample: int | None = None  # that of the problem
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_conformance.cases.problem import PER_KEY, Problem
+from attn_conformance.cases.problem import PER_KEY, Problem, Results
+from attn_conformance.cases.sampling import sample_rows
 from attn_conformance.visibility import Visibility
 
+# Logits at head dim 128 whose reference takes a few seconds.
+_SECONDS_OF_SCORES = {"cuda": 2**31, "cpu": 2**26}
 # Of Q and K together. Judging takes about 100 bytes for each. One KV head of one sequence is never cut further.
 _ELEMENTS = 2**23
 
@@ -36,6 +39,7 @@ class Section:
     problem: Problem
     sequences: range
     kv_heads: range
+    also: tuple[int, ...] = ()  # queries that are judged beside a sample
 
     @classmethod
     def whole(cls, problem: Problem) -> "Section":
@@ -46,7 +50,12 @@ class Section:
         alike: dict[tuple[int, int], list[int]] = {}
         for n in self.sequences:
             alike.setdefault((self.problem.q_lens[n], self.problem.kv_lens[n]), []).append(n)
-        return [Batch(members, queries, keys, range(queries)) for (queries, keys), members in alike.items()]
+        return [Batch(members, queries, keys, self._rows(queries)) for (queries, keys), members in alike.items()]
+
+    def _rows(self, queries: int) -> Sequence[int]:
+        if queries <= (count := self.problem.sample or queries):
+            return range(queries)
+        return sorted({*sample_rows(queries, count), *(row for row in self.also if row < queries)})
 
     def heads(self, name: str = "") -> slice:
         group = 1 if name in PER_KEY else self.problem.group
@@ -112,6 +121,7 @@ class Section:
             if x.ndim == 1:
                 return x[self.heads()]
             x = x[:, self.heads() if x.shape[1] > 1 else slice(None), : batch.queries, : batch.keys]
+            x = x[:, :, _index(batch.rows)] if x.shape[2] > 1 else x
             return x[_index(batch.sequences)] if len(x) > 1 else x
 
         options = {name: own(x) for name, x in self.problem.options.items()}
@@ -127,15 +137,52 @@ def _index(ascending: Sequence[int]) -> Any:
     return slice(ascending[0], ascending[-1] + 1) if ascending[-1] - ascending[0] < len(ascending) else ascending
 
 
-def sections(problem: Problem) -> Iterator[Section]:
+def sections(problem: Problem, also: tuple[int, ...] = ()) -> Iterator[Section]:
     """Runs of whole sequences, or where one sequence is too large, runs of its KV heads."""
     width, heads = max(problem.k.shape[2], problem.v.shape[2]), problem.kv_heads
-    sizes = [width * (q * problem.group + kv) for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)]
+    sizes = [
+        width * (min(q, problem.sample or q) * problem.group + kv)
+        for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)
+    ]
     start = 0
     while start < len(sizes):
         stop, size = start + 1, sizes[start]
         while stop < len(sizes) and (size + sizes[stop]) * heads <= _ELEMENTS:
             stop, size = stop + 1, size + sizes[stop]
         step = max(1, _ELEMENTS // max(1, size))
-        yield from (Section(problem, range(start, stop), range(heads)[n : n + step]) for n in range(0, heads, step))
+        yield from (
+            Section(problem, range(start, stop), range(heads)[n : n + step], also) for n in range(0, heads, step)
+        )
         start = stop
+
+
+def sample_size(problem: Problem) -> int | None:
+    """How many queries of each sequence to judge, where all would take too long or too much memory."""
+    (_, heads, d), budget = problem.q.shape, _SECONDS_OF_SCORES.get(problem.q.device.type, 2**26)
+    budget = budget * 128 // (heads * max(64, d))
+    fits = max(problem.q_lens) * problem.group * d <= 2 * _ELEMENTS
+    if fits and sum(q * kv for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)) <= budget:
+        return None
+    whole = Section.whole(problem)
+    spans = ((len(batch.sequences), *span) for batch in whole.batches for span in whole.visibility(batch).spans(2**40))
+    if fits and sum(n * (rows.stop - rows.start) * (keys.stop - keys.start) for n, rows, keys in spans) <= budget:
+        return None
+    count = max(48, min(512, budget // 4 // max(1, sum(problem.kv_lens))))
+    return count if count < max(problem.q_lens) else None
+
+
+def suspect_rows(problem: Problem, results: Results) -> tuple[int, ...]:
+    """Of a sampled problem, a query of each result that is wrong on its face, if there is one.
+
+    That is one with NaN or an infinity, or with a gradient though the loss is not on it.
+    """
+    found = []
+    for name, x in results.items() if problem.sample else ():
+        if name not in PER_KEY:
+            bad = x.flatten(1).sum(1, dtype=torch.float32)
+            bad = bad.isnan() | bad.isposinf() if name == "lse" else ~bad.isfinite()
+            if (upstream := {"dq": problem.dout, "dq_lse": problem.dlse}.get(name)) is not None:
+                bad |= x.flatten(1).any(1) & ~upstream.flatten(1).any(1)
+            ends = bad.nonzero()[:, 0]
+            found += [Section.whole(problem).place(name, int(token))[1] for token in (*ends[:1], *ends[-1:])]
+    return tuple(found)

@@ -18,7 +18,8 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
     right = {name: q.new_full(shape, math.nan, dtype=torch.float64) for name, shape in shapes.items()}
     group = q.shape[1] // k.shape[1]
     for n, kv_head in itertools.product(sequences, kv_heads):
-        rows, key = torch.arange(q_lens[n], device=device), torch.arange(kv_lens[n], device=device)
+        rows = torch.tensor({{ rows }}, dtype=torch.int64, device=device)
+        key = torch.arange(kv_lens[n], device=device)
         queries = sum(q_lens[:n]) + rows, slice(kv_head * group, (kv_head + 1) * group)
         keys, heads = (sum(kv_lens[:n]) + key, kv_head), queries[1]
         position = rows[:, None]{{ " + kv_lens[n] - q_lens[n]" if align == "br" }}
@@ -60,12 +61,13 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
 )
 
 
-def source(options: Mapping[str, Any], loss: str = "", parts: bool = False) -> str:
+def source(options: Mapping[str, Any], loss: str = "", parts: bool = False, rows: str = "range(q_lens[n])") -> str:
     """`loss` is "out" or "lse" for gradients. With `parts`, the function can be held to some of the keys."""
     meanings = features.in_use(options)
     return _TEMPLATE.render(
         loss=loss,
         parts=parts,
+        rows=rows,
         align=options["align"],
         per_score=any(meaning.per_score for meaning in meanings),
         logits=filter(None, [meaning.script_logits() for meaning in meanings]),

@@ -9,7 +9,9 @@ from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.layouts import to_states
 from attn_conformance.cases import Case, tensors
+from attn_conformance.cases.problem import PER_KEY
 from attn_conformance.cases.recipes import Assignment
+from attn_conformance.cases.sampling import narrowed_loss, sample_rows
 from attn_conformance.cases.words import InputError
 from attn_conformance.clauses import STEP_NAMED
 from attn_conformance.measure.findings import Lead
@@ -70,7 +72,7 @@ class _Writer(Program):
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)
         self.add("\n# The inputs, with the sequences end to end: [tokens, heads, head dim].")
-        self.add(*tensors.recipe(self.asked), *self.replay.changes)
+        self.add(*tensors.recipe(self.asked), *narrowed_loss(self.lead.sample), *self.replay.changes)
 
     def _attention_call(self) -> None:
         case, layout, replay = self.case, self.layout, self.replay
@@ -133,13 +135,20 @@ class _Writer(Program):
             return f"{lead.sequences}, {lead.kv_heads}"
         return f"range({self.case.batch}), range({self.case.kv_heads})"
 
+    def _rows(self) -> str:
+        """The queries of sequence n that the reference takes."""
+        lead = self.lead
+        if lead.index and lead.result not in PER_KEY and not self.layout.merges:
+            return f"[{lead.index[0] - sum(self.case.q[: lead.sequences.start])}]"
+        return f"{self.define(sample_rows)}(q_lens[n], {lead.sample})" if lead.sample else "range(q_lens[n])"
+
     def _assertions(self) -> None:
         if self.replay.watch_inputs:
             self.add("for now, then in zip(watched, before):")
             self.add('    assert torch.equal(now.float(), then.float()), "the call changed its inputs"')
         if self.tolerances or self.layout.merges:
             self.imports.add("import itertools")
-            self.reference = reference.source(self.options, self.loss, self.layout.merges)
+            self.reference = reference.source(self.options, self.loss, self.layout.merges, self._rows())
         if self.tolerances:
             self.add("\n# The results, packed like the inputs, against the right ones.")
             self.add(f"right = reference({self._covered()})")

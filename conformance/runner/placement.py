@@ -1,11 +1,17 @@
 """Where a case is judged, and with how many threads."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
+from attn_conformance.backends.base import Backend
+from attn_conformance.backends.call import device_of, layout_of
+from attn_conformance.backends.storage import FAR
 from attn_conformance.cases import Case
+from attn_conformance.reports.records import TOO_LARGE
 
 # Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
 _WORTH_A_GPU = 2**25
@@ -20,7 +26,31 @@ def is_large(case: Case, on_gpu: bool) -> bool:
     """A large case is built and judged in the worker, on the kernel's device, and only its findings come back."""
     if on_gpu:
         return case.scores * case.d >= _WORTH_A_GPU or elements(case) > 2**20
-    return case.scores * case.d >= 2**31 or elements(case) > 2**23
+    return case.scores * max(64, case.d) >= 2**31 or elements(case) > 2**23
+
+
+def bytes_needed(backend: Backend, case: Case) -> int:
+    """At the peak: the problem, a call's private copies and results, the results kept so far, and the judge's."""
+    width, backward = max(case.d, case.dv), backend.differentiates(case)
+    queries, keys = sum(case.q) * case.heads * width, sum(case.kv) * case.kv_heads * width
+    stored = math.prod(layout_of(backend).key_shape(case, width))
+    count = (7 + 4 * backward) * queries + (3 + 3 * backward) * keys + 4 * stored + 2 * FAR * case.views.count("far")
+    masks = case.mask_elements * (12 if case.bias else 5 if case.mask in ("random", "heads", "rows") else 3)
+    return count * (4 if case.dtype == "fp32" else 2) + masks + min(3 * 2**30, 100 * elements(case) + 50 * case.scores)
+
+
+def why_too_large(backend: Backend, case: Case) -> str | None:
+    """Against all of the device's memory and not what is free, so that the answer is the same in each run."""
+    if (needed := bytes_needed(backend, case)) < 2**30:
+        return None
+    device = device_of(backend)
+    has = (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+    figures = f"it needs about {needed / 0.9 / 2**30:,.1f} GiB, and the device has {has / 2**30:,.1f} GiB"
+    return f"{TOO_LARGE}: {figures}" if needed > 0.9 * has else None
 
 
 @contextmanager

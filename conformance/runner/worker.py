@@ -27,18 +27,20 @@ from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device, held_bytes
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.problem import Problem
+from attn_conformance.cases.sampling import sampled
 from attn_conformance.cases.words import InputError
 from attn_conformance.clauses import mask, steps_for
 from attn_conformance.clauses.completes import FORWARD_STEP
 from attn_conformance.judge import judge, judge_all
 from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
+from attn_conformance.measure.sections import sample_size
 from attn_conformance.reports.records import Clause, Outcome, Picture
 from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description, describe
 from attn_conformance.runner.exceptions import classify, summary
-from attn_conformance.runner.placement import is_large
+from attn_conformance.runner.placement import is_large, why_too_large
 
 
 class Surroundings(NamedTuple):
@@ -85,7 +87,10 @@ def _detach(log: str, environment: dict[str, str]) -> None:
 
 def _problem(case: Case, device: torch.device) -> Problem:
     on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    return tensors.build(case, device if on_gpu and is_large(case, on_gpu) else "cpu")
+    if not is_large(case, on_gpu):
+        return tensors.build(case)
+    problem = tensors.build(case, device if on_gpu else "cpu")
+    return sampled(problem, sample_size(problem))
 
 
 class Server:
@@ -145,8 +150,9 @@ class Server:
             raise InputError(f"{request.name} cannot run {case}: {reason}")
         if request.lead:
             return repro.script(backend, self.source, case, request.lead, request.title)
-        tolerances = widest(_problem(case, device_of(backend)), backend.precision, clause == Clause.LSE_GRAD)
-        lead = Lead("gaps" if clause == Clause.ISOLATION else FORWARD_STEP.name)
+        problem = _problem(case, device_of(backend))
+        tolerances = widest(problem, backend.precision, clause == Clause.LSE_GRAD)
+        lead = Lead("gaps" if clause == Clause.ISOLATION else FORWARD_STEP.name, sample=problem.sample)
         return repro.script(backend, self.source, case, lead, tolerances=tolerances)
 
     @answer.register
@@ -154,7 +160,7 @@ class Server:
         backend = self.backends[request.name]
         if request.overrides and isinstance(backend, Kernel):
             backend = replace(backend, **request.overrides)
-        if reason := why_not(backend, request.case):
+        if reason := why_not(backend, request.case) or why_too_large(backend, request.case):
             self._held.append(messages.Stopped(FORWARD_STEP.name, Stop(Outcome.UNSUPPORTED, reason)))
         else:
             self._call(backend, request)

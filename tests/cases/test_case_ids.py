@@ -20,6 +20,11 @@ BASE = "q=8,kv=8,h=2,d=16,dtype=fp32"
         "q=64,kv=8,h=4,d=128,dtype=bf16,window=:20,seed=3",
         "q=8,kv=8,h=2,d=16,dtype=fp32,causal=tl,scale=-0.5",
         "q=8,kv=9,h=2,d=16,dtype=fp32,b=3,dv=8,align=tl,window=0:0,scale=0,sinks=1",
+        "q=1,kv=585,h=28/4,d=128,dtype=bf16,b=256",
+        "q=1,kv=17+300+64,h=2,d=64,dtype=fp16,b=1200",
+        "q=1x250+700+700,kv=33x100+90x150+700+2000,h=2,d=64,dtype=fp16",
+        "q=262144,kv=262144,h=48,d=128,dtype=bf16",
+        "q=97220,kv=97220,h=8,d=64,dtype=bf16,mask=blocks",
     ],
 )
 def test_an_id_is_its_own_spelling(text):
@@ -50,8 +55,10 @@ def test_spelling_does_not_matter():
         ("q=8,kv=8,h=3/2,d=16,dtype=fp32", "do not divide"),
         ("q=1+2,kv=8,h=2,d=16,dtype=fp32", "one of each per sequence"),
         ("q=1000000000,kv=8,h=2,d=16,dtype=fp32", "limit of 1,048,576"),
-        (f"{BASE},b=1000000000", "limit of 4,096"),
-        ("q=1000000,kv=1000000,h=1,d=16,dtype=fp32", "heads x queries x keys"),
+        ("q=1x999999999999,kv=8,h=2,d=16,dtype=fp32", "up to 131,072"),
+        ("q=1+2,kv=8,h=2,d=16,dtype=fp32,b=3", "q has 2 lengths"),
+        (f"{BASE},b=1000000000", "limit of 131,072"),
+        ("q=1000000,kv=1000000,h=32,d=16,dtype=fp32", "heads x queries x keys"),
     ],
 )
 def test_a_bad_id_names_its_cause(text, cause):

@@ -1,0 +1,118 @@
+"""Problems that are judged in sections, or on a sample of their queries."""
+
+import pytest
+import torch
+from planted.declare import Design, declare
+from planted.fault import options, put
+from planted.harness import answer
+from planted.styles import STYLES
+
+from attn_conformance import Case
+from attn_conformance.cases import tensors
+from attn_conformance.cases.sampling import sample_rows, sampled
+from attn_conformance.judge import judge
+from attn_conformance.measure import sections
+from attn_conformance.runner import placement
+
+RAGGED = Design(layout="varlen")
+MIXED = "q=20+1+20+70,kv=33+90+33+70,h=6/3,d=32,dtype=fp16,causal=br,alibi=1,sinks=1,mask=heads"
+LONG = "q=700+3,kv=800+40,h=4/2,d=16,dtype=fp32,causal=br"
+
+
+def findings(kernel, text, sample=None):
+    case = Case.parse(text)
+    problem = sampled(tensors.build(case), sample)
+    return judge(problem, answer(kernel, case, problem))
+
+
+def outcomes(found):
+    return {
+        clause: (each.outcome, each.diagnosis and each.diagnosis.id, each.element) for clause, each in found.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        {},
+        options(sinks=None),
+        {"kv_head": lambda x, s: torch.arange(s.heads) % s.kv_heads},
+        {"dk": lambda x, s: put(x, (-1, -1), 9) if s.index == 2 else x},
+    ],
+    ids=["right", "sinks ignored", "heads interleaved", "one key of one sequence"],
+)
+def test_sections_find_what_the_whole_does(hooks, monkeypatch):
+    kernel = declare("k", RAGGED, hooks)
+    whole = outcomes(findings(kernel, MIXED))
+    monkeypatch.setattr(sections, "_ELEMENTS", 4000)
+    assert len([*sections.sections(tensors.build(Case.parse(MIXED)))]) > 6
+    cut = outcomes(findings(kernel, MIXED))
+    assert {clause: found[:2] for clause, found in cut.items()} == {
+        clause: found[:2] for clause, found in whole.items()
+    }
+    assert "dk" not in hooks or cut["grad"] == whole["grad"]
+
+
+def test_a_sample_has_the_ends_and_the_tile_edges():
+    rows = sample_rows(100_000, 256)
+    assert {0, 1, 63, 64, 127, 128, 511, 512, 99_967, 99_968, 99_998, 99_999} <= set(rows) and 200 < len(rows) <= 256
+    assert max(after - before for before, after in zip(rows, rows[1:], strict=False)) < 2000  # noqa: RUF007
+
+
+@pytest.mark.parametrize("style", ["exp2", "paged", "tf32"])
+def test_a_right_kernel_passes_on_a_sample_and_the_verdict_says_so(style):
+    found = findings(STYLES[style], f"{LONG},bias=dense", 48)
+    assert {each.outcome for each in found.values()} == {"pass"} and {"grad", "lse-grad", "mask"} <= found.keys()
+    assert "judged on a sample of about 48 queries" in found["output"].message
+
+
+@pytest.mark.parametrize(
+    ("stage", "value", "clause"),
+    [
+        ("out", torch.nan, "output"),
+        ("dq", torch.nan, "grad"),
+        ("dq", 0.5, "grad"),
+        ("dk", 9, "grad"),
+        ("dv", 9, "grad"),
+    ],
+)
+def test_what_is_wrong_on_its_face_is_found_outside_the_sample(stage, value, clause):
+    assert 333 not in sample_rows(700, 48)
+    kernel = declare("k", RAGGED, {stage: lambda x, s: put(x, (333, 1, 2), value)}, lambda s: s.index == 0)
+    assert "=333, head=1, dim=2]" in findings(kernel, LONG, 48)[clause].message
+
+
+@pytest.mark.parametrize(
+    ("case", "is_sampled"),
+    [("q=4096,kv=4096,h=2", False), ("q=16384,kv=16384,h=2", True), ("q=16384,kv=16384,h=2,window=20:0", False)],
+)
+def test_only_a_slow_reference_is_sampled(case, is_sampled):
+    assert bool(sections.sample_size(tensors.outline(Case.parse(f"{case},d=64,dtype=bf16")))) == is_sampled
+
+
+def test_a_large_case_is_judged_in_the_worker_and_its_script_shows_the_fault(write_kernel, judge_cases):
+    body = """
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    return torch.cat([out[:, :, :8192], 1.5 * out[:, :, 8192:]], 2)"""
+    case = "q=17000,kv=17000,h=1,d=16,dtype=fp32,causal=tl"
+    assert placement.is_large(Case.parse(case), on_gpu=False)
+    finished = judge_cases(write_kernel(body, "causal", "layout='bhsd', align='tl'"), [case], "--clause=output")
+    (verdict,) = finished.run.verdicts
+    assert verdict.outcome == "fail" and "judged on a sample" in verdict.message
+    with pytest.raises(AssertionError, match="expected"):
+        exec(verdict.script, {})
+
+
+def test_a_crash_late_in_a_large_case_keeps_its_other_verdicts(write_kernel, judge_cases):
+    kernel = write_kernel("if not q.any(): os.abort()\nreturn right(q, k, v)", "scale")
+    finished = judge_cases(kernel, ["q=1,kv=70000,h=2,d=64,dtype=fp16"])
+    assert [[*finished.outcomes(clause).values()] for clause in ("output", "mask")] == [["pass"], ["crash"]]
+
+
+def test_a_case_that_does_not_fit_is_declined_with_both_figures(write_kernel, judge_cases):
+    cases = ["q=1,kv=8,h=2,d=16,dtype=fp32", "q=1,kv=131072,h=64/8,d=128,dtype=fp32,b=400"]
+    finished = judge_cases(write_kernel("return right(q, k, v)", "scale"), cases)
+    assert [*finished.outcomes("output").values()] == ["pass", "unsupported"]
+    assert (
+        "does not fit the device: it needs about" in finished.printed and "GiB, and the device has" in finished.printed
+    )
