@@ -14,7 +14,7 @@ from attn_conformance.cases.words import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_VALUES = ("normal", "offset", "peaked", "rising", "spike-first", "spike-last")
+_VALUES = ("normal", "offset", "peaked", "rising", "spike-first", "spike-last", "segments")
 
 
 def near_three(v: Tensor) -> Tensor:
@@ -39,12 +39,24 @@ def spike(q: Tensor, k: Tensor, kv_lens: tuple[int, ...], *, key: int, height: f
     return q, k
 
 
+def segments(q: Tensor, k: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, step: float) -> tuple[Tensor, ...]:
+    """Each run of keys has its own level of logits and its own column of V, so the output shows each run's weight."""
+    import torch
+
+    runs = min(64, v.shape[2])
+    run = torch.cat([torch.arange(n) * runs // max(n, 1) for n in kv_lens]).to(k.device)[:, None]
+    q[..., 0], k[..., 0] = 8, run * 5 % 7 * step
+    return q, k, v.div_(4).add_(3).mul_(run[..., None] == torch.arange(v.shape[2], device=v.device) % runs)
+
+
 def _tensors(case: Fields) -> Recipe:
     scale = case.softmax_scale
     if case.values == "offset":
         yield Assignment("v", near_three, "v")
     elif case.values == "peaked":
         yield Assignment("q", peaked, "q")
+    elif case.values == "segments":
+        yield Assignment("q k v", segments, "q", "k", "v", "kv_lens", step=0.5 / scale / 8)
     elif case.values == "rising":
         yield Assignment("q k", rising, "q", "k", "kv_lens", last=min(2 * max(case.kv), 200) / scale / 32)
     else:
