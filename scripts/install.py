@@ -18,7 +18,7 @@ wanted = [
     "msgspec",
     "onnx",
     "onnxruntime",
-    *(["jax", "markdown_it", "mypy", "playwright", "ruff", "xdist"] if goal == "dev" else []),
+    *(["jax", "markdown_it", "mypy", "playwright", "ruff", "transformers", "xdist"] if goal == "dev" else []),
 ]
 ours = util.find_spec("attn_conformance")
 if not (ours and Path(ours.origin).is_relative_to(ROOT) and all(map(util.find_spec, wanted))):

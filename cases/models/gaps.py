@@ -1,0 +1,70 @@
+"""What a config may ask for that no `Layer` can say: an error if it changes every layer, or else a note."""
+
+from collections.abc import Iterator
+
+from attn_conformance.cases.models.architectures import COMPOSITES
+from attn_conformance.cases.models.config import Config
+from attn_conformance.cases.words import InputError
+
+# Keys that say why a model of an unread type cannot be expressed.
+_TELLTALES = {
+    "relative_attention_num_buckets": "relative position biases",
+    "relative_attention": "relative position biases",
+    "index_topk": "sparse attention",
+    "blocksparse_block_size": "sparse attention",
+    "state_size": "Mamba layers",
+    "ssm_state_size": "Mamba layers",
+    "mamba_d_state": "Mamba layers",
+}
+
+
+def unread_type(config: Config, model_type: str) -> InputError:
+    features = [feature for key, feature in _TELLTALES.items() if config.values.get(key)]
+    reason = f"it has {features[0]}, which no case can express" if features else "docs/models.md lists those that can"
+    return InputError(f"{config.path}model_type {model_type[:80]!r} cannot be read; {reason}")
+
+
+def refuse_inexpressible(config: Config) -> None:
+    positions = config.word("position_embedding_type") or ""
+    if positions.startswith("relative"):
+        raise InputError(f"{config.path}position_embedding_type asks for relative position biases, which no case has")
+    if positions == "alibi":
+        raise InputError(f"{config.path}position_embedding_type is 'alibi', which only the model's own code defines")
+    for key in ("per_layer_config", "pruned_heads"):
+        if config.values.get(key):
+            raise InputError(f"{config.path}{key} gives layers their own sizes, which cannot be read")
+    if config.values.get("index_topk"):
+        raise InputError(f"{config.path}index_topk asks for sparse attention, which no case can express")
+    if config.flag("use_bidirectional_attention") and "use_bidirectional_attention" not in config.defaults:
+        raise InputError(
+            f"{config.path}use_bidirectional_attention is set, but transformers still builds a causal mask for this "
+            'model_type; replace it with "is_causal": false if every key is visible'
+        )
+
+
+def left_out(config: Config, layer_types: list[str]) -> Iterator[str]:
+    if config.flag("add_cross_attention"):
+        yield "cross-attention"
+    if config.flag("vision_use_head"):
+        yield "the vision encoder's pooling head, which attends with one query"
+    if config.values.get("dual_chunk_attention_config"):
+        yield "dual chunk attention, which some engines use at long contexts"
+    # Engines may honour these keys for types where transformers does not.
+    if "layer_types" not in config.defaults and config.words("layer_types") not in ([], layer_types):
+        yield f"{config.path}layer_types, which transformers ignores for this model_type"
+    if "attn_logit_softcapping" not in config.defaults and config.number("attn_logit_softcapping"):
+        yield f"{config.path}attn_logit_softcapping, which transformers ignores for this model_type"
+
+
+def left_out_of_model(config: Config, model_type: str) -> Iterator[str]:
+    if model_type == "gemma3":
+        yield "the tokens of one image seeing each other both ways in the text layers"
+    if config.values.get("auto_map"):
+        yield "the model's own code in auto_map, wherever it differs from the code in transformers"
+    quantization = config.nested("quantization_config").values
+    if quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo"):
+        yield "the quantised KV cache"
+    read = ("text_config", "vision_config") if model_type in COMPOSITES else ()
+    for key in ("text_config", "vision_config", "visual", "audio_config"):
+        if config.values.get(key) and key not in read:
+            yield f"the part of the model in {key}"

@@ -1,0 +1,53 @@
+"""Reading a whole `config.json`: its dtype, its language model and its vision tower."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attn_conformance.cases.case import dtype_name
+from attn_conformance.cases.models import gaps
+from attn_conformance.cases.models.architectures import COMPOSITES
+from attn_conformance.cases.models.config import Config
+from attn_conformance.cases.models.model import Model
+from attn_conformance.cases.models.stack import read_stack
+from attn_conformance.cases.words import InputError
+
+
+def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
+    config = Config(values)
+    model_type = config.word("model_type")
+    if not model_type:
+        raise InputError("it has no model_type; give the config.json of a transformers model")
+    composite = COMPOSITES.get(model_type)
+    # Older Qwen-VL files keep the language model's keys at the top.
+    flat = not composite or (model_type in ("qwen2_vl", "qwen2_5_vl") and not values.get("text_config"))
+    text = config if flat else config.nested("text_config")
+    if not text.values:
+        raise InputError(f"a {model_type} config needs a text_config")
+
+    notes = list(gaps.left_out_of_model(config, model_type))
+    dtype = _named_dtype(config) or _named_dtype(text)
+    if dtype is None:
+        dtype = "bf16" if model_type == "gpt_oss" or values.get("quantization_config") else "fp32"
+        notes.append(f'dtypes other than {dtype}, which is assumed because the config has no "dtype"')
+    model = read_stack(text, _part_type(text, model_type, composite.text) if composite else model_type, dtype, tp)
+    layers, notes = model.layers, [*model.not_covered, *notes]
+    if composite:
+        try:
+            vision = config.nested("vision_config")
+            if not vision.values:
+                raise InputError("the config has no vision_config")
+            tower = read_stack(vision, _part_type(vision, model_type, composite.vision), dtype, tp)
+            layers, notes = layers + tower.layers, [*notes, *tower.not_covered]
+        except InputError as error:
+            notes.append(f"the vision tower: {error}")
+    return Model(name, layers, model.context, tuple(notes))
+
+
+def _named_dtype(config: Config) -> str | None:
+    word = config.word("dtype") or config.word("torch_dtype")
+    return None if word in (None, "auto") else dtype_name(word)
+
+
+def _part_type(part: Config, whole_type: str, default: str) -> str:
+    named = part.word("model_type")
+    return named if named and named != whole_type else default  # Qwen's parts repeat the type of the whole.
