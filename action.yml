@@ -12,6 +12,18 @@ inputs:
   profile:
     description: smoke, standard or deep.
     default: ""
+  model:
+    description: A built-in model's name, a config.json or its folder, to run in place of a profile.
+    default: ""
+  tp:
+    description: With a model, the number of tensor-parallel ranks.
+    default: ""
+  batch:
+    description: With a model, the most sequences in a call.
+    default: ""
+  context:
+    description: With a model, the most tokens in a sequence, such as 128k.
+    default: ""
   shard:
     description: Run part I of N, as I/N.
     default: ""
@@ -56,6 +68,10 @@ runs:
         ATTN_BACKEND: ${{ inputs.backend }}
         ATTN_EXPECTATIONS: ${{ inputs.expectations }}
         ATTN_PROFILE: ${{ inputs.profile }}
+        ATTN_MODEL: ${{ inputs.model }}
+        ATTN_TP: ${{ inputs.tp }}
+        ATTN_BATCH: ${{ inputs.batch }}
+        ATTN_CONTEXT: ${{ inputs.context }}
         ATTN_SHARD: ${{ inputs.shard }}
         ATTN_STRICT: ${{ inputs.strict }}
         ATTN_ARGUMENTS: ${{ inputs.arguments }}
@@ -70,6 +86,10 @@ runs:
         add --backend= "$ATTN_BACKEND"
         add --expectations= "$ATTN_EXPECTATIONS"
         add --profile= "$ATTN_PROFILE"
+        add --model= "$ATTN_MODEL"
+        add --tp= "$ATTN_TP"
+        add --batch= "$ATTN_BATCH"
+        add --context= "$ATTN_CONTEXT"
         add --shard= "$ATTN_SHARD"
         add "" "$ATTN_ARGUMENTS"
         case "$ATTN_STRICT" in

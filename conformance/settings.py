@@ -1,6 +1,7 @@
 """The options of a run, declared once for the command line, pytest and `[tool.attn-conformance]`."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -26,7 +27,14 @@ class Settings:
     profile: str | None = _option("smoke, standard (the default) or deep", "PROFILE")
     case: tuple[str, ...] = _option("run this case instead of a profile; repeats", "ID", ())
     cases: tuple[str, ...] = _option("a file of case ids, run instead of or beside --profile; repeats", "FILE", ())
-    family: tuple[str, ...] = _option("only this family of the corpus; repeats", "F", ())
+    model: str | None = _option("run a model's shapes instead of a profile: a name, a config.json or its folder", "M")
+    tp: str | None = _option("with a model: tensor-parallel ranks (default: 1)", "N")
+    batch: str | None = _option("with a model: the most sequences in a call (default: 8)", "N")
+    context: str | None = _option(
+        "with a model: the most tokens in a sequence, as 4096, 128k or max (default: 2k)", "N"
+    )
+    dtype: tuple[str, ...] = _option("with a model: this dtype instead of its own; repeats", "DTYPE", ())
+    family: tuple[str, ...] = _option("only this family of the corpus, or layer or phase of a model; repeats", "F", ())
     clause: tuple[str, ...] = _option("only this clause of the contract; repeats", "C", ())
     expectations: str | None = _option("known deviations, in place of the shipped ones", "FILE")
     no_known: bool = _option("treat known deviations as failures too")
@@ -51,7 +59,11 @@ class Settings:
 NAMES = tuple(option.name for option in fields(Settings))
 GATE_NAMES = ("expectations", "no_known", "strict", "junit", "summary")
 _PATHS = ("cases", "expectations", "out", "junit", "summary")
-_SELECTION = ("profile", "case", "cases", "family")
+OF_MODEL = ("tp", "batch", "context", "dtype")
+_COUNTS = ("tp", "batch", "context")
+# An option that chooses cases sets aside these stored settings, which would choose others.
+_SELECTION = ("profile", "case", "cases", "family", "model", *OF_MODEL)
+_REPLACES = {"case": _SELECTION, "cases": _SELECTION, "model": ("profile", "case", "cases")}
 
 
 def split_backend(pattern: str) -> tuple[str, str]:
@@ -80,14 +92,24 @@ def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     """Options that were given win over those in the nearest pyproject.toml at or above `folder`."""
     chosen = {name: value for name in NAMES if (value := given.get(name)) is not None}
     stored = from_pyproject(folder)
-    if chosen.keys() & {"case", "cases"}:  # asking for some cases means those alone
-        stored = {name: value for name, value in stored.items() if name not in _SELECTION}
+    replaced = {name for option in chosen for name in _REPLACES.get(option, ())}
+    if "model" in chosen and "model" not in stored:  # the corpus and a model have different families
+        replaced.add("family")
+    if "profile" in chosen:
+        replaced.update(("model", *OF_MODEL), ["family"] if "model" in stored else [])
+    stored = {name: value for name, value in stored.items() if name not in replaced}
     values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in (stored | chosen).items()}
     for name, value in values.items():
         if "" in (value if isinstance(value, tuple) else [value]):  # as from an unset variable in a script
             raise InputError(f"{name} is given an empty value")
     values["timeout"] = seconds("timeout", values.get("timeout", Settings.timeout))
     return Settings(**values)
+
+
+def count(name: str, text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text.strip()):
+        raise InputError(f"{name} takes a positive whole number, not {text[:80]!r}")
+    return int(text)
 
 
 def seconds(name: str, value: Any) -> float:
@@ -127,6 +149,8 @@ def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:
     if name not in NAMES:
         raise unknown("setting", key, (name.replace("_", "-") for name in NAMES))
     default = getattr(Settings, name)
+    if name in _COUNTS and type(value) is not bool and isinstance(value, int | float):
+        value = str(value)
     values = value if isinstance(value, list) and default == () else [value]
     kinds = (bool,) if default is False else (int, float) if isinstance(default, float) else (str,)
     if not all(type(each) in kinds for each in values):
@@ -135,6 +159,8 @@ def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:
         )
     if kinds == (str,):
         values = [str(root / each) if name in _PATHS else each for each in values]
+    if name == "model" and os.path.exists(root / value):  # noqa: PTH110
+        values = [str(root / value)]
     if name == "backend":
         values = [_from(root, each) for each in values]
     return name, values if default == () else values[0]

@@ -117,7 +117,7 @@ class _Tester:
         pool.require()
         self.session = Session(pool, suite.gate, plan.clauses)
         chosen: list[Any] = [each for each in item.session.items if is_ours(each.path)]
-        header = plan.header(pool.infos, "fuzz" if suite.fuzz_seconds else "run")
+        header = plan.header(pool.infos, "fuzz" if suite.fuzz_seconds else "run", pool.teams)
         if len(chosen) < len(plan.cases):
             filters = {**header.filters, "pytest": [f"{len(chosen)} selected"]}
             header = replace(header, cases=len(chosen), filters=filters)

@@ -20,7 +20,7 @@ def _identity(header: Header) -> Hashable:
     assert header.shard
     filters = frozenset((key, frozenset(values)) for key, values in header.filters.items() if values)
     backends = frozenset((b.name, b.version, b.commit, b.device) for b in header.backends if b.absent is None)
-    return header.command, header.revision, header.profile, filters, header.shard[1], backends
+    return header.command, header.revision, header.profile, header.model, filters, header.shard[1], backends
 
 
 def _join(runs: list[Run]) -> Run:

@@ -92,7 +92,7 @@ def compare(old: Run, new: Run) -> Diff:
 
 def _selection(run: Run) -> tuple[object, ...]:
     header = run.header
-    return header.command, header.revision, header.profile, header.filters, header.shard
+    return header.command, header.revision, header.profile, header.model, header.filters, header.shard
 
 
 def _widened(old: Run, new: Run) -> list[str]:

@@ -149,6 +149,29 @@ class BackendInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class LayerInfo:
+    """One kind of a model's layers. The family of each of its verdicts is `NAME/PHASE`."""
+
+    name: str
+    count: int
+    terms: str  # a case id without its lengths and its dtype
+    batch: int  # these two are the run's, except in an image encoder
+    context: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str
+    tp: int
+    batch: int
+    context: int
+    dtypes: tuple[str, ...]
+    layers: tuple[LayerInfo, ...]
+    notes: tuple[str, ...] = ()  # what the cases leave out
+    teams: tuple[tuple[str, ...], ...] = ()  # for each `--backend`, those it chose: they answer for the model together
+
+
+@dataclass(frozen=True, slots=True)
 class Header:
     suite: str  # this package's version
     revision: int  # of the corpus, budget and diagnoses
@@ -156,12 +179,13 @@ class Header:
     backends: tuple[BackendInfo, ...]
     command: str = "run"  # or "fuzz"
     profile: str | None = None
-    # What narrowed the run: "case", "family", "clause" and "pytest", each with its values; or the fuzzer's "seed".
+    # What narrowed the run: "model", "case", "family", "clause" and "pytest", with values; or the fuzzer's "seed".
     filters: dict[str, list[str]] = field(default_factory=dict)
     shard: tuple[int, int] | None = None  # I of N, counted from 1
     cases: int = 0  # planned, in this shard
     machine: dict[str, str] = field(default_factory=dict)  # python, torch, platform, driver
     format: int = FORMAT
+    model: ModelInfo | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,8 @@ from attn_conformance.reports.records import (
     Header,
     Kind,
     Known,
+    LayerInfo,
+    ModelInfo,
     Outcome,
     Picture,
     Verdict,
@@ -40,6 +42,7 @@ Record = Header | Verdict | Closing
 _DEFAULTS = {field.name: field.default for field in fields(Verdict)}
 _RECORDS: dict[str, Any] = {"verdict": Verdict, "header": Header, "closing": Closing}
 _PARTS = {"backends": BackendInfo, "known": Known, "element": Element, "picture": Picture}
+_PARTS |= {"model": ModelInfo, "layers": LayerInfo}
 _FIELDS = {shape: {field.name for field in fields(shape)} for shape in (*_RECORDS.values(), *_PARTS.values())}
 _WORDS: dict[str, Iterable[str]] = {"clause": Clause, "follows": Clause, "outcome": Outcome, "kind": Kind}
 
@@ -79,7 +82,8 @@ def encode(record: Record) -> str:
         if not math.isfinite(record.ratio or 0):
             del data["ratio"]  # JSON has no inf or NaN
     else:
-        data = asdict(record)
+        # Earlier releases refuse a field that they do not know.
+        data = {name: value for name, value in asdict(record).items() if value or name != "model"}
     tagged = {"type": type(record).__name__.lower(), **data}
     return json.dumps(tagged, separators=(",", ":"), default=asdict, allow_nan=False) + "\n"
 

@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from attn_conformance.reports.causes import Cause, causes_of
 from attn_conformance.reports.marks import TROUBLE, Bucket, buckets_of, mark_of
+from attn_conformance.reports.phases import title
 from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, BackendInfo, Clause, Header, Verdict
 from attn_conformance.reports.results import Run
 
@@ -96,10 +97,14 @@ def scope(header: Header) -> list[Label]:
         labels.append(Label("fuzz", "cases found by search, not the fixed corpus"))
     elif header.profile not in (None, "standard"):
         labels.append(Label(str(header.profile), f"the {header.profile} profile"))
+    if header.model:
+        labels.append(Label("model", f"the shapes of {title(header.model)}"))
     if header.shard:
         labels.append(Label("shard {}/{}".format(*header.shard), "one part of a run"))
     if narrowed := [
-        f"{key} {_some(values)}" for key, values in sorted(header.filters.items()) if values and key != "seed"
+        f"{key} {_some(values)}"
+        for key, values in sorted(header.filters.items())
+        if values and key not in ("seed", "model")
     ]:
         labels.append(Label("filtered", "only " + "; ".join(narrowed)))
     return labels

@@ -32,6 +32,11 @@ class Layer:
     """The tokens in a sequence, where the model fixes them, as ViT does."""
 
     @property
+    def span(self) -> int | None:
+        """How far back a query sees, its own key included, if a window or a chunk limits that."""
+        return self.window[0] + 1 if self.window and self.window[0] is not None else self.chunk
+
+    @property
     def terms(self) -> str:
         """A case id without its lengths, such as `h=28/4,d=128,dtype=bf16,causal=br,window=4095:`."""
         values = {
@@ -59,6 +64,7 @@ class Model:
     """The most tokens in a sequence. It may be past the limit of a case."""
     not_covered: tuple[str, ...] = ()
     """What `layers` leaves out, a line for each, to show to the user."""
+    dtype_assumed: bool = False
 
 
 def on_one_rank(layer: Layer, tp: int) -> Layer:

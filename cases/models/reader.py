@@ -25,10 +25,8 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
         raise InputError(f"a {model_type} config needs a text_config")
 
     notes = list(gaps.left_out_of_model(config, model_type))
-    dtype = _named_dtype(config) or _named_dtype(text)
-    if dtype is None:
-        dtype = "bf16" if model_type == "gpt_oss" or values.get("quantization_config") else "fp32"
-        notes.append(f'dtypes other than {dtype}, which is assumed because the config has no "dtype"')
+    named = _named_dtype(config) or _named_dtype(text)
+    dtype = named or ("bf16" if model_type == "gpt_oss" or values.get("quantization_config") else "fp32")
     model = read_stack(text, _part_type(text, model_type, composite.text) if composite else model_type, dtype, tp)
     layers, notes = model.layers, [*model.not_covered, *notes]
     if composite:
@@ -40,7 +38,7 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
             layers, notes = layers + tower.layers, [*notes, *tower.not_covered]
         except InputError as error:
             notes.append(f"the vision tower: {error}")
-    return Model(name, layers, model.context, tuple(notes))
+    return Model(name, layers, model.context, tuple(notes), dtype_assumed=named is None)
 
 
 def _named_dtype(config: Config) -> str | None:

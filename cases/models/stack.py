@@ -91,7 +91,7 @@ def _forms(config: Config, layer: Layer) -> list[Layer]:
 
 def _check_limits(layer: Layer) -> None:
     try:
-        Case.parse(f"q=1,kv={layer.length or 1},{replace(layer, chunk=None).terms}")
+        Case.parse(f"q=1,kv={layer.length or 1},{layer.terms}")
     except InputError as error:
         raise InputError(f"no case can stand for its {layer.name} layers: {error}") from None
 

@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     command("backends", "kernels", "list what can run here, and why the rest cannot", ("backend",))
-    command("run", "kernels", "judge backends on the fixed corpus", NAMES)
+    command("run", "kernels", "judge backends on the fixed corpus, or at a model's shapes", NAMES)
 
     fuzz = command(
         "fuzz",

@@ -47,7 +47,8 @@ def run(arguments: Namespace) -> int:
             plan, gate = Plan.of(settings), Gate(settings)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout))
             pool.require()
-            recorder = resources.enter_context(Recorder(Path(settings.out), plan.header(pool.infos), settings.resume))
+            header = plan.header(pool.infos, teams=pool.teams)
+            recorder = resources.enter_context(Recorder(Path(settings.out), header, settings.resume))
         session = Session(pool, gate, plan.clauses)
         todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
         try:

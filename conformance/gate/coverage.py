@@ -70,6 +70,7 @@ def _unchecked(run: Run) -> Iterator[Remark]:
             judged[verdict.backend].add(verdict.case)
     if not judged:
         yield NO_VERDICT, f"nothing was checked: {_why(run.verdicts)}"
+    if not judged or header.model:  # a model's run has stricter rules of its own
         return
     whole, skipped = header.profile and not header.filters, []
     for backend in (backend for backend in header.backends if not backend.absent):

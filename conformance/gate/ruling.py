@@ -12,6 +12,7 @@ from attn_conformance.cases.words import InputError
 from attn_conformance.gate import coverage, expectations, lock, seen, upgrades
 from attn_conformance.gate.expectations import Entry
 from attn_conformance.gate.index import Index
+from attn_conformance.gate.model import of_model
 from attn_conformance.reports.allowances import RECORDED_SINCE, allowances
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Outcome, Verdict
 from attn_conformance.reports.results import Run
@@ -163,7 +164,7 @@ class Gate:
         """`asked` holds the names and globs that chose the run's backends, where they are known."""
         header = run.header
         ruling = self.sort(run.verdicts, header.backends, header.filters.get("clause", ()), header.revision)
-        remarks = [*coverage.of_run(run, ruling.verdicts[Status.NEW])]
+        remarks = [*coverage.of_run(run, ruling.verdicts[Status.NEW]), *of_model(run)]
         if self.own:
             remarks += coverage.near_misses(self.entries, header.backends, ruling.verdicts[Status.NEW])
         if self.lock is not None:

@@ -7,8 +7,10 @@ from pathlib import Path
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
 from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
+from attn_conformance.reports.shapes import shapes_lines
 from attn_conformance.reports.text import log_text, one_line, plural
 
 MAX_CAUSES = 25
@@ -82,10 +84,13 @@ def text(ruling: Ruling, run: Run, *, details: bool = True) -> str:
         if shown and (details or status not in ruling.red_statuses):
             sections.append(f"{heading}:\n\n{blocks(shown, backends.values(), ruling.history)}")
     remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
-    return "\n\n".join([*sections, "\n".join([*map(one_line, remarks), verdict_line(ruling)])])
+    if run.header.model:
+        sections.append(phases_text(run))
+    return "\n\n".join([*sections, "\n".join([*map(one_line, remarks + shapes_lines(run)), verdict_line(ruling)])])
 
 
 def markdown(ruling: Ruling, run: Run, matrix: str) -> str:
     # Indented, where no fence in a kernel's message can end the block.
-    body = "\n".join(f"    {line}" for line in text(ruling, run).splitlines()[:600])
+    lines = text(ruling, run).splitlines()
+    body = "\n".join(f"    {line}" for line in ([*lines[:400], "...", *lines[-200:]] if lines[600:] else lines))
     return log_text(f"## attn-conformance: {verdict_line(ruling)}\n\n{matrix}\n\n### Findings\n\n{body}\n")

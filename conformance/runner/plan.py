@@ -3,16 +3,19 @@
 import hashlib
 import platform
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from attn_conformance import __version__
 from attn_conformance.cases import corpus
+from attn_conformance.cases.models import length, read_model
+from attn_conformance.cases.models.workload import Workload
 from attn_conformance.cases.words import InputError, one_of
-from attn_conformance.reports.records import BackendInfo, Clause, Header
+from attn_conformance.reports.records import BackendInfo, Clause, Header, LayerInfo, ModelInfo
 from attn_conformance.runner.recorder import now
-from attn_conformance.settings import Settings
+from attn_conformance.settings import OF_MODEL, Settings, count
 
 
 @dataclass(frozen=True)
@@ -22,19 +25,23 @@ class Plan:
     profile: str | None
     filters: dict[str, list[str]]
     shard: tuple[int, int] | None
+    model: ModelInfo | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> "Plan":
         clauses = tuple(Clause(one_of("clause", clause, Clause)) for clause in settings.clause)
-        families = [one_of("family", family, corpus.FAMILIES) for family in settings.family]
+        workload, model = _workload(settings)
+        families = [
+            name.strip().lower() if workload else one_of("family", name, corpus.FAMILIES) for name in settings.family
+        ]
         named = [*map(corpus.named, settings.case)]
         saved = [case for file in settings.cases for case in corpus.read_cases(Path(file))]
         profile = settings.profile and one_of("profile", settings.profile, corpus.PROFILES)
-        if families or not (named or settings.cases):
+        if not workload and (families or not (named or settings.cases)):
             profile = profile or "standard"
         elif named:
             profile = None
-        cases = corpus.select(profile, families) if profile else {}
+        cases = workload.cases(families) if workload else corpus.select(profile, families) if profile else {}
         cases |= {case: corpus.family_of(case) for case in named + saved if case not in cases}
         if not cases:
             raise InputError("nothing to check: the selection holds no case")
@@ -42,15 +49,18 @@ class Plan:
         if len(ids) > 20:
             ids = [f"{len(ids)} cases, digest {hashlib.sha256(' '.join(ids).encode()).hexdigest()[:8]}"]
         filters = {"case": ids, "family": families, "clause": list(map(str, clauses))}
+        filters["model"] = [model.name] if model else []
         shard = settings.shard_of
         cases = corpus.shard(cases, *shard) if shard else cases
-        return cls(cases, clauses, profile, {name: values for name, values in filters.items() if values}, shard)
+        return cls(cases, clauses, profile, {name: values for name, values in filters.items() if values}, shard, model)
 
     @classmethod
     def for_fuzzing(cls, seed: int) -> "Plan":
         return cls({}, (), None, {"seed": [str(seed)]}, None)
 
-    def header(self, backends: list[BackendInfo], command: str = "run") -> Header:
+    def header(
+        self, backends: list[BackendInfo], command: str = "run", teams: Iterable[tuple[str, ...]] = ()
+    ) -> Header:
         machine = {"python": platform.python_version(), "torch": version("torch"), "platform": platform.platform()}
         driver = Path("/proc/driver/nvidia/version")
         if driver.exists() and (number := re.search(r"\d{3}\.\d+(\.\d+)?", driver.read_text())):
@@ -66,4 +76,27 @@ class Plan:
             self.shard,
             len(self.cases),
             machine,
+            model=self.model and replace(self.model, teams=tuple(sorted(set(teams)))),
         )
+
+
+def _workload(settings: Settings) -> tuple[Workload, ModelInfo] | tuple[None, None]:
+    if settings.model is None:
+        for name in (name for name in OF_MODEL if getattr(settings, name)):
+            raise InputError(f"{name} describes a model's run, so it needs --model")
+        return None, None
+    if settings.profile:
+        raise InputError("model and profile each choose the cases; give one, or make two runs")
+    tp, batch = count("tp", settings.tp or "1"), count("batch", settings.batch) if settings.batch else None
+    model, text = read_model(settings.model, tp), settings.context
+    context = None if text is None else model.context if text.strip().lower() == "max" else length(text)
+    workload = Workload.of(model, batch, context, settings.dtype)
+    layers = tuple(
+        LayerInfo(
+            load.layer.name, load.layer.count, re.sub(r",dtype=\w+", "", load.layer.terms), load.batch, load.context
+        )
+        for load in map(workload.load, model.layers)
+    )
+    return workload, ModelInfo(
+        model.name, tp, workload.batch, workload.context, workload.dtypes, layers, (*workload.notes(),)
+    )

@@ -67,6 +67,7 @@ class Pool:
             raise
         self.infos = [backend.info for backend in self.described]
         self.usable = [backend for backend in self.described if backend.info.absent is None]
+        self.teams = [tuple(backend.info.name for backend in choice.among(self.usable)) for choice in self._choices]
         self._sources = {backend.info.name: backend.source for backend in self.usable}
         for source, worker in self.workers.items():
             own = [backend.info for backend in self.usable if backend.source == source]

@@ -26,7 +26,7 @@ def finished_verdicts(folder: Path, header: Header) -> list[Verdict]:
     if not path.exists() or not path.stat().st_size:
         return []
     earlier = results.read(path)
-    for name in ("command", "revision", "profile", "filters", "shard", "backends"):
+    for name in ("command", "revision", "profile", "filters", "shard", "backends", "model"):
         if getattr(earlier.header, name) != getattr(header, name):
             raise InputError(f"cannot resume {path}: that run differs in its {name}; leave out --resume to start over")
     usable, backends = {backend.name for backend in header.backends if not backend.absent}, defaultdict(set)

@@ -3,7 +3,6 @@ import math
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -100,7 +99,7 @@ def test_encoders_do_not_decode():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_terms_parse_back_to_the_layer(name):
     for layer in read_model(name).layers:
-        case = Case.parse(f"q=1,kv=1,{replace(layer, chunk=None).terms}")
+        case = Case.parse(f"q=1,kv=1,{layer.terms}")
         shared = (vars(layer).keys() & vars(case).keys()) - {"chunk"}
         assert len(shared) >= 12
         assert {key: vars(case)[key] for key in shared} == {key: vars(layer)[key] for key in shared}
@@ -187,7 +186,6 @@ def test_kinds_that_differ_only_in_scale_get_their_own_names(read):
 @pytest.mark.parametrize(
     ("values", "note"),
     [
-        (LLAMA | {"torch_dtype": None}, "dtypes other than fp32"),
         (LLAMA | {"auto_map": {"AutoModel": "mine.Model"}}, "own code"),
         (LLAMA | {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types, which transformers ignores"),
         (LLAMA | {"attn_logit_softcapping": 30}, "attn_logit_softcapping, which transformers ignores"),

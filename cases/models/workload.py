@@ -1,0 +1,80 @@
+"""`Workload`: the cases that stand for a model at a batch and a context."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from attn_conformance.cases.corpus import Selection
+from attn_conformance.cases.fields import DTYPES, dtype_name
+from attn_conformance.cases.models.edges import EDGES, edges
+from attn_conformance.cases.models.lengths import MAX_LENGTH
+from attn_conformance.cases.models.model import Layer, Model
+from attn_conformance.cases.models.phases import PHASES, Load
+from attn_conformance.cases.syntax import bounded
+from attn_conformance.cases.words import InputError, one_of
+
+MAX_BATCH = 4096
+# Small enough for a CPU.
+DEFAULT_BATCH, DEFAULT_CONTEXT = 8, 2048
+_LARGEST_IMAGE = 65536  # in patches: Qwen-VL's 16,384 tokens of four each
+_SOURCES = {**PHASES, EDGES: edges}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each case's family is its kind of layer and its phase, as in `sliding/decode`."""
+
+    model: Model
+    batch: int
+    context: int
+    dtypes: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, model: Model, batch: int | None = None, context: int | None = None, dtypes: Sequence[str] = ()
+    ) -> "Workload":
+        bounded("batch", [batch], 1, MAX_BATCH)
+        if context is None:  # past every window and chunk, or they would hide nothing
+            spans = (layer.span + 256 for layer in model.layers if layer.span)
+            context = min(model.context, max([DEFAULT_CONTEXT, *spans]))
+        own = model.layers[0].dtype
+        # Engines serve an fp32 checkpoint in 16 bits.
+        wanted = {*map(dtype_name, dtypes)} or (DTYPES if own == "fp32" else {own})
+        return cls(model, batch or DEFAULT_BATCH, min(context, MAX_LENGTH), tuple(d for d in DTYPES if d in wanted))
+
+    def load(self, layer: Layer) -> Load:
+        if not layer.name.startswith("vision"):
+            return Load(layer, self.batch, self.context)
+        # A language model's batch counts requests, and few of them bring an image in any one step.
+        images = min(self.batch, 2) if any(other.causal for other in self.model.layers) else self.batch
+        return Load(layer, images, layer.length or min(self.context, _LARGEST_IMAGE))
+
+    def cases(self, only: Sequence[str] = ()) -> Selection:
+        """`only` holds kinds of layer, phases, or pairs such as `full/decode`."""
+        selection: Selection = {}
+        for layer in self.model.layers:
+            for phase, source in _SOURCES.items():
+                for dtype in self.dtypes:
+                    try:
+                        for case in source(self.load(replace(layer, dtype=dtype))):
+                            selection.setdefault(case, f"{layer.name}/{phase}")
+                    except InputError as error:
+                        raise InputError(f"{self.model.name}: at this batch and context, {error}") from None
+        names = {family: {family, *family.split("/")} for family in selection.values()}
+        wanted = {one_of("family", word, sorted(set().union(*names.values()))) for word in only}
+        return {case: family for case, family in selection.items() if not wanted or wanted & names[family]}
+
+    def notes(self) -> Iterator[str]:
+        """Where the cases stop short of the model."""
+        model, context = self.model, self.context
+        yield from (f"not covered: {gap}" for gap in model.not_covered)
+        if model.dtype_assumed:
+            yield f"the config names no dtype, so the cases are in {', '.join(self.dtypes)}; --dtype chooses"
+        if context < model.context:
+            further = "which is the limit of a case" if context == MAX_LENGTH else "and --context goes further"
+            yield f"the model takes {model.context:,} tokens; the cases stop at {context:,}, {further}"
+        for load in map(self.load, model.layers):
+            layer = load.layer
+            if layer.span and layer.span >= load.context:
+                yield f"the {layer.name} layers see {layer.span:,} keys, so at this context they hide none"
+            if layer.prefills and load.longest_prefill < load.context:
+                yield f"prefill of the {layer.name} layers stops at {load.longest_prefill:,}, the limit of a case"
