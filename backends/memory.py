@@ -52,7 +52,12 @@ def held_bytes() -> int:
 
 def ran_out(message: str) -> bool:
     """Whether an exception or a death says that memory ran out. The system kills with SIGKILL when it does."""
-    return re.search("out of memory|MemoryError|ALLOC_FAILED|SIGKILL", message) is not None
+    return (
+        re.search(
+            "out of memory|MemoryError|can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED|ALLOC_FAILED|SIGKILL", message
+        )
+        is not None
+    )
 
 
 @cache

@@ -21,10 +21,12 @@ class Case(Fields):
 
     def __post_init__(self) -> None:
         canonical = vars(self)
+        if isinstance(self.causal, str):  # as an id spells it
+            canonical.update(causal=True, align=ids.KEYS["causal"].value("causal", self.causal))
         canonical.update(dtype=dtype_name(self.dtype), q=tuple(self.q), kv=tuple(self.kv))
         for feature in features.ALL:
-            if feature.is_on(self) and (value := canonical[feature.key]) is not None:
-                canonical[feature.key] = feature.syntax.value(feature.key, feature.syntax.spell(value))
+            if feature.is_on(self):
+                canonical[feature.key] = feature.canonical(canonical[feature.key])
         if not self._positional:
             canonical["align"] = "br"
         self._check_sizes()
@@ -50,6 +52,8 @@ class Case(Fields):
         return f"Case.parse({self.id!r})"
 
     def but(self, **changes: Any) -> Case:
+        if isinstance(causal := changes.get("causal"), str) and changes.get("align", causal) != causal:
+            raise InputError(f"causal={causal} contradicts align={changes['align']}")
         return replace(self, **changes)
 
     @property

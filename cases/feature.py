@@ -41,3 +41,10 @@ class Feature:
 
     def is_on(self, case: Fields) -> bool:
         return getattr(case, self.key) != self.default
+
+    def canonical(self, value: Any) -> Any:
+        """A field's value as its id would give it, from that value, its spelling, or None for off."""
+        if value is None:
+            return self.default
+        value = tuple(value) if isinstance(value, list) else value
+        return self.syntax.value(self.key, value if isinstance(value, str) else self.syntax.spell(value))

@@ -57,7 +57,7 @@ def parse(text: str) -> dict[str, Any]:
     return fields
 
 
-def _period(lengths: tuple[int, ...]) -> tuple[int, ...]:
+def period(lengths: tuple[int, ...]) -> tuple[int, ...]:
     """The shortest list that gives `lengths` when it is repeated."""
     sizes = (size for size in range(1, len(lengths) + 1) if len(lengths) % size == 0)
     return lengths[: next(size for size in sizes if lengths[size:] == lengths[: len(lengths) - size])]
@@ -65,7 +65,7 @@ def _period(lengths: tuple[int, ...]) -> tuple[int, ...]:
 
 def spell(case: Fields) -> str:
     listed = case.ragged and case.batch <= _LISTED
-    q, kv = (case.q, case.kv) if listed else (_period(case.q), _period(case.kv))
+    q, kv = (case.q, case.kv) if listed else (period(case.q), period(case.kv))
     values = {
         "q": q if listed else spell_runs(q),
         "kv": kv if listed else spell_runs(kv),

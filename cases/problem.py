@@ -21,6 +21,7 @@ class Data(Enum):
     INDEPENDENT = auto()  # zero-mean noise, so that rounding errors are independent too
     OFFSET = auto()  # V lies far from 0
     SHAPED = auto()  # noise with some structure in it
+    UNKNOWN = auto()  # anything, such as equal values whose rounding errors all line up
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Problem:
     options: Mapping[str, Any]
     dout: Tensor | None = None
     dlse: Tensor | None = None
-    data: Data = Data.SHAPED
+    data: Data = Data.UNKNOWN
     parts: tuple[int, ...] | None = None  # how KV is cut for the `merge` clause
     latent: bool = False  # V is the first columns of K
+    page: int | None = None  # the size of the pages that KV is stored in, for saying where errors lie
     sample: int | None = None  # about how many queries of each sequence are judged; None for all
 
     @property

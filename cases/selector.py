@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from attn_conformance.cases import ids
+from attn_conformance.cases import features, ids
 from attn_conformance.cases.capabilities import FEATURES
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.features.views import ODD_VIEWS
+from attn_conformance.cases.syntax import spell
 from attn_conformance.cases.words import one_of
 
 _SHAPES: dict[str, Callable[[Case], bool]] = {
@@ -23,25 +24,33 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},
 }
 
+_SPELT_AT_DEFAULT = ("values", "align", "seed")
+_OFF = {feature.key: feature.default for feature in features.ALL if feature.key not in _SPELT_AT_DEFAULT}
+
 
 @lru_cache(maxsize=4096)
 def terms(case: Case) -> frozenset[str]:
     """Every selector term that is true of `case`."""
     spelt = case.id.split(",")
-    defaults = {f"values={case.values}", f"align={case.align}", f"dv={case.dv}", f"b={case.batch}", f"seed={case.seed}"}
+    defaults = {f"{key}={getattr(case, key)}" for key in (*_SPELT_AT_DEFAULT, "dv")} | {f"b={case.batch}"}
+    # Lengths match in full, or as the shortest list that repeats to them.
+    for key, lengths in (("q", case.q), ("kv", case.kv)):
+        defaults |= {f"{key}={spell(each)}" for each in (lengths, ids.period(lengths))}
     shapes = {name for name, holds in _SHAPES.items() if holds(case)}
     return case.features.union(spelt, defaults, shapes, (term.partition("=")[0] for term in spelt))
 
 
-def _canonical(term: str) -> str:
-    if term in _SHAPES:
-        return term
-    word, equals, text = term.partition("=")
-    if not equals:
-        return one_of("selector term", word, {**_SHAPES, **FEATURES, **ids.KEYS})
-    key = one_of("key", word, ids.KEYS)
+def _canonical(word: str) -> tuple[str, bool]:
+    """The term that a selector's word stands for, and whether it must hold."""
+    term, holds = word.removeprefix("!"), not word.startswith("!")
+    name, equals, text = term.partition("=")
+    if term in _SHAPES or not equals:
+        return one_of("selector term", term, {**_SHAPES, **FEATURES, **ids.KEYS}), holds
+    key = one_of("key", name, ids.KEYS)
     value = ids.KEYS[key].value(key, text)
-    return f"{key}={text if value is None else ids.KEYS[key].spell(value)}"
+    if key in _OFF and value == _OFF[key]:  # an id leaves out what is off
+        return key, not holds
+    return f"{key}={ids.KEYS[key].spell(value)}", holds
 
 
 @dataclass(frozen=True)
@@ -51,11 +60,9 @@ class Selector:
 
     @classmethod
     def parse(cls, text: str) -> "Selector":
-        words = [word for word in "".join(text.lower().split()).split(",") if word not in ("", "*")]
-        return cls(
-            frozenset(_canonical(word) for word in words if not word.startswith("!")),
-            frozenset(_canonical(word[1:]) for word in words if word.startswith("!")),
-        )
+        words = (word for word in "".join(text.lower().split()).split(",") if word not in ("", "*"))
+        read = [*map(_canonical, words)]
+        return cls(frozenset(t for t, holds in read if holds), frozenset(t for t, holds in read if not holds))
 
     def matches(self, case: Case) -> bool:
         true = terms(case)

@@ -65,7 +65,7 @@ def _problem(case: Case, made: dict[str, Any]) -> Problem:
     data = Data.INDEPENDENT if plain else Data.OFFSET if case.values == "offset" else Data.SHAPED
     options = {name: made.get(name, value) for name, value in arguments(case).items()}
     q, k, v, dout, dlse = (made[name] for name in _shapes(case))
-    return Problem(q, k, v, case.q, case.kv, options, dout, dlse, data, case.parts, case.latent)
+    return Problem(q, k, v, case.q, case.kv, options, dout, dlse, data, case.parts, case.latent, case.page)
 
 
 def build(case: Case, device: torch.device | str = "cpu") -> Problem:

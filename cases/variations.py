@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn_conformance.cases import features
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.features.latent import v_within_k
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe
 from attn_conformance.cases.tensors import TORCH_DTYPES
@@ -46,6 +47,8 @@ def counting(q: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, start: int, stop
 
 def probe(problem: Problem, start: int, stop: int) -> Recipe:
     yield Assignment("q v", counting, "q", "v", "kv_lens", start=start, stop=stop)
+    if problem.latent:
+        yield Assignment("k v", v_within_k, "k", "v", kept_columns=0)
     for keyword, feature in features.BY_KEYWORD.items():
         if feature.neutral and problem.options.get(keyword) is not None:
             yield Assignment(keyword, feature.neutral, keyword)

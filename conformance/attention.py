@@ -4,8 +4,9 @@ It walks the queries in blocks and visits only the keys that a block can reach, 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,10 +29,16 @@ class Attention:
     v: Tensor
     visibility: Visibility
     hidden_logit: float | None = None  # for a hypothesis: hidden keys are attended to, with this logit
+    dots: Callable[[Tensor, Tensor], Tensor] | None = None  # for a hypothesis: the scaled product of Q and K.mT
 
     @property
     def scale(self) -> float:
         return self.visibility.options["scale"]
+
+    @cached_property
+    def _finite(self) -> bool:
+        """If not, 0 x NaN would carry a key to the queries that do not see it, so hidden terms must be left out."""
+        return bool((self.q.sum() + self.k.sum() + self.v.sum()).isfinite())
 
     def spans(self, roomy: bool = False) -> Iterator[tuple[slice, slice]]:
         """Roomy blocks are faster on a GPU, and cost nothing where every block is kept."""
@@ -43,11 +50,19 @@ class Attention:
         for rows, keys in self.spans(roomy):
             block = self.visibility.block(rows, keys)
             self._softmax(block)
-            block.out = per_query(block.probs, self.v[:, :, keys])
+            v = self.v[:, :, keys]
+            if block.visible is None or self._finite:
+                block.out = per_query(block.probs, v)
+            else:
+                block.out = per_query(block.probs.masked_fill_(~block.visible, 0), _finite_part(v))
+                seen = block.visible.expand_as(block.probs).double()
+                for special, where in ((math.nan, v.isnan()), (math.inf, v.isposinf()), (-math.inf, v.isneginf())):
+                    block.out += torch.where(per_query(seen, where.double()) > 0, special, 0)
             yield block
 
     def _softmax(self, block: Block) -> None:
-        logits = per_query(self.scale * self.q[:, :, block.rows], self.k[:, :, block.keys].mT)
+        q, k = self.q[:, :, block.rows], self.k[:, :, block.keys].mT
+        logits = self.dots(q, k) if self.dots else per_query(self.scale * q, k)
         for meaning in self.visibility.meanings:
             logits = meaning.logits(block, logits)
         if block.visible is not None:
@@ -95,9 +110,17 @@ class Attention:
             dlogits = dprobs.sub_(delta if dlse is None else delta - dlse).mul_(block.probs)
             assert dv is not None
             add_per_key(dv[:, :, keys], block.probs, dout)
-        ddots = dlogits
+        ddots, q, k = dlogits, self.q[:, :, rows], self.k[:, :, keys]
         for meaning in reversed(self.visibility.meanings):
             ddots = meaning.backward(block, ddots)
-        dq[:, :, rows].add_(per_query(ddots, self.k[:, :, keys]), alpha=self.scale)
-        add_per_key(dk[:, :, keys], ddots, self.q[:, :, rows], self.scale)
+        if block.visible is not None and not self._finite:
+            # Where a visible q or k is not finite, the gradient of its logit is NaN already.
+            ddots, dlogits = (x.masked_fill(~block.visible, 0) for x in (ddots, dlogits))
+            q, k = _finite_part(q), _finite_part(k)
+        dq[:, :, rows].add_(per_query(ddots, k), alpha=self.scale)
+        add_per_key(dk[:, :, keys], ddots, q, self.scale)
         return dlogits
+
+
+def _finite_part(x: Tensor) -> Tensor:
+    return x.nan_to_num(0, 0, 0)

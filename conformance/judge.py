@@ -19,6 +19,7 @@ from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISE
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
 from attn_conformance.measure.sections import Section, sections, suspect_rows
+from attn_conformance.measure.spread import Spread
 from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, SAMPLED, Clause, Outcome
 
 _LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
@@ -48,7 +49,7 @@ def judge_all(problem: Problem, answers: Sequence[Answer], clauses: Collection[C
         expected = Expected(section)
         for tally in waiting:
             tally.add(Comparison(expected, tally.answer))
-    return [tally.findings(problem.sample) for tally in tallies]
+    return [tally.findings(problem) for tally in tallies]
 
 
 def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
@@ -92,6 +93,7 @@ class _Tally:
         self.to_measure = [clause for clause in clauses if clause not in self._settled and _observed(clause, answer)]
         self._ratios: dict[Clause, float] = {}
         self._exercised: set[Clause] = set()
+        self._spreads: dict[Clause, Spread] = {}
         self._lse_dtype: str | None = None
 
     def add(self, comparison: Comparison) -> None:
@@ -104,17 +106,24 @@ class _Tally:
                 self._ratios[clause] = max(measure.ratio, self._ratios.get(clause, 0.0))
             if measure.exercised:
                 self._exercised.add(clause)
-            if measure.miss and clause not in self._settled:
-                self._settled[clause] = _failure(clause, measure, symptoms)
+            if miss := measure.miss:
+                if clause not in self._settled:
+                    self._settled[clause] = _failure(clause, measure, symptoms)
+                if (
+                    miss.first
+                    and (spread := self._spreads.setdefault(clause, Spread(miss.name, miss.keys))).name == miss.name
+                ):
+                    spread.add(comparison.section, miss.bad)
 
-    def findings(self, sample: int | None) -> Findings:
+    def findings(self, problem: Problem) -> Findings:
         found = dict.fromkeys(self._exercised, Finding(Outcome.PASS)) | self._settled
         for clause in filter(found.__contains__, self.to_measure):
             ratio = self._ratios.get(clause, math.inf)
             lse_dtype = self._lse_dtype if "lse" in RULES[clause].needs else None
             shown = float(f"{ratio:.3g}") if ratio < math.inf else None
-            found[clause] = replace(found[clause], ratio=shown, lse_dtype=lse_dtype)
-            if sample and clause != Clause.COMPLETES:
+            where = self._spreads[clause].words(problem) if clause in self._spreads else ""
+            found[clause] = replace(found[clause], ratio=shown, lse_dtype=lse_dtype, where=where)
+            if (sample := problem.sample) and clause != Clause.COMPLETES:
                 said = filter(None, (found[clause].message, f"{SAMPLED} of about {sample} queries of each sequence"))
                 found[clause] = replace(found[clause], message="; ".join(said))
         return {clause: found[clause] for clause in self.clauses if clause in found}

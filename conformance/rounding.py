@@ -22,6 +22,7 @@ class Arithmetic:
     eta: float  # what underflow can lose
     tanh: float
     operands: float = 0.0  # what each term of a product loses before it is summed
+    lined_up: bool = False  # the terms of a sum may be equal, so that each addition rounds the same way
 
     @classmethod
     def of(cls, dtype: torch.dtype, precision: str) -> "Arithmetic":
@@ -44,10 +45,11 @@ class Terms:
 
     def __init__(self, arithmetic: Arithmetic, power: int, length: int) -> None:
         self.power, self.length = power, length  # max(Sq, Sk)
-        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in vars(arithmetic).values())
+        *constants, self._lined_up = vars(arithmetic).values()
+        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in constants)
 
     def size(self, x: Tensor) -> Tensor:
         return x.float().abs() if self.power == 1 else x.float().square()
 
     def g(self, terms: int) -> float:
-        return g(terms) ** self.power
+        return max(g(terms), terms * 2.0**-25 * self._lined_up) ** self.power

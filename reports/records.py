@@ -43,7 +43,8 @@ DECLINED = frozenset({Outcome.REFUSED, Outcome.UNSUPPORTED})
 DIAGNOSES = (
     *(diagnosis for feature in features.ALL for diagnosis in feature.diagnoses),
     "gqa-order", "input-modified", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
-    "mean-of-v", "nan", "other-request", "stale-state", "unexplained", "uninitialised", "unowned-storage", "zeros",
+    "mean-of-v", "nan", "narrow-scores", "other-request", "stale-state", "unexplained", "uninitialised",
+    "unowned-storage", "zeros",
 )  # fmt: skip
 
 

@@ -168,6 +168,7 @@ FAMILIES = {
               lambda s: s.sk > 256),
         Fault("fp16-p-through-bf16", "output", None, TUTORIAL, {"p": rounded(torch.bfloat16)}),
         Fault("fp32-through-fp16", "output", None, TEACHING, {"k": rounded(torch.float16)}),
+        Fault("scores-16-bit", "output", "narrow-scores", RING, {"dots": rounded()}, lambda s: s.sq > 1),
         Fault("divisor-epsilon", "output", None, TEACHING, {"divisor": lambda x, s: x + 1e-4}),
     ],
     "split-kv": [

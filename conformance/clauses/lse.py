@@ -12,7 +12,9 @@ from attn_conformance.reports.records import Clause
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     if (symptoms.wrong_values(miss) == math.inf).all():
         return Diagnosis("lse-plus-inf", "the LSE is +inf")
-    return symptoms.nan(miss) or only(symptoms.fits.forward or symptoms.fits.lse)
+    return symptoms.nan(miss) or (
+        only(fitting) if (fitting := symptoms.fits.forward or symptoms.fits.lse) else symptoms.narrow_scores
+    )
 
 
 RULE = Rule(

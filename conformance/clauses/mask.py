@@ -13,6 +13,7 @@ from attn_conformance.measure import pictures, probes
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.spread import edge
 from attn_conformance.reports.records import Picture
 
 _MAX_RECOVERY_CALLS = 64
@@ -37,9 +38,22 @@ def _measure(comparison: Comparison) -> Measure:
             )
             miss = comparison.miss("out", bad, got, "count other keys than those asked for", right, limit)
             assert miss
-            miss = replace(miss, message=f"with Q = 0 and V one-hot, {miss.message}")
+            miss = replace(miss, message=f"with Q = 0 and V one-hot, {miss.message}", keys=_wrong_keys(comparison))
             return Measure(miss.leading(step=probes.STEP, which=keys))
     return Measure()
+
+
+def _wrong_keys(comparison: Comparison) -> str:
+    """The probes that count a key too few or too many. One wrong key also moves every other count a little."""
+    wrong = []
+    for keys, got in probes.outputs(comparison).items():
+        counts = comparison.expected.probe_counts(keys)
+        marked = (got > 0) != (counts > 0)
+        if (marked & ~comparison.expected.empty).any():
+            columns = marked.flatten(0, 1).any(0).nonzero()[:, 0]
+            own_columns = keys[1] - keys[0] <= got.shape[2]
+            wrong += [keys[0] + int(columns[0]), keys[0] + int(columns[-1])] if own_columns else [keys[0], keys[1] - 1]
+    return f"the wrong keys lie within {wrong[0]}-{wrong[-1]}{edge(wrong[0], comparison.problem.page)}" if wrong else ""
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

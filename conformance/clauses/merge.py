@@ -70,8 +70,12 @@ def _merged(comparison: Comparison, outs: Tensor, lses: Tensor) -> Measure:
         if name == "out" and comparison.lse_dtype.itemsize == 2:
             weights = UNIT_ROUNDOFF[comparison.lse_dtype] * lses.abs().nan_to_num(0, 0, 0).amax(0)
             budget = budget + 2 * weights * outs.double().abs().nan_to_num(0).amax(0)
-        ratios, why = comparison.error(name, got) / budget, "differ from one pass once the parts are merged"
+        error = comparison.error(name, got)
+        ratios, why = error / budget, "differ from one pass once the parts are merged"
         miss = comparison.miss(name, ratios > ELEMENT_LIMIT, got, why, limit=ELEMENT_LIMIT * budget)
+        if not miss and comparison.lse_dtype.itemsize > 2:
+            limits = comparison.row_limits(name, error)
+            miss = comparison.row_miss(name, got, error, None if limits is None else math.sqrt(2) * limits)
         exercised = bool((comparison.right[name].abs() > ELEMENT_LIMIT * budget).any())
         measures.append(Measure(miss, float(ratios.max()), exercised))
     return all_of(*measures)

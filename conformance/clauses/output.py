@@ -1,5 +1,7 @@
 """`output`: the output of each row that has keys is within its budget."""
 
+from dataclasses import replace
+
 import torch
 
 from attn_conformance.cases.problem import Data
@@ -8,13 +10,26 @@ from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.rows import Row
+from attn_conformance.measure.spread import edge
 from attn_conformance.reports.records import Clause
 from attn_conformance.rounding import g
 
 
 def _measure(comparison: Comparison) -> Measure:
     measure = comparison.live("out")
-    return measure if measure.miss or comparison.problem.data is not Data.OFFSET else _averages_v(comparison, measure)
+    if measure.miss:
+        return replace(measure, miss=replace(measure.miss, keys=_misweighted_keys(comparison, measure.miss)))
+    return _averages_v(comparison, measure) if comparison.problem.data is Data.OFFSET else measure
+
+
+def _misweighted_keys(comparison: Comparison, miss: Miss) -> str:
+    row = miss.first[:2]
+    if not (found := Row(comparison.expected, *row).misweighted(comparison.got["out"][row])):
+        return ""
+    keys, factor = found
+    start = edge(keys.start, comparison.problem.page)
+    return f"in the first bad row, keys {keys[0]}-{keys[-1]}{start} have {round(factor, 2) + 0:g} times their weight"
 
 
 def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
@@ -35,7 +50,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
         return nan
     if not symptoms.fits.forward and not symptoms.comparison.got["out"][miss.bad.any(2)].any():
         return Diagnosis("zeros", "rows that have keys come back as zeros")
-    return only(symptoms.fits.forward)
+    return only(symptoms.fits.forward) if symptoms.fits.forward else symptoms.narrow_scores
 
 
 RULE = Rule(applies=lambda expected: expected.any_live, measure=_measure, diagnose=_diagnose, follows=(Clause.MASK,))

@@ -10,6 +10,8 @@ from attn_conformance.rounding import Arithmetic, Terms
 
 ELEMENT_LIMIT = 2.0
 RMS_LIMIT = 1.0
+# For the norm of one row. A row of a gradient can owe nearly all its error to one rounding, so it varies more.
+ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
 
 
 class Budget(Terms):
@@ -28,15 +30,8 @@ class Budget(Terms):
         """`dout` and `dlse` are the block's rows, and `dlogits` its dS for a loss on the output."""
         rows, keys, u = block.rows, block.keys, self.u
         probs = self.size(block.probs)
-        lse = self.size(block.lse).nan_to_num_(posinf=0.0)
-        underflow = probs.new_full((1, 1, 1, 1), self.eta) if block.visible is None else self.eta * block.visible
-        underflow = underflow.expand(-1, -1, *probs.shape[2:])
-
-        e = self._logit_error(block).add_(self.g(0) * (1 + lse) + u)
-        b_lse = (probs * e).sum(-1, keepdim=True) + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
-        for meaning in self.meanings:
-            if (more := meaning.lse_error(self, lse)) is not None:
-                b_lse += more
+        underflow = self._underflow(block)
+        e, b_lse = self.probability_errors(block, probs, underflow)
         relative = e.add_(b_lse + self.g(self.length))
         if self.power == 1 and self.us:
             # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
@@ -71,6 +66,24 @@ class Budget(Terms):
         if dlse is not None:
             size = self.size(dlse)
             self._add_qk("_lse", block, block.probs * dlse, (probs * size * relative).addcmul_(underflow, size + floor))
+
+    def _underflow(self, block: Block) -> Tensor:
+        lost = self.q.new_full((1, 1, 1, 1), self.eta) if block.visible is None else self.eta * block.visible
+        return lost.expand(-1, -1, *block.probs.shape[2:])
+
+    def probability_errors(
+        self, block: Block, probs: Tensor | None = None, underflow: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The relative error of each exponential, and that of their sum, which is the error of the LSE."""
+        probs = self.size(block.probs) if probs is None else probs
+        underflow = self._underflow(block) if underflow is None else underflow
+        lse = self.size(block.lse).nan_to_num_(posinf=0.0)
+        e = self._logit_error(block).add_(self.g(0) * (1 + lse) + self.u)
+        b_lse = (probs * e).sum(-1, keepdim=True) + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
+        for meaning in self.meanings:
+            if (more := meaning.lse_error(self, lse)) is not None:
+                b_lse += more
+        return e, b_lse
 
     def _logit_error(self, block: Block) -> Tensor:
         per_product = self.g(self.q.shape[3]) + self.us

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import PER_KEY, Results
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT
+from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT, ROW_LIMITS
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Lead
+from attn_conformance.measure.rows import Row
 from attn_conformance.reports.records import Element
 from attn_conformance.rounding import UNIT_ROUNDOFF
 
-_RMS_ELEMENTS = 256
+_RMS_ELEMENTS, _RMS_QUERIES = 256, 16
+_SUSPECT_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Miss:
     element: Element
     message: str
     lead: Lead
+    keys: str = ""  # what is known of the keys to blame
 
     def leading(self, **changes: object) -> "Miss":
         return replace(self, lead=replace(self.lead, **changes))  # type: ignore[arg-type]
@@ -42,6 +45,10 @@ def all_of(*measures: Measure) -> Measure:
     ratios = [measure.ratio for measure in measures if measure.ratio is not None]
     miss = next((measure.miss for measure in measures if measure.miss), None)
     return Measure(miss, max(ratios, default=None), any(measure.exercised for measure in measures))
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
 
 
 class Comparison:
@@ -85,7 +92,38 @@ class Comparison:
         return error
 
     def within(self, name: str, got: Tensor) -> Tensor:
-        return self.error(name, got) <= ELEMENT_LIMIT * self.budget(name)
+        error = self.error(name, got)
+        inside, limits = error <= ELEMENT_LIMIT * self.budget(name), self.row_limits(name, error)
+        return inside if limits is None else inside & (_norms(error) <= limits)
+
+    def row_limits(self, name: str, error: Tensor) -> Tensor | None:
+        """The largest norm that each row's error may have, or None where the row rule does not apply."""
+        if name not in ROW_LIMITS:
+            return None
+        if self.reference.sigma:
+            return ROW_LIMITS[name] * _norms(self.budget(name, self.reference.sigma))
+        if name != "out" or self.arithmetic.us:
+            return None
+        # Without independent errors a row's limit takes a pass over its keys, so only the worst suspects get one.
+        norms, least = _norms(error), 3 * self.arithmetic.u * _norms(self.right[name])
+        suspicion = (
+            (norms / _norms(self.budget(name)))
+            .masked_fill_((norms <= least) | self.expected.empty, 0)
+            .nan_to_num_(0, 0)
+        )
+        worst, limits = suspicion.flatten().topk(min(_SUSPECT_ROWS, norms.numel())), torch.full_like(norms, math.inf)
+        for place in worst.indices[worst.values > 0].tolist():
+            row = divmod(place, norms.shape[1])
+            limits[row] = Row(self.expected, *row).allowance(self.arithmetic)
+        return limits
+
+    def row_miss(self, name: str, got: Tensor, error: Tensor, limits: Tensor | None) -> Miss | None:
+        if limits is None or not (stray := (norms := _norms(error)) > limits).any():
+            return None
+        share = float((norms / _norms(self.right[name]))[stray].median())
+        why = f"lie in rows that are off by about {share:.1%}, which is more than rounding explains"
+        miss = self.miss(name, stray, got, why, limit=limits / math.sqrt(got.shape[2]))
+        return miss and miss.leading(index=miss.lead.index[:2])
 
     def miss(
         self, name: str, bad: Tensor, got: Tensor, why: str, right: Tensor | None = None, limit: Tensor | None = None
@@ -125,17 +163,23 @@ class Comparison:
             why = "are outside the budget" + (f", the worst by {worst:.3g} times" if worst < math.inf else "")
             return Measure(self.miss(name, error > ELEMENT_LIMIT * budget, got, why), worst)
         sizes = right.abs() if skip is None else right.abs().masked_fill_(skip, 0)
+        limits = self.row_limits(name, error)
         exercised = bool((sizes > ELEMENT_LIMIT * budget).any() or sizes.max() == 0)
-        count = got.numel() - (0 if skip is None else int(skip.sum()) * got.shape[2])
-        if self.reference.sigma and count >= _RMS_ELEMENTS:
-            sigma = self.budget(name, self.reference.sigma)
-            rms = float(error.div_(sigma).norm()) / math.sqrt(count)
-            if rms > RMS_LIMIT:
-                why = f"stray; each is within its budget, but their RMS error is {rms:.3g} times what rounding explains"
-                miss = self.miss(name, error > RMS_LIMIT, got, why, limit=sigma.square().mean().sqrt())
-                whole = {"index": (), "sequences": self.section.sequences, "kv_heads": self.section.kv_heads}
-                return Measure(miss and miss.leading(**whole), worst)
-        return Measure(None, worst, exercised)
+        exercised = exercised or (limits is not None and bool((_norms(sizes) > limits).any()))
+        miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, limits)
+        return Measure(miss, worst, exercised)
+
+    def _rms_miss(self, name: str, error: Tensor, skip: Tensor | None) -> Miss | None:
+        count = error.numel() - (0 if skip is None else int(skip.sum()) * error.shape[2])
+        if not self.reference.sigma or count < _RMS_ELEMENTS or self.expected.live_queries < _RMS_QUERIES:
+            return None
+        sigma = self.budget(name, self.reference.sigma)
+        if not (rms := float((ratios := error / sigma).norm()) / math.sqrt(count)) > RMS_LIMIT:
+            return None
+        why = f"stray; each is within its budget, but their RMS error is {rms:.3g} times what rounding explains"
+        # A script has no sigma, and asks for the error to fall by that factor.
+        miss = self.miss(name, ratios > RMS_LIMIT, self.got[name], why, limit=error.square().mean().sqrt() / rms)
+        return miss and miss.leading(index=(), sequences=self.section.sequences, kv_heads=self.section.kv_heads)
 
     def live(self, name: str) -> Measure:
         return self.measure(name, skip=self.expected.idle(name))

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
 from attn_conformance.features.meaning import Hypothesis, OtherLse
+from attn_conformance.measure import narrow_scores
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.fitting import FORWARD, Fits
@@ -52,7 +54,13 @@ class Symptoms:
     def gradients(self, miss: Miss) -> Diagnosis:
         if nan := self.nan(miss):
             return nan
-        return UNEXPLAINED if self.failed(*FORWARD) else only(self.fits.backward, "in the backward pass only: ")
+        if self.failed(*FORWARD):
+            return UNEXPLAINED
+        return only(self.fits.backward, "in the backward pass only: ") if self.fits.backward else self.narrow_scores
+
+    @cached_property
+    def narrow_scores(self) -> Diagnosis:
+        return UNEXPLAINED if self.failed(Clause.MASK) else narrow_scores.diagnose(self.comparison) or UNEXPLAINED
 
     def sentinel(self, values: Tensor) -> Diagnosis:
         """Names what stands in the LSE of empty rows."""

@@ -22,7 +22,7 @@ class Reference:
     arithmetic: Arithmetic
     right: Results
     budget: Results
-    sigma: Results  # empty where the RMS rule does not apply
+    sigma: Results  # empty unless errors are independent
 
 
 class Expected:
@@ -121,7 +121,7 @@ class Expected:
 
     def reference(self, precision: str, upstream: int) -> Reference:
         """`upstream` says how many losses to differentiate: none, that on the output, or that on the LSE too."""
-        arithmetic = Arithmetic.of(self.problem.q.dtype, precision)
+        arithmetic = replace(Arithmetic.of(self.problem.q.dtype, precision), lined_up=self.problem.data is Data.UNKNOWN)
         kept = self._references.get(arithmetic)
         if kept is None or not {"out", *("dq", "dq_lse")[:upstream]} <= kept.right.keys():
             given = [self.wide("out", x) for x in (self.problem.dout, self.problem.dlse)[:upstream] if x is not None]
@@ -134,9 +134,8 @@ class Expected:
         return kept
 
     @cached_property
-    def _independent_errors(self) -> bool:
-        """Whether there are also enough live rows for an RMS to mean something."""
-        return self.problem.data is Data.INDEPENDENT and int((~self.empty).any(1).sum()) >= 16
+    def live_queries(self) -> int:
+        return int((~self.empty).any(1).sum())
 
     def _solve(
         self, arithmetic: Arithmetic, attention: Attention, dout: Tensor | None = None, dlse: Tensor | None = None
@@ -145,7 +144,8 @@ class Expected:
         like = {} if dout is None else {"dq": attention.q, "dk": attention.k, "dv": attention.v}
         like |= {} if dlse is None else {"dq_lse": attention.q, "dk_lse": attention.k}
         right |= {name: x.new_zeros(x.shape) for name, x in like.items()}
-        budgets = [Budget(attention, arithmetic, power, right) for power in (1, 2)[: 1 + self._independent_errors]]
+        powers = (1, 2) if self.problem.data is Data.INDEPENDENT else (1,)
+        budgets = [Budget(attention, arithmetic, power, right) for power in powers]
         for block in attention.blocks():
             right["out"][:, :, block.rows], right["lse"][:, :, block.rows] = block.out, block.lse
             own_dout, own_dlse, dlogits = *(None if x is None else x[:, :, block.rows] for x in (dout, dlse)), None

@@ -37,10 +37,12 @@ class Finding:
     picture: Picture | None = None
     lead: Lead | None = None
     lse_dtype: str | None = None
+    where: str = ""  # the errors lie
 
     def verdict(self, backend: str, case: str, clause: Clause, family: str = "") -> Verdict:
         """Without its picture, which only some verdicts keep."""
         cause, explanation, follows = self.diagnosis or (None, "", None)
+        explanation += f"; {self.where}" if cause == "unexplained" and self.where else ""
         same = {name: getattr(self, name) for name in ("message", "ratio", "element", "fixup", "lse_dtype")}
         return Verdict(
             backend, case, clause, self.outcome, cause, family, explanation=explanation, follows=follows, **same

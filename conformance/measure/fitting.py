@@ -21,8 +21,8 @@ from attn_conformance.measure.expected import Expected
 from attn_conformance.reports.records import Clause
 
 FORWARD = (Clause.MASK, Clause.OUTPUT, Clause.EMPTY_OUTPUT)
-# Past this many logits, trying every hypothesis would take longer than the run.
-_MAX_SCORES = 2**27
+# Past this many logits, hypotheses are tried on a sample of the queries.
+_SCORES, _SAMPLE = {"cpu": 2**22, "cuda": 2**27}, 64
 # A hypothesis must leave less than this share of what it sets out to explain.
 _LEFT_OVER = 1 / 3
 
@@ -35,18 +35,57 @@ def _under(hypothesis: Hypothesis, expected: Expected) -> list[Attention]:
     ]
 
 
+def _fits(comparison: Comparison, name: str, other: Tensor, skip: Tensor | None, failing: bool) -> bool:
+    """Whether a result is `other` up to rounding. A failing one must also be far nearer to it than to the truth."""
+    got = comparison.got[name]
+    residual, error = comparison.error(name, got, other), comparison.error(name, got)
+    # The budget is that of the problem asked, so the difference between the two gets rounding of its own.
+    apart = (other - comparison.right[name]).abs().nan_to_num(0, 0, 0)
+    if name == "lse":
+        apart += other.abs().nan_to_num(0, 0, 0) / 8
+    share = max(8 * comparison.arithmetic.u, 1e-3)
+    slack = ELEMENT_LIMIT * comparison.budget(name) + share * (apart + apart.mean(2, keepdim=True) + apart.mean())
+    if skip is not None:
+        residual, error = residual.masked_fill(skip, 0), error.masked_fill(skip, 0)
+    return bool((residual <= slack).all()) and not (failing and residual.norm() >= _LEFT_OVER * error.norm())
+
+
+def _without_lse(expected: Expected) -> Tensor | None:
+    return None if expected.has_sinks else expected.empty
+
+
 class Fits:
     """The hypotheses that agree with all that a kernel returned on one section."""
 
     def __init__(self, comparison: Comparison, misses: Mapping[Clause, Miss]) -> None:
-        self.comparison, self.misses = comparison, misses
-        self.expected, self.problem, self.got = comparison.expected, comparison.problem, comparison.got
+        self._whole, self.misses, self.problem = comparison, misses, comparison.problem
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """A hypothesis may see every key, so a large section is cut down to a sample with its first bad rows."""
+        whole, problem = self._whole, self.problem
+        section, heads = whole.section, len(whole.section.kv_heads) * problem.group
+        scores = heads * sum(len(batch.sequences) * len(batch.rows) * batch.keys for batch in section.batches)
+        if problem.sample or scores <= _SCORES.get(problem.q.device.type, 0) or max(problem.q_lens) <= _SAMPLE:
+            return whole
+        firsts = (miss for miss in self.misses.values() if miss.first and miss.name not in PER_KEY)
+        bad = (section.place("out", int(section.in_problem("out", torch.tensor(miss.first[0]))))[1] for miss in firsts)
+        sample = replace(section, problem=replace(problem, sample=_SAMPLE), also=tuple(bad))
+        return Comparison(Expected(sample), whole.answer)
+
+    @property
+    def expected(self) -> Expected:
+        return self.comparison.expected
+
+    @property
+    def got(self) -> Results:
+        return self.comparison.got
 
     @cached_property
     def forward(self) -> list[Hypothesis]:
         if not self.misses.keys() & {*FORWARD}:
             return []
-        return [hypothesis for hypothesis in self._hypotheses() if self._fits_forward(hypothesis)]
+        return [*filter(None, map(self._fitted_forward, self._hypotheses()))]
 
     @cached_property
     def backward(self) -> list[Hypothesis]:
@@ -58,21 +97,23 @@ class Fits:
 
     @cached_property
     def lse(self) -> list[OtherLse]:
-        skip = None if self.expected.has_sinks else self.expected.empty
-        return [other for other, values in self._other_lses() if self._fits("lse", values, skip, failing=True)]
+        skip, transposed = (
+            _without_lse(self.expected),
+            OtherLse("lse-layout", "the LSE is stored as [Sq, H] and read as [H, Sq]"),
+        )
+        fitting = [other for other, values in self._other_lses() if _fits(self.comparison, "lse", values, skip, True)]
+        return fitting + [transposed] * self._lse_is_transposed()
 
     def mean_of_v(self, rows: Tensor) -> bool:
         """Whether these rows of the output hold the mean of all their sequence's V."""
-        values = [attention.v for attention in self.expected.attentions]
-        mean = self.expected.for_each_query([v.mean(2, keepdim=True) for v in values])
-        size = self.expected.for_each_query([v.abs().mean(2, keepdim=True) for v in values])
-        near = (self.got["out"] - mean).abs() <= (4 * self.comparison.arithmetic.u + 1e-5) * size
+        expected = self._whole.expected
+        mean = expected.for_each_query([each.v.mean(2, keepdim=True) for each in expected.attentions])
+        size = expected.for_each_query([each.v.abs().mean(2, keepdim=True) for each in expected.attentions])
+        near = (self._whole.got["out"] - mean).abs() <= (4 * self._whole.arithmetic.u + 1e-5) * size
         return bool((near | ~rows).all())
 
     def _hypotheses(self) -> Iterator[Hypothesis]:
         problem = self.problem
-        if problem.heads * sum(q * kv for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)) > _MAX_SCORES:
-            return
         for meaning in features.in_use(problem.options):
             yield from meaning.hypotheses(problem)
         if 1 < problem.kv_heads < problem.heads:
@@ -81,10 +122,7 @@ class Fits:
 
     def _other_lses(self) -> Iterator[tuple[OtherLse, Tensor]]:
         expected, problem, right = self.expected, self.problem, self.comparison.right["lse"]
-        if self.comparison.answer.lse_base == "e":
-            yield OtherLse("lse-base-2", "LSE is base 2"), right / math.log(2)
-        else:
-            yield OtherLse("lse-base-2", "LSE is declared base 2, and is the natural log"), right * math.log(2)
+        yield self._rebased(right)
         for other in (other for meaning in features.in_use(problem.options) for other in meaning.other_lses()):
             values = (
                 expected.forward(_under(Hypothesis("", "", other.options), expected))[1] if other.options else right
@@ -93,44 +131,45 @@ class Fits:
                 offsets = (other.offset(each.options, each.position)[None] for each in expected.visibilities)
                 values = values + expected.section.pack("lse", offsets)
             yield other, values
-        (batch, *others) = expected.section.batches
-        if not others and right.shape[:2] == (len(batch.sequences) * batch.queries, problem.heads):
-            by_token = right.reshape(len(batch.sequences), problem.heads, batch.queries).mT.reshape(right.shape)
-            yield OtherLse("lse-layout", "the LSE is stored as [Sq, H] and read as [H, Sq]"), by_token
 
-    def _fits(self, name: str, other: Tensor, skip: Tensor | None, failing: bool) -> bool:
-        """Whether a result is `other` up to rounding. A failing one must also be far nearer to it than to the truth."""
-        comparison, got = self.comparison, self.got[name]
-        residual, error = comparison.error(name, got, other), comparison.error(name, got)
-        # The budget is that of the problem asked, so the difference between the two gets rounding of its own.
-        apart = (other - comparison.right[name]).abs().nan_to_num(0, 0, 0)
-        if name == "lse":
-            apart += other.abs().nan_to_num(0, 0, 0) / 8
-        share = max(8 * comparison.arithmetic.u, 1e-3)
-        slack = ELEMENT_LIMIT * comparison.budget(name) + share * (apart + apart.mean(2, keepdim=True) + apart.mean())
-        if skip is not None:
-            residual, error = residual.masked_fill(skip, 0), error.masked_fill(skip, 0)
-        return bool((residual <= slack).all()) and not (failing and residual.norm() >= _LEFT_OVER * error.norm())
+    def _lse_is_transposed(self) -> bool:
+        whole = self._whole
+        (batch, *others), right = whole.section.batches, whole.right["lse"]
+        if others or right.shape[:2] != (len(batch.sequences) * batch.queries, self.problem.heads):
+            return False
+        by_token = right.reshape(len(batch.sequences), self.problem.heads, batch.queries).mT.reshape(right.shape)
+        return _fits(whole, "lse", by_token, _without_lse(whole.expected), failing=True)
 
-    def _fits_forward(self, hypothesis: Hypothesis) -> bool:
+    def _fitted_forward(self, hypothesis: Hypothesis) -> Hypothesis | None:
         expected, other = self.expected, _under(hypothesis, self.expected)
         leaks = hypothesis.hidden_logit is not None
         visibilities = [each.visibility.unmasked() if leaks else each.visibility for each in other]
         seen = expected.count_keys(visibilities)
         if not seen.any():  # an output of nothing but zeros has too many possible causes
-            return False
+            return None
         (out, lse), failing = expected.forward(other), bool(self.misses.keys() & {Clause.OUTPUT, Clause.EMPTY_OUTPUT})
         # NaN in a row that the kernel takes for empty is a second fault, and no evidence against the first.
-        if not self._fits("out", out, (seen == 0) & self.got["out"].isnan(), failing):
-            return False
-        if "lse" in self.got and not self._fits("lse", lse, seen == 0, failing=False):
-            return False
+        if not _fits(self.comparison, "out", out, (seen == 0) & self.got["out"].isnan(), failing):
+            return None
+        if "lse" in self.got and not _fits(self.comparison, "lse", lse, seen == 0, failing=False):
+            # A first try at declaring a kernel often has the LSE's base wrong as well.
+            base, rebased = self._rebased(lse)
+            if not _fits(self.comparison, "lse", rebased, seen == 0, failing=False):
+                return None
+            hypothesis = hypothesis._replace(sentence=f"{hypothesis.sentence}; also, the {base.sentence}")
         if leaks:
-            return failing or self._probes_leak(hypothesis)
-        return not any(
-            probes.miscounted(self.comparison.arithmetic, got, expected.probe_counts(keys, visibilities), seen).any()
-            for keys, got in probes.outputs(self.comparison).items()
-        )
+            return hypothesis if failing or self._probes_leak(hypothesis) else None
+        for keys, got in probes.outputs(self.comparison).items():
+            if probes.miscounted(
+                self.comparison.arithmetic, got, expected.probe_counts(keys, visibilities), seen
+            ).any():
+                return None
+        return hypothesis
+
+    def _rebased(self, lse: Tensor) -> tuple[OtherLse, Tensor]:
+        if self.comparison.answer.lse_base == "e":
+            return OtherLse("lse-base-2", "LSE is base 2"), lse / math.log(2)
+        return OtherLse("lse-base-2", "LSE is declared base 2, and is the natural log"), lse * math.log(2)
 
     def _probes_leak(self, hypothesis: Hypothesis) -> bool:
         """Whether the probes show hidden keys at the weight that the hypothesis gives them."""
@@ -142,11 +181,14 @@ class Fits:
 
     def _fits_backward(self, gradients: Results) -> bool:
         failing = {miss.name for miss in self.misses.values()}
+        names = GRADIENTS if self.comparison is self._whole else ("dq",)  # a sample gives no key its whole gradient
         # Gradients that have all but vanished agree with any hypothesis under which they vanish.
-        left_over = sum(float((self.got[name] - gradients[name]).norm()) for name in GRADIENTS)
-        if not left_over < _LEFT_OVER * sum(float(self.got[name].double().norm()) for name in GRADIENTS):
+        left_over = sum(float((self.got[name] - gradients[name]).norm()) for name in names)
+        if failing.isdisjoint(names) or not left_over < _LEFT_OVER * sum(
+            float(self.got[n].double().norm()) for n in names
+        ):
             return False
-        return all(self._fits(name, gradients[name], None, name in failing) for name in GRADIENTS)
+        return all(_fits(self.comparison, name, gradients[name], None, name in failing) for name in names)
 
     def _gradients(self, hypothesis: Hypothesis, saved: bool) -> Results:
         """The gradients of another problem; with `saved`, from the right forward pass's output and LSE."""

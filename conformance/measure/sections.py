@@ -40,6 +40,7 @@ class Section:
     sequences: range
     kv_heads: range
     also: tuple[int, ...] = ()  # queries that are judged beside a sample
+    only: int | None = None  # the one query to take
 
     @classmethod
     def whole(cls, problem: Problem) -> "Section":
@@ -53,6 +54,8 @@ class Section:
         return [Batch(members, queries, keys, self._rows(queries)) for (queries, keys), members in alike.items()]
 
     def _rows(self, queries: int) -> Sequence[int]:
+        if self.only is not None:
+            return [self.only]
         if queries <= (count := self.problem.sample or queries):
             return range(queries)
         return sorted({*sample_rows(queries, count), *(row for row in self.also if row < queries)})

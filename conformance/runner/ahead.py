@@ -38,8 +38,7 @@ class Job:
     def attempt(self, worker: Worker, backend: Description, overrides: Mapping[str, str] = {}) -> Report:
         """`overrides` are options of `@kernel`, in place of those declared."""
         report = worker.attempt(messages.Attempt(backend.info.name, self.case, self.clauses, dict(overrides)))
-        report.answer.precision = overrides.get("precision", backend.info.precision)
-        report.answer.lse_base = overrides.get("lse_base", backend.lse_base)
+        report.answer.precision, report.answer.lse_base = backend.info.precision, backend.lse_base
         return report
 
     def judge(self, reports: list[Report], judging_process: Worker | None = None) -> list[Findings]:

@@ -1,6 +1,8 @@
 """What an exception in a step says: whose fault it is, and whether the process can go on."""
 
 import contextlib
+import dis
+import re
 import traceback
 from pathlib import Path
 from types import FrameType
@@ -11,13 +13,19 @@ from attn_conformance.backends import discovery
 from attn_conformance.backends.base import Backend, Unsupported
 from attn_conformance.backends.call import Miswired
 from attn_conformance.backends.caller import Caller
-from attn_conformance.backends.memory import finish_on_device
+from attn_conformance.backends.memory import finish_on_device, ran_out
 from attn_conformance.cases import Case
 from attn_conformance.measure.answer import Stop
 from attn_conformance.reports.records import Outcome
 
 _ADAPTERS = Path(discovery.__file__).parent
-_PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError, LookupError)
+_SLIPS = (AttributeError, ImportError, NameError, LookupError)
+# The arguments got past every check, and the driver or a library call then failed.
+_DEVICE_ERROR = re.compile(
+    r"(CUDA|HIP)( driver)? error|Error \[CUDA\]|CUDA_ERROR_|cudaError|launch failed"
+    r"|CU(BLAS|DNN)_STATUS_(?!NOT_SUPPORTED|BAD_PARAM)",
+    re.IGNORECASE,
+)
 # An exception that says one of these leaves the process's CUDA context unusable.
 _DEVICE_FAULTS = (
     "illegal memory access",
@@ -41,10 +49,25 @@ def classify(error: BaseException, backend: Backend, case: Case) -> Stop:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     entered = any(_calls_the_kernel(frame) for frame in frames)
     in_our_code = Path(frames[-1].f_code.co_filename).is_relative_to(_ADAPTERS)
-    deliberate = isinstance(error, Exception) and backend.refuses(error)
-    if not entered or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS) and not deliberate):
+    deliberate = isinstance(error, Exception) and not ran_out(summary(error)) and backend.refuses(error)
+    if not entered or (in_our_code and isinstance(error, (*_SLIPS, TypeError)) and not deliberate):
         return Stop(Outcome.ERROR, summary(error))
-    return Stop(Outcome.REFUSED if deliberate or case.optional else Outcome.RAISED, summary(error))
+    return Stop(
+        Outcome.REFUSED if deliberate or (case.optional and _is_clean(error)) else Outcome.RAISED, summary(error)
+    )
+
+
+def _is_clean(error: BaseException) -> bool:
+    """Whether an exception can be a check of the arguments, rather than an accident."""
+    accidents = (*_SLIPS, ArithmeticError, OSError, RecursionError, StopIteration, SyntaxError)
+    if not isinstance(error, Exception) or isinstance(error, accidents):
+        return False
+    if isinstance(error, TypeError):  # only one that a `raise` statement made
+        trace = error.__traceback__
+        while trace and trace.tb_next:
+            trace = trace.tb_next
+        return trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    return not ran_out(summary(error)) and not _DEVICE_ERROR.search(str(error))
 
 
 def _calls_the_kernel(frame: FrameType) -> bool:

@@ -21,6 +21,11 @@ from attn_conformance.repro.tolerances import widest
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 LIBRARIES = {"torch", "flash_attn", "flash_attn_interface", "flashinfer", "xformers", "onnx", "onnxruntime", "jax"}
 
+NAMED = """
+from attn_conformance import kernel, reference_attention
+kernel(lambda q, k, v: reference_attention(q, k, v)[0].float(), name={!r}, device="cpu")
+"""
+
 
 def execute(script):
     scope = {}
@@ -116,3 +121,14 @@ def test_the_cpu_flash_script_shows_lse_0(capsys):
     assert main(["repro", "--backend", "torch-cpu-flash", "--case", case.id]) == 0
     with pytest.raises(AssertionError, match=r"expected -inf, got 0\.0"):
         execute(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "name", ['a"""; raise SystemExit; """', "a\\", "coding: utf-7 +AAo-raise SystemExit", "{0}'{k}"]
+)
+def test_a_kernels_name_stays_text_in_its_script(name, tmp_path):
+    (tmp_path / "o'dd\".py").write_text(NAMED.format(name))
+    (backend,) = discovery.load(source := str(tmp_path / "o'dd\".py"))
+    case = Case.parse("q=2,kv=3,h=1,d=8,dtype=fp32")
+    script = repro.script(backend, source, case, Lead("forward"), 'why\nraise SystemExit\r"""', {"out": 1e-5})
+    assert f"# {name}" in script and execute(compile(script.encode(), "repro.py", "exec"))["out"].shape == (2, 1, 8)

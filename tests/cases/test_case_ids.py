@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 from attn_conformance import Case
 from attn_conformance.cases import noise, strategies, tensors
+from attn_conformance.cases.selector import Selector
 
 BASE = "q=8,kv=8,h=2,d=16,dtype=fp32"
 
@@ -112,3 +113,46 @@ def test_noise_multiplies_to_the_bits_that_dividing_gives():
     # A GPU divides by a constant in that way, so this is what keeps its inputs those of the CPU.
     sums = torch.arange(-131070, 131071).double()
     assert torch.equal((sums * (1 / 37837)).float(), (sums / 37837).float())
+
+
+@pytest.mark.parametrize(
+    ("changes", "spelt"),
+    [
+        ({"causal": "tl"}, "causal=tl"),
+        ({"causal": "BR"}, "causal=br"),
+        ({"causal": 1, "align": "TL"}, "causal=tl"),
+        ({"alibi": "0", "sinks": 1}, "sinks=1"),
+        ({"window": "3:"}, "window=3:"),
+        ({"window": [3, None], "scale": 1, "values": None}, "window=3:,scale=1"),
+    ],
+)
+def test_but_reads_values_as_an_id_does(changes, spelt):
+    assert Case.parse(BASE).but(**changes) == Case.parse(f"{BASE},{spelt}")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"causal": "top"}, {"causal": "tl", "align": "br"}, {"sinks": "maybe"}, {"page": 1.5}]
+)
+def test_but_refuses_what_an_id_would(changes):
+    with pytest.raises(ValueError, match=next(iter(changes))):
+        Case.parse(BASE).but(**changes)
+
+
+@pytest.mark.parametrize(
+    ("off", "on"),
+    [
+        *((f"{key}=0", f"{key}=1") for key in ("alibi", "sinks", "latent", "fp8")),
+        ("window=:", "window=03:"),
+        ("views=plain+plain+plain+plain", "views=Packed+plain+plain+plain"),
+        ("values=normal", "values=offset"),
+    ],
+)
+def test_a_selector_can_ask_for_a_default(off, on):
+    plain, other = (Case.parse(f"q=8,kv=8,h=2,d=16,dtype=fp16,{term}") for term in (off, on))
+    selected = [[Selector.parse(term).matches(case) for case in (plain, other)] for term in (off, on, f"!{off}")]
+    assert selected == [[True, False], [False, True], [False, True]]
+
+
+@pytest.mark.parametrize("term", ["q=4", "q=4+4", "q=4x2", "kv=5+9", "h=2/2"])
+def test_a_selector_matches_lengths_however_they_are_spelt(term):
+    assert Selector.parse(term).matches(Case.parse("q=4+4,kv=5+9,h=2,d=16,dtype=fp16"))

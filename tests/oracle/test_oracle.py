@@ -209,3 +209,39 @@ def test_a_window_visits_only_its_band():
 def test_bad_input_names_its_cause(change, cause):
     with pytest.raises(ValueError, match=cause):
         reference_attention(**{**dict(zip("qkv", qkv(2, 3), strict=True)), **change})
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("poisoned", ["k", "v"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True},
+        {"window": (None, 0), "softcap": 2.0, "sinks": randn(4)},
+        {"chunk": 5},
+        {"mask": torch.ones(6, 6, dtype=torch.bool).tril()},
+        {"bias": torch.ones(6, 6).tril().log()},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_hidden_key_does_not_reach_the_answer(options, poisoned, poison):
+    def answer(spoil):
+        leaves = dict(zip("qkv", qkv(6, 6), strict=True))
+        if spoil:
+            leaves[poisoned][:, -1] = poison
+        out, lse = reference_attention(**{name: x.requires_grad_() for name, x in leaves.items()}, **options)
+        (dq,) = torch.autograd.grad(out.sum() + lse.sum(), leaves["q"])
+        return out, lse.mT, dq
+
+    for clean, spoilt in zip(answer(False), spoilt_answer := answer(True), strict=True):
+        torch.testing.assert_close(spoilt[:, :5], clean[:, :5], rtol=0, atol=1e-14)
+    assert not spoilt_answer[0][:, 5].isfinite().all()  # the query that sees it
+
+
+def test_a_query_of_nan_does_not_reach_the_keys_that_it_does_not_see():
+    q, k, v = qkv(4, 4)
+    q[:, 0] = math.nan
+    gradients = torch.autograd.grad(
+        reference_attention(q, k.requires_grad_(), v.requires_grad_(), causal=True)[0].sum(), (k, v)
+    )
+    assert all(x[:, 1:].isfinite().all() and x[:, 0].isnan().all() for x in gradients)

@@ -58,3 +58,10 @@ def test_a_lost_dk_is_not_called_a_dropped_lse_gradient(write_kernel, judge_case
         write_kernel("return right(q, k.detach(), v)", "scale", "backward=True"), [f"q=8,kv=3,{FP16}"]
     )
     assert ("lse-grad", "unexplained") in finished.failures()
+
+
+def test_a_latent_kernel_may_read_v_from_k(write_kernel, judge_cases):
+    kernel = write_kernel("return right(q, k, k[..., : v.shape[3]], scale=scale, causal=causal)", options="latent=True")
+    case = "q=3,kv=20,h=4/1,d=48,dtype=bf16,dv=32,causal=br,latent=1"
+    finished = judge_cases(kernel, [case])
+    assert finished.status == 0 and finished.outcomes("mask") == {case: "pass"}

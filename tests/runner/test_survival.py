@@ -10,11 +10,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from attn_conformance import Case
+from attn_conformance.backends.function import Kernel
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports import results
 from attn_conformance.runner import giving_up, messages, supervisor
+from attn_conformance.runner.exceptions import classify
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.recorder import Recorder
 
@@ -242,3 +245,32 @@ def test_verdicts_do_not_depend_on_order_or_sharding(write_kernel, judge_cases):
         }
 
     assert verdicts() == verdicts(cases=cases[::-1]) == verdicts("--shard=1/2") | verdicts("--shard=2/2")
+
+
+@pytest.mark.parametrize(
+    ("statement", "outcome"),
+    [
+        ("assert q.shape[3] % 16 == 0", "refused"),
+        ("raise TypeError('takes no such head dim')", "refused"),
+        ("torch._check(False)", "refused"),
+        ("no_such_name", "raised"),
+        ("q.no_such_attribute", "raised"),
+        ("None + 1", "raised"),
+        ("{64: 'tile'}[q.shape[3]]", "raised"),
+        ("1 // 0", "raised"),
+        ("import no_such_module", "raised"),
+        ("raise KeyboardInterrupt", "raised"),
+        ("raise torch.OutOfMemoryError('CUDA out of memory')", "raised"),
+        ("torch.empty(2**60, dtype=torch.uint8)", "raised"),
+        ("raise RuntimeError('CUDA error: invalid argument')", "raised"),
+        ("raise RuntimeError('Triton Error [CUDA]: invalid argument')", "raised"),
+    ],
+)
+def test_an_accident_on_an_optional_case_is_no_refusal(statement, outcome):
+    def attend(q):
+        exec(statement, {"q": q, "torch": torch})
+
+    with pytest.raises(BaseException) as caught:
+        attend(torch.zeros(1, 3, 2, 72))
+    backend, case = Kernel(function=lambda q, k, v: q), Case.parse("q=3,kv=8,h=2,d=72,dtype=fp32")
+    assert classify(caught.value, backend, case).outcome == outcome

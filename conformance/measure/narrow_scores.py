@@ -1,0 +1,63 @@
+"""Hypotheses for a kernel that holds its scores in fewer bits than it declares."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attn_conformance.attention import Attention
+from attn_conformance.blocks import per_query
+from attn_conformance.measure.compare import Comparison
+from attn_conformance.measure.findings import Diagnosis
+
+# Rounding the scores as the kernel does must take away at least this share of the output's error.
+_EXPLAINED = 0.3
+_FEWEST_ELEMENTS = 64
+
+
+def _in_16_bits(attention: Attention, dtype: torch.dtype) -> Iterator[Attention]:
+    """Each place where unfused attention rounds: Q x scale, the dot product, and the scaled one."""
+
+    def narrow(x: Tensor) -> Tensor:
+        return x.to(dtype).double()
+
+    scale = attention.scale
+    ways: list[Callable[[Tensor, Tensor], Tensor]] = [
+        lambda q, k: narrow(narrow(per_query(q, k)) * scale),
+        lambda q, k: narrow(per_query(q, k)) * scale,
+        lambda q, k: narrow(per_query(q, k) * scale),
+        lambda q, k: per_query(narrow(q * scale), k),
+        lambda q, k: narrow(per_query(narrow(q * scale), k)),
+    ]
+    return (replace(attention, dots=way) for way in ways)
+
+
+def _in_tf32(attention: Attention) -> Iterator[Attention]:
+    """Q, K and V cut to 10 bits, or rounded to them."""
+    for half in (0, 1 << 12):
+        q, k, v = (
+            (x.float().view(torch.int32) + half & -(1 << 13)).view(torch.float32).double()
+            for x in (attention.q, attention.k, attention.v)
+        )
+        yield replace(attention, q=q, k=k, v=v)
+
+
+def diagnose(comparison: Comparison) -> Diagnosis | None:
+    expected, got, dtype = comparison.expected, comparison.got["out"], comparison.problem.q.dtype
+    if comparison.arithmetic.us or got.numel() < _FEWEST_ELEMENTS:
+        return None
+    ways = (_in_tf32(each) if dtype == torch.float32 else _in_16_bits(each, dtype) for each in expected.attentions)
+
+    along = torch.nn.functional.normalize(comparison.right["out"], dim=2)
+
+    def distance(out: Tensor) -> Tensor:
+        """But for a factor on each row: cutting bits off shrinks a row, and so do many other faults."""
+        error = (got - out).masked_fill_(expected.empty, 0)
+        return (error - along * (error * along).sum(2, keepdim=True)).norm()
+
+    bar = (1 - _EXPLAINED) * distance(comparison.right["out"])
+    if not any(distance(expected.forward([*attentions])[0]) < bar for attentions in zip(*ways, strict=True)):
+        return None
+    how, precision = ("computed in TF32", "tf32") if dtype == torch.float32 else ("rounded to 16 bits", "scores16")
+    return Diagnosis("narrow-scores", f'the scores are {how}; if that is meant, declare precision="{precision}"')

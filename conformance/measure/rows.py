@@ -1,0 +1,77 @@
+"""One row of the output, looked at closely: whether rounding can explain its error, and which keys are to blame."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attn_conformance.measure.budget import ROW_LIMITS, Budget
+from attn_conformance.measure.expected import Expected
+from attn_conformance.rounding import Arithmetic, g
+
+# Finer than this, equal logits are equal in float32 too.
+_SAME_LOGIT = 2.0**-22
+_RUNS = (16, 128, 1024, 8192)  # of keys, whose partial output a split kernel may round
+_MOST_RUNS = 512
+
+
+class Row:
+    """`token` and `head` are within the section, and the row has keys."""
+
+    def __init__(self, expected: Expected, token: int, head: int) -> None:
+        section, group = expected.section, expected.problem.group
+        sequence, query = section.place("out", int(section.in_problem("out", torch.tensor(token))))
+        own = section.kv_heads[head // group :][:1]
+        (self.attention,) = Expected(
+            replace(section, sequences=range(sequence, sequence + 1), kv_heads=own, only=query)
+        ).attentions
+        (self.block,), self._head = self.attention.blocks(), (0, head % group, 0)
+        self.probs, self.out = self.block.probs[self._head], self.block.out[self._head]
+        self.values = self.attention.v[0, 0, self.block.keys].nan_to_num(0, 0, 0)
+
+    def allowance(self, arithmetic: Arithmetic) -> float:
+        """The largest norm of the error that rounding explains, whatever the data.
+
+        Keys with one logit round alike, and so do the keys of one split. Errors are independent only between such sets.
+        """
+        block, keys = self.block, len(self.probs)
+        budget = Budget(self.attention, arithmetic, 1, {"lse": block.lse})
+        relative, of_sum = (x[self._head].double() for x in budget.probability_errors(block))
+        terms = (self.probs * relative)[:, None] * self.values
+        logits, key = block.logits[self._head].nan_to_num(0, 0, 0), torch.arange(keys, device=terms.device)
+        widths = (arithmetic.u / 2, arithmetic.u / 32, _SAME_LOGIT)
+        sets = [
+            *((logits / width).floor().unique(return_inverse=True)[1] for width in widths),
+            *(key // n for n in _RUNS),
+        ]
+        spread = max(terms.norm(), *(torch.zeros_like(terms).index_add_(0, each, terms).norm() for each in sets))
+        sizes = self.values.abs()
+        sums = g(keys) * (self.probs @ sizes).norm() + arithmetic.eta * (1 + sizes.sum(0)).norm()
+        whole = 1.5 * (of_sum + arithmetic.u + budget.g(keys)) * self.out.norm()
+        return float(ROW_LIMITS["out"] * spread + sums + whole)
+
+    def misweighted(self, got: Tensor) -> tuple[range, float] | None:
+        """The run of keys whose weight, times some factor, gives nearly all of the error; and that factor."""
+        error, keys = got.double() - self.out, self.block.keys
+        if len(error) < 32 or not error.isfinite().all():  # with few columns, some run would fit by chance
+            return None
+        step = 16
+        while len(self.probs) > step * _MOST_RUNS:
+            step *= 2
+        ends = torch.arange(keys.start // step * step, keys.stop + step, step, device=error.device).clamp_(
+            keys.start, keys.stop
+        )
+        moves = self.probs[:, None] * torch.cat([self.values - self.out, torch.ones_like(self.probs)[:, None]], 1)
+        sums = torch.nn.functional.pad(moves.cumsum(0), (0, 0, 1, 0))[ends - keys.start]
+        along, products = sums[:, :-1] @ error, sums[:, :-1] @ sums[:, :-1].T
+        squares = products.diag() + products.diag()[:, None] - 2 * products
+        explained = ((along - along[:, None]) ** 2 / squares).masked_fill_(squares <= 1e-9 * squares.max(), 0).triu_(1)
+        # A run at one end and all the other keys tell the same story, so the shorter is named.
+        explained *= 1 - 1e-6 * (ends - ends[:, None]) / len(self.probs)
+        first, last = divmod(int(explained.argmax()), len(ends))
+        if not explained[first, last] > 0.9 * error.square().sum():
+            return None
+        amount = (along[last] - along[first]) / squares[first, last]
+        return range(int(ends[first]), int(ends[last])), float(
+            1 + amount / (1 - amount * (sums[last, -1] - sums[first, -1]))
+        )
