@@ -1,6 +1,6 @@
 """Measures the suite's speed, each figure beside its baseline in the same run.
 
-Usage: python benchmarks/speed.py [oracle] [long] [cli] [overhead] [sharing] [memory] [standard=BACKEND] [cold]
+Usage: python benchmarks/speed.py [oracle] [long] [large] [model] [cli] [overhead] [sharing] [memory] [standard=BACKEND] [cold]
 With no argument it takes every measure that this machine allows.
 """
 
@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import large as model_sizes
 import psutil
 import torch
 from planted import harness
@@ -100,6 +101,20 @@ def long():
         print(f"oracle and budget, with backward, {length:,} causal: {seconds:.1f} s, {extra:.2f} GiB beyond inputs")
 
 
+def large(backend="flash-attn-2" if GPU else "torch-sdpa-cpu-flash"):
+    if not GPU:
+        model_sizes.cpu_memory(backend)
+    elif backend != "flash-attn-2" or importlib.util.find_spec("flash_attn"):
+        model_sizes.speed(backend)
+        model_sizes.gpu_memory(backend)
+
+
+def model():
+    if GPU and importlib.util.find_spec("flash_attn"):
+        seconds = command("run", "--backend=flash-attn-2", "--model=Qwen2.5-7B", "--batch=256", "--context=128k")
+        print(f"Qwen2.5-7B on flash-attn-2, a batch of 256 and 128k of context: {seconds:.1f} s")
+
+
 def cli():
     smoke = command("run", "--backend", "torch-math", "--profile", "smoke", "--out", "smoke")
     print(f"smoke on torch-math: {smoke:.1f} s")
@@ -172,6 +187,17 @@ def standard(backend="torch-sdpa-flash" if GPU else "torch-*"):
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name() if GPU else 'no GPU'}, {os.cpu_count()} cores, torch {torch.__version__}")
-    for word in sys.argv[1:] or ["oracle", "long", "cli", "overhead", "sharing", "memory", "standard", "cold"]:
+    for word in sys.argv[1:] or [
+        "oracle",
+        "long",
+        "large",
+        "model",
+        "cli",
+        "overhead",
+        "sharing",
+        "memory",
+        "standard",
+        "cold",
+    ]:
         name, _, argument = word.partition("=")
         globals()[name](*filter(None, [argument]))
