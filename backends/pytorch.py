@@ -241,6 +241,10 @@ def _varlen_limits(case: Case) -> str | None:
     )
 
 
+def _math_limits(case: Case) -> str | None:
+    return "holds every logit in memory, and these are over 2^32" if case.scores > 2**32 else None
+
+
 def _public(name: str, device: str, forced: str, underneath: str = "", **options: Any) -> None:
     kernel(
         partial(sdpa, forced=forced),
@@ -252,6 +256,7 @@ def _public(name: str, device: str, forced: str, underneath: str = "", **options
         gqa=_HAS_GQA,
         conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
         refuses=saying("No available kernel", "No viable backend"),
+        declines=_math_limits if forced == "MATH" else None,
         about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath),
         **options,
     )

@@ -11,7 +11,7 @@ from planted.harness import failures, run_all, why_not
 from planted.styles import STYLES
 
 from attn_conformance.backends.base import Backend
-from attn_conformance.cases import Case, corpus, strategies
+from attn_conformance.cases import Case, corpus, families, strategies
 from attn_conformance.reports.records import Clause, Verdict
 
 Work = Iterable[tuple[Case, list[Backend]]]
@@ -41,7 +41,7 @@ def generated(count: int, first_seed: int) -> Iterator[tuple[Case, list[Backend]
 
 
 def standard() -> Iterator[tuple[Case, list[Backend]]]:
-    for case in corpus.select("standard"):
+    for case in corpus.select("standard", (families.STANDARD.keys() | {"generated"}) - families.FOR_GPUS.keys()):
         if kernels := [kernel for kernel in STYLES.values() if not why_not(kernel, case)]:
             yield case, kernels
 

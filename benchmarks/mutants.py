@@ -46,7 +46,7 @@ def main() -> int:
         profiles = corpus.PROFILES[corpus.PROFILES.index(record.profile) :] if record.profile else ()
         by = caught[record.fault.name] = {*baselines.catch(record.fault), *profiles}
         line(record.fault.name, ["caught" if column in by else "." for column in COLUMNS], diagnosis(record))
-    deep = {fault.name for family in families.DEEP for fault in FAMILIES[family]} & caught.keys()
+    deep = {fault.name for family in families.DEEP for fault in FAMILIES.get(family, ())} & caught.keys()
     print()
     for title, names in (("outside the deep families", caught.keys() - deep), ("in the deep families", deep)):
         line(f"of {len(names)} {title}", [sum(column in caught[name] for name in names) for column in COLUMNS])

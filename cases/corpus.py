@@ -51,7 +51,9 @@ def named(text: str) -> Case:
 
 
 def family_of(case: Case) -> str:
-    return _everything().get(case, "custom")
+    """For a case that is asked for by its id. A CPU runs that too, so it is never under a family for GPUs."""
+    name = _everything().get(case, "custom")
+    return "custom" if name in families.FOR_GPUS else name
 
 
 def shard(selection: Selection, index: int, count: int) -> Selection:

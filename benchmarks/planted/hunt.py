@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from attn_conformance.cases import Case, corpus
+from attn_conformance.cases import Case, corpus, families
 from attn_conformance.reports.records import Verdict
 from planted.fault import Fault
 from planted.harness import failures, run_all
@@ -57,8 +57,9 @@ def ordered(profiles: Iterable[str]) -> dict[Case, str]:
 def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[Record]:
     """Runs each fault until it has an example and `enough` failing cases."""
     records = [Record(fault) for fault in faults]
+    for_gpus = corpus.select("deep", families.FOR_GPUS)
     for case, profile in cases.items():
-        if case.reuse == "graph":  # needs a GPU
+        if case.reuse == "graph" or case in for_gpus:
             continue
         # The deep cases are slow, so only faults that are still at large get them.
         unsettled = (r for r in records if not (r.example and (r.failing >= enough or profile == "deep")))

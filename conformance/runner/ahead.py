@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 
-from attn_conformance.cases import Case, tensors
+from attn_conformance.cases import Case, families, tensors
 from attn_conformance.clauses.completes import FORWARD_STEP
 from attn_conformance.judge import exercised, judge_all, unmeasured
 from attn_conformance.measure.answer import Answer, Stop
@@ -22,6 +22,7 @@ from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 _CASES_PER_WORKER = 32
 # Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
+_FOR_GPUS = "this family is sized for GPUs; a CPU runs a case of it that --case names"
 
 
 @dataclass
@@ -31,9 +32,15 @@ class Job:
     case: Case
     attempts: dict[str, Future[Report]] = field(default_factory=dict)
     judged: Future[None] | None = None  # done once a judging process has had its turn
+    family: str = ""
 
     def __post_init__(self) -> None:
         self.clauses: tuple[Clause, ...] = tuple(exercised(tensors.outline(self.case)))
+
+    def why_not(self, backend: Description) -> str | None:
+        """The reasons that are known without asking a worker."""
+        too_slow = self.family in families.FOR_GPUS and backend.info.arch == "cpu"
+        return backend.capabilities.why_not(self.case) or (_FOR_GPUS if too_slow else None)
 
     def attempt(self, worker: Worker, backend: Description, overrides: Mapping[str, str] = {}) -> Report:
         """`overrides` are options of `@kernel`, in place of those declared."""
@@ -63,7 +70,7 @@ class Job:
         return [self._report(backend) for backend in backends]
 
     def _report(self, backend: Description) -> Report:
-        if reason := backend.capabilities.why_not(self.case):
+        if reason := self.why_not(backend):
             return Report(Answer(stops={FORWARD_STEP.name: Stop(Outcome.UNSUPPORTED, reason)}))
         return self.attempts[backend.info.name].result()
 
@@ -74,11 +81,12 @@ class RunAhead:
         self._backends = {backend.info.name: backend for backend in pool.usable}
         self._judges = cycle(pool.judges)
         self._coming: deque[Case] = deque()
+        self._families: Mapping[Case, str] = {}
         self._started: dict[Case, Job] = {}
         self._elements = 0
 
     def announce(self, cases: Mapping[Case, str]) -> None:
-        self._coming = deque(cases)
+        self._coming, self._families = deque(cases), cases
 
     def take(self, case: Case, only: str | None = None) -> Job:
         """The job of `case`, which need not have been announced. Those announced before it are dropped."""
@@ -128,10 +136,8 @@ class RunAhead:
         return elements(case) * sending
 
     def _start(self, case: Case, only: str | None = None) -> Job:
-        job, able = (
-            Job(case),
-            (name for name, backend in self._backends.items() if not backend.capabilities.why_not(case)),
-        )
+        job = Job(case, family=self._families.get(case, ""))
+        able = (name for name, backend in self._backends.items() if not job.why_not(backend))
         self._submit(job, [name for name in able if only in (None, name)])
         return job
 

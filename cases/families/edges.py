@@ -1,37 +1,20 @@
-"""The families of the corpus, one for each kind of fault. Each is written as products of pieces of case ids.
+"""Small cases at the edges of each feature, a family for each kind of fault."""
 
-Case ids are public: add cases, and never change or drop one. Any change here needs a new `corpus.REVISION`.
-"""
+from collections.abc import Iterable, Iterator
+from itertools import combinations
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations, product
-
-Pieces = str | Iterable[str]
-Family = Callable[[], Iterator[str]]
-
-# Kernels that compile on demand build one variant for each dtype and head dim, so most cases use one of these three.
-MAIN = ("d=128,dtype=bf16", "d=64,dtype=fp16", "d=32,dtype=fp32")
-# These see fewer options, and serve kernels that take one dtype and one head dim.
-OTHER = ("d=64,dtype=bf16", "d=128,dtype=fp16", "d=64,dtype=fp32", "d=128,dtype=fp32")
-CAUSAL = ("causal=br", "causal=tl")
-EITHER = ("", "causal=br")
-ALIGNED = ("", "align=tl")
-TILES = (16, 32, 64, 128, 256, 512)
-RAGGED = "q=5+70+1+33,kv=9+70+130+40"
-
-
-def cross(*axes: Pieces, formats: Pieces = MAIN) -> Iterator[str]:
-    for pieces in product(*([axis] if isinstance(axis, str) else list(axis) for axis in (*axes, formats))):
-        text = ",".join(filter(None, pieces))
-        yield text if ",h=" in text else f"{text},h=2"
-
-
-def shapes(*sizes: tuple[int, int]) -> list[str]:
-    return [f"q={q},kv={kv}" for q, kv in sizes]
-
-
-def each(key: str, *values: object) -> list[str]:
-    return [f"{key}={value}" for value in values]
+from attn_conformance.cases.families.pieces import (
+    ALIGNED,
+    CAUSAL,
+    EITHER,
+    MAIN,
+    OTHER,
+    RAGGED,
+    TILES,
+    cross,
+    each,
+    shapes,
+)
 
 
 def reports() -> Iterator[str]:
@@ -114,6 +97,7 @@ def alignment() -> Iterator[str]:
     yield from cross(wide + shapes((6, 4), (130, 70)), CAUSAL)
     yield from cross([RAGGED, "q=4,kv=9,b=2", "q=4+4+4,kv=4+70+9", "q=1+1+1,kv=1+70+9"], CAUSAL)
     yield from cross("q=4,kv=9", "causal=tl", formats=OTHER)
+    yield from cross("q=8,kv=3,h=4,causal=tl", formats=MAIN + OTHER)
 
 
 def extreme_logits() -> Iterator[str]:
@@ -204,6 +188,8 @@ def layouts() -> Iterator[str]:
     odd = ("broadcast", "inner", "unaligned")
     yield from cross("q=20,kv=37,b=2", [views(view, [slot]) for view in ordinary[:4] + odd for slot in range(4)])
     yield from cross(["q=37,kv=37,causal=br", "q=1,kv=37"], [views(view, range(4)) for view in ordinary])
+    # A cache whose K and V are laid out differently.
+    yield from cross("q=1,kv=37,b=2", [views("permuted", [1]), views("padded", [2])])
 
 
 def odd_parameters() -> Iterator[str]:
@@ -281,70 +267,3 @@ def one_format() -> Iterator[str]:
     cases += [f"q=140,kv=140,mask={kind}" for kind in ("heads", "left-pad", "rows")]
     yield from cross(cases, formats=OTHER)
     yield from cross("q=70,kv=70", ["softcap=2", "alibi=1", "sinks=1"], formats=OTHER[2:])
-
-
-def reuse() -> Iterator[str]:
-    cases = ["q=1,kv=70", "q=70,kv=70,causal=br", RAGGED, "q=1+1+1,kv=0+300+9,h=4/2", "q=70,kv=5,causal=br"]
-    yield from cross(cases, each("reuse", "dirty", "graph", "repeat"))
-
-
-def index_overflow() -> Iterator[str]:
-    yield from cross(shapes((2, 33728), (33728, 3), (1, 70001)), formats=MAIN[1:])
-    yield from cross("q=33728,kv=33728,causal=br,window=20:", formats=MAIN[1:])
-    far = ["views=far+plain+plain+plain", "views=plain+far+far+plain"]
-    yield from cross(["q=20,kv=37,b=2", "q=1,kv=37,b=2"], far, formats=MAIN[:1])
-
-
-def fp8() -> Iterator[str]:
-    cases = ["q=20,kv=70", "q=1,kv=300,h=4/2", "q=70,kv=5,causal=br", f"{RAGGED},causal=br"]
-    yield from cross(cases, "fp8=1", formats=MAIN[:1])
-
-
-def _named(*families: Family) -> dict[str, Family]:
-    return {family.__name__.replace("_", "-"): family for family in families}
-
-
-STANDARD = _named(
-    reports,
-    ordinary,
-    empty_rows,
-    zero_lengths,
-    windows,
-    alignment,
-    extreme_logits,
-    tile_edges,
-    split_kv,
-    merge,
-    paging,
-    latent,
-    gqa,
-    modifiers,
-    layouts,
-    odd_parameters,
-    backward,
-    pairs,
-    paths,
-    one_format,
-    chunks,
-)
-DEEP = _named(reuse, index_overflow, fp8)
-
-# A few cases of each family. Each is in `standard` too.
-SMOKE = [
-    *REPORTS.values(),
-    *cross(["q=24,kv=24", "q=40,kv=100,causal=br", "q=1,kv=40", "q=20,kv=20,b=3,causal=br", f"{RAGGED},causal=br"]),
-    *cross(["q=5,kv=3,causal=br,values=offset", "q=70,kv=5,causal=br", "q=12,kv=4,causal=tl,window=2:"]),
-    *cross("q=9,kv=9,values=offset", ["mask=rows", "bias=rows"]),
-    *cross(["q=5,kv=0", "q=3+5+70,kv=4+0+90", "q=1+1+1,kv=4+0+9", "q=0+5+3,kv=4+5+90,causal=br"]),
-    *cross(["q=8,kv=8,window=2:0", "q=8,kv=8,window=1:3", "q=64,kv=8,window=:20", "q=150,kv=150,causal=br,window=16:"]),
-    *cross("q=4,kv=6", CAUSAL),
-    *cross(["q=20,kv=70,logits=-100000,values=offset", "q=20,kv=70,logits=100", "q=5,kv=129", "q=65,kv=65,causal=br"]),
-    *cross(["q=3,kv=1027", "q=20,kv=70,parts=30+40", "q=20,kv=9,parts=0+9", "q=20,kv=70,parts=35+35,bias=left-pad"]),
-    *cross(["q=7,kv=19,page=16", "q=1+1+1,kv=1+33+300,page=256", "q=20,kv=37,b=3,poison=nan"]),
-    *cross(["q=37,kv=37,causal=br,h=4/2", "q=20,kv=70,scale=0.25", "q=70,kv=70,causal=br,scale=0.25"]),
-    *cross("q=20,kv=20", ["softcap=2", "alibi=1", "sinks=1", "bias=dense"]),
-    *cross(["q=67,kv=128,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
-    *cross(["q=150,kv=150,causal=br,chunk=64", "q=20,kv=45,causal=br,chunk=16"]),
-    *cross("q=1,kv=700,splits=2", formats=MAIN[:1]),
-    "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
-]

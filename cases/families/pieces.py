@@ -1,0 +1,31 @@
+"""Families are written as products of pieces of case ids."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+
+Pieces = str | Iterable[str]
+Family = Callable[[], Iterator[str]]
+
+# Kernels that compile on demand build one variant for each dtype and head dim, so most cases use one of these three.
+MAIN = ("d=128,dtype=bf16", "d=64,dtype=fp16", "d=32,dtype=fp32")
+# These see fewer options, and serve kernels that take one dtype and one head dim.
+OTHER = ("d=64,dtype=bf16", "d=128,dtype=fp16", "d=64,dtype=fp32", "d=128,dtype=fp32")
+CAUSAL = ("causal=br", "causal=tl")
+EITHER = ("", "causal=br")
+ALIGNED = ("", "align=tl")
+TILES = (16, 32, 64, 128, 256, 512)
+RAGGED = "q=5+70+1+33,kv=9+70+130+40"
+
+
+def cross(*axes: Pieces, formats: Pieces = MAIN) -> Iterator[str]:
+    for pieces in product(*([axis] if isinstance(axis, str) else list(axis) for axis in (*axes, formats))):
+        text = ",".join(filter(None, pieces))
+        yield text if ",h=" in f",{text}" else f"{text},h=2"
+
+
+def shapes(*sizes: tuple[int, int]) -> list[str]:
+    return [f"q={q},kv={kv}" for q, kv in sizes]
+
+
+def each(key: str, *values: object) -> list[str]:
+    return [f"{key}={value}" for value in values]
