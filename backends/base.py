@@ -64,6 +64,10 @@ class Backend(ABC):
     def differentiates(self, case: Case) -> bool:
         return self.backward
 
+    def scratch_bytes(self, case: Case, /) -> int:
+        """What a call holds beyond its inputs and results, if that grows faster than they do."""
+        return 0
+
     def refuses(self, error: Exception, /) -> bool:
         """Whether `error` comes from one of the library's deliberate argument checks."""
         return False

@@ -28,6 +28,10 @@ def _no(_: object) -> Any:
     return None
 
 
+def _none(_: object) -> int:
+    return 0
+
+
 @dataclass(eq=False, kw_only=True)
 class Kernel(Backend):
     """What `@kernel` makes of a function and its options."""
@@ -51,6 +55,7 @@ class Kernel(Backend):
     # Not public: what the report says of a library, and limits that the fuzzer must know before it draws a case.
     about: About = field(default_factory=About)
     graph: bool = False
+    scratch_bytes: Callable[[Case], int] = _none
     lacks: Iterable[str] = ()
     conflicts: tuple[tuple[str, str], ...] = ()
     backward_on: Callable[[Case], object] | None = None  # `backward`, where that was a function
@@ -138,7 +143,7 @@ def _sizes(option: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
 
 
 _OPTIONS = [option.name for option in fields(Kernel) if option.name not in ("function", "backward_on")]
-_PUBLIC = [name for name in _OPTIONS if name not in ("about", "graph", "lacks", "conflicts")]
+_PUBLIC = [name for name in _OPTIONS if name not in ("about", "graph", "scratch_bytes", "lacks", "conflicts")]
 _ARGUMENT_OF = {"declines": "the case", "variant": "the case", "refuses": "the exception", "backward_on": "the case"}
 
 

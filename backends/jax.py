@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, saying
+from attn_conformance.backends.shared import HALF, every_score, saying
 from attn_conformance.cases.case import Case, Window
 
 
@@ -128,7 +128,15 @@ def _row(name: str, library: Library, underneath: str, **options: Any) -> None:
     )
 
 
-_row("xla", ON_CPU, "", device="cpu", backward=True, refuses=saying("is not supported by dot_general on CPU"))
+_row(
+    "xla",
+    ON_CPU,
+    "",
+    device="cpu",
+    backward=True,
+    scratch_bytes=every_score,
+    refuses=saying("is not supported by dot_general on CPU"),
+)
 _row(
     "cudnn",
     ON_CUDA,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import more_queries_than_keys, saying
+from attn_conformance.backends.shared import every_score, more_queries_than_keys, saying
 from attn_conformance.cases.case import Case, Window
 
 
@@ -220,7 +220,8 @@ def _attention_limits(case: Case) -> str | None:
 def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **options: Any) -> None:
     """One row on the CPU, and one for each CUDA kernel that the provider can be told to use."""
     row = partial(kernel, **options | {"lacks": ["views", *options.get("lacks", ())]})
-    row(partial(function, sdpa_kernel=None), name=name, device="cpu", dtypes=cpu_dtypes, about=About(ON_CPU, op))
+    on_cpu = partial(function, sdpa_kernel=None)
+    row(on_cpu, name=name, device="cpu", dtypes=cpu_dtypes, scratch_bytes=every_score, about=About(ON_CPU, op))
     for pinned, number in _CUDA_KERNELS.items():
         about = About(ON_CUDA, f"{op} with sdpa_kernel={number}")
         row(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, flash_window, saying
+from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, every_score, flash_window, saying
 from attn_conformance.cases.case import Case, Window
 
 
@@ -241,8 +241,9 @@ def _varlen_limits(case: Case) -> str | None:
     )
 
 
-def _math_limits(case: Case) -> str | None:
-    return "holds every logit in memory, and these are over 2^32" if case.scores > 2**32 else None
+def _lower_right_mask(case: Case) -> int:
+    """`causal_lower_right` becomes a whole mask where a kernel lacks the flag."""
+    return 6 * case.q[0] * case.kv[0] if "br" in case.features else 0
 
 
 def _public(name: str, device: str, forced: str, underneath: str = "", **options: Any) -> None:
@@ -254,9 +255,9 @@ def _public(name: str, device: str, forced: str, underneath: str = "", **options
         backward=True,
         precision=_UNFUSED_PRECISION if device == "cpu" or forced == "MATH" else "fp32",
         gqa=_HAS_GQA,
+        scratch_bytes=every_score if forced == "MATH" else _lower_right_mask,
         conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
         refuses=saying("No available kernel", "No viable backend"),
-        declines=_math_limits if forced == "MATH" else None,
         about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath),
         **options,
     )
@@ -317,6 +318,7 @@ _on_cuda(
     name="torch-flex",
     layout="bhsd",
     variant=_flex_variant,
+    scratch_bytes=lambda case: (24 + 10 * case.batch) * case.q[0] * case.kv[0],  # `create_block_mask` tries each pair
     declines=lambda case: "compiles no head dim under 16" if min(case.d, case.dv) < 16 else None,
     about=About(FLEX, "torch.compile(flex_attention, dynamic=True)", "Triton", lse_layout="[B, H, Sq]"),
 )

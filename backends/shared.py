@@ -28,6 +28,11 @@ def saying(*patterns: str) -> Callable[[Exception], bool]:
     return lambda error: any(re.search(pattern, str(error)) for pattern in patterns)
 
 
+def every_score(case: Case) -> int:
+    """For `scratch_bytes` of an unfused kernel: fp32 copies of the scores, and of K and V for each query head."""
+    return 24 * case.scores + 16 * sum(case.kv) * case.heads * case.d
+
+
 def uneven(lengths: tuple[int, ...], what: str) -> str | None:
     return f"takes the same number of {what} for every sequence" if len(set(lengths)) > 1 else None
 

@@ -1,11 +1,12 @@
 """A run under pytest: one test for each case, across all backends."""
 
 import json
+import os
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pytest
 
@@ -22,6 +23,7 @@ from attn_conformance.reports.records import DECLINED, Header, Verdict
 from attn_conformance.reports.text import log_text, one_line
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.progress import Progress
 from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts
 from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
@@ -44,6 +46,8 @@ class Suite:
                 self.settings = resolve(options, self.folder)
                 limit = config.getoption("attn_fuzz")
                 self.fuzz_seconds = 0.0 if limit is None else seconds("--attn-fuzz", limit)
+                if self.fuzz_seconds and options["model"]:
+                    raise InputError("--attn-fuzz draws its own shapes, so it takes no --attn-model")
                 self.seed = config.getoption("attn_seed") or 0
                 self.plan = Plan.for_fuzzing(self.seed) if self.fuzz_seconds else Plan.of(self.settings)
                 self.gate = Gate(self.settings, exact=not self.fuzz_seconds)
@@ -126,10 +130,12 @@ class _Tester:
         for verdict in finished_verdicts(Path(settings.out), header) if settings.resume else []:
             self._kept[verdict.case].append(verdict)
         self._hinted: set[str] = set()
+        self._log = resources.enter_context(_uncaptured_stderr(suite.config))
         self._miswired: set[str] = set()
         if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
             todo = [case for each in chosen if (case := each.callspec.params["case"]) and case.id not in self._kept]
-            precompile(pool, todo, _quiet)
+            with Progress(self._log) as progress:
+                precompile(pool, todo, progress)
             self.session.announce({case: plan.cases[case] for case in todo})
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
@@ -139,17 +145,20 @@ class _Tester:
         if suite.fuzz_seconds:
             from attn_conformance.fuzz import fuzz
 
-            fuzzers = fuzz(
-                session,
-                lambda more: new.extend(stopwatch.stamp(more)),
-                _quiet,
-                seconds=suite.fuzz_seconds,
-                seed=suite.seed,
-            )
+            with Progress(self._log) as progress:
+                fuzzers = fuzz(
+                    session,
+                    lambda more: new.extend(stopwatch.stamp(more)),
+                    progress,
+                    seconds=suite.fuzz_seconds,
+                    seed=suite.seed,
+                )
             self._send(item, new, sum(fuzzer.judged for fuzzer in fuzzers))
             return self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
         if case and case.id not in self._kept and len(session.abandoned) < len(session.backends):
-            new = stopwatch.stamp(session.judge(case, suite.plan.cases[case]))
+            with Progress(self._log) as progress:
+                progress("case", 0, 1, f"{case.id:.100}")
+                new = stopwatch.stamp(session.judge(case, suite.plan.cases[case]))
         self._send(item, new, int(case is not None))
         verdicts = self._kept.get(case.id, new) if case else []
         self._assert_green(verdicts)
@@ -215,5 +224,8 @@ class _Writer:
         return text, 1 if stopped else status
 
 
-def _quiet(*progress: object) -> None:
-    """pytest shows its own progress."""
+def _uncaptured_stderr(config: pytest.Config) -> TextIO:
+    """pytest shows progress between tests, and nothing while one takes long."""
+    capture: Any = config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else nullcontext():
+        return os.fdopen(os.dup(2), "w", errors="backslashreplace")

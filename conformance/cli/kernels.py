@@ -56,10 +56,13 @@ def run(arguments: Namespace) -> int:
                 precompile(pool, todo, progress)
                 session.announce(todo)
                 stopwatch = Stopwatch()
-                for number, (case, family) in enumerate(todo.items(), 1):
-                    if len(session.abandoned) < len(session.backends):
-                        recorder.add(stopwatch.stamp(session.judge(case, family)))
-                        progress("cases", number, len(todo))
+                for done, (case, family) in enumerate(todo.items()):
+                    if len(session.abandoned) == len(session.backends):
+                        break
+                    progress("cases", done, len(todo), f"at {case.id:.100}")
+                    recorder.add(stopwatch.stamp(session.judge(case, family)))
+                else:
+                    progress("cases", len(todo), len(todo))
             recorder.finish(len(plan.cases), session.abandoned)
         except KeyboardInterrupt:
             pool.close()

@@ -41,7 +41,7 @@ def bytes_needed(backend: Backend, case: Case) -> int:
 
 def why_too_large(backend: Backend, case: Case) -> str | None:
     """Against all of the device's memory and not what is free, so that the answer is the same in each run."""
-    if (needed := bytes_needed(backend, case)) < 2**30:
+    if (needed := bytes_needed(backend, case) + backend.scratch_bytes(case)) < 2**30:
         return None
     device = device_of(backend)
     has = (

@@ -1,28 +1,65 @@
-"""Progress on standard error: one line that redraws on a terminal, and a line now and then in a log."""
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
 
+import math
 import sys
-import time
+import threading
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from attn_conformance.reports.text import one_line
+
+LOG_SECONDS = 10.0
+_BAR = "{desc} {n:,}/{total:,} |{bar:20}| {elapsed}, about {remaining} left{postfix}"
 
 
 class Progress:
-    def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._stage, self._started, self._shown = "", 0.0, time.monotonic()
+    """A thread of its own draws it, so that the clock goes on while one case takes long."""
+
+    def __init__(self, log: TextIO | None = None) -> None:
+        """With `log`, it only writes lines there, and none if the work is short."""
+        self._file, self._reports_end = log or sys.stderr, log is None
+        self._live = log is None and sys.stderr.isatty()
+        self._bar: tqdm[Any] | None = None
+        self._lock, self._finished = threading.Lock(), threading.Event()
+        self._clock = threading.Thread(target=self._tick, daemon=True)
 
     def __enter__(self) -> "Progress":
+        self._clock.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._live:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        self._finished.set()
+        self._clock.join()
+        self._close_bar()
 
     def __call__(self, stage: str, done: int, total: int, note: str = "") -> None:
-        now = time.monotonic()
-        if stage != self._stage:
-            self._stage, self._started = stage, now
-        if now - self._shown < (0.2 if self._live else 10) and done != total:
-            return
-        self._shown = now
-        left = f", about {(now - self._started) * (total - done) / done:.0f} s left" if 0 < done < total else ""
-        line = f"{stage} {done:,}/{total:,}{left}{note}"
-        print(f"\r\033[K{line}" if self._live else line, end="" if self._live else "\n", file=sys.stderr, flush=True)
+        with self._lock:
+            if self._bar is None or self._bar.desc != stage:
+                self._close_bar()
+                # In a log tqdm only keeps the count and the time, and never draws.
+                how: dict[str, Any] = {"dynamic_ncols": True} if self._live else {"delay": math.inf}
+                self._bar = tqdm(desc=stage, total=total, file=self._file, leave=False, bar_format=_BAR, **how)
+            self._bar.n, self._bar.total = done, total
+            self._bar.set_postfix_str(one_line(note).lstrip("; "), refresh=False)
+        if done == total > 0 and self._reports_end and not self._live:
+            self._show()
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _tick(self) -> None:
+        while not self._finished.wait(0.2 if self._live else LOG_SECONDS):
+            self._show()
+
+    def _show(self) -> None:
+        with self._lock:
+            if self._bar is not None and self._live:
+                self._bar.refresh()
+            elif self._bar is not None:
+                state = self._bar.format_dict
+                line = _BAR.replace(" |{bar:20}|", ",")
+                if not 0 < state["n"] < state["total"]:
+                    line = line.replace(", about {remaining} left", "")
+                print(tqdm.format_meter(**state | {"bar_format": line, "ncols": None}), file=self._file, flush=True)
