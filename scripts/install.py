@@ -18,6 +18,7 @@ wanted = [
     "msgspec",
     "onnx",
     "onnxruntime",
+    "tqdm",
     *(["jax", "markdown_it", "mypy", "playwright", "ruff", "transformers", "xdist"] if goal == "dev" else []),
 ]
 ours = util.find_spec("attn_conformance")

@@ -58,8 +58,9 @@ class Progress:
             if self._bar is not None and self._live:
                 self._bar.refresh()
             elif self._bar is not None:
-                state = self._bar.format_dict
+                state: dict[str, Any] = {**self._bar.format_dict, "ncols": None}
                 line = _BAR.replace(" |{bar:20}|", ",")
                 if not 0 < state["n"] < state["total"]:
                     line = line.replace(", about {remaining} left", "")
-                print(tqdm.format_meter(**state | {"bar_format": line, "ncols": None}), file=self._file, flush=True)
+                state["bar_format"] = line
+                print(tqdm.format_meter(**state), file=self._file, flush=True)
