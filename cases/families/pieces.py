@@ -14,6 +14,7 @@ CAUSAL = ("causal=br", "causal=tl")
 EITHER = ("", "causal=br")
 ALIGNED = ("", "align=tl")
 TILES = (16, 32, 64, 128, 256, 512)
+LATENT = "d=576,dv=512,latent=1"
 RAGGED = "q=5+70+1+33,kv=9+70+130+40"
 
 

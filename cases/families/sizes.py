@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attn_conformance.cases.families.pieces import MAIN, OTHER, cross, each
+from attn_conformance.cases.families.pieces import LATENT, MAIN, OTHER, cross, each
 
 # Decode has no mask and prefill is square, so that kernels of either alignment run them.
 DECODE = "q=1,kv=70,b=2"
@@ -12,7 +12,6 @@ PREFILL = "q=37,kv=37,causal=br"
 PHASES = (DECODE, DRAFT, CHUNKED_PREFILL, PREFILL)
 # What most models are served in. It meets every phase, and the other formats meet decode and prefill.
 SERVED = MAIN[0]
-LATENT = "d=576,dv=512,latent=1"
 
 
 def head_groups() -> Iterator[str]:
@@ -23,6 +22,10 @@ def head_groups() -> Iterator[str]:
     yield from cross([DECODE, PREFILL], heads[3:], formats=MAIN[1:])
     yield from cross([DECODE, PREFILL], each("h", "14/2", "71/1"), formats=OTHER[:2])
     yield from cross(["q=1,kv=1100,h=28/4", "q=1,kv=1100,h=14/2,splits=3", "q=140,kv=140,h=7/1"], formats=SERVED)
+    # The groups of StarCoder2, RecurrentGemma, Falcon-180B and two sizes of StarCoder.
+    rare = each("h", "18/2", "10/1", "58/2", "32/1", "48/1")
+    yield from cross([DECODE, "q=3,kv=20,causal=br,window=9:,page=16", "q=9,kv=9,causal=br"], rare, formats=SERVED)
+    yield from cross("q=3,kv=70,h=14/2", ["sinks=1", "alibi=1", "mask=heads"], formats=SERVED)
 
 
 def many_heads() -> Iterator[str]:
@@ -34,6 +37,11 @@ def many_heads() -> Iterator[str]:
     latent = ["q=1,kv=70", "q=2,kv=33,causal=br", "q=1+1,kv=19+70,page=64"]
     yield from cross(latent, each("h", "32/1", "64/1", "128/1"), formats=f"{LATENT},dtype=bf16")
     yield from cross(["q=1,kv=70,h=128/1", "q=9,kv=20,h=16/1,causal=br"], formats=f"{LATENT},dtype=fp16")
+    latent = ["q=9,kv=9,h=128/1", "q=19+1,kv=70+33,h=32/1,page=64", "q=1,kv=5+19,b=260,h=16/1"]
+    yield from cross(latent, "causal=br", formats=f"{LATENT},dtype=bf16")
+    # MLA's prefill, where each head has keys of its own.
+    yield from cross([prefill, "q=9,kv=20,causal=br"], "h=128", formats="d=192,dv=128,dtype=bf16")
+    yield from cross("q=3,kv=3,h=130,causal=br", formats=OTHER)
 
 
 def head_dims() -> Iterator[str]:
@@ -47,6 +55,10 @@ def head_dims() -> Iterator[str]:
             cases = [decode, prefill, local, f"{prefill},window=20:,softcap=2", f"{prefill},sinks=1"]
             cases += [f"q=3,kv=140,{window},softcap=2", "q=20,kv=140,causal=br,page=16", f"{decode},sinks=1"]
             yield from cross(cases, formats=f"{dims},dtype={dtype}")
+        # Rarer ones come with an alignment or a window that FlashInfer does not take, but for three in bf16.
+        cases = ["q=20,kv=70,causal=tl", *(f"q=20,kv=70,window=20:3{more}" for more in ("", ",softcap=2", ",sinks=1"))]
+        yield from cross(cases, formats=[f"d={d},dtype={dtype}" for d in (40, 104, 112, 120, 160, 192)])
+    yield from cross([decode, prefill], formats=[f"d={d},dtype=bf16" for d in (112, 160, 192)])
     # As Gemma 2 and gpt-oss have them.
     yield from cross([decode, prefill], "h=4/2,softcap=50,values=rising", formats="d=256,dtype=bf16")
     yield from cross(["q=1,kv=300", "q=140,kv=140"], "h=8/1,causal=br,window=127:,sinks=1", formats=OTHER[0])
@@ -55,9 +67,11 @@ def head_dims() -> Iterator[str]:
 def large_batches() -> Iterator[str]:
     yield from cross(["q=1,kv=9,b=300,h=1", "q=3,kv=3,b=260,h=1,causal=br"])
     yield from cross("q=1,kv=3,b=1100,h=1", formats=MAIN[:2])
+    yield from cross("q=2,kv=2,b=260,h=1,causal=br", formats=OTHER)
     cases = ["q=1,kv=3+17+0+8,b=1200,h=2/1", "q=4,kv=9,b=256,h=5/1,causal=br", "q=9+1+4,kv=20+5+4,b=300,h=1,causal=br"]
     cases += ["q=1,kv=20+5,b=300,h=1,causal=br,window=7:", "q=1,kv=17+3,b=520,h=1,page=16,poison=nan"]
-    cases += ["q=3,kv=20,b=300,h=1,causal=br,window=7:"]
+    cases += ["q=3,kv=20,b=300,h=1,causal=br,window=7:", "q=2,kv=2,b=1100,h=1,causal=br"]
+    cases += ["q=2+1+1+9,kv=5+3+1+18,b=1100,h=1,causal=br,window=3:,page=16"]
     # More pages than 16 bits can number.
     yield from cross([*cases, "q=1,kv=255+257,b=260,h=1,page=1"], formats=SERVED)
 
@@ -67,6 +81,7 @@ def serving_steps() -> Iterator[str]:
     steps = ["q=1x40+300,kv=33x40+300", "q=260+1x70+4x5,kv=520+20x70+70x5"]
     yield from cross(steps, "h=2/1,causal=br")
     yield from cross(steps, "h=2/1,causal=br", ["page=16", "window=100:"], formats=SERVED)
+    yield from cross("q=1x20+1100+3x4,kv=70x20+1100+33x4,h=1,causal=br,window=300:,page=16", formats=SERVED)
     yield from cross("q=1x130+140+1x130,kv=9x130+140+5x130,h=7/1,causal=br", formats=SERVED)
 
 
@@ -81,6 +96,9 @@ def long_keys() -> Iterator[str]:
     # The narrowest head dim is what lets a CPU go all the way.
     yield from cross("q=1,kv=131072,h=1", values, formats="d=32,dtype=bf16")
     yield from cross("q=1,kv=131072,h=1,values=segments", formats=("d=32,dtype=fp16", MAIN[2]))
+    cases = ["q=4,causal=br,values=segments", "q=1,page=16,values=segments", "q=19,causal=br,window=300:"]
+    yield from cross("kv=66000,h=1", cases, formats="d=32,dtype=bf16")
+    yield from cross("q=1,kv=8200,h=1", ["sinks=1", "softcap=2", "alibi=1", "mask=left-pad"], formats=MAIN[1])
     yield from cross("q=1,kv=70001,h=1,values=segments", formats=MAIN[1])
     yield from cross("q=1,kv=8200,h=1,values=segments", formats=OTHER)
 
@@ -89,13 +107,16 @@ def long_queries() -> Iterator[str]:
     yield from cross(["q=2100,kv=2100,h=1,causal=br", "q=4200,kv=20,h=1"])
     cases = ["q=2100,kv=2100,causal=br,window=300:", "q=1100,kv=1400,causal=br,page=256"]
     yield from cross(cases, "h=1", formats=SERVED)
+    yield from cross("q=4200,kv=20,h=1", formats=OTHER)
+    yield from cross("q=4200,kv=70,h=1", ["causal=br", "causal=tl"], formats=MAIN[1])
 
 
 def waves() -> Iterator[str]:
     """More tiles than a GPU has room for at once, so that each program of a persistent kernel takes several."""
     yield from cross(["q=5,kv=5,b=20,h=32,causal=br", "q=1,kv=5,b=40,h=16"])
     yield from cross("q=5,kv=5,b=20,h=32,causal=br", formats=OTHER[:2])
-    yield from cross(["q=1+9+3,kv=9+9+0,b=36,h=16,causal=br", "q=3,kv=9,b=40,h=16,causal=br,window=3:"], formats=SERVED)
+    cases = ["q=1+9+3,kv=9+9+0,b=36,h=16", "q=3,kv=9,b=40,h=16,window=3:", "q=9+1,kv=18+3,b=36,h=16/4,page=16"]
+    yield from cross(cases, "causal=br", formats=SERVED)
 
 
 def full_size() -> Iterator[str]:

@@ -1,9 +1,10 @@
 """The cases of `smoke`."""
 
 from attn_conformance.cases.families.edges import REPORTS
-from attn_conformance.cases.families.pieces import CAUSAL, MAIN, RAGGED, cross
+from attn_conformance.cases.families.kinds import kinds
+from attn_conformance.cases.families.pieces import CAUSAL, RAGGED, cross
 
-# A few cases of each family. Each is in `standard` too.
+# Each kind of edge for each kind of kernel. Each case is in `standard` too.
 SMOKE = [
     *REPORTS.values(),
     *cross(["q=24,kv=24", "q=40,kv=100,causal=br", "q=1,kv=40", "q=20,kv=20,b=3,causal=br", f"{RAGGED},causal=br"]),
@@ -20,6 +21,7 @@ SMOKE = [
     *cross("q=20,kv=20", ["softcap=2", "alibi=1", "sinks=1", "bias=dense"]),
     *cross(["q=67,kv=128,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
     *cross(["q=150,kv=150,causal=br,chunk=64", "q=20,kv=45,causal=br,chunk=16"]),
-    *cross("q=1,kv=700,splits=2", formats=MAIN[:1]),
+    *cross("q=1,kv=70,b=2,h=14/2"),
+    *kinds(),
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
 ]
