@@ -2,18 +2,27 @@
 
 from hypothesis import strategies as st
 
-from attn_conformance.cases import features
+from attn_conformance.cases import features, stretching
 from attn_conformance.cases.capabilities import FEATURES, Capabilities
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.drawing import Draw
 
 EVERYTHING = Capabilities(frozenset(FEATURES))
 _MAIN_HEAD_DIM = {"bf16": 128, "fp16": 64, "fp32": 32}
+# The commoner ones are listed more often.
+_HEAD_DIMS = (16, 32, 64, 128, 8, 72, 96, 256) * 4 + (192, 192, 80, 88, 40, 104, 112, 120, 160)
+# What a stretched case may cost, in elements of its largest tensor. The first is 131,072 keys at head dim 32.
+CPU_LIMIT, GPU_LIMIT = 2**22, 2**26
 
 
 @st.composite
-def cases(source: st.DrawFn, capabilities: Capabilities = EVERYTHING, few_variants: bool = False) -> Case:
-    """Cases that `capabilities` can express. `few_variants` suits kernels that compile for each head dim and option."""
+def cases(
+    source: st.DrawFn, capabilities: Capabilities = EVERYTHING, few_variants: bool = False, limit: int = CPU_LIMIT
+) -> Case:
+    """Cases that `capabilities` can express. `few_variants` suits kernels that compile for each head dim and option.
+
+    Some are stretched to the sizes that models run, as far as `limit` allows. With a limit of 0, none is.
+    """
 
     def integer(least: int, most: int) -> int:
         return source(st.integers(least, most))
@@ -24,20 +33,27 @@ def cases(source: st.DrawFn, capabilities: Capabilities = EVERYTHING, few_varian
     for feature in features.ALL:
         value = feature.draw(draw)
         draw.fields[feature.key] = feature.default if value is None else value
-    return Case(**draw.fields)
+    case = Case(**draw.fields)
+    if limit and (sizes := stretching.draw_sizes(draw)):
+        large = stretching.stretched(case, sizes, limit)
+        return case if capabilities.why_not(large) else large
+    return case
 
 
 def _draw_heads(draw: Draw, capabilities: Capabilities) -> None:
     few, dtype = draw.few_variants, draw.pick(*capabilities.dtypes)
-    dims = capabilities.head_dims or (16, 32, 64, 128, 8, 72, 96, 256)
+    dims = capabilities.head_dims or _HEAD_DIMS
     if capabilities.latent:
         d, dv, kv_heads, group = max(dims), min(dims), 1, 16
     else:
         usual = _MAIN_HEAD_DIM[dtype] if _MAIN_HEAD_DIM[dtype] in dims else dims[0]
         d = usual if few else draw.pick(*dims)
-        dv = draw.pick(*dims) if not few and draw.sometimes("dv", 8) else d
+        if d == 192 and draw.sometimes("dv", 60) and 128 in dims:
+            dv = 128
+        else:
+            dv = draw.pick(*dims) if not few and draw.sometimes("dv", 8) else d
         kv_heads = 2 if few else draw.pick(1, 2, 3)
-        group = (2 if few else draw.pick(2, 3, 8)) if draw.sometimes("gqa", 25) else 1
+        group = (2 if few else draw.pick(2, 3, 8, 4, 5, 6, 7)) if draw.sometimes("gqa", 25) else 1
     draw.fields.update(dtype=dtype, d=d, dv=dv, heads=kv_heads * group, kv_heads=kv_heads, latent=capabilities.latent)
 
 

@@ -44,7 +44,8 @@ class Fuzzer:
     ) -> None:
         self.session, self.backend, self.seed, self.record = session, backend, seed, record
         self.name = backend.info.name
-        self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles)
+        limit = strategies.CPU_LIMIT if backend.info.arch == "cpu" else strategies.GPU_LIMIT
+        self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles, limit=limit)
         self.findings: dict[Signature, Verdict] = {}
         self.judged = 0
         self._batches = 0

@@ -21,7 +21,7 @@ for attempt in range(first_seed, first_seed + 10 * count):
 
     @seed(attempt)
     @settings(max_examples=4, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(strategies.cases(replace(strategies.EVERYTHING, features=features), few_variants=True))
+    @given(strategies.cases(replace(strategies.EVERYTHING, features=features), few_variants=True, limit=0))
     def collect(case: Case) -> None:
         run.append(case)  # noqa: B023
 

@@ -7,7 +7,7 @@ FEATURE = Feature(
     "splits",
     WHOLE,
     check=lambda case: bounded("splits", [case.splits], 1, 128),
-    draw=lambda draw: draw.rarely("splits", 2, 3, 16),
+    draw=lambda draw: draw.rarely("splits", 2, 3, 16, 64),
     words={"splits": "forced split count"},
     keywords=("splits",),
 )

@@ -45,3 +45,11 @@ def test_a_right_kernel_is_green(write_kernel, judge_cases):
     kernel = write_kernel("return right(q, k, v, scale=scale, causal=causal)")
     finished = judge_cases(kernel, [], "--seconds=1", command="fuzz")
     assert finished.status == 0 and "pass" in finished.outcomes("output").values()
+
+
+def test_finds_a_fault_that_needs_long_keys_and_shrinks_it(write_kernel, judge_cases):
+    body = "assert k.shape[1] <= 4096\nreturn right(q, k, v, scale=scale)"
+    kernel = write_kernel(body, "scale", "dtypes=['fp32'], head_dims=[16], gqa=False")
+    finished = judge_cases(kernel, [], "--examples=60", command="fuzz")
+    case = smallest(finished, "completes", "error")
+    assert (case.q, case.heads) == ((1,), 1) and 4096 < case.kv[0] < 4600
