@@ -51,5 +51,5 @@ def test_finds_a_fault_that_needs_long_keys_and_shrinks_it(write_kernel, judge_c
     body = "assert k.shape[1] <= 4096\nreturn right(q, k, v, scale=scale)"
     kernel = write_kernel(body, "scale", "dtypes=['fp32'], head_dims=[16], gqa=False")
     finished = judge_cases(kernel, [], "--examples=60", command="fuzz")
-    case = smallest(finished, "completes", "error")
+    case = smallest(finished, "completes", "raised")
     assert (case.q, case.heads) == ((1,), 1) and 4096 < case.kv[0] < 4600
