@@ -16,6 +16,7 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q>128": lambda case: max(case.q) > 128,
     "q>kv>=64": lambda case: any(q > kv >= 64 for q, kv in zip(case.q, case.kv, strict=True)),
     "q<kv": lambda case: any(q < kv for q, kv in zip(case.q, case.kv, strict=True)),
+    "q*group>=1024": lambda case: max(case.q) * case.heads >= 1024 * case.kv_heads,
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),
     "no-queries": lambda case: 0 in case.q,
     "decode": lambda case: max(case.q) == 1,

@@ -37,8 +37,9 @@ def sdpa(kernel, q, k, v, causal=False, scale=None, mask=None, bias=None):
     from torch.nn.attention.bias import causal_lower_right
 
     given = causal_lower_right(q.shape[1], k.shape[1]) if causal else bias if mask is None else mask
+    grouped = {"enable_gqa": True} if q.shape[2] != k.shape[2] else {}
     with sdpa_kernel(getattr(SDPBackend, kernel)):
-        out = F.scaled_dot_product_attention(*heads_first(q, k, v), given, scale=scale)
+        out = F.scaled_dot_product_attention(*heads_first(q, k, v), given, scale=scale, **grouped)
     return out.transpose(1, 2), None
 
 

@@ -293,6 +293,18 @@ def second_refused_backward_sigsegv(b):
     return False, "returned"
 
 
+def key_gradients_summed_in_16_bits(b):
+    """Against the same kernel with V repeated for each head, whose gradient is then summed in float32."""
+    b.dtype = torch.bfloat16
+    q, k, v = b.qkv(37, 37, grad=True, heads=(71, 1))
+    dout, exact = torch.randn_like(q), v.detach().double().requires_grad_()
+    (want,) = torch.autograd.grad(textbook(q, k, exact)[0], exact, dout.double())
+    repeated = (x.float().repeat(1, 1, 71, 1).to(b.dtype) for x in (k, v))
+    gradients = (torch.autograd.grad(b.call(q, *kv)[0], v, dout)[0] for kv in ((k, v), repeated))
+    grouped, apart = (((dv - want).norm() / want.norm()).item() for dv in gradients)
+    return grouped > 3 * apart, f"dV off by {grouped:.2%}, and by {apart:.2%} with K and V repeated"
+
+
 def grouped_short_queries_raise(b):
     return raises(lambda: b.call(*b.qkv(67, 128, heads=(4, 2)), causal=True), ["NoValidChoicesError"])
 
