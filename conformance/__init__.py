@@ -6,12 +6,30 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from attn_conformance.backends import Backend, Unsupported, kernel
     from attn_conformance.cases import Capabilities, Case
+    from attn_conformance.direct.checks import assert_attention, check_attention
     from attn_conformance.oracle import merge_states, reference_attention
 
 __version__ = "0.1.0"
-__all__ = ["Backend", "Capabilities", "Case", "Unsupported", "kernel", "merge_states", "reference_attention"]
+__all__ = [
+    "Backend",
+    "Capabilities",
+    "Case",
+    "Unsupported",
+    "assert_attention",
+    "check_attention",
+    "kernel",
+    "merge_states",
+    "reference_attention",
+]
 
-_HOMES = {"Capabilities": "cases", "Case": "cases", "merge_states": "oracle", "reference_attention": "oracle"}
+_HOMES = {
+    "Capabilities": "cases",
+    "Case": "cases",
+    "merge_states": "oracle",
+    "reference_attention": "oracle",
+    "assert_attention": "direct.checks",
+    "check_attention": "direct.checks",
+}
 
 
 def __getattr__(name: str) -> object:

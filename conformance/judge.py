@@ -4,7 +4,7 @@ It takes the problem a section at a time, on the device where the tensors are.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -38,14 +38,16 @@ def judge(problem: Problem, answer: Answer) -> Findings:
 
 
 @torch.no_grad()
-def judge_all(problem: Problem, answers: Sequence[Answer], clauses: Collection[Clause] = ()) -> list[Findings]:
+def judge_all(
+    problem: Problem, answers: Sequence[Answer], clauses: Collection[Clause] = (), only: Iterable[Section] | None = None
+) -> list[Findings]:
     """`judge` for several answers, which share the reference. `clauses` saves finding out which are exercised."""
     clauses = clauses or exercised(problem)
     tallies = [_Tally(answer, clauses) for answer in answers]
     # A reference with gradients also serves the answers that have none.
     waiting = sorted((tally for tally in tallies if tally.to_measure), key=lambda tally: -tally.answer.losses)
     also = tuple(row for tally in waiting for row in suspect_rows(problem, tally.answer.main))
-    for section in sections(problem, also) if waiting else ():
+    for section in (sections(problem, also) if only is None else only) if waiting else ():
         expected = Expected(section)
         for tally in waiting:
             tally.add(Comparison(expected, tally.answer))

@@ -19,7 +19,7 @@ LAYERS = [
     "clauses",
     "judge repro",
     "runner",
-    "fuzz collection",
+    "fuzz collection direct",
     "suite cli",
     "plugin __main__",
     "test_conformance",

@@ -10,6 +10,7 @@ from attn_conformance.rounding import Arithmetic, Terms
 
 ELEMENT_LIMIT = 2.0
 RMS_LIMIT = 1.0
+_WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
 # For the norm of one row. A row of a gradient can owe nearly all its error to one rounding, so it varies more.
 ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
 
@@ -45,7 +46,7 @@ class Budget(Terms):
             mean_key = self.size(per_query(block.probs, self.attention.k[:, :, keys]))
             shared = (self.q[:, :, rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
             self.totals["lse"][:, :, rows] += self.us * self.s * shared
-        if dout is None or dlogits is None:
+        if dout is None or dlogits is None or "dv" not in self.totals:
             return
 
         self._add_shares("dv", block, block.probs, dout)
@@ -121,4 +122,6 @@ class Budget(Terms):
         if name != "lse":
             total.add_(self.size(right), alpha=self.u)
         total += self.eta * (self.q.shape[1] // total.shape[1])
+        # A term that overflowed float32 can leave NaN, which no error would ever exceed or be the worst beside.
+        total.nan_to_num_(nan=_WIDEST, posinf=_WIDEST)
         return total if self.power == 1 else total.sqrt_()

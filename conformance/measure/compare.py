@@ -100,12 +100,12 @@ class Comparison:
         """The largest norm that each row's error may have, or None where the row rule does not apply."""
         if name not in ROW_LIMITS:
             return None
-        if self.reference.sigma:
+        if name in self.reference.sigma:
             return ROW_LIMITS[name] * _norms(self.budget(name, self.reference.sigma))
         if name != "out" or self.arithmetic.us:
             return None
         # Without independent errors a row's limit takes a pass over its keys, so only the worst suspects get one.
-        norms, least = _norms(error), 3 * self.arithmetic.u * _norms(self.right[name])
+        norms, least = _norms(error), Row.least_allowance(self.reference)
         suspicion = (
             (norms / _norms(self.budget(name)))
             .masked_fill_((norms <= least) | self.expected.empty, 0)
@@ -163,15 +163,15 @@ class Comparison:
             why = "are outside the budget" + (f", the worst by {worst:.3g} times" if worst < math.inf else "")
             return Measure(self.miss(name, error > ELEMENT_LIMIT * budget, got, why), worst)
         sizes = right.abs() if skip is None else right.abs().masked_fill_(skip, 0)
-        limits = self.row_limits(name, error)
         exercised = bool((sizes > ELEMENT_LIMIT * budget).any() or sizes.max() == 0)
-        exercised = exercised or (limits is not None and bool((_norms(sizes) > limits).any()))
-        miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, limits)
+        if not exercised and (limits := self.row_limits(name, sizes)) is not None:
+            exercised = bool((_norms(sizes) > limits).any())
+        miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, self.row_limits(name, error))
         return Measure(miss, worst, exercised)
 
     def _rms_miss(self, name: str, error: Tensor, skip: Tensor | None) -> Miss | None:
         count = error.numel() - (0 if skip is None else int(skip.sum()) * error.shape[2])
-        if not self.reference.sigma or count < _RMS_ELEMENTS or self.expected.live_queries < _RMS_QUERIES:
+        if name not in self.reference.sigma or count < _RMS_ELEMENTS or self.expected.live_queries < _RMS_QUERIES:
             return None
         sigma = self.budget(name, self.reference.sigma)
         if not (rms := float((ratios := error / sigma).norm()) / math.sqrt(count)) > RMS_LIMIT:

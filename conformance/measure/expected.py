@@ -22,7 +22,7 @@ class Reference:
     arithmetic: Arithmetic
     right: Results
     budget: Results
-    sigma: Results  # empty unless errors are independent
+    sigma: Results  # of the results whose errors are independent
 
 
 class Expected:
@@ -121,7 +121,8 @@ class Expected:
 
     def reference(self, precision: str, upstream: int) -> Reference:
         """`upstream` says how many losses to differentiate: none, that on the output, or that on the LSE too."""
-        arithmetic = replace(Arithmetic.of(self.problem.q.dtype, precision), lined_up=self.problem.data is Data.UNKNOWN)
+        lined_up = self.problem.data in (Data.UNKNOWN, Data.INDEPENDENT_FORWARD)
+        arithmetic = replace(Arithmetic.of(self.problem.q.dtype, precision), lined_up=lined_up)
         kept = self._references.get(arithmetic)
         if kept is None or not {"out", *("dq", "dq_lse")[:upstream]} <= kept.right.keys():
             given = [self.wide("out", x) for x in (self.problem.dout, self.problem.dlse)[:upstream] if x is not None]
@@ -144,8 +145,12 @@ class Expected:
         like = {} if dout is None else {"dq": attention.q, "dk": attention.k, "dv": attention.v}
         like |= {} if dlse is None else {"dq_lse": attention.q, "dk_lse": attention.k}
         right |= {name: x.new_zeros(x.shape) for name, x in like.items()}
-        powers = (1, 2) if self.problem.data is Data.INDEPENDENT else (1,)
-        budgets = [Budget(attention, arithmetic, power, right) for power in powers]
+        budgets = [Budget(attention, arithmetic, 1, right)]
+        if self.problem.data is Data.INDEPENDENT:
+            budgets.append(Budget(attention, arithmetic, 2, right))
+        elif self.problem.data is Data.INDEPENDENT_FORWARD:
+            forward = {name: right[name] for name in ("out", "lse")}
+            budgets.append(Budget(attention, replace(arithmetic, lined_up=False), 2, forward))
         for block in attention.blocks():
             right["out"][:, :, block.rows], right["lse"][:, :, block.rows] = block.out, block.lse
             own_dout, own_dlse, dlogits = *(None if x is None else x[:, :, block.rows] for x in (dout, dlse)), None
@@ -155,7 +160,7 @@ class Expected:
                 attention.backward(block, None, own_dlse, right["dq_lse"], right["dk_lse"])
             for budget in budgets:
                 budget.add(block, own_dout, dlogits, own_dlse)
-        bound, *sigma = ({name: budget.finish(name, x) for name, x in right.items()} for budget in budgets)
+        bound, *sigma = ({name: budget.finish(name, right[name]) for name in [*budget.totals]} for budget in budgets)
         return right, bound, sigma[0] if sigma else {}
 
     @cached_property

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.measure.budget import ROW_LIMITS, Budget
-from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.expected import Expected, Reference
 from attn_conformance.rounding import Arithmetic, g
 
 # Finer than this, equal logits are equal in float32 too.
@@ -28,6 +28,12 @@ class Row:
         (self.block,), self._head = self.attention.blocks(), (0, head % group, 0)
         self.probs, self.out = self.block.probs[self._head], self.block.out[self._head]
         self.values = self.attention.v[0, 0, self.block.keys].nan_to_num(0, 0, 0)
+
+    @staticmethod
+    def least_allowance(reference: Reference) -> Tensor:
+        """For every row, what `allowance` is at the least. It needs no pass over the keys."""
+        u, size = reference.arithmetic.u, torch.linalg.vector_norm(reference.right["out"], dim=-1, keepdim=True)
+        return (1.5 * (reference.budget["lse"] + u)).clamp_(min=3 * u) * size
 
     def allowance(self, arithmetic: Arithmetic) -> float:
         """The largest norm of the error that rounding explains, whatever the data.

@@ -30,6 +30,9 @@ class Spread:
             self.positions.update(batch.tokens(self.name)[n] for n in own.any(0).nonzero()[:, 0].tolist())
 
     def words(self, problem: Problem) -> str:
+        return "; ".join(filter(None, (f"the errors in {self.name} lie in {self.places(problem)}", self.keys)))
+
+    def places(self, problem: Problem) -> str:
         per_key = self.name in PER_KEY
         lengths = problem.kv_lens if per_key else problem.q_lens
         longest, first = max(lengths[n] for n in self.sequences), min(self.positions)
@@ -39,7 +42,7 @@ class Spread:
             _some(self.heads, problem.kv_heads if per_key else problem.heads, "head", "heads"),
             _some(self.positions, longest, *nouns) + (edge(first, problem.page if per_key else None)),
         )
-        return "; ".join(filter(None, (f"the errors in {self.name} lie in {', '.join(places)}", self.keys)))
+        return ", ".join(places)
 
 
 def edge(first: int, page: int | None) -> str:

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import combinations
 
-from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Case
 from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.declarations import Options, alternatives, spelt
 from attn_conformance.reports.causes import case_of
 from attn_conformance.reports.records import BROKEN, DIED, Clause, Outcome
 from attn_conformance.runner.ahead import Job
@@ -22,8 +21,6 @@ _ORDINARY = (Clause.OUTPUT, Clause.LSE, Clause.MASK, Clause.COMPLETES)
 _TELLING = ("causal-alignment", "lse-base-2", "narrow-scores")
 _OWN_CASES = 3
 
-Options = dict[str, str]
-
 
 def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
     for name in sorted(names):
@@ -31,9 +28,8 @@ def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
         if backend.is_function and not backend.info.built_in:
             with session.pool.fresh(backend) as worker, threads(1):
                 if options := _Trial(backend, worker, _cases(session, backend)).better_options():
-                    spelt = " and ".join(f'{option}="{value}"' for option, value in options.items())
                     yield (
-                        f"{name} fails ordinary cases as declared, and passes them with {spelt};"
+                        f"{name} fails ordinary cases as declared, and passes them with {spelt(options)};"
                         " set that in @kernel if it is what the kernel means to do"
                     )
 
@@ -76,14 +72,8 @@ class _Trial:
 
     def _candidates(self) -> Iterator[Options]:
         backend, features = self.backend, self.backend.capabilities.features
-        changes = [("lse_base", "2" if backend.lse_base == "e" else "e")]
-        if not {"br", "tl"} <= features:
-            changes.append(("align", "tl" if "br" in features else "br"))
-        if other := LAYOUTS[backend.layout].mistaken_for:
-            changes.append(("layout", other))
-        if backend.info.precision == "fp32":
-            changes += [("precision", "tf32"), ("precision", "scores16")]
-        return (dict(chosen) for count in range(1, 5) for chosen in combinations(changes, count))
+        align = None if {"br", "tl"} <= features else "br" if "br" in features else "tl"
+        return alternatives(backend.layout, align, backend.lse_base, backend.info.precision)
 
     def _outcomes(self, case: Case, options: Options) -> set[Outcome]:
         # The precision and the base change how an answer is judged, and not the call.

@@ -1,0 +1,72 @@
+"""The keywords that a user's tensors come with: which exist, and what each must be."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from attn_conformance.backends.base import PRECISIONS
+from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.layouts import LAYOUTS
+from attn_conformance.cases import features
+from attn_conformance.cases.words import InputError, one_of, unknown
+
+# A call's tensors and keywords by name. Those that are off are left out.
+Given = Mapping[str, Any]
+
+INPUTS = ("q", "k", "v", "dout", "dlse")
+RESULTS = ("out", "lse", "dq", "dk", "dv")
+CHOICES = {"layout": tuple(LAYOUTS), "align": ("br", "tl"), "lse_base": ("e", "2"), "precision": PRECISIONS}
+OF_LAYOUTS = tuple(dict.fromkeys(keyword for layout in LAYOUTS.values() for keyword in layout.keywords))
+KEYWORDS = tuple(dict.fromkeys((*features.BY_KEYWORD, *OF_LAYOUTS, *CHOICES, "latent", "dropout_p")))
+OTHER_NAMES = {name: feature.keywords[0] for feature in features.ALL for name in feature.other_names} | {
+    "is_causal": "causal",
+    "cu_seqlens_kv": "cu_seqlens_k",
+    "qo_indptr": "cu_seqlens_q",
+    "query_start_loc": "cu_seqlens_q",
+    "cache_seqlens": "kv_lens",
+    "seqused_k": "kv_lens",
+    "seq_lens": "kv_lens",
+    "block_tables": "block_table",
+    "page_table": "block_table",
+}
+# The other options of `@kernel` say which calls a kernel takes, and nothing about one that it has made.
+_IDLE = {option.name for option in fields(Kernel)}
+
+
+def tidied(given: Given) -> dict[str, Any]:
+    """With each of `CHOICES` chosen, and plain Python values where a number or a switch is meant."""
+    for name in given.keys() - {*INPUTS, *RESULTS, *KEYWORDS} - _IDLE:
+        if name in OTHER_NAMES:
+            raise InputError(f"unknown keyword {name!r}; did you mean {OTHER_NAMES[name]!r}?")
+        raise unknown("keyword", name, [*KEYWORDS, "lse", "dout", "dlse", "grads"])
+    tidy = {name: x for name, x in given.items() if x is not None and name in (*INPUTS, *RESULTS, *KEYWORDS)}
+    tidy |= {name: one_of(name, tidy.get(name, choices[0]), choices) for name, choices in CHOICES.items()}
+    if LAYOUTS[tidy["layout"]].merges:
+        raise InputError('layout="states" has no q, k and v; judge the merged output against those of the whole KV')
+    for name in (name for name in OF_LAYOUTS if name in tidy and name not in LAYOUTS[tidy["layout"]].keywords):
+        layouts = " or ".join(f'"{layout.name}"' for layout in LAYOUTS.values() if name in layout.keywords)
+        raise InputError(f'{name} needs layout={layouts}, not "{tidy["layout"]}"')
+    for name in tidy.keys() & {"scale", "softcap", "dropout_p", "chunk", "causal"}:
+        tidy[name] = _scalar(name, tidy[name])
+    if tidy.pop("dropout_p", 0):
+        raise InputError("a call with dropout cannot be judged, because its tensors do not say what was dropped")
+    if isinstance(window := tidy.get("window"), tuple | list):
+        tidy["window"] = tuple(side if side is None else _scalar("a side of window", side) for side in window)
+        if any(isinstance(side, float) for side in tidy["window"]):
+            raise InputError(f"window takes whole numbers, or None for unbounded, not {window}")
+    return tidy
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, str) and name == "causal":  # its meaning has the better message
+        return value
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, Real) or not math.isfinite(value):
+        shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise InputError(f"{name} takes {'True or False' if name == 'causal' else 'a finite number'}, not {shown}")
+    return bool(value) if name == "causal" else int(value) if isinstance(value, Integral) else float(value)

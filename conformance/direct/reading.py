@@ -1,0 +1,168 @@
+"""From a user's tensors, in a kernel's layout, to a problem and an answer. What does not fit is an InputError."""
+
+import math
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.layouts import LAYOUTS, Bshd, Layout
+from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Problem, Results
+from attn_conformance.cases.recipes import follow
+from attn_conformance.cases.tensors import TORCH_DTYPES
+from attn_conformance.cases.words import InputError
+from attn_conformance.direct.keywords import INPUTS, RESULTS, Given, tidied
+from attn_conformance.direct.lengths import Sequences, sequences
+from attn_conformance.measure.answer import Answer
+from attn_conformance.oracle import checked_options
+
+_WITH_THE_INPUTS = (*INPUTS, *RESULTS, "mask", "bias", "alibi_slopes", "sinks")
+
+
+def read(given: Given) -> tuple[Problem, Answer]:
+    """The answer holds those of the results that are given, which may be none."""
+    tidy = tidied(given)
+    if tidy.get("latent") and "v" not in tidy and isinstance(tidy.get("k"), Tensor):
+        if not isinstance(tidy.get("out"), Tensor):
+            raise InputError("with latent=True and no v, out must say how many columns of k are v")
+        tidy["v"] = tidy["k"][..., : tidy["out"].shape[-1]]
+    _check_tensors(tidy)
+    layout, dtype = LAYOUTS[tidy["layout"]], _dtype(tidy)
+    try:
+        found, options = _fitted(layout, tidy)
+    except InputError as error:
+        raise InputError(f"{error}{_other_layout(layout, tidy)}") from None
+    packed = _packed(layout, tidy, found)
+    for name in "qkv":
+        if f"{name}_scale" in tidy or packed[name].dtype != dtype:
+            packed[name] = _dequantised(name, packed[name], tidy.get(f"{name}_scale", 1.0), dtype, options)
+    inputs = {name: packed.pop(name, None) for name in INPUTS}
+    if inputs["dlse"] is not None:
+        inputs["dlse"] = inputs["dlse"].double() / (math.log(2) if tidy["lse_base"] == "2" else 1)
+        inputs["dout"], packed = _as_second_loss(inputs, packed)
+    page = tidy["k"].shape[1] if layout.name == "paged" else None
+    problem = Problem(**inputs, q_lens=found.q_lens, kv_lens=found.kv_lens, options=options, page=page)  # type: ignore[arg-type]
+    return problem, Answer(packed, precision=tidy["precision"], lse_base=tidy["lse_base"])
+
+
+def _check_tensors(given: dict[str, Any]) -> None:
+    for name in (name for name in _WITH_THE_INPUTS if name in given or name in "qkv"):
+        if not isinstance(x := given.get(name), Tensor):
+            pair = "; pass the LSE as lse=" * (name == "out" and isinstance(x, tuple | list))
+            raise InputError(f"{name} must be a torch tensor, not {type(x).__name__}{pair}")
+        if x.is_nested or x.layout != torch.strided or x.is_meta:
+            kind = "nested" if x.is_nested else "on the meta device" if x.is_meta else "sparse"
+            raise InputError(f"{name} is {kind}; it must be a dense tensor that holds values")
+        if x.device != given["q"].device:
+            raise InputError(f"{name} is on {x.device}, but q is on {given['q'].device}; move them to one device")
+        given[name] = x.detach()
+    losses, gradients = given.keys() & {"dout", "dlse"}, given.keys() & {*GRADIENTS}
+    if len(losses) > 1:
+        raise InputError("the gradients must be those of one loss: give dout or dlse, not both")
+    if gradients and not losses:
+        raise InputError("gradients need dout, the gradient that was sent into the output")
+
+
+def _is_fp8(x: Tensor) -> bool:
+    return x.is_floating_point() and x.itemsize == 1
+
+
+def _dtype(given: Given) -> torch.dtype:
+    """That in which the kernel computed."""
+    first = "out" if _is_fp8(given["q"]) and "out" in given else "q"
+    if (dtype := given[first].dtype) not in TORCH_DTYPES.values():
+        raise InputError(f"{first} has dtype {dtype}; give the float32, bfloat16 or float16 tensors of the call")
+    for name in (name for name in (*INPUTS, *RESULTS) if name in given):
+        x = given[name]
+        if name in ("lse", "dlse"):
+            if not x.is_floating_point() or _is_fp8(x):
+                raise InputError(f"{name} has dtype {x.dtype}, not a floating-point dtype of 16 bits or more")
+        elif x.dtype != dtype and not (name in "qkv" and _is_fp8(x)):
+            advice = "the budget follows the dtype, so give each tensor as the kernel took or gave it, with no cast"
+            raise InputError(f"{name} has dtype {x.dtype}, but {first} has {dtype}; {advice}")
+    return dtype
+
+
+def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
+    """Checks every shape, and gives the sequences and the problem's options."""
+    q, k, v = given["q"], given["k"], given["v"]
+    for name, x, axes in (("q", q, layout.query_axes), ("k", k, layout.key_axes), ("v", v, layout.key_axes)):
+        if x.ndim != axes.count(",") + 1:
+            raise InputError(f'{name} has shape {tuple(x.shape)}, but in layout="{layout.name}" it is {axes}')
+    shapes = f"got q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}"
+    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
+        order = "; the order is out, q, k, v" * (q.shape[:-1] == v.shape[:-1] or "out" in given)
+        raise InputError(f"q and k must share their head dim, and k and v all their other axes; {shapes}{order}")
+    heads, kv_heads = q.shape[layout.head_axis], k.shape[layout.head_axis]
+    if not (heads and kv_heads and q.shape[-1] and v.shape[-1]):
+        raise InputError(f"there must be at least one head, of a head dim of at least 1; {shapes}")
+    if heads % kv_heads:
+        raise InputError(f'in layout="{layout.name}", {kv_heads} KV heads do not divide {heads} query heads; {shapes}')
+    found = sequences(layout, given)
+    queries = q.transpose(-2, layout.head_axis).shape[-3]
+    out, lse = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, queries)
+    wanted = {"out": out, "dout": out, "lse": lse, "dlse": lse, "dq": q.shape, "dk": k.shape, "dv": v.shape}
+    for name in (name for name in wanted if name in given and given[name].shape != wanted[name]):
+        axes = layout.lse_axes if "lse" in name else layout.key_axes if name in PER_KEY else layout.query_axes
+        shape, should = tuple(given[name].shape), tuple(wanted[name])
+        raise InputError(f"{name} has shape {shape}, not {axes} = {should}{_likely_mistake(name, shape, should)}")
+    if found.slots is not None and given.keys() & {"dk", "dv"} and len(found.slots.unique()) < len(found.slots):
+        raise InputError("block_table shares pages between sequences, so dk and dv cannot be told apart by sequence")
+    scores = (len(found.q_lens), heads, max(found.q_lens, default=queries), max(found.kv_lens, default=0))
+    if isinstance(layout, Bshd):
+        scores = (*scores[:3], k.transpose(-2, layout.head_axis).shape[1])
+    return found, checked_options(dict(given), scores, q.shape[-1])
+
+
+def _likely_mistake(name: str, shape: tuple[int, ...], should: tuple[int, ...]) -> str:
+    if sorted(shape) == sorted(should):
+        return "; transpose it"
+    if math.prod(shape) == math.prod(should):
+        return "; reshape it"
+    if "lse" in name and shape[:-1] == should[:-1] and shape[-1] > should[-1]:
+        return "; cut off its padding"
+    if name in GRADIENTS:
+        return "; the order is dq, dk, dv, each shaped like its input"
+    return "; the order is out, q, k, v" * (name == "out")
+
+
+def _other_layout(layout: Layout, given: Given) -> str:
+    if layout.mistaken_for:
+        with suppress(InputError):
+            _fitted(LAYOUTS[layout.mistaken_for], given)
+            return f'; the shapes fit layout="{layout.mistaken_for}"'
+        return '; packed sequences need layout="varlen", "paged" or "cache"' * (given["q"].ndim == 3)
+    return "; flatten its first two axes, and those of out" * (given["q"].ndim == given["k"].ndim == 4)
+
+
+def _packed(layout: Layout, given: Given, found: Sequences) -> Results:
+    own = {name: given[name] for name in (*INPUTS, *RESULTS) if name in given}
+    takers = dict.fromkeys(("k", "v", *PER_KEY), layout.take_keys) | dict.fromkeys(("lse", "dlse"), layout.take_lse)
+    # Not every version of torch can index fp8, and float16 holds it exactly.
+    variables = {name: x.half() if _is_fp8(x) else x for name, x in own.items()} | {"slots": found.slots}
+    taken = follow((takers.get(name, layout.take_queries)(name) for name in own), variables)
+    return {name: taken[name] for name in own}
+
+
+def _dequantised(name: str, x: Tensor, scale: Any, dtype: torch.dtype, options: dict[str, Any]) -> Tensor:
+    """Exactly, so K and V may end up wider than the kernel's dtype. Q sets the dtype, so its scale joins `scale`."""
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        scale = scale.item()
+    per_head = name != "q" and isinstance(scale, Tensor) and scale.shape == x.shape[1:2]
+    if not (per_head or isinstance(scale, Real)):
+        raise InputError(f"{name}_scale takes a number{', or one for each KV head' * (name != 'q')}")
+    if name == "q":
+        options["scale"] *= scale
+        return x.to(dtype)
+    return x.float() * (scale.detach().to(x.device, torch.float32)[:, None] if per_head else scale)
+
+
+def _as_second_loss(inputs: dict[str, Any], results: Results) -> tuple[Tensor, Results]:
+    """The judge takes a loss on the LSE only after one on the output, so that one is zero here."""
+    if "lse" not in results:
+        raise InputError("dlse needs lse, the result that it was sent into")
+    of_lse = {f"{name}_lse": results[name] for name in ("dq", "dk") if name in results}
+    zeros = {name: torch.zeros_like(inputs[name[1]]) for name in GRADIENTS if of_lse}
+    return inputs["q"].new_zeros(*inputs["q"].shape[:2], inputs["v"].shape[2]), results | zeros | of_lse

@@ -1,0 +1,88 @@
+"""Whether a user's tensors are plain noise, so that rounding errors are independent and sigma describes them.
+
+Each test looks for one way in which errors can line up. Failing one wrongly only costs the sharper rules.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases.problem import Data, Problem
+from attn_conformance.rounding import UNIT_ROUNDOFF
+
+_DEVIATIONS = 6.5  # that noise does not reach, in any statistic
+_COLUMNS = 32  # of each head, that the costlier tests look at
+_ELEMENTS = 2**24  # that are tested at once
+_LARGE = 64.0  # for a logit or its bias
+
+
+def data_of(problem: Problem) -> Data:
+    keys = _sizes_of_noise(problem.k, problem.v, heads_may_repeat=True)
+    queries = keys and _sizes_of_noise(problem.q)
+    if not (queries and keys and _logits_are_spread(problem, queries[0] * keys[0])):
+        return Data.UNKNOWN
+    upstream = problem.dout if problem.dlse is None else None
+    if problem.dout is None or (upstream is not None and _sizes_of_noise(upstream)):
+        return Data.INDEPENDENT
+    return Data.INDEPENDENT_FORWARD
+
+
+def _logits_are_spread(problem: Problem, product: float) -> bool:
+    """Logits that lie close together give equal probabilities, which round alike. Huge ones all lose the same bits."""
+    spread = abs(problem.options["scale"]) * product * math.sqrt(problem.q.shape[2])
+    if not 16 * UNIT_ROUNDOFF[problem.q.dtype] < min(spread, problem.options.get("softcap") or math.inf):
+        return False
+    bias = problem.options.get("bias")
+    if bias is not None and bias.numel():
+        own = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
+        if any(piece.nan_to_num(0, 0, 0).abs_().max() > _LARGE for piece in own.split(1024, 2)):
+            return False
+    return spread < _LARGE
+
+
+def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[float]:
+    """The RMS of each [T, H, D] tensor if they are independent noise, and else nothing."""
+    if min(x.numel() for x in tensors) < 32:
+        return []
+    tokens, heads = tensors[0].shape[:2]
+    step = max(1, _ELEMENTS // (tokens * sum(x.shape[2] for x in tensors)))
+    failures, sizes, hashes = [], [], []
+    for pieces in zip(*(x.split(step, 1) for x in tensors), strict=True):
+        wide = [x.transpose(0, 1).float() for x in pieces]
+        rms = [torch.linalg.vector_norm(x) / math.sqrt(x.numel()) for x in wide]
+        unit = [x / size for x, size in zip(wide, rms, strict=True)]
+        few = [x[..., :: -(-x.shape[2] // _COLUMNS)] for x in unit]
+        failures += [*map(_has_structure, unit), _is_correlated(torch.cat(few, 2))]
+        sizes.append(torch.stack(rms))
+        hashes.append(torch.stack([*map(_hashes, few)]))
+    rows = torch.cat(hashes, 1).view(len(tensors), heads if heads_may_repeat else 1, -1).sort().values
+    failures.append((rows[..., 1:] == rows[..., :-1]).any())
+    failed, *found = torch.cat([torch.stack(failures).any().float()[None], torch.stack(sizes).amin(0)]).tolist()
+    return found if not failed and min(found) > 2**-10 else []
+
+
+def _has_structure(unit: Tensor) -> Tensor:
+    """An outlier, a column with a mean, or neighbouring columns that go together. `unit` is [H, T, D], of RMS 1."""
+    neighbours = (unit[..., 1:] * unit[..., :-1]).sum().abs() / math.sqrt(unit.numel())
+    means = unit.sum(1).square_() / unit.shape[1]
+    worst = torch.stack([unit.abs().max(), means.max().sqrt_(), 1.5 * neighbours]).max()
+    return ~(worst < _DEVIATIONS) | _exceeds_chance(means)
+
+
+def _is_correlated(unit: Tensor) -> Tensor:
+    """Whether any two columns go together, as they do where V follows from K or tokens lie in few directions."""
+    products = (unit.mT @ unit).square_().triu_(1) * (2 / unit.shape[1])
+    return _exceeds_chance(products)
+
+
+def _exceeds_chance(squares: Tensor) -> Tensor:
+    """For noise, each of `squares` has a mean of 1."""
+    return squares.mean() > 1.5 + _DEVIATIONS * math.sqrt(2 / squares.numel())
+
+
+def _hashes(unit: Tensor) -> Tensor:
+    """Equal for tokens that are equal or nearly so. Cells are as coarse as leaves noise no chance to collide."""
+    columns = unit.shape[2]
+    weights = (torch.arange(3, 3 + columns, device=unit.device) ** 11 % 1_000_000_007) ** 2 % 2**44
+    return ((unit * max(1.0, 2 ** (56 / columns - 2))).floor_().long() * weights).sum(2)
