@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from attn_conformance.backends import Backend, Unsupported, kernel
     from attn_conformance.cases import Capabilities, Case
     from attn_conformance.direct.checks import assert_attention, check_attention
+    from attn_conformance.direct.watching import watch
     from attn_conformance.oracle import merge_states, reference_attention
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "kernel",
     "merge_states",
     "reference_attention",
+    "watch",
 ]
 
 _HOMES = {
@@ -29,6 +31,7 @@ _HOMES = {
     "reference_attention": "oracle",
     "assert_attention": "direct.checks",
     "check_attention": "direct.checks",
+    "watch": "direct.watching",
 }
 
 

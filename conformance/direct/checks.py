@@ -30,7 +30,7 @@ def check_attention(
     """Judges what a kernel gave on q, k and v against float64 attention, within the error that rounding explains.
 
     `grads` is `(dq, dk, dv)` for the gradient `dout`. The keywords are those of a kernel (`causal`, `scale`, `window`,
-    `mask`, ...) and of `@kernel` (`layout`, `align`, `lse_base`, `precision`). Tensors that do not fit are a ValueError.
+    `mask`, ...) and of `@kernel` (`layout`, `align`, `lse_base`, `precision`). A wrong shape or dtype is a ValueError.
 
         result = check_attention(out, q, k, v, causal=True)
         result.ok, result.verdicts["output"].diagnosis, str(result)

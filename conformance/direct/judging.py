@@ -78,7 +78,7 @@ def _spoilt(clause: Clause, too_large: dict[str, str], answer: Answer) -> bool:
 def _too_wide(problem: Problem, clauses: list[Clause], findings: Findings) -> Iterator[str]:
     silent = [clause for clause in clauses if clause in OF_VALUES and clause not in findings]
     for clause in silent if silent and Expected(Section.whole(problem)).any_live else ():
-        yield f"`{clause}` gets no verdict: on these inputs its budget is too wide to prove anything, as zeros would pass"
+        yield f"`{clause}` gets no verdict: on these inputs the budget is too wide to prove anything; zeros would pass"
 
 
 def _completed(problem: Problem, answer: Answer) -> Answer:

@@ -37,12 +37,16 @@ OTHER_NAMES = {name: feature.keywords[0] for feature in features.ALL for name in
 _IDLE = {option.name for option in fields(Kernel)}
 
 
-def tidied(given: Given) -> dict[str, Any]:
-    """With each of `CHOICES` chosen, and plain Python values where a number or a switch is meant."""
+def check_names(given: Given) -> None:
     for name in given.keys() - {*INPUTS, *RESULTS, *KEYWORDS} - _IDLE:
         if name in OTHER_NAMES:
             raise InputError(f"unknown keyword {name!r}; did you mean {OTHER_NAMES[name]!r}?")
         raise unknown("keyword", name, [*KEYWORDS, "lse", "dout", "dlse", "grads"])
+
+
+def tidied(given: Given) -> dict[str, Any]:
+    """With each of `CHOICES` chosen, and plain Python values where a number or a switch is meant."""
+    check_names(given)
     tidy = {name: x for name, x in given.items() if x is not None and name in (*INPUTS, *RESULTS, *KEYWORDS)}
     tidy |= {name: one_of(name, tidy.get(name, choices[0]), choices) for name, choices in CHOICES.items()}
     if LAYOUTS[tidy["layout"]].merges:
@@ -70,3 +74,21 @@ def _scalar(name: str, value: Any) -> Any:
         shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise InputError(f"{name} takes {'True or False' if name == 'causal' else 'a finite number'}, not {shown}")
     return bool(value) if name == "causal" else int(value) if isinstance(value, Integral) else float(value)
+
+
+def from_library(name: str, value: Any) -> dict[str, Any]:
+    """Our keyword for an argument as attention libraries name it and spell it."""
+    keyword = OTHER_NAMES.get(name, name)
+    if keyword == "window":
+        sides = value.tolist() if isinstance(value, Tensor) else value
+        if name == "window_left":
+            sides = sides, None
+        if not isinstance(sides, tuple | list):
+            raise InputError(f"{name}={sides} may count the query's own key or not; give window as (left, right)")
+        sides = tuple(None if side == -1 else side for side in sides)
+        value = None if sides == (None, None) else sides
+    elif keyword == "mask" and name != "mask" and isinstance(value, Tensor) and value.is_floating_point():
+        keyword = "bias"
+    elif keyword == "softcap" and _scalar(name, value) == 0:
+        value = None
+    return {keyword: value}
