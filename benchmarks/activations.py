@@ -27,13 +27,14 @@ MODELS = {
     "T5": "google-t5/t5-small",
 }
 TEXT = """\
-The harbour master kept two ledgers. In the first she wrote each ship as it came in, with its draught, its cargo and the
-hour of the tide. In the second she wrote what she expected, a week ahead, and on Fridays she compared the two. For years
-they differed only by weather. Then, one spring, the grain boats began to arrive 40 minutes early, every one of them, and
-nobody could say why. She measured the channel again, and found it no deeper. She asked the pilots, who shrugged. At last
-she climbed the tower, opened the back of the great clock, and found a wren's nest resting against the pendulum. "So the
-ships were right," she wrote, "and we were slow, slow, slow." She left the nest where it was until the young had flown,
-and added 40 minutes to every line of the ledger: 06:10 became 06:50, 12:35 became 13:15, and 23:30 fell on the next day.
+The harbour master kept two ledgers. In the first she wrote each ship as it came in, with its draught, its cargo and
+the hour of the tide. In the second she wrote what she expected, a week ahead, and on Fridays she compared the two.
+For years they differed only by weather. Then, one spring, the grain boats began to arrive 40 minutes early, every one
+of them, and nobody could say why. She measured the channel again, and found it no deeper. She asked the pilots, who
+shrugged. At last she climbed the tower, opened the back of the great clock, and found a wren's nest resting against
+the pendulum. "So the ships were right," she wrote, "and we were slow, slow, slow." She left the nest where it was
+until the young had flown, and added 40 minutes to every line of the ledger: 06:10 became 06:50, 12:35 became 13:15,
+and 23:30 fell on the next day.
 """
 FAULT = 1.05
 RESULTS = ("out", "dq", "dk", "dv")
