@@ -19,7 +19,7 @@ class Data(Enum):
     """What is known of the values in a problem's tensors. The judge's sharper rules each assume something."""
 
     INDEPENDENT = auto()  # zero-mean noise, so that rounding errors are independent too
-    INDEPENDENT_FORWARD = auto()  # Q, K and V are such noise, and the upstream gradients are anything
+    INDEPENDENT_QKV = auto()  # Q, K and V are such noise, and the upstream gradients are anything
     OFFSET = auto()  # V lies far from 0
     SHAPED = auto()  # noise with some structure in it
     UNKNOWN = auto()  # anything, such as equal values whose rounding errors all line up

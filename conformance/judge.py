@@ -14,7 +14,7 @@ from attn_conformance.clauses import RULES, STEP_NAMED, STEPS
 from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure import pictures
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import Comparison, Measure
+from attn_conformance.measure.compare import SMALL_ERROR, Comparison, Measure
 from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
@@ -23,6 +23,7 @@ from attn_conformance.measure.spread import Spread
 from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, SAMPLED, Clause, Outcome
 
 _LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
+_BLUNT = f"on these inputs the budget is too wide to show an error of {SMALL_ERROR:.0%}"
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -94,7 +95,7 @@ class _Tally:
         self._settled = unmeasured(answer, clauses)
         self.to_measure = [clause for clause in clauses if clause not in self._settled and _observed(clause, answer)]
         self._ratios: dict[Clause, float] = {}
-        self._exercised: set[Clause] = set()
+        self._exercised: dict[Clause, bool] = {}  # with whether some section would show a small error
         self._spreads: dict[Clause, Spread] = {}
         self._lse_dtype: str | None = None
 
@@ -107,7 +108,7 @@ class _Tally:
             if measure.ratio is not None:
                 self._ratios[clause] = max(measure.ratio, self._ratios.get(clause, 0.0))
             if measure.exercised:
-                self._exercised.add(clause)
+                self._exercised[clause] = measure.sharp or self._exercised.get(clause, False)
             if miss := measure.miss:
                 if clause not in self._settled:
                     self._settled[clause] = _failure(clause, measure, symptoms)
@@ -118,7 +119,9 @@ class _Tally:
                     spread.add(comparison.section, miss.bad)
 
     def findings(self, problem: Problem) -> Findings:
-        found = dict.fromkeys(self._exercised, Finding(Outcome.PASS)) | self._settled
+        found = {
+            c: Finding(Outcome.PASS, "" if sharp else _BLUNT) for c, sharp in self._exercised.items()
+        } | self._settled
         for clause in filter(found.__contains__, self.to_measure):
             ratio = self._ratios.get(clause, math.inf)
             lse_dtype = self._lse_dtype if "lse" in RULES[clause].needs else None

@@ -13,13 +13,15 @@ from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.rows import Row
 from attn_conformance.measure.spread import edge
 from attn_conformance.reports.records import Clause
-from attn_conformance.rounding import g
+from attn_conformance.rounding import Terms, g
 
 
 def _measure(comparison: Comparison) -> Measure:
     measure = comparison.live("out")
     if measure.miss:
         return replace(measure, miss=replace(measure.miss, keys=_misweighted_keys(comparison, measure.miss)))
+    if comparison.problem.data is Data.UNKNOWN and not measure.sharp:
+        return replace(measure, miss=_averages_v(comparison, measure).miss)
     return _averages_v(comparison, measure) if comparison.problem.data is Data.OFFSET else measure
 
 
@@ -37,7 +39,7 @@ def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
     (low, high), live = comparison.expected.value_range, ~comparison.expected.empty
     got, right, arithmetic = comparison.got["out"], comparison.right["out"], comparison.arithmetic
     lse, keys = comparison.right["lse"].abs().nan_to_num(posinf=0), max(comparison.problem.kv_lens)
-    rounding = 3 * arithmetic.u + g(keys) + g(0) * lse + keys * arithmetic.eta
+    rounding = 3 * arithmetic.u + Terms(arithmetic, 1, keys).g(keys) + g(0) * lse + keys * arithmetic.eta
     slack = ELEMENT_LIMIT * rounding * torch.maximum(low.abs(), high.abs())
     outside = ((got < low - slack) | (got > high + slack)) & live
     why = "are not between the least and the greatest visible V"

@@ -112,7 +112,7 @@ def terms(problem: Problem) -> str:
     d, dv, options = problem.q.shape[2], problem.v.shape[2], dict(problem.options)
     words = {"q": lengths(problem.q_lens), "kv": lengths(problem.kv_lens)}
     words["h"] = f"{problem.heads}{f'/{problem.kv_heads}' * (problem.group > 1)}"
-    words |= {"d": f"{d}{f'/{dv}' * (dv != d)}", "dtype": dtype_name(problem.q.dtype)}
+    words |= {"d": str(d), **({"dv": str(dv)} if dv != d else {}), "dtype": dtype_name(problem.q.dtype)}
     words |= {"b": str(len(problem.q_lens))} if len(problem.q_lens) != 1 else {}
     align = options.pop("align")
     words |= {"causal": align} if options.pop("causal") else {"align": align} if align == "tl" else {}

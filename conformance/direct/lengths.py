@@ -26,7 +26,8 @@ def sequences(layout: Layout, given: Mapping[str, Any]) -> Sequences:
     if isinstance(layout, Bshd):
         if len(q) != len(k):
             raise InputError(f"q has a batch of {len(q)} and k has {len(k)}; expand the one that is shared")
-        return Sequences(*((x.transpose(-2, layout.head_axis).shape[1],) * len(q) for x in (q, k)))
+        queries, keys = (x.transpose(-2, layout.head_axis).shape[1] for x in (q, k))
+        return Sequences((queries,) * len(q), (keys,) * len(q))
     if isinstance(layout, Cache):
         kv_lens, slots = _cached(layout, given)
     else:

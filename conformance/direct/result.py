@@ -54,7 +54,7 @@ class Result:
     def __repr__(self) -> str:
         lines = [line for verdict in self.failures for line in _lines(verdict)]
         if passed := [verdict for verdict in self.verdicts.values() if verdict.outcome not in BROKEN]:
-            lines.append(f"{', '.join(map(_pass, passed))}")
+            lines.append("; ".join(map(_pass, passed)))
         return "\n  ".join([f"{_HEADLINES[self.status]} on {self.call}", *lines, *map(one_line, self.notes)])
 
 
@@ -66,4 +66,4 @@ def _lines(verdict: Verdict) -> list[str]:
 
 def _pass(verdict: Verdict) -> str:
     used = "" if verdict.ratio is None else f" (worst error {verdict.ratio:.2g} x budget)"
-    return f"`{verdict.clause}` {verdict.outcome}{used}"
+    return f"`{verdict.clause}` {verdict.outcome}{used}{verdict.message and f', but {verdict.message}'}"

@@ -46,7 +46,7 @@ class Budget(Terms):
             mean_key = self.size(per_query(block.probs, self.attention.k[:, :, keys]))
             shared = (self.q[:, :, rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
             self.totals["lse"][:, :, rows] += self.us * self.s * shared
-        if dout is None or dlogits is None or "dv" not in self.totals:
+        if dout is None or dlogits is None:
             return
 
         self._add_shares("dv", block, block.probs, dout)

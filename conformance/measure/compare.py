@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from attn_conformance.cases.problem import PER_KEY, Results
+from attn_conformance.cases.problem import PER_KEY, Data, Results
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT, ROW_LIMITS
 from attn_conformance.measure.expected import Expected
@@ -17,6 +17,7 @@ from attn_conformance.rounding import UNIT_ROUNDOFF
 
 _RMS_ELEMENTS, _RMS_QUERIES = 256, 16
 _SUSPECT_ROWS = 4
+SMALL_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Measure:
     ratio: float | None = None
     exercised: bool = True  # an all-zero answer would have failed, or zero is right
     fixup: str | None = None
+    sharp: bool = True  # False if an output that is off by `SMALL_ERROR` would pass; only a user's data is tested
 
 
 def all_of(*measures: Measure) -> Measure:
@@ -163,11 +165,17 @@ class Comparison:
             why = "are outside the budget" + (f", the worst by {worst:.3g} times" if worst < math.inf else "")
             return Measure(self.miss(name, error > ELEMENT_LIMIT * budget, got, why), worst)
         sizes = right.abs() if skip is None else right.abs().masked_fill_(skip, 0)
-        exercised = bool((sizes > ELEMENT_LIMIT * budget).any() or sizes.max() == 0)
-        if not exercised and (limits := self.row_limits(name, sizes)) is not None:
-            exercised = bool((_norms(sizes) > limits).any())
+        tested = name == "out" and self.problem.data is Data.UNKNOWN
+        sharp = self._would_fail(name, SMALL_ERROR * sizes if tested else sizes)
+        exercised = sharp or (tested and self._would_fail(name, sizes))
         miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, self.row_limits(name, error))
-        return Measure(miss, worst, exercised)
+        return Measure(miss, worst, exercised, sharp=sharp or not tested)
+
+    def _would_fail(self, name: str, error: Tensor) -> bool:
+        """Whether some element or row would, if off by so much. Where zero is right, any error would."""
+        if (error > ELEMENT_LIMIT * self.budget(name)).any() or error.max() == 0:
+            return True
+        return (limits := self.row_limits(name, error)) is not None and bool((_norms(error) > limits).any())
 
     def _rms_miss(self, name: str, error: Tensor, skip: Tensor | None) -> Miss | None:
         count = error.numel() - (0 if skip is None else int(skip.sum()) * error.shape[2])

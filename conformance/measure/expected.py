@@ -16,6 +16,12 @@ from attn_conformance.measure.sections import Section
 from attn_conformance.rounding import Arithmetic
 from attn_conformance.visibility import Visibility
 
+# The results whose rounding errors are independent. dV sums dO with weights of one sign, so it needs dO to be noise.
+_INDEPENDENT = {
+    Data.INDEPENDENT: ("out", "lse", "dq", "dk", "dv", "dq_lse", "dk_lse"),
+    Data.INDEPENDENT_QKV: ("out", "lse", "dq", "dk"),
+}
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -121,7 +127,7 @@ class Expected:
 
     def reference(self, precision: str, upstream: int) -> Reference:
         """`upstream` says how many losses to differentiate: none, that on the output, or that on the LSE too."""
-        lined_up = self.problem.data in (Data.UNKNOWN, Data.INDEPENDENT_FORWARD)
+        lined_up = self.problem.data in (Data.UNKNOWN, Data.INDEPENDENT_QKV)
         arithmetic = replace(Arithmetic.of(self.problem.q.dtype, precision), lined_up=lined_up)
         kept = self._references.get(arithmetic)
         if kept is None or not {"out", *("dq", "dq_lse")[:upstream]} <= kept.right.keys():
@@ -146,11 +152,8 @@ class Expected:
         like |= {} if dlse is None else {"dq_lse": attention.q, "dk_lse": attention.k}
         right |= {name: x.new_zeros(x.shape) for name, x in like.items()}
         budgets = [Budget(attention, arithmetic, 1, right)]
-        if self.problem.data is Data.INDEPENDENT:
-            budgets.append(Budget(attention, arithmetic, 2, right))
-        elif self.problem.data is Data.INDEPENDENT_FORWARD:
-            forward = {name: right[name] for name in ("out", "lse")}
-            budgets.append(Budget(attention, replace(arithmetic, lined_up=False), 2, forward))
+        if independent := _INDEPENDENT.get(self.problem.data):
+            budgets.append(Budget(attention, replace(arithmetic, lined_up=False), 2, right))
         for block in attention.blocks():
             right["out"][:, :, block.rows], right["lse"][:, :, block.rows] = block.out, block.lse
             own_dout, own_dlse, dlogits = *(None if x is None else x[:, :, block.rows] for x in (dout, dlse)), None
@@ -160,8 +163,8 @@ class Expected:
                 attention.backward(block, None, own_dlse, right["dq_lse"], right["dk_lse"])
             for budget in budgets:
                 budget.add(block, own_dout, dlogits, own_dlse)
-        bound, *sigma = ({name: budget.finish(name, right[name]) for name in [*budget.totals]} for budget in budgets)
-        return right, bound, sigma[0] if sigma else {}
+        bound, *sigma = ({name: budget.finish(name, x) for name, x in right.items()} for budget in budgets)
+        return right, bound, {name: sigma[0][name] for name in independent or () if name in right}
 
     @cached_property
     def value_range(self) -> tuple[Tensor, Tensor]:

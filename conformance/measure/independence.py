@@ -25,7 +25,7 @@ def data_of(problem: Problem) -> Data:
     upstream = problem.dout if problem.dlse is None else None
     if problem.dout is None or (upstream is not None and _sizes_of_noise(upstream)):
         return Data.INDEPENDENT
-    return Data.INDEPENDENT_FORWARD
+    return Data.INDEPENDENT_QKV
 
 
 def _logits_are_spread(problem: Problem, product: float) -> bool:
