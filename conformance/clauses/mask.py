@@ -16,7 +16,7 @@ from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.measure.spread import edge
 from attn_conformance.reports.records import Picture
 
-_MAX_RECOVERY_CALLS = 64
+_MAX_RECOVERY_CALLS, _MAX_RECOVERY_ROWS = 64, 2048
 
 
 def _probe(caller: Caller, keys: tuple[int, int]) -> Tensor:
@@ -53,7 +53,9 @@ def _wrong_keys(comparison: Comparison) -> str:
             columns = marked.flatten(0, 1).any(0).nonzero()[:, 0]
             own_columns = keys[1] - keys[0] <= got.shape[2]
             wrong += [keys[0] + int(columns[0]), keys[0] + int(columns[-1])] if own_columns else [keys[0], keys[1] - 1]
-    return f"the wrong keys lie within {wrong[0]}-{wrong[-1]}{edge(wrong[0], comparison.problem.page)}" if wrong else ""
+    probed = sum(stop - start for start, stop in probes.outputs(comparison))
+    which = "the wrong keys" if probed == max(comparison.problem.kv_lens) else f"of {probed:,} keys probed, the wrong"
+    return f"{which} lie within {wrong[0]}-{wrong[-1]}{edge(wrong[0], comparison.problem.page)}" if wrong else ""
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
@@ -63,15 +65,19 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
 
 
 def recover(caller: Caller, lead: Lead) -> Picture:
-    """Reads the attended keys off probes that give each key a column of its own."""
+    """Reads the attended keys off probes that give each key a column of its own. A large mask is read near the lead."""
     problem, (sequence,) = caller.problem, lead.sequences
     first, keys, width = sum(problem.q_lens[:sequence]), problem.kv_lens[sequence], problem.v.shape[2]
-    own = slice(first, first + problem.q_lens[sequence]), lead.index[1]
-    starts = range(0, keys, width)[:_MAX_RECOVERY_CALLS]
+    top = (lead.index[0] - first) // _MAX_RECOVERY_ROWS * _MAX_RECOVERY_ROWS
+    own = slice(first + top, first + min(top + _MAX_RECOVERY_ROWS, problem.q_lens[sequence])), lead.index[1]
+    starts = range(0, keys, width)
+    if len(starts) > _MAX_RECOVERY_CALLS and lead.which[0] < keys:
+        starts = range(lead.which[0], min(lead.which[1], keys), width)
+    starts = starts[:_MAX_RECOVERY_CALLS]
     weights = [
         _probe(caller, (start, min(start + width, keys)))[own].to(problem.q.device, copy=True) for start in starts
     ]
-    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1))
+    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top, starts.start)
 
 
 def _replay(case: Case, problem: Problem, keys: tuple[int, ...]) -> Replay:

@@ -110,9 +110,10 @@ class Expected:
         tensors = self.wide("dq", self.problem.q), self.wide("dk", self.problem.k), self.wide("dv", self.problem.v)
         return [Attention(*each) for each in zip(*tensors, self.visibilities, strict=True)]
 
-    def reading(self, kv_head: Callable[[Tensor], Tensor]) -> list[Attention]:
-        """The attentions, with other KV heads for the query heads."""
-        section, heads = self.section, kv_head(torch.arange(self.problem.heads)[self.section.heads()])
+    def reading(self, kv_head: Callable[[Tensor], Tensor], member: int) -> list[Attention]:
+        """The attentions, with each group reading the KV head that `kv_head` gives to one of its members."""
+        section = self.section
+        heads = kv_head(torch.arange(self.problem.heads)[section.heads()][member :: self.problem.group])
         k, v = (section.split("dk", x[section.tokens("dk")][:, heads]) for x in (self.problem.k, self.problem.v))
         return [replace(own, k=widened(a), v=widened(b)) for own, a, b in zip(self.attentions, k, v, strict=True)]
 

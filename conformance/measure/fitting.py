@@ -10,7 +10,6 @@ from torch import Tensor
 
 from attn_conformance import features
 from attn_conformance.attention import Attention
-from attn_conformance.blocks import sum_groups
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Results
 from attn_conformance.features.meaning import Hypothesis, OtherLse
@@ -27,8 +26,9 @@ _SCORES, _SAMPLE = {"cpu": 2**22, "cuda": 2**27}, 64
 _LEFT_OVER = 1 / 3
 
 
-def _under(hypothesis: Hypothesis, expected: Expected) -> list[Attention]:
-    attentions = expected.reading(hypothesis.kv_head) if hypothesis.kv_head else expected.attentions
+def _under(hypothesis: Hypothesis, expected: Expected, member: int = 0) -> list[Attention]:
+    """Other KV heads hold for one `member` of each group at a time: a copy for each query head would not fit."""
+    attentions = expected.reading(hypothesis.kv_head, member) if hypothesis.kv_head else expected.attentions
     return [
         replace(each, visibility=each.visibility.but(**hypothesis.options), hidden_logit=hypothesis.hidden_logit)
         for each in attentions
@@ -148,6 +148,9 @@ class Fits:
         if not seen.any():  # an output of nothing but zeros has too many possible causes
             return None
         (out, lse), failing = expected.forward(other), bool(self.misses.keys() & {Clause.OUTPUT, Clause.EMPTY_OUTPUT})
+        for member in range(1, self.problem.group if hypothesis.kv_head else 1):
+            own = slice(None), slice(member, None, self.problem.group)
+            out[own], lse[own] = (x[own] for x in expected.forward(_under(hypothesis, expected, member)))
         # NaN in a row that the kernel takes for empty is a second fault, and no evidence against the first.
         if not _fits(self.comparison, "out", out, (seen == 0) & self.got["out"].isnan(), failing):
             return None
@@ -192,11 +195,19 @@ class Fits:
 
     def _gradients(self, hypothesis: Hypothesis, saved: bool) -> Results:
         """The gradients of another problem; with `saved`, from the right forward pass's output and LSE."""
+        total = self._gradients_of(0, hypothesis, saved)
+        for member in range(1, self.problem.group if hypothesis.kv_head else 1):
+            total = {name: x.add_(total[name]) for name, x in self._gradients_of(member, hypothesis, saved).items()}
+        return total
+
+    def _gradients_of(self, member: int, hypothesis: Hypothesis, saved: bool) -> Results:
         assert self.problem.dout is not None
         section, douts = self.expected.section, self.expected.wide("out", self.problem.dout)
+        if hypothesis.kv_head:
+            douts = [x * (torch.arange(x.shape[1]) % self.problem.group == member).to(x)[:, None, None] for x in douts]
         states = (section.split(name, self.comparison.right[name]) for name in ("out", "lse"))
         pieces = []
-        for attention, dout, *state in zip(_under(hypothesis, self.expected), douts, *states, strict=True):
+        for attention, dout, *state in zip(_under(hypothesis, self.expected, member), douts, *states, strict=True):
             dq, dk, dv = (x.new_zeros(x.shape) for x in (attention.q, attention.k, attention.v))
             for block in attention.blocks():
                 if saved:
@@ -204,7 +215,4 @@ class Fits:
                     block.probs *= (block.lse - lse).exp().masked_fill(lse == -math.inf, 0)
                 attention.backward(block, dout[:, :, block.rows], None, dq, dk, dv)
             pieces.append((dq, dk, dv))
-        return {
-            name: section.pack(name, (sum_groups(x, len(section.kv_heads)) if name in PER_KEY else x for x in each))
-            for name, each in zip(GRADIENTS, zip(*pieces, strict=True), strict=True)
-        }
+        return {name: section.pack(name, each) for name, each in zip(GRADIENTS, zip(*pieces, strict=True), strict=True)}

@@ -35,14 +35,17 @@ def errors(section: Section, miss: Miss) -> Picture | None:
     return Picture("errors", f"{miss.name}, sequence {sequence}, {axes}", (len(bad), bad.shape[1]), _shrink(bad, ".x"))
 
 
-def recovered_mask(problem: Problem, lead: Lead, weights: Tensor) -> Picture:
-    """`weights` is [queries, keys] for the lead's sequence and head, from probes that give each key a column."""
+def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, top: int, left: int) -> Picture:
+    """`weights` is [queries, keys] of the lead's sequence and head, from query `top` and key `left` on."""
     section, head = Section(problem, lead.sequences, lead.kv_heads), lead.index[1]
     (batch,) = section.batches
-    weights = weights[:, : batch.keys]
-    asked = section.visibility(batch).grid(slice(0, len(weights)), slice(0, weights.shape[1]))[0]
+    weights = weights[:, : batch.keys - left]
+    rows, keys = range(top, top + len(weights)), slice(left, left + weights.shape[1])
+    asked = section.visibility(batch._replace(rows=rows)).grid(slice(0, len(rows)), keys)[0]
     asked, attended = asked[head % len(asked)], weights > 0
     codes = torch.where(asked, torch.where(attended, 1, 3), torch.where(attended, 2, 0))
     codes = codes.masked_fill(~weights.isfinite(), 4)
-    caption = f"sequence {batch.sequences[0]}, head {head}: queries down, keys across"
+    down = "queries" if len(rows) == batch.queries else f"queries {top}-{rows[-1]}"
+    across = "keys" if weights.shape[1] == batch.keys else f"keys {left}-{keys.stop - 1}"
+    caption = f"sequence {batch.sequences[0]}, head {head}: {down} down, {across} across"
     return Picture("mask", caption, (len(codes), codes.shape[1]), _shrink(codes, ".#+-?"))

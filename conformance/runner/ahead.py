@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
+from threading import Lock
 
 from attn_conformance.cases import Case, families, tensors
 from attn_conformance.clauses.completes import FORWARD_STEP
@@ -23,6 +24,11 @@ _CASES_PER_WORKER = 32
 # Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
 _FOR_GPUS = "this family is sized for GPUs; a CPU runs a case of it that --case names"
+
+
+def _crowds(case: Case) -> bool:
+    """Whether a case that fits a device may not fit it twice, so that workers must take turns."""
+    return elements(case) > 4 * _MAX_ELEMENTS or case.scores > 2**28
 
 
 @dataclass
@@ -84,6 +90,7 @@ class RunAhead:
         self._families: Mapping[Case, str] = {}
         self._started: dict[Case, Job] = {}
         self._elements = 0
+        self._whole_device = Lock()
 
     def announce(self, cases: Mapping[Case, str]) -> None:
         self._coming, self._families = deque(cases), cases
@@ -143,7 +150,8 @@ class RunAhead:
 
     def _submit(self, job: Job, names: list[str]) -> None:
         def run(worker: Worker, name: str) -> Report:
-            return Report() if name in self._abandoned else job.attempt(worker, self._backends[name])
+            with self._whole_device if _crowds(job.case) else nullcontext():
+                return Report() if name in self._abandoned else job.attempt(worker, self._backends[name])
 
         for name in names:
             worker = self.pool.worker_for(name, job.case)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +16,7 @@ from attn_conformance.reports.records import TOO_LARGE
 
 # Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
 _WORTH_A_GPU = 2**25
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def elements(case: Case) -> int:
@@ -44,13 +46,15 @@ def why_too_large(backend: Backend, case: Case) -> str | None:
     if (needed := bytes_needed(backend, case) + backend.scratch_bytes(case)) < 2**30:
         return None
     device = device_of(backend)
-    has = (
-        torch.cuda.get_device_properties(device).total_memory
-        if device.type == "cuda"
-        else psutil.virtual_memory().total
-    )
+    has = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_memory()
     figures = f"it needs about {needed / 0.9 / 2**30:,.1f} GiB, and the device has {has / 2**30:,.1f} GiB"
     return f"{TOO_LARGE}: {figures}" if needed > 0.9 * has else None
+
+
+def _host_memory() -> int:
+    """Past a container's limit the system kills the worker, which would count against the kernel."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
+    return int(min(psutil.virtual_memory().total, math.inf if limit == "max" else int(limit)))
 
 
 @contextmanager

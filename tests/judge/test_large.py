@@ -11,7 +11,7 @@ from attn_conformance import Case
 from attn_conformance.cases import tensors
 from attn_conformance.cases.sampling import sample_rows, sampled
 from attn_conformance.judge import judge
-from attn_conformance.measure import sections
+from attn_conformance.measure import expected, sections
 from attn_conformance.runner import placement
 
 RAGGED = Design(layout="varlen")
@@ -107,6 +107,40 @@ def test_a_crash_late_in_a_large_case_keeps_its_other_verdicts(write_kernel, jud
     kernel = write_kernel("if not q.any(): os.abort()\nreturn right(q, k, v)", "scale")
     finished = judge_cases(kernel, ["q=1,kv=70000,h=2,d=64,dtype=fp16"])
     assert [[*finished.outcomes(clause).values()] for clause in ("output", "mask")] == [["pass"], ["crash"]]
+
+
+def test_interleaved_heads_are_named_with_no_copy_of_k_for_each_query_head(monkeypatch):
+    interleaved = declare("k", RAGGED, {"kv_head": lambda x, s: torch.arange(s.heads) % s.kv_heads})
+    case = Case.parse("q=2,kv=90,h=6/2,d=16,dtype=fp32")
+    problem = tensors.build(case)
+    given = answer(interleaved, case, problem)
+    widths, widened = [], expected.widened
+    monkeypatch.setattr(expected, "widened", lambda x: (widths.append(x.shape[1:3]), widened(x))[1])
+    assert judge(problem, given)["output"].diagnosis.id == "gqa-order"
+    assert max(heads for tokens, heads in widths if tokens == 90) == 2
+
+
+def test_the_picture_of_a_large_mask_shows_the_part_that_is_wrong(write_kernel, judge_cases):
+    kernel = write_kernel("return right(q, k[:, :4990], v[:, :4990])", "scale")
+    (verdict,) = judge_cases(kernel, ["q=2,kv=5000,h=1,d=16,dtype=fp32"], "--clause=mask").run.verdicts
+    assert verdict.picture.caption.endswith("queries down, keys 4992-4999 across")
+    assert verdict.picture.rows == ("-" * 8,) * 2 and "keys probed, the wrong lie within" in verdict.explanation
+
+
+def test_the_picture_of_a_tall_mask_starts_near_the_first_wrong_query(write_kernel, judge_cases):
+    body = "return right(q, k, v, mask=(torch.arange(q.shape[1])[:, None] < 4100) | (torch.arange(k.shape[1]) > 0))"
+    finished = judge_cases(write_kernel(body, "scale"), ["q=4102,kv=3,h=1,d=16,dtype=fp32"], "--clause=mask")
+    picture = finished.run.verdicts[0].picture
+    assert "queries 4096-4101 down" in picture.caption and picture.rows == (*["###"] * 4, "-##", "-##")
+
+
+def test_a_container_s_limit_is_the_memory_that_a_cpu_has(tmp_path, monkeypatch):
+    case, limit = Case.parse("q=1,kv=131072,h=2,d=128,dtype=bf16"), tmp_path / "memory.max"
+    monkeypatch.setattr(placement, "_CONTAINER_LIMIT", limit)
+    limit.write_text(f"{2**30}\n")
+    assert "the device has 1.0 GiB" in placement.why_too_large(STYLES["exp2"], case)
+    limit.write_text("max\n")
+    assert placement.why_too_large(STYLES["exp2"], case) is None
 
 
 def test_a_case_that_does_not_fit_is_declined_with_both_figures(write_kernel, judge_cases):

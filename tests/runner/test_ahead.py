@@ -50,3 +50,12 @@ def test_announced_cases_may_be_skipped_or_come_out_of_order(write_kernel, monke
     monkeypatch.setattr(ahead, "_CASES_PER_WORKER", 2)
     kernel, judged = write_kernel(FAULTY), [[*CASES][n] for n in (4, 0, 5)]
     assert verdicts(kernel, CASES, judged) == verdicts(kernel, {}, judged)
+
+
+def test_workers_take_turns_on_a_case_that_crowds_the_device(write_kernel, judge_cases, tmp_path, monkeypatch):
+    monkeypatch.setattr(ahead, "_MAX_ELEMENTS", 1)
+    body = "(HERE / 'busy').mkdir()\ntime.sleep(0.1)\n(HERE / 'busy').rmdir()\nreturn right(q, k, v)"
+    kernel, other = write_kernel(body, "scale"), tmp_path / "other.py"
+    other.write_text((tmp_path / "mine.py").read_text().replace('"mine"', '"other"'))
+    finished = judge_cases(kernel, ["q=4,kv=8,h=2,d=16,dtype=fp32"], f"--backend={other}")
+    assert finished.status == 0 and len(finished.run.by_backend()) == 2
