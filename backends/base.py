@@ -27,6 +27,7 @@ class Library:
     check: Callable[[], None] | None = None  # raises if the import succeeded and the kernels are still missing
     environment: tuple[tuple[str, str], ...] = ()  # defaults to set before the import
     prebuilt: tuple[str, ...] = ()  # modules of compiled kernels that can shadow a checkout
+    compiles_each_shape: bool = False  # so its cases are shared among several workers
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ _ENVIRONMENT = (
     ("JAX_COMPILATION_CACHE_DIR", os.path.expanduser(_CACHE)),  # noqa: PTH111 - a user may have no home
     ("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0"),
 )
-ON_CPU = Library("jax", "jax", install="pip install jax", environment=_ENVIRONMENT)
+ON_CPU = Library("jax", "jax", install="pip install jax", environment=_ENVIRONMENT, compiles_each_shape=True)
 ON_CUDA = Library("jax", "jax", install="pip install 'jax[cuda13]'", check=_has_cuda, environment=_ENVIRONMENT)
 
 

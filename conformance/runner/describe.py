@@ -30,6 +30,7 @@ class Description:
     lse_base: str = "e"
     compiles: bool = False
     is_function: bool = False  # made by @kernel
+    compiles_each_shape: bool = False
 
 
 def describe(backend: Backend, source: str) -> Description:
@@ -69,6 +70,7 @@ def describe(backend: Backend, source: str) -> Description:
         backend.lse_base,
         bool(compiles),
         isinstance(backend, Kernel),
+        bool(about.library and about.library.compiles_each_shape),
     )
 
 

@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from contextlib import suppress
+from itertools import cycle
 
 import psutil
 
 from attn_conformance.cases import Case
 from attn_conformance.runner import messages
+from attn_conformance.runner.describe import Description
+from attn_conformance.runner.placement import is_large
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.process import CORES
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
@@ -19,6 +22,7 @@ JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"
 _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
 _GPU_BYTES_PER_JOB = 3 * 2**30  # a worker takes about 1 GiB; the rest is left for the cases
 _WARM_SECONDS = 3.0
+_MOST_SHARING, _SHAPES_PER_JOB = 4, 16  # fewer shapes compile in the time that a worker takes to start
 
 # A backend, and the cases that one of its variants serves, smallest first.
 Variant = tuple[str, list[Case]]
@@ -42,6 +46,20 @@ def precompile(pool: Pool, cases: Iterable[Case], report: Callable[[str, int, in
         queue = deque((name, group) for name in names for group in groups[name])
         if len(queue) > 1 and (jobs := _jobs(worker)) > 1:
             _drain(pool, worker, queue, jobs, report)
+    for backend in pool.usable:
+        if backend.compiles_each_shape:
+            _share_shapes(pool, backend, cases)
+
+
+def _share_shapes(pool: Pool, backend: Description, cases: list[Case]) -> None:
+    """Each shape is compiled when its first case comes, so the workers take the shapes in turn."""
+    main, shapes = pool.workers[backend.source], dict[object, list[Case]]()
+    for case in cases:
+        if not (backend.capabilities.why_not(case) or is_large(case, on_gpu=False)):
+            shapes.setdefault((case.q, case.kv, case.heads, case.kv_heads, case.d, case.dtype), []).append(case)
+    jobs = min(_jobs(main), _MOST_SHARING, len(shapes) // _SHAPES_PER_JOB)
+    for worker, alike in zip(cycle([main, *(pool.add_helper(main) for _ in range(jobs - 1))]), shapes.values()):
+        pool.assign(worker, backend.info.name, alike)
 
 
 def _drain(pool: Pool, main: Worker, queue: deque[Variant], jobs: int, report: Callable[[str, int, int], None]) -> None:

@@ -1,4 +1,7 @@
+import pytest
+
 from attn_conformance.runner import precompile
+from attn_conformance.runner.supervisor import Worker
 
 SLOW_TO_COMPILE = """
 import os, pathlib, time
@@ -44,3 +47,16 @@ def test_a_helper_that_cannot_start_takes_no_case(judge_cases, tmp_path, monkeyp
     (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("sleep(2)", "sleep(0.5)") + once)
     cases = [f"q=3,kv=8,h=2,d={d},dtype=fp32" for d in (16, 32, 64)]
     assert judge_cases(str(tmp_path / "jit.py"), cases).outcomes("output") == dict.fromkeys(cases, "pass")
+
+
+def test_jax_shares_its_shapes_among_workers_and_keeps_what_they_compile(judge_cases, tmp_path, monkeypatch):
+    pytest.importorskip("jax")
+    monkeypatch.setenv(precompile.JOBS_VARIABLE, "2")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "kept"))
+    monkeypatch.setattr(precompile, "_SHAPES_PER_JOB", 1)
+    used, attempt = {}, Worker.attempt
+    monkeypatch.setattr(Worker, "attempt", lambda self, r: (used.update({r.case.id: self}), attempt(self, r))[1])
+    cases = [f"q={q},kv=8,h=2,d=16,dtype=fp32{more}" for q, more in ((3, ""), (4, ""), (3, ",seed=1"))]
+    assert judge_cases("jax-xla", cases).outcomes("output") == dict.fromkeys(cases, "pass")
+    assert used[cases[0]] is used[cases[2]] is not used[cases[1]]
+    assert len([*(tmp_path / "kept").glob("*forward*")]) == 2
