@@ -3,8 +3,9 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import hypothesis
@@ -17,6 +18,7 @@ from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.session import Session
+from attn_conformance.shrink import smallest
 
 BATCH = 60
 # What shrinking one finding may spend. Counts rather than seconds, so that a seed always gives the same finding.
@@ -66,27 +68,53 @@ class Fuzzer:
         for kind in [kind for kind in self.findings if kind not in before]:
             self._shrink(kind)
 
+    def shrink_case(self, case: Case, report: Callable[[Case], None]) -> None:
+        """Shrinks each kind of failure of a case that the search did not draw."""
+        report(case)
+        for kind in sorted(self._judge(case)[1], key=repr):
+            self._shrink_by_axes(kind, report)
+
+    def _shrink_by_axes(self, kind: Signature, report: Callable[[Case], None]) -> None:
+        affordable = self._allowance()
+
+        def fails(case: Case) -> bool:
+            report(case)
+            return affordable(case) and kind in self._seen[case][1]
+
+        with suppress(_Enough):
+            smallest(Case.parse(self.findings[kind].case), fails)
+
     def _shrink(self, kind: Signature) -> None:
         """Replays the batch, which costs no kernel call, and this time lets Hypothesis see the failure."""
+        affordable = self._allowance()
+
+        def fail_on_kind(case: Case) -> None:
+            if affordable(case):
+                score, kinds = self._seen[case]
+                hypothesis.target(score)
+                if kind in kinds:
+                    raise _Found
+
+        self._explore(fail_on_kind, shrink=True)
+
+    def _allowance(self) -> Callable[[Case], bool]:
+        """For one finding: a function that has a case judged, unless that takes a compilation too many."""
         calls, compiles = 0, len(self._compiled) + SHRINK_COMPILES
         costs: dict[object, int] = {Outcome.TIMEOUT: TIMEOUT_COST}
         if self.backend.info.arch != "cpu":
             costs[Outcome.CRASH] = GPU_CRASH_COST
 
-        def fail_on_kind(case: Case) -> None:
+        def affordable(case: Case) -> bool:
             nonlocal calls
             if case not in self._seen:
                 if calls >= SHRINK_CALLS or self.name in self.session.abandoned:
                     raise _Enough
                 if len(self._compiled) >= compiles and self._variant(case) not in self._compiled:
-                    return
+                    return False
                 calls += max((costs.get(outcome, 1) for _, _, outcome, *_ in self._judge(case)[1]), default=1)
-            score, kinds = self._seen[case]
-            hypothesis.target(score)
-            if kind in kinds:
-                raise _Found
+            return True
 
-        self._explore(fail_on_kind, shrink=True)
+        return affordable
 
     def _explore(self, test: Callable[[Case], None], shrink: bool) -> None:
         def run(case: Case) -> None:
@@ -161,4 +189,24 @@ def fuzz(
         while waiting := active():
             for fuzzer in waiting:
                 fuzzer.batch(lambda: enough(fuzzer))  # noqa: B023
+    return fuzzers
+
+
+def shrink_cases(
+    session: Session,
+    record: Callable[[list[Verdict]], None],
+    report: Callable[[str, int, int, str], None],
+    cases: Sequence[Case],
+) -> list[Fuzzer]:
+    """In place of a search. After Ctrl-C, the smallest cases so far stand."""
+    fuzzers = [Fuzzer(session, backend, 0, record) for backend in session.backends.values()]
+    turns, done = [*product(fuzzers, cases)], 0
+
+    def at(case: Case) -> None:
+        report("shrinking", done, len(turns), f"at {case.id:.100}")
+
+    with suppress(KeyboardInterrupt):
+        for fuzzer, case in turns:
+            fuzzer.shrink_case(case, at)
+            done += 1
     return fuzzers

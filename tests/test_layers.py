@@ -17,7 +17,7 @@ LAYERS = [
     "attention",
     "oracle measure",
     "clauses",
-    "judge repro",
+    "judge repro shrink",
     "runner",
     "fuzz collection direct",
     "suite cli",

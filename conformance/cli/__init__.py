@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     fuzz.add_argument("--seconds", metavar="N", help="how long to search (default: 60)")
     fuzz.add_argument("--examples", metavar="N", type=int, help="stop after this many cases on each backend")
     fuzz.add_argument("--seed", metavar="N", type=int, default=0, help="(default: 0)")
+    fuzz.add_argument("--shrink", metavar="ID", action="append", help="shrink this case instead of searching; repeats")
     fuzz.add_argument("--save", metavar="FILE", help="add the shrunk cases to a file that `run --cases` replays")
 
     repro = command("repro", "kernels", "print a standalone script that shows a failure", ("timeout",))

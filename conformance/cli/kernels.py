@@ -82,6 +82,9 @@ def fuzz(arguments: Namespace) -> int:
             limit = math.inf if examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
             if examples is not None and examples < 1:
                 raise InputError(f"--examples takes a positive number, not {examples}")
+            given = [*map(corpus.named, arguments.shrink or ())]
+            if given and (examples or arguments.seconds):
+                raise InputError("--shrink makes no search, so it takes neither --seconds nor --examples")
             saved = corpus.read_cases(save) if save and save.exists() else []
             gate, out = Gate(settings, exact=False), Path(settings.out)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout))
@@ -93,7 +96,10 @@ def fuzz(arguments: Namespace) -> int:
             recorder.add(stopwatch.stamp(verdicts))
 
         with Progress() as progress:
-            fuzzers = fuzzing.fuzz(session, record, progress, seconds=limit, examples=examples, seed=seed)
+            if given:
+                fuzzers = fuzzing.shrink_cases(session, record, progress, given)
+            else:
+                fuzzers = fuzzing.fuzz(session, record, progress, seconds=limit, examples=examples, seed=seed)
         pool.close()  # after Ctrl-C, a worker may still be in a call
         recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
         found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
-from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.causes import Cause, causes_of, size_of
 from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
@@ -14,6 +14,7 @@ from attn_conformance.reports.shapes import shapes_lines
 from attn_conformance.reports.text import log_text, one_line, plural
 
 MAX_CAUSES = 25
+_WORTH_SHRINKING = 2048  # tokens
 _HEADINGS = {
     Status.NEW: "Not expected",
     Status.LOST: "Judged when accepted, and not now",
@@ -23,13 +24,13 @@ _HEADINGS = {
 _MASK_LEGEND = "# attended as asked   + attended, not asked   - asked, not attended   ? not finite"
 
 
-def replay(verdict: Verdict, backend: BackendInfo) -> str:
+def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option: str = "--case") -> str:
     """The command that runs one case again."""
     source = backend.name
     if backend.library.endswith(".py") and backend.path:
         path = Path(backend.path)
         source = f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{backend.name}"
-    return shlex.join(["attn-conformance", "run", "--backend", source, "--case", verdict.case])
+    return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case])
 
 
 def describe(cause: Cause, backend: BackendInfo, history: Mapping[Verdict, str]) -> str:
@@ -52,8 +53,11 @@ def describe(cause: Cause, backend: BackendInfo, history: Mapping[Verdict, str])
         lines.append(verdict.picture.caption)
         drawing = [*(f"    {one_line(row)}" for row in verdict.picture.rows), f"    {_MASK_LEGEND}"]
     title = one_line(f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}")
-    command = replay(verdict, backend).replace("\n", " ")
-    return log_text("\n".join([title, *(f"  {one_line(line)}" for line in lines), *drawing, f"  replay: {command}"]))
+    commands = [f"  replay: {replay(verdict, backend)}"]
+    if verdict.outcome in BROKEN and verdict.family != "fuzz" and size_of(verdict.case)[0] > _WORTH_SHRINKING:
+        commands.append(f"  shrink: {replay(verdict, backend, 'fuzz', '--shrink')}")
+    commands = [command.replace("\n", " ") for command in commands]
+    return log_text("\n".join([title, *(f"  {one_line(line)}" for line in lines), *drawing, *commands]))
 
 
 def blocks(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], history: Mapping[Verdict, str]) -> str:
