@@ -19,7 +19,7 @@ inputs:
     description: With a model, the number of tensor-parallel ranks.
     default: ""
   batch:
-    description: With a model, the most sequences in a call.
+    description: With a model, the sequences in a full batch.
     default: ""
   context:
     description: With a model, the most tokens in a sequence, such as 128k.

@@ -29,7 +29,7 @@ class Settings:
     cases: tuple[str, ...] = _option("a file of case ids, run instead of or beside --profile; repeats", "FILE", ())
     model: str | None = _option("run a model's shapes instead of a profile: a name, a config.json or its folder", "M")
     tp: str | None = _option("with a model: tensor-parallel ranks (default: 1)", "N")
-    batch: str | None = _option("with a model: the most sequences in a call (default: 8)", "N")
+    batch: str | None = _option("with a model: the sequences in a full batch (default: 8)", "N")
     context: str | None = _option(
         "with a model: the most tokens in a sequence, as 4096, 128k or max (default: 2k)", "N"
     )

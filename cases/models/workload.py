@@ -72,6 +72,8 @@ class Workload:
         if context < model.context:
             further = "which is the limit of a case" if context == MAX_LENGTH else "and --context goes further"
             yield f"the model takes {model.context:,} tokens; the cases stop at {context:,}, {further}"
+        elif context > model.context and not all(layer.length for layer in model.layers):
+            yield f"the model takes only {model.context:,} tokens, and the cases go on to {context:,}"
         for load in map(self.load, model.layers):
             layer = load.layer
             if layer.span and layer.span >= load.context:

@@ -99,6 +99,11 @@ def test_the_action_passes_its_inputs_as_they_are_and_keeps_the_status():
     assert not any("${{" in script for script in re.findall(r"run: \|\n((?: {8}.*\n)+)", ACTION))
 
 
+def test_the_action_takes_a_model():
+    done = run_the_action(model="my models/config.json", tp="2", batch="256", context="128k")
+    assert done.stdout.splitlines()[-4:] == ["--model=my models/config.json", "--tp=2", "--batch=256", "--context=128k"]
+
+
 def test_the_workflow_uses_no_release_that_runs_on_node_20():
     first_on_node_24 = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
     used = re.findall(r"actions/([\w-]+)@v(\d+)", (ROOT / "examples/workflow.yml").read_text() + ACTION)
