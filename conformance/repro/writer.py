@@ -1,5 +1,6 @@
 """Writes the script: the case's tensors, the adapter's own call, a float64 reference, and the assertion."""
 
+import textwrap
 from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate, pairwise
@@ -30,7 +31,8 @@ def script(
         raise InputError(f"{backend.name} subclasses Backend; a repro script needs a @kernel function")
     writer = _Writer(backend, source, case, lead, {lead.result: lead.tolerance} if lead.result else tolerances)
     # As comments, and below the two lines on which a comment could declare an encoding.
-    notes = (f"# {one_line(text)}" for text in (backend.name, case.id, title) if text)
+    lines = [one_line(backend.name), case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
+    notes = (f"# {line}" for line in lines)
     return writer.write("\n".join([_DOCSTRING, "", *notes]))
 
 
