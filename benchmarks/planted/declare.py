@@ -1,9 +1,9 @@
 """Declares the tiled kernel to the suite as a user would: a layout, some keywords and some dtypes."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from attn_conformance.cases.tensors import TORCH_DTYPES
 from planted.tiled import Attend, Hooks, Sequence, Style
 
 ALL = "scale causal window chunk softcap mask bias alibi_slopes sinks"
+_LARGE_BATCH = 16
 _LAYOUT_KEYWORDS = {"varlen": "cu_seqlens_q cu_seqlens_k", "paged": "cu_seqlens_q block_table kv_lens"}
 
 
@@ -42,11 +43,16 @@ def declare(
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         if design.layout == "bhsd":
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        dense, answers = design.layout in ("bshd", "bhsd"), []
+        dense, answers, alike = design.layout in ("bshd", "bhsd"), {}, defaultdict(list)
         for s, tensors in _sequences(design, q, k, v, options):
             s.hooks = hooks if hooks and when(s) else {}
-            answers.append(Attend.apply(s, *tensors()))
-        outs, lses = zip(*answers, strict=True)
+            if s.hooks or s.batch < _LARGE_BATCH:
+                answers[s.index] = Attend.apply(s, *tensors())
+            else:
+                alike[s.sq, s.sk].append((s, tensors()))
+        for members in alike.values():
+            answers |= _side_by_side(*zip(*members, strict=True))
+        outs, lses = zip(*(answers[index] for index in range(len(answers))), strict=True)
         out, lse = (torch.stack(outs), torch.stack(lses)) if dense else (torch.cat(outs), torch.cat(lses, 1))
         out = out.transpose(1, 2) if design.layout == "bhsd" else out
         return (out, lse) if design.lse else out
@@ -66,37 +72,60 @@ def declare(
     )
 
 
+def _side_by_side(
+    sequences: tuple[Sequence, ...], tensors: tuple[tuple[Tensor, ...], ...]
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """Runs sequences of one shape as the heads of a single one. The arithmetic is the same, and it is far quicker."""
+    first, count = sequences[0], len(sequences)
+    by_head = (name for name in ("mask", "bias", "alibi_slopes", "sinks") if getattr(first, name) is not None)
+    joined = {name: torch.cat([getattr(s, name) for s in sequences]) for name in by_head}
+    whole = replace(first, heads=count * first.heads, kv_heads=count * first.kv_heads, **joined)
+    out, lse = Attend.apply(whole, *(torch.cat(each, 1) for each in zip(*tensors, strict=True)))
+    answers = zip(out.chunk(count, 1), lse.chunk(count), strict=True)
+    return {s.index: answer for s, answer in zip(sequences, answers, strict=True)}
+
+
+def _pieces(x: Tensor, starts: Tensor | None) -> tuple[Tensor, ...]:
+    """Each sequence's share. One cut for all, because a slice for each makes the backward pass quadratic."""
+    if starts is None:
+        return x.unbind()
+    return x.split([*starts.diff().tolist(), len(x) - int(starts[-1])])[:-1]
+
+
 def _sequences(
     design: Design, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
 ) -> Iterator[tuple[Sequence, Callable[[], tuple[Tensor, ...]]]]:
     """Each sequence, and how to load its [S, H, D] tensors once its hooks are set."""
-    spans = {
-        name: [slice(*ends) for ends in pairwise(options.pop(f"cu_seqlens_{name}").tolist())]
-        for name in "qk"
-        if f"cu_seqlens_{name}" in options
-    }
+    queries, key_starts = _pieces(q, options.pop("cu_seqlens_q", None)), options.pop("cu_seqlens_k", None)
     table, lengths = options.pop("block_table", None), options.pop("kv_lens", None)
     k_scale, v_scale = options.pop("k_scale", None), options.pop("v_scale", None)
-    batch, heads, d = len(spans.get("q", q)), q.shape[-2], q.shape[-1]
+    if table is None:
+        keys, values = _pieces(k, key_starts), _pieces(v, key_starts)
+    else:
+        counts = -(-lengths // k.shape[1])
+        owned = table[torch.arange(table.shape[1]) < counts[:, None]].long()
+        pages, keys, values = (x.split(counts.tolist()) for x in (owned, k[owned], v[owned]))
+    batch, heads, d = len(queries), q.shape[-2], q.shape[-1]
     settings = {"scale": d**-0.5, "align": design.align, "style": design.style, **options}
     for n in range(batch):
-        rows, keys = (spans[name][n] if name in spans else n for name in "qk")
-        sq, sk = len(q[rows]), len(k[keys]) if table is None else int(lengths[n])
+        sq, sk = len(queries[n]), len(keys[n]) if table is None else int(lengths[n])
         s = Sequence(sq, sk, heads, k.shape[-2], d, q.dtype, index=n, batch=batch, **settings)
         s.page = None if table is None else k.shape[1]
         for name in ("mask", "bias"):
             if (x := options.get(name)) is not None:
                 setattr(s, name, x[n % len(x), :, :sq, :sk].expand(heads, sq, sk))
 
-        def load(s: Sequence = s, rows: Any = rows, keys: Any = keys) -> tuple[Tensor, ...]:
+        def load(s: Sequence = s) -> tuple[Tensor, ...]:
             if table is None:
-                own = [s.at("load", (x, x[keys]))[-1] for x in (k, v)]
+                own = [s.at("load", (x, pieces[s.index]))[-1] for x, pieces in ((k, keys), (v, values))]
             else:
-                pages = s.at("pages", table[s.index, : -(-s.sk // s.page)].long())
-                own = [s.at("paged", x[pages].flatten(0, 1))[: s.sk] for x in (k, v)]
+                own = [keys[s.index], values[s.index]]
+                if "pages" in s.hooks:
+                    own = [x[s.at("pages", pages[s.index])] for x in (k, v)]
+                own = [s.at("paged", x.flatten(0, 1))[: s.sk] for x in own]
             if k_scale is not None:
                 own = [x.to(q.dtype) * by for x, by in zip(own, s.at("fp8", (k_scale, v_scale)), strict=True)]
-            return q[rows], *own
+            return queries[s.index], *own
 
         yield s, load
 

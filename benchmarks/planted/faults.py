@@ -5,6 +5,7 @@ from math import inf
 
 import torch
 
+from planted import sizes
 from planted.declare import Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put, rounded, unwritten
 from planted.tiled import LOG2E, Style
@@ -277,6 +278,7 @@ FAMILIES = {
         Fault("unseen-keys-dk-unwritten", "empty-grad", "uninitialised", TUTORIAL,
               {"dk": lambda x, s: unwritten(x, slice(-(-s.sq // 64) * 64, None))}, lambda s: s.causal and s.sk > s.sq),
     ],
+    **sizes.FAMILIES,
     "reuse": [
         Fault("stale-workspace", "isolation", "stale-state", SERVING, {"out": _stale_workspace()},
               lambda s: s.batch == 1 and s.sq == 1 and not s.causal),

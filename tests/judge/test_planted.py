@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+from planted import sizes
 from planted.faults import FAMILIES, FAULTS
 from planted.harness import failures, run, why_not
 from planted.hunt import hunt
@@ -28,6 +29,13 @@ def test_the_corpus_catches_and_names_each_fault(family, fault):
     assert record.example, f"no case breaks {fault.clause} with the diagnosis {fault.diagnosis}: {record.given}"
     assert not record.wrong
     assert not failures(run(fault.mended, record.example))
+
+
+def test_a_fault_of_size_is_out_of_reach_of_the_small_families():
+    small = [case for case, family in corpus.select("standard").items() if family not in {*sizes.FAMILIES, "full-size"}]
+    faults = [fault for faults in sizes.FAMILIES.values() for fault in faults]
+    assert len(small) > 2800
+    assert [fault.name for fault in faults if any(map(fault.may_show, small))] == []
 
 
 def test_every_diagnosis_has_a_planted_fault():
