@@ -49,6 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     repro.add_argument("--case", metavar="ID", dest="case_id", required=True)
     repro.add_argument("--clause", metavar="C", dest="clause_id", help="(default: the first that fails)")
 
+    check = command("check", "tensors", "judge the tensors of one call, from a file", ("timeout",))
+    check.epilog = "Exit status: 0 right; 1 wrong; 2 cannot be judged. A flag overrides what the file says."
+    _add_check_options(check)
+
     accept = command("accept", "files", "record a run's deviations as known", ("expectations",))
     accept.add_argument("results", metavar="RESULTS", nargs="+", help="results files or their folders")
 
@@ -64,6 +68,25 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("path", metavar="FILE", nargs="?", default="attn_kernel.py", help="(default: attn_kernel.py)")
     init.add_argument("--layout", choices=("dense", "varlen", "paged"), default="dense")
     return parser
+
+
+def _add_check_options(check: argparse.ArgumentParser) -> None:
+    add = check.add_argument
+    add("file", metavar="FILE", help="a safetensors, .pt or .npz file that holds q, k, v and out")
+    add("--causal", action=argparse.BooleanOptionalAction)
+    add("--layout", metavar="L", help="bshd, bhsd, varlen, paged or cache (default: the one that the shapes fit)")
+    add("--align", metavar="A", help="br or tl: where the diagonal lies (default: br)")
+    add("--window", metavar="L:R", help="keys before and after a query's own; an empty side is unbounded")
+    add("--chunk", metavar="N", type=int)
+    for name in ("scale", "softcap", "q-scale", "k-scale", "v-scale"):
+        add(f"--{name}", metavar="X", type=float)
+    add("--lse-base", metavar="B", help="e or 2 (default: e)")
+    add("--precision", metavar="P", help="of the scores: fp32, tf32 or scores16 (default: fp32)")
+    add("--dtype", metavar="D", help="the kernel's, if the file stores the tensors in another")
+    add("--name", metavar="NAME=ENTRY", action="append", default=[], help="which entry is q, out, ...; NAME= for none")
+    add("--under", metavar="PREFIX", help="take the entries whose names start so, from a file of several calls")
+    add("--backend", metavar="B", action="append", help="also run this kernel on the inputs, and shrink a failure")
+    add("--out", metavar="DIR", help="where a shrunk failure is written (default: attn-results)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

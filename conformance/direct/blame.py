@@ -21,7 +21,7 @@ _LIKE = {"q": "dq", "k": "dk", "v": "dv", "dout": "out", "dlse": "lse"}
 def _extremes(tensors: list[Tensor]) -> list[tuple[float, float]]:
     """The least and greatest of each, or NaN. It takes one wait for the device, and no copy of a tensor."""
     ends = [end.double() for x in tensors for end in (x.aminmax() if x.numel() else x.new_zeros(2))]
-    values = torch.stack(ends).tolist()
+    values = torch.stack(ends).tolist() if ends else []
     return [*zip(values[::2], values[1::2], strict=True)]
 
 

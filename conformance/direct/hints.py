@@ -11,7 +11,7 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.words import InputError
 from attn_conformance.clauses import RULES
 from attn_conformance.direct.judging import clauses_for
-from attn_conformance.direct.keywords import INPUTS, RESULTS, Given, tidied
+from attn_conformance.direct.keywords import IN_THE_DTYPE, Given, tidied
 from attn_conformance.direct.reading import read
 from attn_conformance.measure import narrow_scores
 from attn_conformance.measure.answer import Answer
@@ -22,7 +22,6 @@ from attn_conformance.measure.independence import data_of
 from attn_conformance.measure.sections import sections
 
 _GLANCE = 48  # queries of each sequence, which rule out most alternatives
-_CASTS = [name for name in (*INPUTS, *RESULTS) if "lse" not in name]
 
 
 def hints(given: Given) -> Iterator[str]:
@@ -37,11 +36,15 @@ def hints(given: Given) -> Iterator[str]:
         if _mends(tidy, options):
             yield f"hint: these tensors pass with {spelt(options)}; give that if it is what the kernel means to do"
             return
+    for align in () if tidy.get("causal") else dict.fromkeys((tidy["align"], "br", "tl")):
+        if _mends({**tidy, "causal": True}, options := {"align": align} if align != tidy["align"] else {}):
+            yield f"hint: these tensors pass with {' and '.join(filter(None, ('causal=True', spelt(options))))}"
+            return
 
 
 def narrower_dtype(given: Given) -> torch.dtype | None:
     """The 16-bit dtype that float32 tensors seem to have been widened from, if they are right in it."""
-    own = {name: given[name] for name in _CASTS if given.get(name) is not None}
+    own = {name: given[name] for name in IN_THE_DTYPE if given.get(name) is not None}
     for dtype in (torch.bfloat16, torch.float16) if own["q"].dtype == torch.float32 else ():
         if all(torch.equal(x.to(dtype).float(), x) for x in own.values() if x.dtype == torch.float32):
             narrow = {name: x.to(dtype) for name, x in own.items() if x.dtype == torch.float32}

@@ -54,6 +54,7 @@ def result_of(problem: Problem, answer: Answer) -> Result:
     answer = _completed(problem, answer)
     too_large = blame.overflows(problem, answer, parts) if blame.at_the_limit(answer.main) else {}
     clauses = [clause for clause in clauses_for(answer) if not _spoilt(clause, too_large, answer)]
+    clauses += [Clause.COMPLETES] * bool(answer.stops)
     findings = judge_all(problem, [answer], clauses, parts)[0] if clauses else {}
     notes = [*bad.notes, *too_large.values()]
     if any(finding.outcome in BROKEN for finding in findings.values()):
@@ -63,7 +64,7 @@ def result_of(problem: Problem, answer: Answer) -> Result:
     else:
         notes = [*_too_wide(problem, clauses, findings)]
         status = Status.UNPROVEN if notes else Status.RIGHT
-    return Result(status, call, {c: finding.verdict("", call, c) for c, finding in findings.items()}, tuple(notes))
+    return Result(status, call, findings, tuple(notes))
 
 
 def _spoilt(clause: Clause, too_large: dict[str, str], answer: Answer) -> bool:

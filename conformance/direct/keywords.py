@@ -19,9 +19,10 @@ Given = Mapping[str, Any]
 
 INPUTS = ("q", "k", "v", "dout", "dlse")
 RESULTS = ("out", "lse", "dq", "dk", "dv")
+IN_THE_DTYPE = tuple(name for name in (*INPUTS, *RESULTS) if "lse" not in name)  # that the kernel computes in
 CHOICES = {"layout": tuple(LAYOUTS), "align": ("br", "tl"), "lse_base": ("e", "2"), "precision": PRECISIONS}
 OF_LAYOUTS = tuple(dict.fromkeys(keyword for layout in LAYOUTS.values() for keyword in layout.keywords))
-KEYWORDS = tuple(dict.fromkeys((*features.BY_KEYWORD, *OF_LAYOUTS, *CHOICES, "latent", "dropout_p")))
+KEYWORDS = tuple(dict.fromkeys((*features.BY_KEYWORD, *OF_LAYOUTS, *CHOICES, "latent", "dropout_p", "q_scale")))
 OTHER_NAMES = {name: feature.keywords[0] for feature in features.ALL for name in feature.other_names} | {
     "is_causal": "causal",
     "cu_seqlens_kv": "cu_seqlens_k",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from attn_conformance.cases.compat import StrEnum
+from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.records import BROKEN, Clause, Verdict
 from attn_conformance.reports.text import one_line
 
@@ -27,12 +28,17 @@ _HEADLINES = {
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """True if `ok`. `verdicts` has an entry for each clause that was judged, such as `verdicts["output"]`."""
+    """It is true if it is `ok`, and prints as a report."""
 
     status: Status
     call: str  # its shapes and keywords, in the terms of a case id
-    verdicts: Mapping[Clause, Verdict] = field(default_factory=dict)
+    findings: Findings = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+
+    @property
+    def verdicts(self) -> Mapping[Clause, Verdict]:
+        """For each clause that was judged, by its name, such as `verdicts["output"]`."""
+        return {clause: finding.verdict("", self.call, clause) for clause, finding in self.findings.items()}
 
     @property
     def ok(self) -> bool:

@@ -24,16 +24,25 @@ _DOCSTRING = '"""Calls an attention kernel on one case, and fails if the kernel 
 
 
 def script(
-    backend: Backend, source: str, case: Case, lead: Lead, title: str = "", tolerances: Mapping[str, float] = {}
+    backend: Backend,
+    source: str,
+    case: Case,
+    lead: Lead,
+    title: str = "",
+    tolerances: Mapping[str, float] = {},
+    saved: str = "",
 ) -> str:
-    """The script looks where `lead` points. Failing that, it holds whole results to `tolerances`, if any are given."""
+    """The script looks where `lead` points. Failing that, it holds whole results to `tolerances`, if any are given.
+
+    `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
+    """
     if not isinstance(backend, Kernel):
         raise InputError(f"{backend.name} subclasses Backend; a repro script needs a @kernel function")
     writer = _Writer(backend, source, case, lead, {lead.result: lead.tolerance} if lead.result else tolerances)
     # As comments, and below the two lines on which a comment could declare an encoding.
-    lines = [one_line(backend.name), case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
+    lines = [one_line(backend.name), saved or case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
     notes = (f"# {line}" for line in lines)
-    return writer.write("\n".join([_DOCSTRING, "", *notes]))
+    return writer.write("\n".join([_DOCSTRING, "", *notes]), saved)
 
 
 class _Writer(Program):
@@ -49,8 +58,8 @@ class _Writer(Program):
             name.removesuffix("_lse"): x for name, x in tolerances.items() if self.loss or name[0] != "d"
         }
 
-    def write(self, heading: str) -> str:
-        self._inputs()
+    def write(self, heading: str, saved: str) -> str:
+        self._inputs(saved)
         if self.layout.merges:
             self._merge_call()
         else:
@@ -59,7 +68,7 @@ class _Writer(Program):
         self._assertions()
         return self.text(heading)
 
-    def _inputs(self) -> None:
+    def _inputs(self, saved: str) -> None:
         library, shown = self.backend.about.library, ['"torch"', "torch.__version__"]
         if library and library.distributions and library.module != library.name:
             self.imports.add("from importlib.metadata import distributions")
@@ -74,7 +83,16 @@ class _Writer(Program):
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)
         self.add("\n# The inputs, with the sequences end to end: [tokens, heads, head dim].")
-        self.add(*tensors.recipe(self.asked), *narrowed_loss(self.lead.sample), *self.replay.changes)
+        if saved:
+            self._load(saved)
+        else:
+            self.add(*tensors.recipe(self.asked), *narrowed_loss(self.lead.sample), *self.replay.changes)
+
+    def _load(self, file: str) -> None:
+        self.imports |= {"from pathlib import Path", "from safetensors.torch import load_file"}
+        self.add(f"saved = load_file(Path(__file__).with_name({file!r}), device=device)")
+        self.add(*(f'{name} = saved["{name}"].flatten(0, -3)' for name in ("q", "k", "v", *["dout"] * bool(self.loss))))
+        self.add(*(f'{name} = saved["{name}"]' for name, x in self.options.items() if hasattr(x, "shape")))
 
     def _attention_call(self) -> None:
         case, layout, replay = self.case, self.layout, self.replay

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from attn_conformance.cases import Case
+from attn_conformance.cases.problem import Problem
 from attn_conformance.measure.answer import Answer, Bytes, Stop
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.reports.records import Clause, Picture
@@ -47,6 +48,7 @@ class Attempt(Request[int]):
     clauses: tuple[Clause, ...] = ()
     overrides: dict[str, Any] = {}  # options of `@kernel`
     fatal: dict[str, Stop] = {}  # steps that are known to end the process, and are not run again
+    problem: Problem | None = None  # in place of the case's own; its results come back whatever its size
 
 
 class Judge(Request[list[Findings]]):
@@ -67,6 +69,8 @@ class Script(Request[str]):
     lead: Lead | None  # None where nothing failed
     clause: Clause | None
     title: str = ""
+    saved: str = ""  # the file beside the script that holds the inputs, where they are not the case's own
+    overrides: dict[str, Any] = {}
 
 
 class Began(Struct):

@@ -145,21 +145,23 @@ class Server:
 
     @answer.register
     def _script(self, request: messages.Script) -> str:
-        backend, case, clause = self.backends[request.name], request.case, request.clause
+        backend, case, clause = self._overridden(request), request.case, request.clause
         if reason := why_not(backend, case):
             raise InputError(f"{request.name} cannot run {case}: {reason}")
         if request.lead:
-            return repro.script(backend, self.source, case, request.lead, request.title)
+            return repro.script(backend, self.source, case, request.lead, request.title, saved=request.saved)
         problem = _problem(case, device_of(backend))
         tolerances = widest(problem, backend.precision, clause == Clause.LSE_GRAD)
         lead = Lead("gaps" if clause == Clause.ISOLATION else FORWARD_STEP.name, sample=problem.sample)
         return repro.script(backend, self.source, case, lead, tolerances=tolerances)
 
+    def _overridden(self, request: messages.Attempt | messages.Script) -> Backend:
+        backend = self.backends[request.name]
+        return replace(backend, **request.overrides) if request.overrides and isinstance(backend, Kernel) else backend
+
     @answer.register
     def _attempt(self, request: messages.Attempt) -> int:
-        backend = self.backends[request.name]
-        if request.overrides and isinstance(backend, Kernel):
-            backend = replace(backend, **request.overrides)
+        backend = self._overridden(request)
         if reason := why_not(backend, request.case) or why_too_large(backend, request.case):
             self._held.append(messages.Stopped(FORWARD_STEP.name, Stop(Outcome.UNSUPPORTED, reason)))
         else:
@@ -168,8 +170,8 @@ class Server:
 
     def _call(self, backend: Backend, request: messages.Attempt) -> None:
         case, device = request.case, device_of(backend)
-        large, slow = is_large(case, device.type == "cuda"), self._may_compile(backend, case)
-        caller, stops = Caller(backend, case, _problem(case, device)), dict[str, Stop]()
+        large, slow = not request.problem and is_large(case, device.type == "cuda"), self._may_compile(backend, case)
+        caller, stops = Caller(backend, case, request.problem or _problem(case, device)), dict[str, Stop]()
         for step in steps_for(caller, request.clauses):
             if step.name in request.fatal:
                 stops[step.name] = request.fatal[step.name]

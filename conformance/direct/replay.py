@@ -1,0 +1,157 @@
+"""Runs a backend on a user's inputs, in a worker, and leaves a small file and a script for a failure."""
+
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from attn_conformance.backends.layouts import offsets, to_lse
+from attn_conformance.cases import Case, features, tensors
+from attn_conformance.cases.fields import dtype_name
+from attn_conformance.cases.problem import Problem
+from attn_conformance.cases.words import InputError
+from attn_conformance.direct import dumps
+from attn_conformance.direct.judging import result_of, undisturbed
+from attn_conformance.direct.result import Result, Status
+from attn_conformance.direct.shrinking import shrunk
+from attn_conformance.measure.answer import Answer
+from attn_conformance.reports.records import BROKEN, Verdict
+from attn_conformance.runner import messages
+from attn_conformance.runner.describe import Description
+from attn_conformance.runner.supervisor import Worker, WorkerFailed
+
+# A case names a pattern for each of these. The problem's own tensor takes its place.
+_STAND_INS = {"mask": "heads", "bias": "dense", "alibi": True, "sinks": True}
+
+
+class Run(NamedTuple):
+    case: Case
+    problem: Problem
+    answer: Answer
+    result: Result
+
+    @property
+    def failure(self) -> Verdict:
+        return min(self.result.failures, key=lambda verdict: verdict.follows is not None)
+
+
+def replayable(problem: Problem) -> Problem:
+    """With each tensor in the dtype that the suite gives kernels, and no loss on the LSE."""
+    dtype, options = problem.q.dtype, dict(problem.options)
+    for name, x in options.items():
+        if torch.is_tensor(x) and x.is_floating_point():
+            options[name] = x.to(dtype if name == "bias" else torch.float32)
+    dout = problem.dout if problem.dlse is None else None
+    return replace(problem, k=problem.k.to(dtype), v=problem.v.to(dtype), dout=dout, dlse=None, options=options)
+
+
+class Replay:
+    def __init__(self, backend: Description, worker: Worker) -> None:
+        self.backend, self.worker, self.name = backend, worker, backend.info.name
+
+    def run(self, problem: Problem) -> Run:
+        """Raises an InputError, with the reason, if the backend cannot be given this problem."""
+        case = self._case(problem)
+        given = {name: x for name, x in problem.options.items() if torch.is_tensor(x)}
+        problem = replace(problem, options=tensors.arguments(case) | given)
+        # A subclass of Backend cannot be told to leave out its backward pass.
+        sent = (
+            replace(problem, dout=problem.q.new_zeros(*problem.q.shape[:2], case.dv))
+            if problem.dout is None and not self.backend.is_function
+            else problem
+        )
+        answer = self.worker.attempt(messages.Attempt(self.name, case, (), _overrides(problem), problem=sent)).answer
+        answer.precision, answer.lse_base = self.backend.info.precision, self.backend.lse_base
+        for step, stop in [*answer.stops.items()]:
+            if stop.outcome not in BROKEN:
+                if not answer.main:
+                    raise InputError(f"{stop.outcome}: {stop.message}")
+                del answer.stops[step]
+        if problem.dout is None:
+            answer.main = {name: x for name, x in answer.main.items() if name in ("out", "lse")}
+        with undisturbed(problem.q.device):
+            return Run(case, problem, answer, result_of(problem, answer))
+
+    def _case(self, problem: Problem) -> Case:
+        """Tells the backend's limits and layout the shape of the problem."""
+        can, d, dv, fields = self.backend.capabilities, problem.q.shape[2], problem.v.shape[2], dict[str, Any]()
+        for keyword, value in problem.options.items():
+            if value is not None:
+                key = features.BY_KEYWORD[keyword].key
+                fields[key] = _STAND_INS.get(key, value)
+        if abs(fields["scale"] * d**0.5 - 1) < 1e-9:
+            del fields["scale"]
+        if "window" in fields:
+            fields["window"] = tuple(None if side is None or side > 2**30 else side for side in fields["window"])
+        if "page" in can.features and problem.page in (can.page_sizes or (problem.page,)):
+            fields["page"] = problem.page
+        fields["latent"] = can.latent and torch.equal(problem.k[..., :dv], problem.v)
+        sizes = problem.q_lens, problem.kv_lens, problem.heads, problem.kv_heads, d, dv
+        return Case(*sizes, dtype_name(problem.q.dtype), **fields)
+
+    def shrink(self, run: Run, stem: Path) -> list[str]:
+        """Writes the smallest problem that fails as `run` does, and a script for it. Gives the lines that say so."""
+        smallest, first = run, run.failure
+
+        def fails(problem: Problem) -> bool:
+            nonlocal smallest
+            try:
+                again = self.run(problem)
+            except InputError:
+                return False
+            if same := again.result.status == Status.WRONG and _alike(first, again.failure):
+                smallest = again
+            return same
+
+        _, finished = shrunk(run.problem, fails)
+        file = stem.with_name(
+            re.sub(r"[^\w.-]+", "_", f"{stem.name}-{self.name}", flags=re.ASCII)[:200] + ".safetensors"
+        )
+        dumps.save(file, _as_given(smallest))
+        how = "shrunk" if finished else "shrunk, until time was up,"
+        return [
+            f"{how} to {smallest.result.call}: {smallest.failure.message}",
+            f"its tensors: {shlex.join(['attn-conformance', 'check', str(file)])}",
+            self._script(smallest, file),
+        ]
+
+    def _script(self, run: Run, file: Path) -> str:
+        failure = run.failure
+        title, lead = (
+            f"`{failure.clause}`: {failure.explanation or failure.outcome}",
+            run.result.findings[failure.clause].lead,
+        )
+        request = messages.Script(self.name, run.case, lead, failure.clause, title, file.name, _overrides(run.problem))
+        try:
+            file.with_suffix(".py").write_text(self.worker.ask(request), encoding="utf-8")
+        except WorkerFailed as error:
+            return f"no script: {error}"
+        return f"its script: {shlex.join(['python', str(file.with_suffix('.py'))])}"
+
+
+def _overrides(problem: Problem) -> dict[str, Any]:
+    return {"backward": False, "backward_on": None} if problem.dout is None else {}
+
+
+def _alike(first: Verdict, again: Verdict) -> bool:
+    same_cause = first.diagnosis in ("unexplained", again.diagnosis)
+    return (first.clause, first.outcome) == (again.clause, again.outcome) and same_cause
+
+
+def _as_given(run: Run) -> dict[str, Any]:
+    """The problem and the kernel's results, as a file holds them: in `bshd` unless the batch is ragged."""
+    problem, answer = run.problem, run.answer
+    batch = () if run.case.ragged else (run.case.batch,)
+    packed = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, **answer.main}
+    given: dict[str, Any] = {
+        name: to_lse(x, "cpu", batch=batch) if name == "lse" else x.unflatten(0, (*batch, len(x) // (batch or (1,))[0]))
+        for name, x in packed.items()
+        if x is not None
+    }
+    if not batch:
+        given |= {"cu_seqlens_q": offsets(problem.q_lens, "cpu"), "cu_seqlens_k": offsets(problem.kv_lens, "cpu")}
+    declared = {"layout": "bshd" if batch else "varlen", "precision": answer.precision, "lse_base": answer.lse_base}
+    return given | dict(problem.options) | declared

@@ -1,0 +1,117 @@
+"""Cuts a failing problem down, for as long as it still fails in the same way."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance.cases.problem import Problem
+
+_SECONDS = 300.0
+
+
+def shrunk(problem: Problem, fails: Callable[[Problem], bool]) -> tuple[Problem, bool]:
+    """Also says whether it got to the end, where no cut that it knows leaves a failure, before its time was up."""
+    deadline, smaller = time.monotonic() + _SECONDS, True
+    while smaller:
+        smaller = False
+        for count, cuts in _AXES:
+            size = 1 << count(problem).bit_length()
+            # Powers of two keep a length's remainder in a tile, on which many faults depend.
+            while size:
+                if time.monotonic() > deadline:
+                    return problem, False
+                found = next(filter(fails, cuts(problem, size)), None) if size < count(problem) else None
+                problem, size, smaller = (found, size, True) if found else (problem, size // 2, smaller)
+    return problem, True
+
+
+def _without_a_run(count: int, size: int) -> Iterator[list[int]]:
+    starts = range(0, count, size) if count <= 16 * size else (0, count - size)
+    return ([*range(start), *range(start + size, count)] for start in reversed(starts))
+
+
+def _sequences(problem: Problem, size: int) -> Iterator[Problem]:
+    return (_part(problem, sequences=kept) for kept in _without_a_run(len(problem.q_lens), size))
+
+
+def _kv_heads(problem: Problem, size: int) -> Iterator[Problem]:
+    return (_part(problem, kv_heads=kept) for kept in _without_a_run(problem.kv_heads, size))
+
+
+def _group(problem: Problem, size: int) -> Iterator[Problem]:
+    return (_part(problem, group=kept) for kept in _without_a_run(problem.group, size))
+
+
+def _ends(size: int) -> tuple[slice, slice]:
+    return slice(-size), slice(size, None)
+
+
+def _tokens(problem: Problem, size: int) -> Iterator[Problem]:
+    """Queries and keys together, which leaves the diagonal where it is."""
+    return (_part(problem, queries=kept, keys=kept) for kept in _ends(size))
+
+
+def _queries(problem: Problem, size: int) -> Iterator[Problem]:
+    return (_part(problem, queries=kept) for kept in _ends(size))
+
+
+def _keys(problem: Problem, size: int) -> Iterator[Problem]:
+    return (_part(problem, keys=kept) for kept in _ends(size))
+
+
+_AXES: list[tuple[Callable[[Problem], int], Callable[[Problem, int], Iterator[Problem]]]] = [
+    (lambda problem: len(problem.q_lens), _sequences),
+    (lambda problem: problem.kv_heads, _kv_heads),
+    (lambda problem: problem.group, _group),
+    (lambda problem: min(max(problem.q_lens), max(problem.kv_lens)), _tokens),
+    (lambda problem: max(problem.q_lens), _queries),
+    (lambda problem: max(problem.kv_lens), _keys),
+]
+
+
+def _part(
+    problem: Problem,
+    sequences: Sequence[int] = (),
+    kv_heads: Sequence[int] = (),
+    group: Sequence[int] = (),
+    queries: slice = slice(None),
+    keys: slice = slice(None),
+) -> Problem:
+    """What is not named is kept whole. `queries` and `keys` cut each sequence."""
+    sequences, kv_heads = [*(sequences or range(len(problem.q_lens)))], [*(kv_heads or range(problem.kv_heads))]
+    heads = [kv_head * problem.group + n for kv_head in kv_heads for n in group or range(problem.group)]
+
+    def kept(lengths: tuple[int, ...], cut: slice) -> tuple[Tensor, tuple[int, ...]]:
+        starts = [0, *accumulate(lengths)]
+        each = [torch.arange(starts[n], starts[n + 1])[cut] for n in sequences]
+        return torch.cat(each), tuple(map(len, each))
+
+    (rows, q_lens), (columns, kv_lens) = kept(problem.q_lens, queries), kept(problem.kv_lens, keys)
+
+    def option(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if x.ndim == 1:
+            return x[heads]
+        spans = (
+            slice(cut.start, (cut.start or 0) + max(lengths)) for cut, lengths in ((queries, q_lens), (keys, kv_lens))
+        )
+        for axis, index in enumerate(list[Any]((sequences, heads, *spans))):
+            x = x if x.shape[axis] == 1 else x.movedim(axis, 0)[index].movedim(0, axis)
+        return x.clone(memory_format=torch.contiguous_format)
+
+    return replace(
+        problem,
+        q=problem.q[rows][:, heads],
+        k=problem.k[columns][:, kv_heads],
+        v=problem.v[columns][:, kv_heads],
+        dout=None if problem.dout is None else problem.dout[rows][:, heads],
+        q_lens=q_lens,
+        kv_lens=kv_lens,
+        options={name: option(x) for name, x in problem.options.items()},
+    )
