@@ -1,0 +1,64 @@
+"""From tensors alone: no false alarm on inputs that are far from noise, and each planted fault caught and named."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from judge.test_planted import likeliest_first
+from planted.faults import FAMILIES
+from planted.hunt import SYMPTOMS
+from planted.styles import STYLES
+from planted.tensors import KINDS, in_hand, of_kind
+
+from attn_conformance import Case, check_attention, reference_attention
+from attn_conformance.cases.problem import Data
+from attn_conformance.measure.independence import data_of
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_correct_kernels_pass_whatever_the_inputs(kind):
+    for style, terms in (
+        ("exp2", "q=150,kv=150,h=1,dtype=bf16,causal=br"),
+        ("paged", "q=3,kv=900,h=2/1,dtype=fp16"),
+        ("plain", "q=20,kv=500,h=1,dtype=fp32"),
+        ("scaled-q", "q=40,kv=130,h=2/1,dtype=bf16"),
+    ):
+        case = Case.parse(f"{terms},d=32")
+        result = check_attention(**in_hand(STYLES[style], case, of_kind(kind, case)))
+        assert result.ok, f"{style}: {result}"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_noise_is_taken_for_noise(kind):
+    problem = replace(of_kind(kind, Case.parse("q=200,kv=200,h=2,d=64,dtype=bf16")), dlse=None)
+    noisy = {"noise": Data.INDEPENDENT, "whole numbers": Data.INDEPENDENT, "a sum for a loss": Data.INDEPENDENT_QKV}
+    assert data_of(problem) == noisy.get(kind, Data.UNKNOWN)
+
+
+@pytest.mark.parametrize("kind", ["noise", "ones", "positive", "small", "few tokens", "outliers", "a shared mean"])
+def test_5_percent_fails_on_one_query_and_30000_keys(kind):
+    problem = of_kind(kind, Case.parse("q=1,kv=30000,h=1,d=32,dtype=bf16"))
+    inputs = [x[None] for x in (problem.q, problem.k, problem.v)]
+    out = reference_attention(*inputs)[0]
+    assert [check_attention((out * by).to(torch.bfloat16), *inputs).status for by in (1, 1.05)] == ["right", "wrong"]
+
+
+def _named(fault):
+    """Only a second call, with other bytes in free memory, tells an unwritten result from any other NaN."""
+    return "nan" if fault.diagnosis == "uninitialised" else fault.diagnosis
+
+
+# An isolation fault changes no value until the suite poisons memory or calls again.
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [pytest.param(family, f, id=f.name) for family, each in FAMILIES.items() for f in each if f.clause != "isolation"],
+)
+def test_each_planted_fault_is_caught_and_named(family, fault):
+    loss = "lse" if fault.clause == "lse-grad" else "out"
+    for case in (case for case in likeliest_first(family) if case.reuse != "graph" and fault.may_show(case)):
+        found = {verdict.diagnosis for verdict in check_attention(**in_hand(fault.kernel, case, loss=loss)).failures}
+        assert found <= {fault.diagnosis, *fault.also, *SYMPTOMS, "unexplained"}
+        if found and _named(fault) in {None, *found}:
+            assert check_attention(**in_hand(fault.mended, case, loss=loss)).ok
+            return
+    pytest.fail("no case shows it")
