@@ -121,6 +121,9 @@ class Budget(Terms):
         total = self.totals.pop(name)
         if name != "lse":
             total.add_(self.size(right), alpha=self.u)
+        if name == "dq_lse" and self.power == 2 and self.operands:
+            # This is a mean of the keys, so what truncation takes from every key alike does not average out.
+            total.add_(self.size(right), alpha=self.us + self.operands)
         total += self.eta * (self.q.shape[1] // total.shape[1])
         # A term that overflowed float32 can leave NaN, which no error would ever exceed or be the worst beside.
         total.nan_to_num_(nan=_WIDEST, posinf=_WIDEST)

@@ -60,6 +60,10 @@ def test_rounding_shared_by_a_rows_keys_is_no_systematic_error(name, case):
     assert run(STYLES[name], Case.parse(case))[Clause.LSE].outcome == Outcome.PASS
 
 
+def test_truncation_on_every_key_of_a_long_row_is_no_systematic_error():
+    assert run(STYLES["tf32"], "q=16,kv=16384,h=1,d=16,dtype=fp32")[Clause.LSE_GRAD].outcome == Outcome.PASS
+
+
 def test_narrow_scores_may_be_off_by_more_than_one():
     case = Case.parse("q=200,kv=5,h=4,d=32,dtype=fp16,scale=1,logits=10000")
     assert not failures(run(STYLES["scores16"], case))
