@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -73,10 +74,18 @@ def main() -> int:
     parser.add_argument("--cases", type=int, default=10_000, help="distinct generated cases, over all styles")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-standard", action="store_true", help="skip the standard profile")
+    parser.add_argument("--shard", default="1/1", metavar="I/N", help="run part I of N, counted from 1")
     arguments = parser.parse_args()
+    index, count = map(int, arguments.shard.split("/"))
+    if not 1 <= index <= count:
+        parser.error("--shard takes I/N, with I from 1 to N")
+
+    def part(work: Work) -> Work:
+        return islice(work, index - 1, None, count)
+
     torch.set_num_threads(1)
-    alarms = measure("generated", generated(arguments.cases, arguments.seed)) if arguments.cases else 0
-    alarms += 0 if arguments.no_standard else measure("standard", standard())
+    alarms = measure("generated", part(generated(arguments.cases, arguments.seed))) if arguments.cases else 0
+    alarms += 0 if arguments.no_standard else measure("standard", part(standard()))
     return int(alarms > 0)
 
 

@@ -19,8 +19,10 @@ def cost(case: Fields) -> int:
     width = max(case.d, case.dv)
     # Pages are rounded up, and a cache without pages is padded, which costs less than keys that are judged.
     keys = max(sum(case.kv) + case.batch * ((case.page or 1) - 1), case.batch * max(case.kv) // 4)
+    # Some kernels repeat K and V for each head of a group, so a large group counts too.
+    heads = max(case.kv_heads, case.heads // 4)
     masks = sum(feature.elements(case) for feature in features.ALL if feature.is_on(case))
-    return max(sum(case.q) * case.heads * width, keys * case.kv_heads * width, case.scores, masks)
+    return max(sum(case.q) * case.heads * width, keys * heads * width, case.scores, masks)
 
 
 def _with_heads(case: Fields, kv_heads: int, group: int) -> Fields:
