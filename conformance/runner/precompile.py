@@ -21,6 +21,7 @@ from attn_conformance.runner.supervisor import Worker, WorkerFailed
 JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"
 _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
 _GPU_BYTES_PER_JOB = 3 * 2**30  # a worker takes about 1 GiB; the rest is left for the cases
+_BYTES_PER_SHARER = 2 * 2**30  # it starts no compiler, and gets no large case
 _WARM_SECONDS = 3.0
 _MOST_SHARING, _SHAPES_PER_JOB = 4, 16  # fewer shapes compile in the time that a worker takes to start
 
@@ -28,10 +29,10 @@ _MOST_SHARING, _SHAPES_PER_JOB = 4, 16  # fewer shapes compile in the time that 
 Variant = tuple[str, list[Case]]
 
 
-def _jobs(worker: Worker) -> int:
+def _jobs(worker: Worker, bytes_each: int = _BYTES_PER_JOB) -> int:
     if (given := os.environ.get(JOBS_VARIABLE, "")).isdecimal():
         return int(given)
-    limits = [24, CORES, psutil.virtual_memory().available // _BYTES_PER_JOB]
+    limits = [24, CORES, psutil.virtual_memory().available // bytes_each]
     if (free := worker.ask(messages.FreeGpuMemory())) is not None:
         limits.append(free // _GPU_BYTES_PER_JOB)
     return min(limits)
@@ -57,7 +58,7 @@ def _share_shapes(pool: Pool, backend: Description, cases: list[Case]) -> None:
     for case in cases:
         if not (backend.capabilities.why_not(case) or is_large(case, on_gpu=False)):
             shapes.setdefault((case.q, case.kv, case.heads, case.kv_heads, case.d, case.dtype), []).append(case)
-    jobs = min(_jobs(main), _MOST_SHARING, len(shapes) // _SHAPES_PER_JOB)
+    jobs = min(_jobs(main, _BYTES_PER_SHARER), _MOST_SHARING, len(shapes) // _SHAPES_PER_JOB)
     for worker, alike in zip(cycle([main, *(pool.add_helper(main) for _ in range(jobs - 1))]), shapes.values()):
         pool.assign(worker, backend.info.name, alike)
 
