@@ -65,19 +65,27 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
 
 
 def recover(caller: Caller, lead: Lead) -> Picture:
-    """Reads the attended keys off probes that give each key a column of its own. A large mask is read near the lead."""
+    """Of a long sequence, the first probed range that holds a wrong key. The lead's may only have felt the others."""
     problem, (sequence,) = caller.problem, lead.sequences
-    first, keys, width = sum(problem.q_lens[:sequence]), problem.kv_lens[sequence], problem.v.shape[2]
+    keys = problem.kv_lens[sequence]
+    if keys <= _MAX_RECOVERY_CALLS * problem.v.shape[2]:
+        return _recovered(caller, lead, 0, keys)
+    for start, stop in (each for each in variations.probe_slices(problem) if each[0] < keys):
+        picture = _recovered(caller, lead, start, min(stop, keys))
+        if set("".join(picture.rows)) - set("#."):
+            break
+    return picture
+
+
+def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
+    """Reads the attended keys off probes that give each key a column of its own, for the queries near the lead's."""
+    problem, (sequence,) = caller.problem, lead.sequences
+    first, width = sum(problem.q_lens[:sequence]), problem.v.shape[2]
     top = (lead.index[0] - first) // _MAX_RECOVERY_ROWS * _MAX_RECOVERY_ROWS
     own = slice(first + top, first + min(top + _MAX_RECOVERY_ROWS, problem.q_lens[sequence])), lead.index[1]
-    starts = range(0, keys, width)
-    if len(starts) > _MAX_RECOVERY_CALLS and lead.which[0] < keys:
-        starts = range(lead.which[0], min(lead.which[1], keys), width)
-    starts = starts[:_MAX_RECOVERY_CALLS]
-    weights = [
-        _probe(caller, (start, min(start + width, keys)))[own].to(problem.q.device, copy=True) for start in starts
-    ]
-    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top, starts.start)
+    ranges = ((start, min(start + width, right)) for start in range(left, right, width))
+    weights = [_probe(caller, keys)[own].to(problem.q.device, copy=True) for keys in ranges]
+    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top, left)
 
 
 def _replay(case: Case, problem: Problem, keys: tuple[int, ...]) -> Replay:

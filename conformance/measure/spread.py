@@ -30,7 +30,8 @@ class Spread:
             self.positions.update(batch.tokens(self.name)[n] for n in own.any(0).nonzero()[:, 0].tolist())
 
     def words(self, problem: Problem) -> str:
-        return "; ".join(filter(None, (f"the errors in {self.name} lie in {self.places(problem)}", self.keys)))
+        among = "among the sampled queries, " if problem.sample and self.name not in PER_KEY else ""
+        return "; ".join(filter(None, (f"{among}the errors in {self.name} lie in {self.places(problem)}", self.keys)))
 
     def places(self, problem: Problem) -> str:
         per_key = self.name in PER_KEY

@@ -99,6 +99,7 @@ def test_a_large_case_is_judged_in_the_worker_and_its_script_shows_the_fault(wri
     finished = judge_cases(write_kernel(body, "causal", "layout='bhsd', align='tl'"), [case], "--clause=output")
     (verdict,) = finished.run.verdicts
     assert verdict.outcome == "fail" and "judged on a sample" in verdict.message
+    assert "among the sampled queries" in verdict.explanation
     with pytest.raises(AssertionError, match="expected"):
         exec(verdict.script, {})
 
@@ -121,10 +122,10 @@ def test_interleaved_heads_are_named_with_no_copy_of_k_for_each_query_head(monke
 
 
 def test_the_picture_of_a_large_mask_shows_the_part_that_is_wrong(write_kernel, judge_cases):
-    kernel = write_kernel("return right(q, k[:, :4990], v[:, :4990])", "scale")
+    kernel = write_kernel("return right(q, k[:, :4000], v[:, :4000])", "scale")
     (verdict,) = judge_cases(kernel, ["q=2,kv=5000,h=1,d=16,dtype=fp32"], "--clause=mask").run.verdicts
-    assert verdict.picture.caption.endswith("queries down, keys 4992-4999 across")
-    assert verdict.picture.rows == ("-" * 8,) * 2 and "keys probed, the wrong lie within" in verdict.explanation
+    assert verdict.picture.caption.endswith("queries down, keys 4224-4351 across")
+    assert verdict.picture.rows == ("-" * 64,) * 2 and "keys probed, the wrong lie within" in verdict.explanation
 
 
 def test_the_picture_of_a_tall_mask_starts_near_the_first_wrong_query(write_kernel, judge_cases):
