@@ -29,6 +29,16 @@ def test_one_query_shows_3_percent_in_the_output_and_10_in_a_gradient(shape):
     found = smallest_errors(Case.parse(f"q=1,{shape},dtype=bf16"))
     assert max(found[column] for column in ("output", "lse", "isolation")) <= 0.03
     assert max(found[column] for column in ("dQ", "dK", "dV", "lse-grad", "merge")) <= 0.1
+    assert found["one split"] <= 0.2
+
+
+@pytest.mark.parametrize("keys", [5, 17, 300, 1100])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_the_same_errors_show_on_short_rows_and_3_percent_in_a_split_with_segments(keys, dtype):
+    case = Case.parse(f"q=1,kv={keys},h=2,d=64,dtype={dtype}")
+    found = smallest_errors(case)
+    assert found["output"] <= 0.03 and max(found[column] for column in ("dQ", "dK", "dV")) <= 0.1
+    assert keys < 64 or smallest_errors(case.but(values="segments"))["one split"] <= 0.03
 
 
 def test_one_wrong_row_among_many_is_not_averaged_away():
