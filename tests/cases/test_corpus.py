@@ -43,6 +43,31 @@ def test_every_pair_of_features_meets(dtype):
     assert set(combinations(sorted(families.FEATURES), 2)) <= met
 
 
+SIZES = {
+    "an odd group": lambda case: case.heads // case.kv_heads in (5, 7),
+    "more than 128 heads": lambda case: case.heads > 128,
+    "a batch of hundreds": lambda case: case.batch >= 256,
+    "more than 8,192 keys": lambda case: max(case.kv) > 8192,
+    "several waves": lambda case: case.batch * case.heads > 528,
+    "head dim 256": lambda case: case.d == 256,
+    "head dims 192/128": lambda case: (case.d, case.dv) == (192, 128),
+}
+USES = {
+    "decode": lambda case: set(case.q) == {1},
+    "draft tokens": lambda case: case.causal and 1 < max(case.q) <= 8 and case.q != case.kv,
+    "chunked prefill": lambda case: case.causal and any(8 < q < kv for q, kv in zip(case.q, case.kv, strict=True)),
+    "prefill": lambda case: case.q == case.kv and max(case.q) > 1,
+    "pages": lambda case: case.page,
+    "a window": lambda case: case.window,
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_each_size_meets_each_use(size):
+    large = list(filter(SIZES[size], STANDARD))
+    assert [name for name, use in USES.items() if not any(map(use, large))] == []
+
+
 NEEDS = {
     "windows": {"window", "lookahead"},
     "alignment": {"causal"},
