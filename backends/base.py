@@ -52,6 +52,8 @@ class Backend(ABC):
     lse_base: str = "e"
     precision: str = "fp32"
     backward: bool = False
+    deterministic: bool = False
+    batch_invariant: bool = False
     about: About = About()
 
     @abstractmethod
@@ -68,6 +70,10 @@ class Backend(ABC):
     def scratch_bytes(self, case: Case, /) -> int:
         """What a call holds beyond its inputs and results, if that grows faster than they do."""
         return 0
+
+    def for_graph(self, case: Case, /) -> "Backend":
+        """The backend for the calls before, in and after one capture of a CUDA graph."""
+        return self
 
     def refuses(self, error: Exception, /) -> bool:
         """Whether `error` comes from one of the library's deliberate argument checks."""

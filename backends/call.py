@@ -1,6 +1,7 @@
 """One call of a kernel: private inputs in the backend's layout going in, packed results coming out."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from attn_conformance.backends import storage
 from attn_conformance.backends.base import Backend
+from attn_conformance.backends.guard_pages import cushioned
 from attn_conformance.backends.layouts import LAYOUTS, Layout, private
 from attn_conformance.cases import Case, features
 from attn_conformance.cases.problem import Problem
@@ -71,16 +73,23 @@ class Call:
         self._variables = follow(recipe, problem.variables | {"device": device_of(backend)})
         self.tensors = [self._variables[f"{name}_in"].requires_grad_(self.backward) for name in "qkv"]
         self.options = keyword_values(self.layout, case, self._variables)
+        self.move(lambda name, x: cushioned(x))
 
     def owned(self) -> dict[str, Tensor]:
         """The tensors that must come back unchanged."""
         options = {name: x for name, x in self.options.items() if isinstance(x, Tensor)}
         return dict(zip("qkv", (x.detach() for x in self.tensors), strict=True)) | options
 
-    def attend(self) -> None:
+    def move(self, place: Callable[[str, Tensor], Tensor]) -> None:
+        """Gives the kernel what `place` makes of each tensor and its name."""
+        self.tensors = [place(name, x) for name, x in zip("qkv", self.tensors, strict=True)]
+        self.options = {name: place(name, x) if isinstance(x, Tensor) else x for name, x in self.options.items()}
+
+    def attend(self) -> tuple[Tensor, Tensor | None]:
         with torch.set_grad_enabled(self.backward):
             returned = self.backend.attend(self.tensors, self.options)
         self.out, self.lse = checked(returned, self.tensors[0], self.layout, self.case)
+        return self.out, self.lse
 
     def results(self) -> dict[str, Tensor]:
         lse = {} if self.lse is None else self._taken([self.layout.take_lse("lse")], lse=self.lse)
@@ -91,21 +100,25 @@ class Call:
         # Zeros have no gradient to lose: a kernel may return fresh ones when no key is visible.
         if not self.out.requires_grad and self.out.any():
             raise Miswired("backward=True, but the output does not require grad; was it detached?")
-        placed = follow(placing_dout(self.layout, self.case, self.fill), dict(self._variables))
-        return self._differentiate(self.out, placed["dout_in"])
+        return self.packed_gradients(*self.differentiate(self.out, self.dout()))
+
+    def dout(self) -> Tensor:
+        return follow(placing_dout(self.layout, self.case, self.fill), dict(self._variables))["dout_in"]
 
     def lse_gradients(self) -> dict[str, Tensor]:
         """For a loss on the natural-log LSE alone."""
         assert self.lse is not None
         dlse = follow([self.layout.put_lse("dlse_in", "dlse", self.case)], dict(self._variables))["dlse_in"]
-        gradients = self._differentiate(self.lse, (dlse.float() * math.log(log_base(self.backend))).to(self.lse))
+        upstream = (dlse.float() * math.log(log_base(self.backend))).to(self.lse)
+        gradients = self.packed_gradients(*self.differentiate(self.lse, upstream))
         return {"dq_lse": gradients["dq"], "dk_lse": gradients["dk"]}
 
-    def _differentiate(self, result: Tensor, upstream: Tensor) -> dict[str, Tensor]:
-        if result.requires_grad:
-            dq, dk, dv = torch.autograd.grad(result, self.tensors, upstream, materialize_grads=True)
-        else:
-            dq, dk, dv = map(torch.zeros_like, self.tensors)
+    def differentiate(self, result: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
+        if not result.requires_grad:
+            return tuple(map(torch.zeros_like, self.tensors))
+        return torch.autograd.grad(result, self.tensors, upstream, materialize_grads=True)
+
+    def packed_gradients(self, dq: Tensor, dk: Tensor, dv: Tensor) -> dict[str, Tensor]:
         return self._taken(taking_gradients(self.layout), dq=dq, dk=dk, dv=dv)
 
     def _taken(self, recipe: Recipe, **results: Tensor) -> dict[str, Tensor]:

@@ -15,8 +15,12 @@ from attn_conformance.cases.problem import Problem, Results
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def as_bits(x: Tensor) -> Tensor:
+    return x.view(_BITS[x.element_size()])
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.equal(a.view(_BITS[a.element_size()]), b.view(_BITS[b.element_size()]))
+    return a.shape == b.shape and torch.equal(as_bits(a), as_bits(b))
 
 
 class Caller:
@@ -33,6 +37,10 @@ class Caller:
 
     def release(self) -> None:
         vars(self).pop("first", None)
+
+    def require_gpu(self) -> None:
+        if self.device.type != "cuda":
+            raise Unsupported("streams and graphs need a CUDA device")
 
     def free_memory(self, byte: int = NAN_BYTE, backward: bool = False) -> AbstractContextManager[None]:
         q, k, v = self.problem.q, self.problem.k, self.problem.v

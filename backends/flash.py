@@ -42,6 +42,7 @@ def dense_2(
     window: Window | None,
     softcap: float | None,
     alibi_slopes: Tensor | None,
+    deterministic: bool = False,
 ) -> Any:
     from flash_attn import flash_attn_func
 
@@ -54,6 +55,7 @@ def dense_2(
         window_size=flash_window(window),
         softcap=softcap or 0.0,
         alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
         return_attn_probs=True,
     )[:2]
 
@@ -284,6 +286,14 @@ _v3 = partial(_row, FLASH_3, declines=_limits_3, backward=lambda case: not _buil
 _v4 = partial(_row, FLASH_4, declines=_head_dim_limit, backward=True, variant=_variant_4)
 
 _v2(dense_2, "2", "flash_attn_func", "bshd", backward=True)
+_v2(
+    partial(dense_2, deterministic=True),
+    "2-deterministic",
+    "flash_attn_func(deterministic=True)",
+    "bshd",
+    backward=True,
+    deterministic=True,
+)
 _v2(varlen_2, "2-varlen", "flash_attn_varlen_func", "varlen", backward=True)
 _v2(partial(kvcache_2, block_table=None), "2-kvcache", "flash_attn_with_kvcache", "cache")
 _v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=range(256, 4097, 256))

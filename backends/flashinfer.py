@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import HALF, saying
 from attn_conformance.cases.case import Case, Window
@@ -49,6 +49,16 @@ def options(scale: float, causal: bool, window: Window | None, softcap: float | 
     }
 
 
+def wrapper_of(kind: Any, graph: dict[str, Any] | None, buffers: dict[str, Tensor], **options: Any) -> Any:
+    """The calls of one CUDA graph share a wrapper, which `graph` keeps, and each plans into the same buffers."""
+    if graph is None:
+        return kind(workspace(), **options)
+    if not graph:
+        buffers = {name: torch.zeros_like(x) for name, x in buffers.items()}
+        graph["wrapper"] = kind(workspace(), use_cuda_graph=True, **buffers, **options)
+    return graph["wrapper"]
+
+
 def paged(
     q: Tensor,
     k: Tensor,
@@ -66,23 +76,29 @@ def paged(
     block_table: Tensor,
     kv_lens: Tensor,
     backend: str,
+    keys_per_part: int | None = None,
+    graph: dict[str, Any] | None = None,
 ) -> Any:
     import flashinfer
 
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), backend=backend)
-    wrapper.plan(
-        cu_seqlens_q,
-        *page_list(block_table, kv_lens, k.shape[1]),
-        q.shape[1],
-        k.shape[2],
-        q.shape[2],
-        k.shape[1],
-        head_dim_vo=v.shape[3],
-        custom_mask=None if mask is None else flat_mask(mask, cu_seqlens_q.diff(), kv_lens),
-        q_data_type=q.dtype,
-        kv_data_type=k.dtype,
-        **options(scale, causal, window, softcap),
-    )
+    buffers = {"qo_indptr_buf": cu_seqlens_q, "paged_kv_indptr_buf": cu_seqlens_q}
+    buffers |= {"paged_kv_indices_buf": block_table.flatten(), "paged_kv_last_page_len_buf": kv_lens}
+    wrapper = wrapper_of(flashinfer.BatchPrefillWithPagedKVCacheWrapper, graph, buffers, backend=backend)
+    if not torch.cuda.is_current_stream_capturing():
+        wrapper.plan(
+            cu_seqlens_q,
+            *page_list(block_table, kv_lens, k.shape[1]),
+            q.shape[1],
+            k.shape[2],
+            q.shape[2],
+            k.shape[1],
+            head_dim_vo=v.shape[3],
+            custom_mask=None if mask is None else flat_mask(mask, cu_seqlens_q.diff(), kv_lens),
+            q_data_type=q.dtype,
+            kv_data_type=k.dtype,
+            **({"fixed_split_size": -(-keys_per_part // k.shape[1])} if keys_per_part else {}),
+            **options(scale, causal, window, softcap),
+        )
     out, lse = wrapper.run(q, (k, v), k_scale=k_scale, v_scale=v_scale, sinks=sinks, return_lse=True)
     return out, lse.T
 
@@ -100,21 +116,24 @@ def ragged(
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     backend: str,
+    graph: dict[str, Any] | None = None,
 ) -> Any:
     import flashinfer
 
-    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(), backend=backend)
-    wrapper.plan(
-        cu_seqlens_q,
-        cu_seqlens_k,
-        q.shape[1],
-        k.shape[1],
-        q.shape[2],
-        head_dim_vo=v.shape[2],
-        custom_mask=None if mask is None else flat_mask(mask, cu_seqlens_q.diff(), cu_seqlens_k.diff()),
-        q_data_type=q.dtype,
-        **options(scale, causal, window, softcap),
-    )
+    buffers = {"qo_indptr_buf": cu_seqlens_q, "kv_indptr_buf": cu_seqlens_k}
+    wrapper = wrapper_of(flashinfer.BatchPrefillWithRaggedKVCacheWrapper, graph, buffers, backend=backend)
+    if not torch.cuda.is_current_stream_capturing():
+        wrapper.plan(
+            cu_seqlens_q,
+            cu_seqlens_k,
+            q.shape[1],
+            k.shape[1],
+            q.shape[2],
+            head_dim_vo=v.shape[2],
+            custom_mask=None if mask is None else flat_mask(mask, cu_seqlens_q.diff(), cu_seqlens_k.diff()),
+            q_data_type=q.dtype,
+            **options(scale, causal, window, softcap),
+        )
     out, lse = wrapper.run(q, k, v, return_lse=True)
     return out, lse.T
 
@@ -155,22 +174,27 @@ def decode(
     softcap: float | None,
     block_table: Tensor,
     kv_lens: Tensor,
+    graph: dict[str, Any] | None = None,
 ) -> Any:
     import flashinfer
 
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), use_tensor_cores=False, backend="fa2")
-    wrapper.plan(
-        *page_list(block_table, kv_lens, k.shape[1]),
-        q.shape[1],
-        k.shape[2],
-        q.shape[2],
-        k.shape[1],
-        sm_scale=scale,
-        window_left=-1 if window is None or window[0] is None else window[0],
-        logits_soft_cap=softcap,
-        q_data_type=q.dtype,
-        kv_data_type=k.dtype,
-    )
+    buffers = {"paged_kv_indptr_buffer": kv_lens.new_empty(len(kv_lens) + 1)}
+    buffers |= {"paged_kv_indices_buffer": block_table.flatten(), "paged_kv_last_page_len_buffer": kv_lens}
+    kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+    wrapper = wrapper_of(kind, graph, buffers, use_tensor_cores=False, backend="fa2")
+    if not torch.cuda.is_current_stream_capturing():
+        wrapper.plan(
+            *page_list(block_table, kv_lens, k.shape[1]),
+            q.shape[1],
+            k.shape[2],
+            q.shape[2],
+            k.shape[1],
+            sm_scale=scale,
+            window_left=-1 if window is None or window[0] is None else window[0],
+            logits_soft_cap=softcap,
+            q_data_type=q.dtype,
+            kv_data_type=k.dtype,
+        )
     out, lse = wrapper.run(q, (k, v), return_lse=True)
     return out, lse.T
 
@@ -251,22 +275,56 @@ _is_argument_check = saying(
 )
 
 
+def _planned(case: Case) -> dict[str, Any]:
+    if case.mask:
+        raise Unsupported("this adapter has no graph buffers for a custom mask")
+    return {"graph": {}}
+
+
+def _fixed_splits(case: Case) -> dict[str, Any]:
+    raise Unsupported("its docs do not promise that a fixed split size works in a CUDA graph")
+
+
 def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any = _variant, **options: Any) -> None:
     about = About(FLASHINFER, entry_point, lse_layout="[T, H]")
     common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check}
     kernel(function, name=f"flashinfer-{name}", layout=layout, variant=variant, about=about, **common, **options)
 
 
-_fa2 = partial(_row, lacks=["lookahead"], conflicts=(("mask", "causal"),), declines=_prefill_limits)
+_fa2 = partial(_row, lacks=["lookahead"], conflicts=(("mask", "causal"),), declines=_prefill_limits, in_graph=_planned)
 _fa3 = partial(_fa2, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256))
 _HEAD_DIMS = (64, 128, 256, 512)
 
 _fa2(partial(paged, backend="fa2"), "paged-fa2", "BatchPrefillWithPagedKVCacheWrapper(backend='fa2')", "paged")
+_fa2(
+    partial(paged, backend="fa2", keys_per_part=2048),
+    "paged-fixed-fa2",
+    "BatchPrefillWithPagedKVCacheWrapper(backend='fa2').plan(fixed_split_size=)",
+    "paged",
+    deterministic=True,
+    batch_invariant=True,
+    in_graph=_fixed_splits,
+)
 _fa3(partial(paged, backend="fa3"), "paged-fa3", "BatchPrefillWithPagedKVCacheWrapper(backend='fa3')", "paged")
 _fa2(partial(ragged, backend="fa2"), "ragged-fa2", "BatchPrefillWithRaggedKVCacheWrapper(backend='fa2')", "varlen")
 _fa3(partial(ragged, backend="fa3"), "ragged-fa3", "BatchPrefillWithRaggedKVCacheWrapper(backend='fa3')", "varlen")
-_fa2(single, "single-fa2", "single_prefill_with_kv_cache(backend='fa2')", "bshd", lacks=["lookahead", "batch"])
-_row(decode, "decode", "BatchDecodeWithPagedKVCacheWrapper", "paged", lacks=["dv"], head_dims=_HEAD_DIMS)
+_fa2(
+    single,
+    "single-fa2",
+    "single_prefill_with_kv_cache(backend='fa2')",
+    "bshd",
+    lacks=["lookahead", "batch"],
+    in_graph=lambda case: {},
+)
+_row(
+    decode,
+    "decode",
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "paged",
+    lacks=["dv"],
+    head_dims=_HEAD_DIMS,
+    in_graph=_planned,
+)
 _row(
     mla,
     "mla",

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, TypeVar, overload
@@ -49,12 +49,15 @@ class Kernel(Backend):
     align: str = "br"
     gqa: bool = True
     latent: bool = False
+    deterministic: bool = False
+    batch_invariant: bool = False
     declines: Callable[[Case], str | None] = _no
     refuses: Callable[[Exception], bool] = _no
     variant: Callable[[Case], Hashable | None] = _no
     # Not public: what the report says of a library, and limits that the fuzzer must know before it draws a case.
     about: About = field(default_factory=About)
     graph: bool = False
+    in_graph: Callable[[Case], dict[str, Any] | None] = _no  # further arguments for the calls of one graph
     scratch_bytes: Callable[[Case], int] = _none
     lacks: Iterable[str] = ()
     conflicts: tuple[tuple[str, str], ...] = ()
@@ -119,6 +122,10 @@ class Kernel(Backend):
             raise InputError(f"declines must return the reason as text, or None; it returned {reason!r}")
         return reason
 
+    def for_graph(self, case: Case, /) -> Backend:
+        arguments = self.in_graph(case)
+        return replace(self, function=partial(self.function, **arguments)) if arguments else self
+
     def differentiates(self, case: Case) -> bool:
         return bool(self.backward_on(case)) if self.backward_on else self.backward
 
@@ -143,7 +150,8 @@ def _sizes(option: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
 
 
 _OPTIONS = [option.name for option in fields(Kernel) if option.name not in ("function", "backward_on")]
-_PUBLIC = [name for name in _OPTIONS if name not in ("about", "graph", "scratch_bytes", "lacks", "conflicts")]
+_PRIVATE = ("about", "graph", "in_graph", "scratch_bytes", "lacks", "conflicts")
+_PUBLIC = [name for name in _OPTIONS if name not in _PRIVATE]
 _ARGUMENT_OF = {"declines": "the case", "variant": "the case", "refuses": "the exception", "backward_on": "the case"}
 
 
@@ -160,6 +168,8 @@ def kernel(
     lse_base: str = "e",
     gqa: bool = True,
     latent: bool = False,
+    deterministic: bool = False,
+    batch_invariant: bool = False,
     head_dims: Iterable[int] | None = None,
     page_sizes: Iterable[int] | None = None,
     backward: bool | Callable[[Case], bool] = False,
@@ -177,7 +187,7 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
         raise unknown("@kernel option", option, _PUBLIC)
     if callable(options.get("backward")):
         options |= {"backward": True, "backward_on": options["backward"]}
-    for option in ("gqa", "backward", "latent"):
+    for option in ("gqa", "backward", "latent", "deterministic", "batch_invariant"):
         if not isinstance(options.get(option, False), bool):
             raise InputError(f"{option} takes True or False, not {options[option]!r}")
     for option, argument in _ARGUMENT_OF.items():

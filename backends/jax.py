@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import HALF, every_score, saying
 from attn_conformance.cases.case import Case, Window
@@ -110,6 +110,10 @@ def _cudnn_differentiates(case: Case) -> bool:
     return not ((case.mask or case.bias) and (case.q[0] % 2 or case.kv[0] % 2))
 
 
+def _no_graphs(case: Case) -> dict[str, Any]:
+    raise Unsupported("JAX launches on streams of its own, which torch cannot capture")
+
+
 def _row(name: str, library: Library, underneath: str, **options: Any) -> None:
     about = About(
         library,
@@ -124,6 +128,7 @@ def _row(name: str, library: Library, underneath: str, **options: Any) -> None:
         align="tl",
         lacks=["dv", "views"],
         about=about,
+        in_graph=_no_graphs,
         **options,
     )
 

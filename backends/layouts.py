@@ -74,6 +74,11 @@ class Layout:
         yield Assignment("cu_seqlens_q", offsets, "q_lens", "device")
         yield Assignment("cu_seqlens_k", offsets, "kv_lens", "device")
 
+    def other_lengths(self, case: Case) -> dict[str, tuple[int, ...]]:
+        """Other values for the index tensors, which fit the same storage and stay within the same longest lengths."""
+        lengths = {"cu_seqlens_q": case.q, "cu_seqlens_k": case.kv}
+        return {name: (0, *accumulate(reversed(x))) for name, x in lengths.items() if x != x[::-1]}
+
     def put_queries(self, target: str, source: str, case: Case) -> Assignment:
         return Assignment(target, private, source, "device")
 
@@ -194,6 +199,10 @@ class Cache(Layout):
         yield self.table(case)
         yield Assignment("slots", key_slots, "block_table", "kv_lens", page=self.paging(case)["page"])
         yield Assignment("kv_lens_in", int32, "kv_lens", "device")
+
+    def other_lengths(self, case: Case) -> dict[str, tuple[int, ...]]:
+        shorter = tuple(kv - max(0, kv - q) // 2 for q, kv in zip(case.q, case.kv, strict=True))
+        return {"kv_lens": shorter} if shorter != case.kv else {}
 
     def put_keys(self, target: str, source: str, case: Case, fill: float) -> Assignment:
         return Assignment(target, to_cache, source, "slots", **self.paging(case), fill=fill)

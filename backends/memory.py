@@ -12,6 +12,7 @@ import torch
 
 NAN_BYTE = 0xFF  # all ones is NaN in every float format
 _RESERVED = 2**28
+_MOST_SEGMENTS = 64  # each is looked at before every call
 _M_PERTURB = -6
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)  # only glibc has it
 
@@ -41,9 +42,9 @@ def finish_on_device() -> None:
 
 
 def held_bytes() -> int:
-    """On the host and the GPU together. Gives back the GPU memory that a huge case left cached."""
+    """On the host and the GPU together. Gives back the GPU memory that a huge case or many graphs left cached."""
     gpu = torch.cuda.memory_stats_as_nested_dict() if torch.cuda.is_initialized() else None
-    if gpu and gpu["reserved_bytes"]["all"]["current"] > 2**31:
+    if gpu and (gpu["reserved_bytes"]["all"]["current"] > 2**31 or gpu["segment"]["all"]["current"] > _MOST_SEGMENTS):
         with suppress(RuntimeError):  # after a fault on the device
             torch.cuda.empty_cache()
         _reserve.cache_clear()
@@ -70,8 +71,8 @@ def _reserve() -> None:
 def _fill_cached_blocks(byte: int) -> None:
     _reserve()
     for segment in torch.cuda.memory_snapshot():
-        address = segment["address"]
-        for block in segment["blocks"]:
+        address, of_a_graph = segment["address"], any(segment.get("segment_pool_id", ()))
+        for block in () if of_a_graph else segment["blocks"]:
             if block["state"] == "inactive":
                 interface = {"shape": (block["size"],), "typestr": "|u1", "data": (address, False), "version": 2}
                 torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda").fill_(byte)

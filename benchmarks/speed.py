@@ -1,6 +1,7 @@
 """Measures the suite's speed, each figure beside its baseline in the same run.
 
-Usage: python benchmarks/speed.py [oracle] [long] [large] [model] [cli] [overhead] [sharing] [memory] [standard=BACKEND] [cold]
+Usage: python benchmarks/speed.py [oracle] [long] [large] [model] [cli] [overhead]
+[sharing] [memory] [standard=BACKEND] [cold]
 With no argument it takes every measure that this machine allows.
 """
 

@@ -66,5 +66,5 @@ class Problem:
 
     def changed(self, recipe: Recipe) -> "Problem":
         new = follow(recipe, self.variables)
-        fields = {name: new[name] for name in ("q", "k", "v", "kv_lens", "dout", "dlse")}
+        fields = {name: new[name] for name in ("q", "k", "v", "q_lens", "kv_lens", "dout", "dlse")}
         return replace(self, **fields, options={name: new[name] for name in self.options})

@@ -6,9 +6,11 @@ can explain. `gate/upgrades.py` says what each word excuses.
 
 REVISIONS: dict[int, tuple[str, ...]] = {
     1: ("corpus", "budget", "element-budget", "diagnoses"),
-    2: ("corpus", "budget", "diagnoses", "refusals", "adapters", "repeats"),
+    2: ("corpus", "budget", "diagnoses", "refusals", "adapters", "repeats", "spot-checks"),
 }
 REVISION = max(REVISIONS)
+# A glob in a user's command can pick these up, and an older lock has never seen them.
+ADDED_BACKENDS = {"flash-attn-2-deterministic": 2, "flashinfer-paged-fixed-fa2": 2}
 
 
 def changed_between(earlier: int, later: int) -> frozenset[str]:

@@ -20,17 +20,27 @@ from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
 from attn_conformance.measure.sections import Section, sections, suspect_rows
 from attn_conformance.measure.spread import Spread
-from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, SAMPLED, Clause, Outcome
+from attn_conformance.reports.records import (
+    DECLINED,
+    NO_LSE,
+    ONLY_MERGES,
+    PROPERTIES,
+    SAMPLED,
+    SPOT_CHECKS,
+    Clause,
+    Outcome,
+)
 
 _LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
 _BLUNT = f"on these inputs the budget is too wide to show an error of {SMALL_ERROR:.0%}"
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-def exercised(problem: Problem) -> list[Clause]:
-    """The clauses that a problem exercises. Only its shape and its masks matter."""
+def exercised(problem: Problem, spot_checks: Collection[Clause] = ()) -> list[Clause]:
+    """The clauses that a problem exercises, with only the given spot checks. Its shape and its masks decide."""
     expected = Expected(Section.whole(problem))
-    return [clause for clause, rule in RULES.items() if rule.applies(expected)]
+    asked = (clause for clause in RULES if clause in spot_checks or clause not in SPOT_CHECKS)
+    return [clause for clause in asked if RULES[clause].applies(expected)]
 
 
 def judge(problem: Problem, answer: Answer) -> Findings:
@@ -66,6 +76,8 @@ def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
             found |= {clause: Finding(outcome, message) for clause in clauses if "dq" in RULES[clause].needs}
         else:
             during = f"{step.during}: " if step.during and outcome not in DECLINED else ""
+            if _unclaimed(STEPS[step], answer):  # it could not be measured, and nothing was promised
+                outcome = Outcome.UNSUPPORTED
             found.setdefault(STEPS[step], Finding(outcome, during + message, lead=Lead(name)))
     for clause in (clause for clause in clauses if clause not in found and _observed(clause, answer)):
         rule = RULES[clause]
@@ -78,11 +90,17 @@ def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
     return found
 
 
+def _unclaimed(clause: Clause, answer: Answer) -> bool:
+    return clause in PROPERTIES and clause not in answer.claims
+
+
 def _observed(clause: Clause, answer: Answer) -> bool:
     """False if the steps that a clause needs never ran, because they were not asked for or an earlier one died."""
     if MERGE_OP_STEP.name in answer.further:
         return True
-    rule = RULES[clause]
+    # The spot checks run last, so a death in one loses nothing of the others.
+    earlier = {name: stop for name, stop in answer.stops.items() if STEPS[STEP_NAMED[name]] not in SPOT_CHECKS}
+    rule, answer = RULES[clause], replace(answer, stops=earlier)
     lost_gradients = "dq" in rule.needs and BACKWARD_STEP.name in answer.stops
     return bool(answer.main and not lost_gradients and rule.observed(answer))
 
@@ -128,7 +146,7 @@ class _Tally:
             shown = float(f"{ratio:.3g}") if ratio < math.inf else None
             where = self._spreads[clause].words(problem) if clause in self._spreads else ""
             found[clause] = replace(found[clause], ratio=shown, lse_dtype=lse_dtype, where=where)
-            if (sample := problem.sample) and clause != Clause.COMPLETES:
+            if (sample := problem.sample) and clause not in (Clause.COMPLETES, *PROPERTIES):
                 said = filter(None, (found[clause].message, f"{SAMPLED} of about {sample} queries of each sequence"))
                 found[clause] = replace(found[clause], message="; ".join(said))
         return {clause: found[clause] for clause in self.clauses if clause in found}
@@ -139,6 +157,8 @@ def _failure(clause: Clause, measure: Measure, symptoms: Symptoms) -> Finding:
     lead = replace(
         miss.lead, step=miss.lead.step or (REFILL if diagnosis.id == UNINITIALISED.id else FORWARD_STEP.name)
     )
+    if _unclaimed(clause, symptoms.comparison.answer):
+        return Finding(Outcome.VARIES, miss.message, element=miss.element, diagnosis=diagnosis, lead=lead)
     picture = pictures.errors(symptoms.comparison.section, miss)
     return Finding(Outcome.FAIL, miss.message, None, miss.element, diagnosis, measure.fixup, picture, lead)
 

@@ -44,6 +44,7 @@ class Settings:
     summary: str | None = _option("append a Markdown summary, as for $GITHUB_STEP_SUMMARY", "FILE")
     shard: str | None = _option("run part I of N, counted from 1", "I/N")
     resume: bool = _option("finish the partial run in --out")
+    sanitize: str | None = _option("also run under compute-sanitizer: memcheck, racecheck or initcheck", "TOOL")
     timeout: float = _option("seconds that a call may take, compiling aside (default: 60)", "SECONDS", 60.0)
 
     @property

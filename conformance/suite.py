@@ -117,9 +117,9 @@ class _Tester:
         from attn_conformance.runner.session import Session
 
         self.suite, settings, plan = suite, suite.settings, suite.plan
-        pool = resources.enter_context(Pool(settings.backend, settings.timeout))
+        pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
         pool.require()
-        self.session = Session(pool, suite.gate, plan.clauses)
+        self.session = Session(pool, suite.gate, plan.clauses, plan.named)
         chosen: list[Any] = [each for each in item.session.items if is_ours(each.path)]
         header = plan.header(pool.infos, "fuzz" if suite.fuzz_seconds else "run", pool.teams)
         if len(chosen) < len(plan.cases):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from attn_conformance.reports import allowances
 from attn_conformance.reports.causes import size_of
-from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, SPOT_CHECKS, UNGUARDED, Clause, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural
 
@@ -61,24 +61,25 @@ def _caveats(old: Run, new: Run) -> list[str]:
 
 def compare(old: Run, new: Run) -> Diff:
     diff = Diff(widened=_widened(old, new), notes=_caveats(old, new))
-    earlier = {(v.backend, v.case, v.clause): v for v in old.verdicts}
+    earlier = {(v.backend, v.case, v.clause): v for v in _binding(old)}
     # A right answer gets no verdict where the budget is too wide to prove anything, so a call that ran speaks for
     # every clause that was asked for. Under a clause filter such a call can leave no verdict at all.
     calls, asked = {(v.backend, v.case) for v in old.verdicts}, old.header.filters.get("clause") or list(Clause)
     repeated = "clause" in old.header.filters and not old.partial and _selection(old) == _selection(new)
     ran_all = {backend.name for backend in old.header.backends if repeated and not backend.absent}
-    for now in new.verdicts:
+    for now in _binding(new):
         key = now.backend, now.case, now.clause
         was = earlier.pop(key, None)
         if was is None:
             if now.outcome in _BAD:
                 tried = now.backend in ran_all or (key[:2] in calls and (now.clause in asked or now.outcome in DIED))
+                tried = tried and now.clause not in SPOT_CHECKS  # these always leave a verdict where they are made
                 (diff.regressions if tried else diff.unseen).append(Change(*key, None, now))
         elif now.outcome in _BAD:
             if (was.outcome, was.diagnosis) != (now.outcome, now.diagnosis):
                 diff.regressions.append(Change(*key, was, now))
         elif now.outcome in DECLINED:
-            if was.outcome in _JUDGED:
+            if was.outcome in _JUDGED and not now.message.startswith(UNGUARDED):
                 diff.lost.append(Change(*key, was, now))
         elif was.outcome in _BAD:
             diff.fixes.append(Change(*key, was, now))
@@ -86,8 +87,15 @@ def compare(old: Run, new: Run) -> Diff:
     ran = {(v.backend, v.case) for v in new.verdicts if whole and (v.clause, v.outcome) == ("completes", "pass")}
     for key, was in earlier.items():
         if was.outcome in _JUDGED:
-            (diff.fixes if was.outcome in BROKEN and key[:2] in ran else diff.lost).append(Change(*key, was, None))
+            mended = was.outcome in BROKEN and key[:2] in ran and was.clause not in SPOT_CHECKS
+            (diff.fixes if mended else diff.lost).append(Change(*key, was, None))
     return diff
+
+
+def _binding(run: Run) -> list[Verdict]:
+    """Without the properties that a backend does not claim."""
+    backends = {backend.name: backend for backend in run.header.backends}
+    return [verdict for verdict in run.verdicts if backends[verdict.backend].is_held_to(verdict.clause)]
 
 
 def _selection(run: Run) -> tuple[object, ...]:

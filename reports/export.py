@@ -15,6 +15,8 @@ from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.text import csv_text, markdown_text
 
 _CSV_TEXT = ["library", "backend", "version", "device", "date", "underneath", "notes", "clause", "status"]
+# The newest comes last, so that the other columns keep their places.
+_CSV_MARKS = sorted(Mark, key=lambda mark: mark == Mark.VARIES)
 
 
 def write_report(runs: Sequence[Run], out: Path, *, tables: bool = True) -> None:
@@ -37,12 +39,12 @@ def _csv(rows: list[Row], absent: dict[str, list[str]]) -> str:
         notes = "; ".join(f"{word}: {detail}" for word, detail in row.labels)
         about = (info.library, info.name, info.version or "", info.device, row.date, info.underneath, notes)
         for clause, cell in cells.items():
-            numbers = (cell.counts.get(mark, 0) for mark in Mark)
+            numbers = (cell.counts.get(mark, 0) for mark in _CSV_MARKS)
             lines.append([*map(csv_text, about), clause, cell.mark or NOT_RUN.label, *numbers])
     for reason, names in absent.items():
         for name in names:
             lines.append(["", csv_text(name), "", "", "", "", csv_text(reason), "", NOT_RUN.label, *[0] * len(Mark)])
-    return pd.DataFrame(lines, columns=[*_CSV_TEXT, *map(str, Mark)]).to_csv(index=False, lineterminator="\n")
+    return pd.DataFrame(lines, columns=[*_CSV_TEXT, *map(str, _CSV_MARKS)]).to_csv(index=False, lineterminator="\n")
 
 
 def _markdown(rows: list[Row], absent: dict[str, list[str]]) -> str:
@@ -66,4 +68,4 @@ def _markdown_cell(cell: matrix.Cell) -> str:
         f"**{LOOKS[mark].symbol} {count} new**" if mark == Mark.NEW else f"{LOOKS[mark].symbol} {count}"
         for mark, count in cell.shown.items()
     ]
-    return (", ".join(parts) or NOT_RUN.symbol) + (f" of {cell.judged}" if cell.mark in TROUBLE else "")
+    return (", ".join(parts) or NOT_RUN.symbol) + (f" of {cell.judged}" if cell.mark in (*TROUBLE, Mark.VARIES) else "")

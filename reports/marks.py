@@ -18,6 +18,7 @@ class Mark(StrEnum):
     ERROR = "error"
     UNDOCUMENTED = "undocumented"
     CONVENTION = "convention"
+    VARIES = "varies"
     PASS = "pass"
     UNSUPPORTED = "unsupported"
 
@@ -35,11 +36,12 @@ LOOKS = {
     Mark.ERROR: Look("!", "ERROR", "suite error", "the adapter or the suite is at fault, not the kernel"),
     Mark.UNDOCUMENTED: Look("?", "undoc", "undocumented use", "fails on a private op, or where the docs are silent"),
     Mark.CONVENTION: Look("≠", "conv", "differs by convention", "breaks this contract, not the library's docs"),
+    Mark.VARIES: Look("≈", "varies", "bits vary", "lacks a property that it does not claim, which fails nothing"),
     Mark.PASS: Look("✓", "ok", "pass", "the clause was exercised and held"),
     Mark.UNSUPPORTED: Look("⊘", "n/a", "unsupported", "the kernel cannot express the case, or refused it"),
 }
 NOT_RUN = Look("·", ".", "not run", "no case exercised the clause")
-TROUBLE = tuple(mark for mark in Mark if mark not in (Mark.PASS, Mark.UNSUPPORTED))
+TROUBLE = tuple(mark for mark in Mark if mark not in (Mark.VARIES, Mark.PASS, Mark.UNSUPPORTED))
 
 
 def mark_of(verdict: Verdict) -> Mark:
@@ -47,7 +49,7 @@ def mark_of(verdict: Verdict) -> Mark:
         return Mark(verdict.known.kind) if verdict.known else Mark.NEW
     if verdict.outcome in DECLINED:
         return Mark.UNSUPPORTED
-    return Mark.PASS if verdict.outcome == Outcome.PASS else Mark.ERROR
+    return {Outcome.PASS: Mark.PASS, Outcome.VARIES: Mark.VARIES}.get(verdict.outcome, Mark.ERROR)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,12 @@ CLAUSES = {
     Clause.MERGE: "KV split in parts, some empty, and merged by the kernel's LSE equals one pass.",
     Clause.ISOLATION: "Nothing depends on storage that the call does not own, and inputs come back unchanged.",
     Clause.COMPLETES: "The call returns: no crash, hang or exception on a supported case.",
+    Clause.BOUNDS: "The kernel reads and writes nothing before or past its inputs, results and scratch.",
+    Clause.STREAM: "Called on a side stream, the kernel does its work there.",
+    Clause.GRAPH: "Captured in a CUDA graph and replayed with other values and lengths, the kernel is right.",
+    Clause.DETERMINISTIC: "Where it is claimed, the same call gives the same bits, forward and backward.",
+    Clause.BATCH_INVARIANT: "Where it is claimed, a request's bits do not depend on the batch that it is in.",
+    Clause.DECODE_INVARIANT: "Measured, and never required: a token gets the same bits in decode as in prefill.",
 }
 
 Places = dict[tuple[str, str], int]
@@ -79,6 +85,8 @@ def _bucket(bucket: Bucket, places: Places) -> dict[str, Any]:
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
             "script": scripted and {"text": scripted.script, "case": scripted.case},
         }
+    elif bucket.mark == Mark.VARIES:
+        data |= {"reason": _clipped(first.explanation), "example": (first.case, _clipped(first.message))}
     else:
         data["reason"] = _clipped(first.message)
     return data

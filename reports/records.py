@@ -1,6 +1,7 @@
 """The records of a results file. `results.schema.json` describes the same shapes for other tools."""
 
 from dataclasses import dataclass, field
+from itertools import product
 
 from attn_conformance.cases import features
 from attn_conformance.cases.compat import StrEnum
@@ -20,6 +21,18 @@ class Clause(StrEnum):
     MERGE = "merge"
     ISOLATION = "isolation"
     COMPLETES = "completes"
+    BOUNDS = "bounds"
+    STREAM = "stream"
+    GRAPH = "graph"
+    DETERMINISTIC = "deterministic"
+    BATCH_INVARIANT = "batch-invariant"
+    DECODE_INVARIANT = "decode-invariant"
+
+
+# Measured on every kernel, and broken only by one that claims them. The last cannot be claimed.
+PROPERTIES = (Clause.DETERMINISTIC, Clause.BATCH_INVARIANT, Clause.DECODE_INVARIANT)
+# These cost further calls, so a profile checks them on some of its cases.
+SPOT_CHECKS = (Clause.BOUNDS, Clause.STREAM, Clause.GRAPH, *PROPERTIES)
 
 
 class Outcome(StrEnum):
@@ -32,6 +45,7 @@ class Outcome(StrEnum):
     REFUSED = "refused"
     UNSUPPORTED = "unsupported"
     ERROR = "error"
+    VARIES = "varies"  # a property that the kernel does not claim, and does not have
 
 
 # The kernel broke the clause. `error` is not among them: it is the adapter's or the suite's fault.
@@ -48,11 +62,26 @@ DIAGNOSES = (
 )  # fmt: skip
 
 
+def overrun_id(access: str, side: str, tensor: str) -> str:
+    return f"{access}-{side}-{tensor.replace('_', '-')}"
+
+
+_TENSORS = "q k v dout out lse dq dk dv scratch cu_seqlens_q cu_seqlens_k kv_lens block_table"
+SPOT_DIAGNOSES = (
+    "overrun", "race", "wrong-stream", "not-in-graph", "baked-length", "forward-varies", "backward-varies",
+    "batch-dependent", "decode-differs",
+)  # fmt: skip
+OVERRUNS = tuple(
+    overrun_id(*each)
+    for each in product(("reads", "writes"), ("before", "past"), (*_TENSORS.split(), *features.BY_KEYWORD))
+)
+
 # Messages that the report reads.
 NO_LSE = "returns no LSE"
 ONLY_MERGES = "only merges states"
 TOO_LARGE = "does not fit the device"  # and then both figures
 SAMPLED = "judged on a sample"  # in the message of a pass or a failure
+UNGUARDED = "no guard was set"  # and then where, and why
 NONE_IS_ENOUGH = "none is enough"  # the `fixup` of a merge that no fix-up saved
 
 
@@ -142,11 +171,15 @@ class BackendInfo:
     declares: tuple[str, ...] = ()  # what a user's kernel says it supports, as selector terms
     precision: str = ""  # the arithmetic that it declares, which sets its budget; revision 1 did not record it
     unpicked: tuple[str, ...] = ()  # the kernels of its file that `--backend FILE.py:NAME` left out
+    claims: tuple[Clause, ...] = ()  # the properties that it promises
 
     @property
     def built_in(self) -> bool:
         """Whether it is one of the suite's adapters rather than a user's kernel."""
         return bool(self.entry_point)
+
+    def is_held_to(self, clause: Clause) -> bool:
+        return clause not in PROPERTIES or clause in self.claims
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """The matrix as plain text, for a terminal or a CI log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from textwrap import fill
 
 from attn_conformance.reports.marks import LOOKS, NOT_RUN
 from attn_conformance.reports.matrix import Cell, cells
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.records import SPOT_CHECKS, Clause
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.text import one_line
@@ -19,16 +19,23 @@ def matrix_text(runs: Sequence[Run]) -> str:
     blocks = []
     if rows:
         matrix = cells(rows)
-        blocks += [_table(rows, matrix), _legend(matrix), _notes(rows)]
+        blocks += [*_tables(rows, matrix), _legend(matrix), _notes(rows)]
     if absent := absent_of(runs):
         lines = (_wrap(f"{reason}: {', '.join(names)}", "  ") for reason, names in absent.items())
         blocks.append("\n".join(["Not run:", *lines]))
     return "\n\n".join(block for block in blocks if block) or "No backends."
 
 
+def _tables(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> Iterator[str]:
+    """One for the clauses on values, and one for the spot checks if any were made."""
+    yield _table(rows, [{c: cell for c, cell in line.items() if c not in SPOT_CHECKS} for line in matrix])
+    if any(line[clause].counts for line in matrix for clause in SPOT_CHECKS):
+        yield _table(rows, [{clause: line[clause] for clause in SPOT_CHECKS} for line in matrix])
+
+
 def _table(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> str:
     # Hyphenated clause names take two lines, which keeps the columns narrow.
-    heads = [clause.rpartition("-") for clause in Clause]
+    heads = [clause.rpartition("-") for clause in matrix[0]]
     lines = [["", *(first + dash for first, dash, _ in heads)], ["", *(last for _, _, last in heads)]]
     sections: dict[str, list[list[str]]] = {}
     for row, line in zip(rows, matrix, strict=True):
@@ -36,7 +43,7 @@ def _table(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> str:
         sections.setdefault(_title(row), []).extend(map(list, zip_longest(*columns, fillvalue="")))
     body = [line for section in sections.values() for line in section]
     widths = [max(map(len, column)) for column in zip(*lines, *body, strict=True)]
-    room = max(WIDTH - sum(widths[1:]) - 2 * len(Clause), 16)
+    room = max(WIDTH - sum(widths[1:]) - 2 * len(heads), 16)
     widths[0] = min(widths[0], room)
 
     def draw(line: list[str]) -> str:

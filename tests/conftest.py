@@ -38,9 +38,8 @@ class Finished:
         return {verdict.case: verdict.outcome for verdict in self.run.verdicts if verdict.clause == clause}
 
     def failures(self):
-        return {
-            (v.clause, v.diagnosis or v.outcome) for v in self.run.verdicts if v.outcome not in ("pass", "unsupported")
-        }
+        fine = ("pass", "unsupported", "varies")
+        return {(v.clause, v.diagnosis or v.outcome) for v in self.run.verdicts if v.outcome not in fine}
 
 
 @pytest.fixture

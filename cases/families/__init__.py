@@ -47,7 +47,8 @@ STANDARD = _named(
     sizes.waves,
     sizes.full_size,
     kinds.kinds,
+    sizes.races,
 )
 DEEP = _named(deep.reuse, deep.index_overflow, deep.fp8, deep.huge)
 # These would take a CPU many minutes, so kernels that run there are not given them.
-FOR_GPUS = _named(sizes.full_size, deep.huge)
+FOR_GPUS = _named(sizes.full_size, sizes.races, deep.huge)

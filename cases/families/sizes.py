@@ -141,3 +141,11 @@ def full_size() -> Iterator[str]:
     yield from cross("q=6144,kv=6144,h=2/1,causal=br,page=256", formats="d=256,dtype=bf16")
     latent = ["q=1,kv=32768,h=16/1,values=segments", "q=1,kv=300+70,b=140,h=128/1,page=64"]
     yield from cross([*latent, "q=2,kv=4100,b=3,h=64/1,causal=br"], formats=f"{LATENT},dtype=bf16")
+
+
+def races() -> Iterator[str]:
+    """Calls that are repeated, follow a larger one, or are replayed, with enough programs at work for them to race."""
+    cases = ["q=1,kv=9000,b=3,h=8/2", "q=1100,kv=1100,b=2,h=8,causal=br", "q=1+300+4,kv=5000+900+70,h=8/2,causal=br"]
+    yield from cross(cases, each("reuse", "repeat", "dirty", "graph"), formats=MAIN[:2])
+    yield from cross("q=1100,kv=1100,b=2,h=8/2", "reuse=repeat")
+    yield from cross("q=1,kv=9000,b=3,h=8", "reuse=repeat")

@@ -114,8 +114,7 @@ def _measure(comparison: Comparison) -> Measure:
         return Measure(miss and miss.leading(step=REFILL))
     for step in (step.name for step in _DIAGNOSES if step.turn is Turn.HOSTILE):
         for name, again in comparison.further(step).items():
-            # What was wrong the first time is another clause's to report.
-            bad = comparison.within(name, comparison.got[name]) & ~comparison.within(name, again)
+            bad = comparison.newly_wrong(name, again)
             if step == _NEIGHBOURS:
                 odd = variations.in_odd_sequence(problem.kv_lens if name in PER_KEY else problem.q_lens, bad.device)
                 bad &= ~odd[comparison.section.tokens(name)]

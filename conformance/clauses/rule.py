@@ -23,6 +23,7 @@ class Turn(IntEnum):
     RIGHT_AFTER = auto()
     OTHER_INPUTS = auto()
     HOSTILE = auto()
+    SPOT_CHECK = auto()
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Replay:
     calls: int = 1
     dirty_memory: bool = False
     watch_inputs: bool = False
+    sanitizer: tuple[str, ...] = ()  # compute-sanitizer's options; on the CPU, guard pages stand in for it
+    busy_stream: str = ""  # the call is on a side stream, and this one, "side" or "default", is kept busy
+    graph: str = ""  # the call is captured with other "values", or other "lengths" too
+    same_bits: str = ""  # a plain call comes first, and must agree with "repeats" or with the call after "changes"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from attn_conformance.gate import outputs, summary
 from attn_conformance.gate.publish import conclude
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import BROKEN, Clause, Verdict
+from attn_conformance.reports.records import BROKEN, SPOT_CHECKS, Clause, Verdict
 from attn_conformance.reports.text import one_line, say
 from attn_conformance.runner import messages
 from attn_conformance.runner.hints import hints
@@ -45,11 +45,11 @@ def run(arguments: Namespace) -> int:
     with ExitStack() as resources:
         with outputs.afresh(vars(arguments)) as settings:
             plan, gate = Plan.of(settings), Gate(settings)
-            pool = resources.enter_context(Pool(settings.backend, settings.timeout))
+            pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
             pool.require()
             header = plan.header(pool.infos, teams=pool.teams)
             recorder = resources.enter_context(Recorder(Path(settings.out), header, settings.resume))
-        session = Session(pool, gate, plan.clauses)
+        session = Session(pool, gate, plan.clauses, plan.named)
         todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
         try:
             with Progress() as progress:
@@ -128,7 +128,10 @@ def repro(arguments: Namespace) -> int:
     with Pool(arguments.backend, resolve(vars(arguments), Path.cwd()).timeout) as pool:
         if len(pool.described) > 1:
             raise InputError(f"repro takes one backend, not {', '.join(info.name for info in pool.infos)}")
-        (backend,), session = pool.described, Session(pool, Gate(Settings(no_known=True)))
+        (backend,), session = (
+            pool.described,
+            Session(pool, Gate(Settings(no_known=True)), [clause] if clause in SPOT_CHECKS else ()),
+        )
         verdicts = session.judge(case, "") if pool.usable else []
         failures = [v for v in verdicts if v.outcome in BROKEN and v.script and clause in (None, v.clause)]
         if failures:

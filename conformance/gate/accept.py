@@ -95,7 +95,7 @@ def _relock(locked: list[lock.Locked], run: Run) -> list[str]:
         # Cases that the corpus has retired can never run again.
         old = {key: outcomes for key, outcomes in own.cases.items() if key in own.ids or key in lock.corpus_ids()}
         own.cases = old | {key: {c: o for c, o in old.get(key, {}).items() if c not in clauses} for key in ran}
-        for verdict in verdicts:
+        for verdict in (verdict for verdict in verdicts if backend.is_held_to(verdict.clause)):
             own.outcomes(verdict.case)[verdict.clause] = lock.signature(verdict)
         if lost := sum(key in ran for key, _ in judged_before - own.judged()):
             remarks.append(f"{own.name}: {plural(lost, 'check')} that had a verdict before now have none")

@@ -16,7 +16,17 @@ from attn_conformance.cases.files import read_text
 from attn_conformance.cases.selector import Selector
 from attn_conformance.cases.words import InputError, one_of, unknown
 from attn_conformance.reports.causes import case_of
-from attn_conformance.reports.records import BROKEN, DIAGNOSES, BackendInfo, Clause, Kind, Known, Verdict
+from attn_conformance.reports.records import (
+    BROKEN,
+    DIAGNOSES,
+    OVERRUNS,
+    SPOT_DIAGNOSES,
+    BackendInfo,
+    Clause,
+    Kind,
+    Known,
+    Verdict,
+)
 
 FORMAT = 1
 MAX_ENTRIES = 10_000
@@ -165,7 +175,7 @@ def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
         values("backend", required=True),
         words("clause", Clause, required=True),
         words("outcome", BROKEN),
-        words("diagnosis", DIAGNOSES),
+        words("diagnosis", (*DIAGNOSES, *SPOT_DIAGNOSES, *OVERRUNS)),
         values("cases", Selector.parse),
         next(iter(values("versions", SpecifierSet)), None),
         values("arch", lambda arch: arch.strip().lower().replace("_", "")),

@@ -7,7 +7,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.words import InputError, one_of
 from attn_conformance.gate.expectations import load_toml
-from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, SPOT_CHECKS, BackendInfo, Clause, Outcome, Verdict
 
 FORMAT = 1
 # By clause: the outcome, with "/diagnosis" after a failure.
@@ -36,6 +36,12 @@ def signature(verdict: Verdict) -> str:
     return f"{verdict.outcome}/{verdict.diagnosis}" if verdict.diagnosis else str(verdict.outcome)
 
 
+def is_open(verdict: Verdict, before: Outcomes) -> bool:
+    """A spot check may not have been made on a case, and two calls can agree by luck."""
+    unchecked = before.get(verdict.clause) in (None, *DECLINED)
+    return verdict.clause in SPOT_CHECKS and (unchecked or verdict.clause == Clause.DETERMINISTIC)
+
+
 @dataclass
 class Locked:
     """One backend on one architecture."""
@@ -54,6 +60,16 @@ class Locked:
     def judged(self) -> set[tuple[str, str]]:
         """The key and clause of each check that was not declined."""
         return {(key, c) for key, outcomes in self.cases.items() for c, o in outcomes.items() if o not in DECLINED}
+
+    def twin(self, verdict: Verdict) -> Verdict | None:
+        """The same failure on another case, for a spot check whose record on this case cannot speak against it."""
+        if not is_open(verdict, self.outcomes(verdict.case)):
+            return None
+        return self._spot_failures.get((verdict.clause, signature(verdict)))
+
+    @cached_property
+    def _spot_failures(self) -> dict[tuple[str, str], Verdict]:
+        return {(v.clause, signature(v)): v for v in self.failures() if v.clause in SPOT_CHECKS}
 
     def is_gone_from(self, backends: Sequence[BackendInfo]) -> bool:
         """Whether the kernel file that defined this backend is among these, and no longer defines it."""

@@ -14,11 +14,20 @@ from attn_conformance.gate.expectations import Entry
 from attn_conformance.gate.index import Index
 from attn_conformance.gate.model import of_model
 from attn_conformance.reports.allowances import RECORDED_SINCE, allowances
-from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.records import (
+    BROKEN,
+    DECLINED,
+    SPOT_CHECKS,
+    UNGUARDED,
+    BackendInfo,
+    Clause,
+    Outcome,
+    Verdict,
+)
 from attn_conformance.reports.results import Run
 from attn_conformance.settings import Settings
 
-_RETURNED = DECLINED | {Outcome.PASS, Outcome.FAIL}
+_RETURNED = DECLINED | {Outcome.PASS, Outcome.FAIL, Outcome.VARIES}
 _FIRST_RUN = "make results with --no-known, then `attn-conformance accept RESULTS --expectations {}`"
 
 
@@ -79,7 +88,9 @@ class Gate:
         return self._applicable[backend]
 
     def _entry(self, verdict: Verdict, backend: BackendInfo) -> Entry | None:
-        return next(self._for(backend)[0].covering(verdict), None)
+        entries, locked = self._for(backend)
+        twin = locked and locked.twin(verdict)
+        return next((entry for each in (verdict, twin) if each for entry in entries.covering(each)), None)
 
     def status(self, verdict: Verdict, backend: BackendInfo, revision: int = revisions.REVISION) -> Status:
         """`revision` is the one at which the verdict was given."""
@@ -87,19 +98,23 @@ class Gate:
         if locked is None:
             if not bad:
                 return Status.FINE
+            if self.lock and upgrades.explain_backend(backend, max(each.revision for each in self.lock)):
+                return Status.PENDING
             covered = self.lock is None and self._entry(verdict, backend)
             return Status.KNOWN if covered and (self.own or seen.allows(verdict, backend, revision)) else Status.NEW
         before, changed = locked.outcomes(verdict.case), revisions.changed_between(locked.revision, revision)
         was = before.get(verdict.clause, "").partition("/")[0]
+        if verdict.outcome == Outcome.VARIES:  # the lock holds a property only while it is claimed
+            return Status.LOST if was == Outcome.PASS else Status.FINE
         if verdict.outcome in DECLINED:
-            if not was or was in DECLINED:
+            if not was or was in DECLINED or verdict.message.startswith(UNGUARDED):
                 return Status.FINE
             return Status.PENDING if upgrades.explain_decline(changed, verdict, backend) else Status.LOST
         if not bad:
-            if was not in BROKEN or was == Outcome.UNSTABLE:
+            if was not in BROKEN or was == Outcome.UNSTABLE or verdict.clause == Clause.DETERMINISTIC:
                 return Status.FINE
             return Status.PENDING if "budget" in changed and was == Outcome.FAIL else Status.FIXED
-        if lock.signature(verdict) == before.get(verdict.clause):
+        if lock.signature(verdict) == before.get(verdict.clause) or locked.twin(verdict):
             return Status.KNOWN if self._entry(verdict, backend) else Status.NEW
         return Status.PENDING if upgrades.explain_failure(changed, verdict, backend, before) else Status.NEW
 
@@ -204,6 +219,8 @@ def _vanished(
     widened = locked.revision < RECORDED_SINCE and not backend.built_in and allowances(backend, given)
     excused = "budget" in revisions.changed_between(locked.revision, revision) and not widened
     for clause, was in locked.outcomes(case).items():
+        if clause in SPOT_CHECKS:  # which cases get them depends on how the cases were chosen
+            continue
         if clause not in present and (not clauses or clause in clauses) and was not in (*DECLINED, Outcome.UNSTABLE):
             message = "no verdict: the check did not run, or its budget is too wide to prove anything"
             verdict = Verdict(backend.name, case, Clause(clause), Outcome.UNSUPPORTED, message=message)

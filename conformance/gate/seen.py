@@ -33,6 +33,7 @@ def allows(verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
     changed = revisions.changed_between(found[0].revision, revision)
     return any(
         before.get(verdict.clause) in (lock.signature(verdict), *DECLINED)
+        or lock.is_open(verdict, before)
         or upgrades.explain_failure(changed, verdict, backend, before)
         for before in (each.outcomes(verdict.case) for each in found)
     )
@@ -47,7 +48,7 @@ def record(runs: Iterable[Run]) -> None:
         for backend, verdicts in run.by_backend():
             locked = lock.Locked(backend.name, backend.arch, backend.library, run.header.revision)
             for verdict in verdicts:
-                if (key := lock.case_key(verdict.case)) in lock.corpus_ids():
+                if (key := lock.case_key(verdict.case)) in lock.corpus_ids() and backend.is_held_to(verdict.clause):
                     locked.cases.setdefault(key, {})[verdict.clause] = lock.signature(verdict)
             if backend.built_in and locked.cases:
                 new.setdefault(_row(backend), []).append(locked)

@@ -71,8 +71,10 @@ def blocks(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], history
 
 def verdict_line(ruling: Ruling) -> str:
     fine = ruling.verdicts[Status.FINE]
-    passed = sum(verdict.outcome == Outcome.PASS for verdict in fine)
-    counts = {"pass": passed, "declined": len(fine) - passed}
+    passed, varying = (
+        sum(verdict.outcome == outcome for verdict in fine) for outcome in (Outcome.PASS, Outcome.VARIES)
+    )
+    counts = {"pass": passed, "varies": varying, "declined": len(fine) - passed - varying}
     counts |= {str(status): len(ruling.verdicts[status]) for status in Status if status != Status.FINE}
     counts["error"] = sum(verdict.outcome == Outcome.ERROR for verdict in ruling.verdicts[Status.NEW])
     counts["new"] -= counts["error"]

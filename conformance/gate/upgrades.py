@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 
+from attn_conformance.cases import revisions
 from attn_conformance.gate import lock
 from attn_conformance.reports.causes import case_of
-from attn_conformance.reports.records import DECLINED, BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.records import DECLINED, SPOT_CHECKS, BackendInfo, Clause, Outcome, Verdict
 
 _ELEMENT_LIMIT = 2  # the judge's, which cannot be imported without torch
 
 
 def explain_failure(changed: Collection[str], verdict: Verdict, backend: BackendInfo, before: lock.Outcomes) -> bool:
     """Whether a kernel that gave `before` on this case could, unchanged, give this failure or error now."""
+    if "spot-checks" in changed and verdict.clause in SPOT_CHECKS:
+        return True
     if not before:
         return "corpus" in changed and lock.case_key(verdict.case) in lock.corpus_ids()
     was = before.get(verdict.clause, "").partition("/")[0]
@@ -37,3 +40,8 @@ def explain_failure(changed: Collection[str], verdict: Verdict, backend: Backend
 def explain_decline(changed: Collection[str], verdict: Verdict, backend: BackendInfo) -> bool:
     """An adapter says `unsupported` itself. A refusal comes from the library."""
     return "adapters" in changed and backend.built_in and verdict.outcome == Outcome.UNSUPPORTED
+
+
+def explain_backend(backend: BackendInfo, accepted_at: int) -> bool:
+    """Whether a built-in backend is newer than the lock."""
+    return backend.built_in and revisions.ADDED_BACKENDS.get(backend.name, 0) > accepted_at

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_conformance.cases.problem import Results
-from attn_conformance.reports.records import Outcome
+from attn_conformance.reports.records import Clause, Outcome
 
 # A tensor as its bytes, dtype and shape.
 Bytes = dict[str, tuple[Any, torch.dtype, torch.Size]]
@@ -28,6 +28,7 @@ class Answer:
     stops: dict[str, Stop] = field(default_factory=dict)
     precision: str = "fp32"
     lse_base: str = "e"
+    claims: tuple[Clause, ...] = ()
 
     @property
     def losses(self) -> int:

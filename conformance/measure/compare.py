@@ -138,10 +138,8 @@ class Comparison:
         token, own = section.in_problem(name, tokens).min(0)
         first = (int(tokens[own]), *divmod(int(bad[tokens[own]].flatten().byte().argmax()), bad.shape[2]))
         index = int(token), first[1] + section.heads(name).start, first[2]
-        sequence, position = section.place(name, index[0])
-        axes = f"seq={sequence}, {'key' if name in PER_KEY else 'query'}={position}, head={index[1]}"
+        sequence, where = section.place(name, index[0])[0], self.element(name, index)
         wanted = (self.right[name] if right is None else right).expand_as(got)[first].item()
-        where = f"{name}[{axes}{'' if name == 'lse' else f', dim={index[2]}'}]"
         element = Element(where, f"{wanted + 0.0:.7g}", f"{got[first].item():.7g}")
         counted = f"{int(bad.sum()):,} of {bad.numel():,} elements {why}"
         tolerance = ELEMENT_LIMIT * self.budget(name)[first] if limit is None else limit.expand_as(got)[first]
@@ -151,6 +149,21 @@ class Comparison:
         return Miss(
             name, bad, first, element, f"{where}: expected {element.expected}, got {element.actual}; {counted}", lead
         )
+
+    def element(self, name: str, index: tuple[int, ...]) -> str:
+        """Spells a token of the problem, a head and a column, as in `out[seq=0, query=3, head=1, dim=7]`."""
+        sequence, position = self.section.place(name, index[0])
+        axes = f"seq={sequence}, {'key' if name in PER_KEY else 'query'}={position}, head={index[1]}"
+        return f"{name}[{axes}{'' if name == 'lse' else f', dim={index[2]}'}]"
+
+    def newly_wrong(self, name: str, again: Tensor) -> Tensor:
+        """What was wrong the first time is another clause's to report."""
+        return self.within(name, self.got[name]) & ~self.within(name, again)
+
+    def second_miss(self, step: str, why: str) -> Miss | None:
+        """The first element that a step's call got wrong, and the problem's own call got right."""
+        misses = (self.miss(name, self.newly_wrong(name, x), x, why) for name, x in self.further(step).items())
+        return next((miss.leading(step=step) for miss in misses if miss), None)
 
     def measure(self, name: str, skip: Tensor | None) -> Measure:
         """Holds a main result to its budget, except where `skip` is set."""

@@ -1,5 +1,44 @@
 """Standalone scripts that show one fault with nothing but the library and torch."""
 
-from attn_conformance.repro.writer import script
+import textwrap
+from collections.abc import Mapping
 
-__all__ = ["script"]
+from attn_conformance.backends.base import Backend
+from attn_conformance.backends.function import Kernel
+from attn_conformance.cases import Case, tensors
+from attn_conformance.cases.words import InputError
+from attn_conformance.clauses import STEP_NAMED
+from attn_conformance.measure.findings import Lead
+from attn_conformance.reports.text import one_line
+from attn_conformance.repro import program
+from attn_conformance.repro.spot_checks import GraphWriter, GuardedWriter, SameBitsWriter, StreamWriter
+from attn_conformance.repro.writer import Writer
+
+_DOCSTRING = '"""Calls an attention kernel on one case, and fails if the kernel gets it wrong."""'
+# By the field of `Replay` that asks for each.
+_WRITERS = {"sanitizer": GuardedWriter, "busy_stream": StreamWriter, "graph": GraphWriter, "same_bits": SameBitsWriter}
+
+
+def script(
+    backend: Backend,
+    source: str,
+    case: Case,
+    lead: Lead,
+    title: str = "",
+    tolerances: Mapping[str, float] = {},
+    saved: str = "",
+) -> str:
+    """The script looks where `lead` points. Failing that, it holds whole results to `tolerances`, if any are given.
+
+    `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
+    """
+    if not isinstance(backend, Kernel):
+        raise InputError(f"{backend.name} subclasses Backend; a repro script needs a @kernel function")
+    replay = STEP_NAMED[lead.step].replay(case, tensors.outline(case), lead.which)
+    kind = next((kind for field, kind in _WRITERS.items() if getattr(replay, field)), Writer)
+    writer = kind(backend, source, case, lead, replay, {lead.result: lead.tolerance} if lead.result else tolerances)
+    writer.saved = saved
+    # As comments, and below the two lines on which a comment could declare an encoding.
+    lines = [one_line(backend.name), saved or case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
+    notes = (f"# {line}" for line in lines)
+    return writer.write("\n".join([_DOCSTRING, "", *notes]))

@@ -29,11 +29,11 @@ def literal(value: object) -> str:
     return repr(value)
 
 
-def call(start: str, variables: Iterable[str], constants: Mapping[str, object]) -> str:
+def call(start: str, variables: Iterable[str], constants: Mapping[str, object], width: int = WIDTH) -> str:
     """`start(...)` on one line, or else with a line for each argument."""
     arguments = [*variables, *(f"{name}={literal(value)}" for name, value in constants.items())]
     line = f"{start}({', '.join(arguments)})"
-    return line if len(line) <= WIDTH else "\n".join([f"{start}(", *(f"    {each}," for each in arguments), ")"])
+    return line if len(line) <= width else "\n".join([f"{start}(", *(f"    {each}," for each in arguments), ")"])
 
 
 class Program:
@@ -50,7 +50,7 @@ class Program:
         self.add("\n".join(textwrap.wrap(f"{name} = {literal(value)}", WIDTH, subsequent_indent="    ")))
 
     def text(self, heading: str) -> str:
-        body = "\n".join(map(self._spelt, self._needed()))
+        body = "\n".join(map(self.spelt, self._needed()))
         code = "\n\n\n".join(filter(None, [*self.definitions.values(), self.reference, body]))
         used = (line for line in self.imports if re.search(rf"\b{re.split('[ .]', line)[-1]}\b", code))
         imports = "\n".join(sorted(used, key=lambda line: (line.startswith("from"), line)))
@@ -69,7 +69,7 @@ class Program:
             needed.append(statement)
         return needed[::-1]
 
-    def _spelt(self, statement: str | Assignment) -> str:
+    def spelt(self, statement: str | Assignment) -> str:
         if isinstance(statement, str):
             return statement
         start = f"{', '.join(statement.targets)} = {self.define(statement.function)}"

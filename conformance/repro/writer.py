@@ -1,55 +1,34 @@
 """Writes the script: the case's tensors, the adapter's own call, a float64 reference, and the assertion."""
 
-import textwrap
 from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate, pairwise
 
 from attn_conformance.backends import call
-from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.layouts import to_states
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.problem import PER_KEY
 from attn_conformance.cases.recipes import Assignment
 from attn_conformance.cases.sampling import narrowed_loss, sample_rows
-from attn_conformance.cases.words import InputError
-from attn_conformance.clauses import STEP_NAMED
+from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.findings import Lead
-from attn_conformance.reports.text import one_line
 from attn_conformance.repro import program, reference
 from attn_conformance.repro.program import Code, Program
 
-_DOCSTRING = '"""Calls an attention kernel on one case, and fails if the kernel gets it wrong."""'
+_LOADER = "from attn_conformance.backends import discovery"
+_ROOM = program.WIDTH - len("    returned = ")
 
 
-def script(
-    backend: Backend,
-    source: str,
-    case: Case,
-    lead: Lead,
-    title: str = "",
-    tolerances: Mapping[str, float] = {},
-    saved: str = "",
-) -> str:
-    """The script looks where `lead` points. Failing that, it holds whole results to `tolerances`, if any are given.
+class Writer(Program):
+    saved = ""  # a file whose tensors take the place of the case's
 
-    `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
-    """
-    if not isinstance(backend, Kernel):
-        raise InputError(f"{backend.name} subclasses Backend; a repro script needs a @kernel function")
-    writer = _Writer(backend, source, case, lead, {lead.result: lead.tolerance} if lead.result else tolerances)
-    # As comments, and below the two lines on which a comment could declare an encoding.
-    lines = [one_line(backend.name), saved or case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
-    notes = (f"# {line}" for line in lines)
-    return writer.write("\n".join([_DOCSTRING, "", *notes]), saved)
-
-
-class _Writer(Program):
-    def __init__(self, backend: Kernel, source: str, case: Case, lead: Lead, tolerances: Mapping[str, float]) -> None:
+    def __init__(
+        self, backend: Kernel, source: str, case: Case, lead: Lead, replay: Replay, tolerances: Mapping[str, float]
+    ) -> None:
         super().__init__()
         self.backend, self.source, self.lead, self.layout = backend, source, lead, call.layout_of(backend)
-        self.replay = STEP_NAMED[lead.step].replay(case, tensors.outline(case), lead.which)
+        self.replay = replay
         self.asked, self.case = case, self.replay.case or case
         self.options = tensors.outline(self.case).options
         self.loss = self.replay.loss or next(("lse" if "_lse" in n else "out" for n in tolerances if n[0] == "d"), "")
@@ -58,17 +37,17 @@ class _Writer(Program):
             name.removesuffix("_lse"): x for name, x in tolerances.items() if self.loss or name[0] != "d"
         }
 
-    def write(self, heading: str, saved: str) -> str:
-        self._inputs(saved)
+    def write(self, heading: str) -> str:
+        self.inputs()
         if self.layout.merges:
             self._merge_call()
         else:
-            self._attention_call()
+            self.attend(self.place(self.case))
         self._results()
         self._assertions()
         return self.text(heading)
 
-    def _inputs(self, saved: str) -> None:
+    def inputs(self, changed: bool = True) -> None:
         library, shown = self.backend.about.library, ['"torch"', "torch.__version__"]
         if library and library.distributions and library.module != library.name:
             self.imports.add("from importlib.metadata import distributions")
@@ -83,10 +62,12 @@ class _Writer(Program):
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)
         self.add("\n# The inputs, with the sequences end to end: [tokens, heads, head dim].")
-        if saved:
-            self._load(saved)
+        if self.saved:
+            self._load(self.saved)
         else:
-            self.add(*tensors.recipe(self.asked), *narrowed_loss(self.lead.sample), *self.replay.changes)
+            self.add(
+                *tensors.recipe(self.asked), *narrowed_loss(self.lead.sample), *(self.replay.changes if changed else ())
+            )
 
     def _load(self, file: str) -> None:
         self.imports |= {"from pathlib import Path", "from safetensors.torch import load_file"}
@@ -94,8 +75,9 @@ class _Writer(Program):
         self.add(*(f'{name} = saved["{name}"].flatten(0, -3)' for name in ("q", "k", "v", *["dout"] * bool(self.loss))))
         self.add(*(f'{name} = saved["{name}"]' for name, x in self.options.items() if hasattr(x, "shape")))
 
-    def _attention_call(self) -> None:
-        case, layout, replay = self.case, self.layout, self.replay
+    def place(self, case: Case) -> dict[str, object]:
+        """Makes `inputs`, and returns the kernel's keywords."""
+        layout, replay = self.layout, self.replay
         placing = [*call.placing(layout, case, dict(self.options), replay.fill)]
         self.add("\n# The same, as the kernel takes them.", *placing)
         made = {target: Code(target) for line in placing for target in line.targets}
@@ -104,13 +86,17 @@ class _Writer(Program):
         self.add("inputs = [q_in, k_in, v_in]")
         if self.backend.differentiates(case):
             self.add("inputs = [x.requires_grad_() for x in inputs]")
+        return given
+
+    def attend(self, given: dict[str, object]) -> None:
+        replay = self.replay
         if replay.watch_inputs:
             self.add(f"watched = [{', '.join(['*inputs', *(x for x in given.values() if isinstance(x, Code))])}]")
             self.add("before = [x.detach().clone() for x in watched]")
         if replay.dirty_memory:
             self.add("# This leaves NaN in free memory.")
             self.add("[torch.full((2**n,), math.nan, device=device) for n in range(7, 23) for _ in range(8)]")
-        statement = self._call(given)
+        statement = f"returned = {self.call(given)}"
         if replay.calls > 1:
             statement = f"for _ in range({replay.calls}):\n    " + statement.replace("\n", "\n    ")
         self.add(statement)
@@ -123,18 +109,20 @@ class _Writer(Program):
             f"states = [reference({self._covered()}, slice(*part)) for part in parts]",
             'outs, lses = (torch.stack([state[name] for state in states]) for name in ("out", "lse"))',
             Assignment("inputs", to_states, "outs", "lses", "device", "dtype", base=call.log_base(self.backend)),
-            self._call({}),
+            f"returned = {self.call({})}",
         )
 
-    def _call(self, given: dict[str, object]) -> str:
+    def call(self, given: dict[str, object]) -> str:
+        """The expression that calls the kernel."""
         if self.backend.about.library:
             bound = partial(self.backend.function)
-            return program.call(f"returned = {self.define(bound.func)}", ["*inputs"], given | bound.keywords)
+            return program.call(self.define(bound.func), ["*inputs"], given | bound.keywords, _ROOM)
         # A user's function may lean on anything in its file, so it is loaded and not copied.
-        self.imports.add("from attn_conformance.backends import discovery")
-        self.add(f"kernels = {{kernel.name: kernel for kernel in discovery.load({self.source!r})}}")
-        self.add(f"attend = kernels[{self.backend.name!r}].function")
-        return program.call("returned = attend", ["*inputs"], given)
+        if _LOADER not in self.imports:
+            self.imports.add(_LOADER)
+            self.add(f"kernels = {{kernel.name: kernel for kernel in discovery.load({self.source!r})}}")
+            self.add(f"attend = kernels[{self.backend.name!r}].function")
+        return program.call("attend", ["*inputs"], given, _ROOM)
 
     def _results(self) -> None:
         layout, case = self.layout, self.case
@@ -146,8 +134,16 @@ class _Writer(Program):
         elif self.loss:
             self.add(layout.put_lse("dlse_in", "dlse", case), "dlse_in = dlse_in.to(lse.dtype)")
         if self.loss:
-            self.add(f"dq, dk, dv = torch.autograd.grad({self.loss}, inputs, d{self.loss}_in, materialize_grads=True)")
+            self.differentiate()
         self.add("if torch.cuda.is_initialized():\n    torch.cuda.synchronize()")
+
+    def differentiate(self) -> None:
+        self.add(f"dq, dk, dv = torch.autograd.grad({self.loss}, inputs, d{self.loss}_in, materialize_grads=True)")
+
+    def taker(self, name: str) -> Assignment:
+        """Packs a result like the inputs."""
+        takers = self.layout.take_queries("out"), self.layout.take_lse("lse"), *call.taking_gradients(self.layout)
+        return next(line for line in takers if line.targets == [name])
 
     def _covered(self) -> str:
         lead = self.lead
@@ -172,14 +168,11 @@ class _Writer(Program):
         if self.tolerances:
             self.add("\n# The results, packed like the inputs, against the right ones.")
             self.add(f"right = reference({self._covered()})")
-        takers = {
-            line.targets[0]: line for line in (self.layout.take_queries("out"), *call.taking_gradients(self.layout))
-        }
         for name, tolerance in self.tolerances.items():
             if name == "lse":
-                self.add(f"lse = None if lse is None else {self.define(self.layout.take_lse(name).function)}(lse)")
+                self.add(f"lse = None if lse is None else {self.define(self.taker(name).function)}(lse)")
             else:
-                self.add(takers[name])
+                self.add(self.taker(name))
             self._assert(name, f"{min(tolerance, 1e30):.3g}")
 
     def _assert(self, name: str, limit: str) -> None:

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from itertools import cycle
 from threading import Lock
 
+from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Case, families, tensors
-from attn_conformance.clauses.completes import FORWARD_STEP
+from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP
 from attn_conformance.judge import exercised, judge_all, unmeasured
 from attn_conformance.measure.answer import Answer, Stop
 from attn_conformance.measure.findings import Findings
-from attn_conformance.reports.records import Clause, Outcome
-from attn_conformance.runner import messages
+from attn_conformance.reports.records import SPOT_CHECKS, Clause, Outcome
+from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.guarding import Guarding
 from attn_conformance.runner.placement import elements, is_large
 from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 
 _CASES_PER_WORKER = 32
@@ -39,9 +42,14 @@ class Job:
     attempts: dict[str, Future[Report]] = field(default_factory=dict)
     judged: Future[None] | None = None  # done once a judging process has had its turn
     family: str = ""
+    spot_checks: dict[str, tuple[Clause, ...]] = field(default_factory=dict)  # by backend
+    watched: dict[str, Future[Findings]] = field(default_factory=dict)  # what guard pages or a sanitizer saw
 
     def __post_init__(self) -> None:
-        self.clauses: tuple[Clause, ...] = tuple(exercised(tensors.outline(self.case)))
+        self.clauses = tuple(exercised(tensors.outline(self.case), set().union(*self.spot_checks.values())))
+
+    def asks(self, name: str, clause: Clause) -> bool:
+        return clause not in SPOT_CHECKS or clause in self.spot_checks.get(name, ())
 
     def why_not(self, backend: Description) -> str | None:
         """The reasons that are known without asking a worker."""
@@ -50,8 +58,11 @@ class Job:
 
     def attempt(self, worker: Worker, backend: Description, overrides: Mapping[str, str] = {}) -> Report:
         """`overrides` are options of `@kernel`, in place of those declared."""
-        report = worker.attempt(messages.Attempt(backend.info.name, self.case, self.clauses, dict(overrides)))
-        report.answer.precision, report.answer.lse_base = backend.info.precision, backend.lse_base
+        info = backend.info
+        clauses = tuple(clause for clause in self.clauses if self.asks(info.name, clause))
+        report = worker.attempt(messages.Attempt(info.name, self.case, clauses, dict(overrides)))
+        report.answer.precision, report.answer.lse_base = info.precision, backend.lse_base
+        report.answer.claims = info.claims
         return report
 
     def judge(self, reports: list[Report], judging_process: Worker | None = None) -> list[Findings]:
@@ -82,9 +93,13 @@ class Job:
 
 
 class RunAhead:
-    def __init__(self, pool: Pool, abandoned: Container[str]) -> None:
-        self.pool, self._abandoned = pool, abandoned
+    def __init__(self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks) -> None:
+        self.pool, self._abandoned, self._spot_checks = pool, abandoned, spot_checks
         self._backends = {backend.info.name: backend for backend in pool.usable}
+        self._watching = {
+            name: sanitizer.Sanitizing(name, pool.sanitize) if pool.sanitize and pool.sanitizes(b) else Guarding(name)
+            for name, b in self._backends.items()
+        }
         self._judges = cycle(pool.judges)
         self._coming: deque[Case] = deque()
         self._families: Mapping[Case, str] = {}
@@ -95,11 +110,11 @@ class RunAhead:
     def announce(self, cases: Mapping[Case, str]) -> None:
         self._coming, self._families = deque(cases), cases
 
-    def take(self, case: Case, only: str | None = None) -> Job:
+    def take(self, case: Case, family: str, only: str | None = None) -> Job:
         """The job of `case`, which need not have been announced. Those announced before it are dropped."""
         self._fill()
         if case not in self._started and case not in self._coming:
-            return self._start(case, only)
+            return self._start(case, family, only)
         while True:
             first = next(iter(self._started))
             job, self._elements = self._started.pop(first), self._elements - self._weight(first)
@@ -112,6 +127,7 @@ class RunAhead:
         """No kernel runs ahead meanwhile. Whatever the worker `distrust` has done ahead is done again."""
         attempts = [future for job in self._started.values() for future in job.attempts.values()]
         wait([future for future in reversed(attempts) if not future.cancel()])
+        wait([future for job in self._started.values() for future in job.watched.values()])
         try:
             yield
         finally:
@@ -131,7 +147,7 @@ class RunAhead:
             if self._started and self._elements + weight > _MAX_ELEMENTS:
                 return
             case = self._coming.popleft()
-            self._started[case] = self._start(case)
+            self._started[case] = self._start(case, self._families[case])
             self._have_judged(self._started[case])
             self._elements += weight
 
@@ -142,8 +158,9 @@ class RunAhead:
         sending = sum(not is_large(case, backend.info.arch != "cpu") for backend in self._backends.values())
         return elements(case) * sending
 
-    def _start(self, case: Case, only: str | None = None) -> Job:
-        job = Job(case, family=self._families.get(case, ""))
+    def _start(self, case: Case, family: str, only: str | None = None) -> Job:
+        spot_checks = {name: self._spot_checks.of(case, family, backend) for name, backend in self._backends.items()}
+        job = Job(case, family=family, spot_checks=spot_checks)
         able = (name for name, backend in self._backends.items() if not job.why_not(backend))
         self._submit(job, [name for name in able if only in (None, name)])
         return job
@@ -156,6 +173,26 @@ class RunAhead:
         for name in names:
             worker = self.pool.worker_for(name, job.case)
             job.attempts[name] = worker.queue.submit(run, worker, name)
+            self._watch(job, self._backends[name])
+
+    def _watch(self, job: Job, backend: Description) -> None:
+        name, attempt = backend.info.name, job.attempts[backend.info.name]
+        if (not job.asks(name, Clause.BOUNDS) and not self.pool.sanitizes(backend)) or LAYOUTS[backend.layout].merges:
+            return
+        watching, worker = self._watching[name], self.pool.watcher(backend, job.case)
+
+        def run() -> Findings:
+            stops = attempt.result().answer.stops
+            stop = stops.get(FORWARD_STEP.name) or stops.get(BACKWARD_STEP.name)
+            if stop and stop.outcome == Outcome.CRASH:
+                found = watching.explain(worker, job.case, stop.message)
+            elif FORWARD_STEP.name in stops or name in self._abandoned:
+                found = None
+            else:
+                found = watching.check(worker, job.case, backward=stop is None)
+            return {watching.clause: found} if found else {}
+
+        job.watched[name] = worker.queue.submit(run)
 
     def _have_judged(self, job: Job) -> None:
         if (attempts := [*job.attempts.values()]) and self.pool.judges:

@@ -18,7 +18,7 @@ from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Capabilities
-from attn_conformance.reports.records import BackendInfo
+from attn_conformance.reports.records import BackendInfo, Clause
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class Description:
     compiles_each_shape: bool = False
 
 
+def claims_of(backend: Backend) -> tuple[Clause, ...]:
+    claimed = {Clause.DETERMINISTIC: backend.deterministic, Clause.BATCH_INVARIANT: backend.batch_invariant}
+    return tuple(filter(claimed.get, claimed))
+
+
 def describe(backend: Backend, source: str) -> Description:
     about = backend.about
     info = BackendInfo(
@@ -41,6 +46,7 @@ def describe(backend: Backend, source: str) -> Description:
         entry_point=about.entry_point,
         private=about.private,
         precision=backend.precision,
+        claims=claims_of(backend),
     )
     try:
         device = device_of(backend)

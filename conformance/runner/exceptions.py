@@ -27,7 +27,7 @@ _DEVICE_ERROR = re.compile(
     re.IGNORECASE,
 )
 # An exception that says one of these leaves the process's CUDA context unusable.
-_DEVICE_FAULTS = (
+DEVICE_FAULTS = (
     "illegal memory access",
     "device-side assert triggered",
     "misaligned address",
@@ -44,7 +44,7 @@ def classify(error: BaseException, backend: Backend, case: Case) -> Stop:
         return Stop(Outcome.ERROR, str(error))
     if isinstance(error, SystemExit):
         return Stop(Outcome.CRASH, f"the kernel called exit({error.code!r})")
-    if any(words in str(error) for words in _DEVICE_FAULTS) or _device_is_broken():
+    if any(words in str(error) for words in DEVICE_FAULTS) or _device_is_broken():
         return Stop(Outcome.CRASH, summary(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     entered = any(_calls_the_kernel(frame) for frame in frames)
@@ -72,7 +72,7 @@ def _is_clean(error: BaseException) -> bool:
 
 def _calls_the_kernel(frame: FrameType) -> bool:
     name, ours = frame.f_code.co_name, frame.f_code.co_filename == Caller.attend.__code__.co_filename
-    return name in ("attend", "_differentiate", "finish_on_device") and not ours
+    return name in ("attend", "differentiate", "finish_on_device") and not ours
 
 
 def _device_is_broken() -> bool:

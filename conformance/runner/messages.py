@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem
+from attn_conformance.clauses.bounds import Edge, Overrun
 from attn_conformance.measure.answer import Answer, Bytes, Stop
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.reports.records import Clause, Picture
@@ -49,6 +50,31 @@ class Attempt(Request[int]):
     overrides: dict[str, Any] = {}  # options of `@kernel`
     fatal: dict[str, Stop] = {}  # steps that are known to end the process, and are not run again
     problem: Problem | None = None  # in place of the case's own; its results come back whatever its size
+
+
+class Guarded(Struct):
+    write: Overrun | None
+    mapped_bytes: int
+
+
+class Bounds(Request[Guarded]):
+    """Calls the kernel with canaries and then, if they show no write, with guards."""
+
+    name: str
+    case: Case
+    backward: bool  # that pass returned in the case's own worker
+    spared: tuple[Edge, ...]  # these get no guard
+    tight: bool  # see `Guards.tight`
+    canaries_only: bool = False
+    locate: bool = False  # guard one edge at a time
+
+
+class PlainCall(Request[None]):
+    """Calls the kernel once, for a sanitizer to watch."""
+
+    name: str
+    case: Case
+    backward: bool
 
 
 class Judge(Request[list[Findings]]):
@@ -95,6 +121,12 @@ class Judged(Struct):
     findings: Findings
 
 
+class Guarding(Struct):
+    """The next call has guards."""
+
+    overrun: Overrun | None  # what it has done if it does not return; None if several edges are guarded
+
+
 class Done(Struct):
     value: Any
 
@@ -103,5 +135,5 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | Done | Failed
+Note = Began | Gave | Stopped | Judged | Guarding | Done | Failed
 JUDGING = "judging"  # the step of `Began` that is no kernel's

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from attn_conformance import __version__
-from attn_conformance.cases import corpus
+from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.models import length, read_model
 from attn_conformance.cases.models.workload import Workload
 from attn_conformance.cases.words import InputError, one_of
@@ -26,6 +26,8 @@ class Plan:
     filters: dict[str, list[str]]
     shard: tuple[int, int] | None
     model: ModelInfo | None = None
+    named: frozenset[Case] = frozenset()  # the cases that were asked for by id
+    sanitize: str | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> "Plan":
@@ -52,7 +54,8 @@ class Plan:
         filters["model"] = [model.name] if model else []
         shard = settings.shard_of
         cases = corpus.shard(cases, *shard) if shard else cases
-        return cls(cases, clauses, profile, {name: values for name, values in filters.items() if values}, shard, model)
+        filters = {name: values for name, values in filters.items() if values}
+        return cls(cases, clauses, profile, filters, shard, model, frozenset(named + saved), settings.sanitize)
 
     @classmethod
     def for_fuzzing(cls, seed: int) -> "Plan":
@@ -65,6 +68,8 @@ class Plan:
         driver = Path("/proc/driver/nvidia/version")
         if driver.exists() and (number := re.search(r"\d{3}\.\d+(\.\d+)?", driver.read_text())):
             machine["driver"] = number[0]
+        if self.sanitize:
+            machine["sanitizer"] = self.sanitize
         return Header(
             __version__,
             corpus.REVISION,

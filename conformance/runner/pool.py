@@ -9,15 +9,17 @@ from typing import NamedTuple
 from attn_conformance.backends import discovery
 from attn_conformance.cases import Case
 from attn_conformance.cases.capabilities import BASIC, FEATURES
-from attn_conformance.cases.words import InputError, unknown
+from attn_conformance.cases.words import InputError, one_of, unknown
 from attn_conformance.reports.records import BackendInfo
-from attn_conformance.runner import messages
+from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.process import CORES, Launcher
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
+from attn_conformance.runner.worker import Role
 from attn_conformance.settings import split_backend
 
 _MAX_SPARES = 4
+_SANITIZER_SLOWS = 20
 # Processes that compute references and judge results. They load no kernel, and each starts on first use.
 JUDGES = min(6, (CORES - 1) // 3)
 
@@ -51,8 +53,11 @@ class _Choice(NamedTuple):
 
 
 class Pool:
-    def __init__(self, patterns: Sequence[str], timeout: float) -> None:
+    def __init__(self, patterns: Sequence[str], timeout: float, sanitize: str | None = None) -> None:
         """Each pattern is a name, a glob, `FILE.py` or `FILE.py:NAME`; none means every backend."""
+        self.sanitize = sanitize and one_of("sanitizer", sanitize, sanitizer.CLAUSE_OF)
+        self._sanitizer = tuple(sanitizer.command(self.sanitize)) if self.sanitize else ()
+        self._watchers: dict[tuple[Worker, bool], Worker] = {}
         self.workers: dict[str, Worker] = {}  # by source
         self.helpers: list[Worker] = []
         self.judges = [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
@@ -84,7 +89,13 @@ class Pool:
         self.close()
 
     def close(self) -> None:
-        for worker in (*self.workers.values(), *self.helpers, *self.judges, *self._clerks.values()):
+        for worker in (
+            *self.workers.values(),
+            *self.helpers,
+            *self.judges,
+            *self._clerks.values(),
+            *self._watchers.values(),
+        ):
             worker.launcher.close()
             worker.close(wait=False)
 
@@ -105,9 +116,21 @@ class Pool:
             self._clerks[backend.source] = Worker(self.workers[backend.source].launcher, self.timeout)
         return self._clerks[backend.source]
 
+    def sanitizes(self, backend: Description) -> bool:
+        return bool(self.sanitize) and backend.info.arch != "cpu"
+
+    def watcher(self, backend: Description, case: Case) -> Worker:
+        """Calls the kernel under guard pages or a sanitizer. Each worker has one, so variants load side by side."""
+        own, sanitized = self.worker_for(backend.info.name, case), self.sanitizes(backend)
+        if (own, sanitized) not in self._watchers:
+            launcher = Launcher(backend.source, Role(under=self._sanitizer) if sanitized else Role(guards=True))
+            launcher.surroundings, launcher.prepare = own.launcher.surroundings, own.launcher.prepare
+            self._watchers[own, sanitized] = Worker(launcher, self.timeout * (_SANITIZER_SLOWS if sanitized else 3))
+        return self._watchers[own, sanitized]
+
     def free_memory(self, backend: Description) -> None:
         """Ends every process in which the backend's library has run. They must be idle."""
-        for worker in (self.workers[backend.source], *self.helpers, self.clerk(backend)):
+        for worker in (self.workers[backend.source], *self.helpers, self.clerk(backend), *self._watchers.values()):
             if worker.launcher.source == backend.source:
                 worker.stop()
 
@@ -124,6 +147,8 @@ class Pool:
             absent = [info for info in asked if info.absent]
             if absent and (len(absent) == len(asked) or choice.file):
                 raise InputError(f"{absent[0].name} cannot run here: {absent[0].absent}")
+        if self.sanitize and not any(map(self.sanitizes, self.usable)):
+            raise InputError("--sanitize watches CUDA kernels, and none of these backends runs on a GPU")
 
     def _describe(self) -> list[Description]:
         globs = [choice.names for choice in self._choices if not choice.file]

@@ -29,7 +29,7 @@ class Process:
         forkserver.start()
         self._log = tempfile.NamedTemporaryFile(prefix="attn-worker-", suffix=".log")  # noqa: SIM115
         self.connection, theirs = forkserver.CONTEXT.Pipe()
-        arguments = theirs, launcher.source, self._log.name, launcher.surroundings
+        arguments = theirs, launcher.source, self._log.name, launcher.surroundings, launcher.role
         self._child = forkserver.CONTEXT.Process(target=worker.serve, args=arguments)
         self.request(messages.Load(launcher.prepare))
         with _starting, _hidden_main():
@@ -60,6 +60,10 @@ class Process:
         self._child.join(30 if wait else 0)
         self._log.close()
 
+    def output(self) -> str:
+        """What it has printed since the last request."""
+        return Path(self._log.name).read_text(errors="replace")
+
     def autopsy(self) -> str:
         self._child.join(5)
         self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 2**14))
@@ -72,8 +76,8 @@ class Process:
 class Launcher:
     """Hands out new processes for one library or kernel file."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, role: worker.Role | None = None) -> None:
+        self.source, self.role = source, role or worker.Role()
         self.surroundings = worker.Surroundings(Path.cwd(), list(sys.path), gpus.worker_environment())
         self.prepare: tuple[str, ...] = ()  # the backends whose library and device a new process sets up
         self.spares = 0

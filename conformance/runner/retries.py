@@ -8,13 +8,14 @@ from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.measure.findings import Finding, Findings
-from attn_conformance.reports.records import BROKEN, DIED, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DIED, PROPERTIES, Clause, Outcome, Verdict
 from attn_conformance.runner.ahead import Job, RunAhead
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.supervisor import Report
 
 _FLAKY_TRIES = 16
+_UNTROUBLED = (Outcome.PASS, Outcome.UNSUPPORTED, Outcome.VARIES)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Retries:
         """The findings that stand, and any earlier case that turns out to be at fault."""
 
         def where(holds: Callable[[Verdict], object]) -> list[Clause]:
-            troubled = ((c, f) for c, f in findings.items() if f.outcome not in (Outcome.PASS, Outcome.UNSUPPORTED))
+            troubled = ((c, f) for c, f in findings.items() if f.outcome not in _UNTROUBLED)
             return [c for c, finding in troubled if holds(finding.verdict(backend.info.name, job.case.id, c))]
 
         def unknown(verdict: Verdict) -> bool:
@@ -56,6 +57,8 @@ class Retries:
 
         def in_doubt(verdict: Verdict) -> bool:
             """The first failure of each kind, and crashes that may be inherited."""
+            if _speaks_for_itself(verdict.clause, verdict.outcome):
+                return False
             inherited = verdict.outcome == Outcome.CRASH and report.earlier is not None
             return (
                 verdict.outcome in BROKEN and unknown(verdict) and (inherited or _kind(verdict) not in self._confirmed)
@@ -102,6 +105,11 @@ class Retries:
             return [job.attempt(fresh, backend) for job, backend in turns][-1]
 
 
+def _speaks_for_itself(clause: Clause, outcome: Outcome) -> bool:
+    """Two calls that differed show the fault, however many others agree."""
+    return clause in PROPERTIES and outcome in (Outcome.PASS, Outcome.FAIL)
+
+
 def _kind(verdict: Verdict) -> tuple[object, ...]:
     cause = re.sub(r"\d+", "", verdict.message)[:120] if verdict.outcome == Outcome.RAISED else verdict.diagnosis
     return verdict.backend, verdict.clause, verdict.outcome, cause
@@ -111,6 +119,8 @@ def _marked_unstable(first: Findings, second: Findings) -> Findings:
     marked = dict(first)
     for clause, finding in first.items():
         again = second.get(clause)
+        if _speaks_for_itself(clause, finding.outcome):
+            continue
         if again and again.outcome != finding.outcome and {again.outcome, finding.outcome} & BROKEN:
             worse = finding if finding.outcome in BROKEN else again
             message = f"two runs gave `{finding.outcome}` and `{again.outcome}`: {worse.message}"

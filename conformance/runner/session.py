@@ -13,20 +13,21 @@ from attn_conformance.runner.giving_up import GiveUpRule
 from attn_conformance.runner.placement import threads
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.retries import Retries
+from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report
 
 _UNFILTERED = DIED | {Outcome.ERROR}
 
 
 class Session:
-    def __init__(self, pool: Pool, gate: Gate, clauses: Collection[Clause] = ()) -> None:
+    def __init__(self, pool: Pool, gate: Gate, clauses: Collection[Clause] = (), named: Collection[Case] = ()) -> None:
         self.pool, self.gate, self.clauses = pool, gate, clauses
         self.backends = {backend.info.name: backend for backend in pool.usable}
         self.abandoned: dict[str, str] = {}
         self.red: dict[str, list[Verdict]] = {}  # the unexpected failures of each backend that has any
         self._give_up = {name: GiveUpRule(backend.info) for name, backend in self.backends.items()}
         self._families: dict[Case, str] = {}
-        self._ahead = RunAhead(pool, self.abandoned)
+        self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named))
         self._retries, self._evidence = Retries(pool, gate, self._ahead), Evidence(pool)
 
     def announce(self, cases: Mapping[Case, str]) -> None:
@@ -38,7 +39,7 @@ class Session:
         backends = [b for name, b in self.backends.items() if name not in self.abandoned and only in (None, name)]
         self._families[case], verdicts = family, list[Verdict]()
         with threads(1):  # more would only fight the workers for cores
-            job = self._ahead.take(case, only)
+            job = self._ahead.take(case, family, only)
             reports = job.reports(backends)
             for backend, report, findings in zip(backends, reports, job.judge(reports), strict=True):
                 verdicts += self._verdicts(job, backend, report, findings)
@@ -48,6 +49,11 @@ class Session:
     def _verdicts(self, job: Job, backend: Description, report: Report, findings: Findings) -> list[Verdict]:
         case, name = job.case, backend.info.name
         (findings, blame), verdicts = self._retries.settle(job, backend, report, findings), []
+        findings = {clause: finding for clause, finding in findings.items() if job.asks(name, clause)}
+        for clause, seen in (job.watched[name].result() if name in job.watched else {}).items():
+            # A sanitizer can add a fault to a clause, and cannot take one away.
+            if clause not in findings or (findings[clause].outcome == Outcome.PASS and seen.outcome != Outcome.PASS):
+                findings[clause] = seen
         for clause, finding in findings.items():
             verdict = finding.verdict(name, case.id, clause, self._families[case])
             if verdict.outcome in BROKEN:

@@ -3,7 +3,7 @@
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +62,7 @@ class Worker:
         self._last: tuple[str, Case] | None = None
         self._least_memory = sys.maxsize
         self._closed = False
+        self._last_words = ""
 
     def __enter__(self) -> "Worker":
         return self
@@ -92,9 +93,16 @@ class Worker:
             raise WorkerFailed(Outcome.ERROR, _INTERRUPTED)
         return self._process
 
-    def ask(self, request: Request[T]) -> T:
+    def ask(self, request: Request[T], hear: Callable[[messages.Note], object] = lambda note: None) -> T:
         """Imports may build extensions, so a request has as long as a compilation until it calls a kernel."""
-        return _value(self._notes(self.start(), self.timeout, request, patience=COMPILE_SECONDS))
+        for note in self._notes(self.start(), self.timeout, request, patience=COMPILE_SECONDS):
+            hear(note)
+        assert isinstance(note, messages.Done)
+        return note.value
+
+    def output(self) -> str:
+        """What the process has printed since the last request, or what it had when it died."""
+        return self._process.output() if self._process else self._last_words
 
     def ask_adapter(self, request: messages.Variants) -> dict[Any, list[Case]]:
         """A request that the run cannot go on without, and that only a faulty adapter fails."""
@@ -163,6 +171,7 @@ class Worker:
                         return
         except (EOFError, OSError, ValueError):
             cause = process.autopsy() if process is self._process else _INTERRUPTED
+            self._last_words = self.output() if self.launcher.role.under else ""
             self.stop(wait=False)
             raise WorkerFailed(Outcome.CRASH, cause) from None
 

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_conformance import repro
-from attn_conformance.backends import discovery
+from attn_conformance.backends import cuda_pages, discovery
 from attn_conformance.backends.base import Backend
-from attn_conformance.backends.call import device_of
+from attn_conformance.backends.call import Call, device_of
 from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.guard_pages import Guards, HostMemory
 from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device, held_bytes
 from attn_conformance.cases import Case, tensors
@@ -30,15 +31,16 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.sampling import sampled
 from attn_conformance.cases.words import InputError
 from attn_conformance.clauses import mask, steps_for
+from attn_conformance.clauses.bounds import Trials
 from attn_conformance.clauses.completes import FORWARD_STEP
-from attn_conformance.judge import judge, judge_all
+from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sections import sample_size
 from attn_conformance.reports.records import Clause, Outcome, Picture
 from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages
-from attn_conformance.runner.describe import Description, describe
+from attn_conformance.runner.describe import Description, claims_of, describe
 from attn_conformance.runner.exceptions import classify, summary
 from attn_conformance.runner.placement import is_large, why_too_large
 
@@ -51,11 +53,32 @@ class Surroundings(NamedTuple):
     environment: dict[str, str]
 
 
-def serve(connection: Connection, source: str, log: str, surroundings: Surroundings) -> None:
+class Role(NamedTuple):
+    guards: bool = False  # its GPU tensors get guard pages
+    under: tuple[str, ...] = ()  # the command of a sanitizer
+
+
+def serve(connection: Connection, source: str, log: str, surroundings: Surroundings, role: Role) -> None:
     os.chdir(surroundings.folder)
     sys.path[:] = surroundings.path
     _detach(log, surroundings.environment)
-    server = Server(connection, source)
+    if role.under:
+        _start_again_under(role.under, connection, source)
+    _answer_requests(Server(connection, source, role.guards))
+
+
+def _start_again_under(command: tuple[str, ...], connection: Connection, source: str) -> None:
+    """The connection goes as standard input, which any program passes on. Each tensor gets its own allocation."""
+    os.dup2(connection.fileno(), 0)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    os.set_inheritable(parent.sentinel, True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    os.execve(command[0], [*command, sys.executable, "-m", __name__, source], environment)
+
+
+def _answer_requests(server: "Server") -> None:
+    connection = server.connection
     while True:
         request = pickle.loads(connection.recv_bytes())
         try:
@@ -94,11 +117,18 @@ def _problem(case: Case, device: torch.device) -> Problem:
 
 
 class Server:
-    def __init__(self, connection: Connection, source: str) -> None:
+    def __init__(self, connection: Connection, source: str, guards: bool = False) -> None:
         self.connection, self.source = connection, source
         self.backends: dict[str, Backend] = {}
         self.compiled: set[tuple[str, Hashable]] = set()
         self._held: list[messages.Note] = []  # those that can wait for the next to be sent
+        self._host_guards = Guards(HostMemory())
+        self._gpu_guards: Guards | Exception = RuntimeError("this worker has torch's own allocator")
+        if guards and torch.version.cuda:  # before the source is loaded, which may use the GPU
+            try:
+                self._gpu_guards = cuda_pages.install()
+            except (OSError, AttributeError, RuntimeError) as error:
+                self._gpu_guards = error
 
     def send(self, note: messages.Note) -> None:
         notes, self._held = [*self._held, note], []
@@ -168,6 +198,40 @@ class Server:
             self._call(backend, request)
         return held_bytes()
 
+    @answer.register
+    def _plain_call(self, request: messages.PlainCall) -> None:
+        call = self._begin(request.name, request.case)
+        dout = call.dout() if request.backward and call.backward else None
+        call.attend()
+        if dout is not None:
+            call.differentiate(call.out, dout)
+        if call.out.is_cuda:
+            finish_on_device()
+
+    @answer.register
+    def _bounds(self, request: messages.Bounds) -> messages.Guarded:
+        call = self._begin(request.name, request.case)
+        on_gpu = call.tensors[0].is_cuda
+        guards = self._gpu_guards if on_gpu else self._host_guards
+        if isinstance(guards, Exception):
+            raise InputError(f"guard pages cannot be set up here: {guards}")
+        guards.tight = request.tight
+        backward = request.backward and call.backward
+        trials = Trials(guards, call, backward, lambda overrun: self.send(messages.Guarding(overrun)))
+        try:
+            if not (write := trials.write()) and not request.canaries_only:
+                (trials.guard_each if request.locate else trials.guard_all)(request.spared)
+        except Exception:
+            if on_gpu:
+                finish_on_device()  # a fault on the device says more than what a library made of it
+            raise
+        return messages.Guarded(write, guards.mapped_bytes)
+
+    def _begin(self, name: str, case: Case) -> Call:
+        backend = self.backends[name]
+        self.send(messages.Began(FORWARD_STEP.name, self._may_compile(backend, case)))
+        return Call(backend, case, _problem(case, device_of(backend)))
+
     def _call(self, backend: Backend, request: messages.Attempt) -> None:
         case, device = request.case, device_of(backend)
         large, slow = not request.problem and is_large(case, device.type == "cuda"), self._may_compile(backend, case)
@@ -188,15 +252,19 @@ class Server:
                 self._held += [] if large else [messages.Gave(step.name, step.main, to_bytes(results))]
         if large and request.clauses:
             self.send(messages.Began(messages.JUDGING, slow=True))
-            problem, answer = (
-                caller.problem,
-                Answer(caller.main, caller.further, stops, backend.precision, backend.lse_base),
-            )
+            problem, answer = caller.problem, Answer(caller.main, caller.further, stops)
+            answer.precision, answer.lse_base, answer.claims = backend.precision, backend.lse_base, claims_of(backend)
             del caller  # and with it the kernel's own copy of the inputs
-            self._held.append(messages.Judged(judge(problem, answer)))
+            self._held.append(messages.Judged(judge_all(problem, [answer], request.clauses)[0]))
 
     def _may_compile(self, backend: Backend, case: Case) -> bool:
         variant = backend.name, backend.variant(case)
         new = variant[1] is not None and variant not in self.compiled
         self.compiled.add(variant)
         return new
+
+
+if __name__ == "__main__":  # under a sanitizer
+    inherited = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _answer_requests(Server(inherited, sys.argv[1]))

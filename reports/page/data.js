@@ -4,7 +4,7 @@ const data = await unpack(byId("data").textContent);
 const rowByKey = new Map(data.rows.map((row) => [row.key, row]));
 const families = [...new Set(data.cases.map((item) => item.family))].sort();
 const MARKS = Object.keys(data.looks); // worst first
-const isTrouble = (mark) => MARKS.indexOf(mark) < MARKS.indexOf("pass");
+const isTrouble = (mark) => MARKS.indexOf(mark) < MARKS.indexOf("varies");
 const DTYPE_NAMES = { bfloat16: "bf16", float16: "fp16", float32: "fp32" };
 
 async function unpack(text) {

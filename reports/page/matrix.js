@@ -52,7 +52,7 @@ function drawCell(view, row, column, cell) {
     "aria-label": `${row.name} ${row.version ?? ""}, ${column}: ${summary}`,
   };
   const body = cell ? counts : el("span", { class: "count none" }, data.looks.none.symbol);
-  const judged = isTrouble(worst) && el("small", {}, `of ${number(cell.judged)}`);
+  const judged = (isTrouble(worst) || worst === "varies") && el("small", {}, `of ${number(cell.judged)}`);
   return el("td", { "data-column": column }, el("a", attributes, body, judged));
 }
 

@@ -37,6 +37,7 @@ function drawPanel(row, view, kept) {
       el("p", { class: "banner" }, `Filtered: ${filters.join(", ")}. `, el("a", { href: unfiltered }, "Show all")),
     !all.length && el("p", {}, "Not run: no case here was checked on this backend."),
     failures.map((bucket) => failureCard(row, view, bucket)),
+    found.filter((bucket) => bucket.mark === "varies").map((bucket) => variesCard(view, bucket)),
     found.filter((bucket) => bucket.mark === "pass").map((bucket) => passCard(view, bucket)),
     declinedCard(found.filter((bucket) => bucket.mark === "unsupported")),
     el("h3", {}, "About this row"),
@@ -145,6 +146,13 @@ function caseList(bucket) {
 
 function passCard(view, bucket) {
   return card("pass", "pass", [view.by && bucket.clause], bucket.picks.length, drawBudget(bucket));
+}
+
+function variesCard(view, bucket) {
+  const [smallest, message] = bucket.example;
+  const example = el("p", {}, "On ", el("code", {}, smallest), el("span", { class: "muted" }, `: ${message}`));
+  const said = el("p", {}, `Not claimed, so not a failure: ${bucket.reason}.`);
+  return card("varies", data.looks.varies.label, [view.by && bucket.clause], bucket.picks.length, said, example);
 }
 
 function declinedCard(buckets) {

@@ -1,0 +1,40 @@
+"""`decode-invariant`: a token gets the same bits when it is decoded alone as it gets at the end of a prefill."""
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases import Case, regrouping
+from attn_conformance.cases.problem import Problem, Results
+from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.measure import bits
+from attn_conformance.measure.findings import Diagnosis
+
+
+def _is_prefill(case: Case) -> bool:
+    """One whose last queries sit on their last keys, and need no row of a mask or a bias."""
+    return min(case.q) > 0 and max(case.q) > 1 and not case.mask_elements and "tl" not in case.features
+
+
+def _decode(case: Case) -> Case:
+    decode = case.but(q=(1,) * case.batch, causal=False, align="br", parts=None)
+    # Causal masking hides nothing from a lone query. Without it, top-left kernels can run the call too.
+    return decode.but(causal=case.causal) if "br" in decode.features else decode
+
+
+def _call(caller: Caller) -> Results:
+    problem, decode = caller.problem, _decode(caller.case)
+    again = caller.kept(caller.attend(problem.changed(regrouping.last_queries(decode)), decode).results())
+    return bits.differences(caller.main, again, regrouping.last_tokens(problem.q_lens))
+
+
+def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
+    return Replay([*regrouping.last_queries(_decode(case))], _decode(case), same_bits="changes")
+
+
+_STEP = Step("decoded", _call, Turn.SPOT_CHECK, lambda caller: _is_prefill(caller.case), "in decode", replay=_replay)
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live and max(expected.problem.q_lens) > 1,
+    measure=lambda comparison: bits.measure(comparison, _STEP.name, "when it is decoded alone"),
+    diagnose=lambda symptoms, miss: Diagnosis("decode-differs", "a token gets other bits in decode than in prefill"),
+    steps=(_STEP,),
+    observed=lambda answer: _STEP.name in answer.further,
+)

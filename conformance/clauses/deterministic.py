@@ -1,0 +1,35 @@
+"""`deterministic`: the same call gives the same bits, forward and backward."""
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases.problem import Results
+from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.measure import bits
+from attn_conformance.measure.compare import Miss
+from attn_conformance.measure.diagnosis import Symptoms
+from attn_conformance.measure.findings import Diagnosis
+
+_REPEATS, _REPEATS_FOR_RACES = 2, 8
+
+
+def _call(caller: Caller) -> Results:
+    found: Results = {}
+    for _ in range(_REPEATS_FOR_RACES if caller.case.reuse == "repeat" else _REPEATS):
+        found = bits.differences(caller.main, caller.whole(caller.problem)) | found
+    return {name: found[name] for name in caller.main if name in found}
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if miss.name in ("out", "lse"):
+        return Diagnosis("forward-varies", "the forward pass gives other bits from one call to the next")
+    return Diagnosis("backward-varies", "the gradients get other bits from one call to the next, as with atomic sums")
+
+
+_STEP = Step("again", _call, Turn.SPOT_CHECK, during="on a repeat", replay=lambda *_: Replay(same_bits="repeats"))
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=lambda comparison: bits.measure(comparison, _STEP.name, "on a repeat"),
+    diagnose=_diagnose,
+    steps=(_STEP,),
+    observed=lambda answer: _STEP.name in answer.further,
+)

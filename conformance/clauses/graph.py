@@ -1,0 +1,60 @@
+"""`graph`: captured in a CUDA graph, and replayed with other values and lengths, the forward pass is right."""
+
+from functools import partial
+
+from attn_conformance.backends.base import Unsupported
+from attn_conformance.backends.call import Call, layout_of
+from attn_conformance.backends.caller import Caller
+from attn_conformance.backends.streams import NotCapturable, through_graph
+from attn_conformance.cases.problem import Results
+from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import Symptoms
+from attn_conformance.measure.findings import Diagnosis
+
+
+def _call(caller: Caller, other_lengths: bool) -> Results:
+    caller.require_gpu()
+    call = Call(caller.backend.for_graph(caller.case), caller.case, caller.problem)
+    lengths = call.layout.other_lengths(caller.case) if other_lengths else {}
+    try:
+        call.out, call.lse = through_graph(
+            call.attend, call.tensors, [(call.options[name], other) for name, other in lengths.items()]
+        )
+    except NotCapturable as error:
+        raise Unsupported(f"cannot be captured: {error}") from None
+    return caller.differing(call.results())
+
+
+def _step(name: str, other_lengths: bool) -> Step:
+    def when(caller: Caller) -> object:
+        lengths = layout_of(caller.backend).other_lengths(caller.case)
+        return not other_lengths or (lengths and "replayed" in caller.further)
+
+    replay = Replay(graph="lengths" if other_lengths else "values")
+    run = partial(_call, other_lengths=other_lengths)
+    return Step(name, run, Turn.SPOT_CHECK, when, "in a CUDA graph", replay=lambda *_: replay)
+
+
+_DIAGNOSES = {
+    _step("replayed", False): Diagnosis("not-in-graph", "the capture succeeds, and misses some of the call's work"),
+    _step("replayed-longer", True): Diagnosis("baked-length", "the graph keeps the lengths that it was captured with"),
+}
+
+
+def _measure(comparison: Comparison) -> Measure:
+    misses = (comparison.second_miss(step.name, "went wrong when replayed from a CUDA graph") for step in _DIAGNOSES)
+    return Measure(next(filter(None, misses), None))
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    return next(diagnosis for step, diagnosis in _DIAGNOSES.items() if step.name == miss.lead.step)
+
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=_measure,
+    diagnose=_diagnose,
+    steps=tuple(_DIAGNOSES),
+    observed=lambda answer: "replayed" in answer.further,
+)

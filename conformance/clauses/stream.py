@@ -1,0 +1,78 @@
+"""`stream`: called on a side stream, the kernel does its work there, forward and backward."""
+
+import time
+from functools import partial
+
+import torch
+
+from attn_conformance.backends.call import Call
+from attn_conformance.backends.caller import Caller
+from attn_conformance.backends.streams import on_side_stream, side_stream
+from attn_conformance.cases.problem import Results
+from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import Symptoms
+from attn_conformance.measure.findings import Diagnosis
+
+_LONGEST_WAIT = 0.1
+
+
+def _launch_seconds(caller: Caller) -> float:
+    """How long a stream must stay busy for the host to get through a pass. This also warms the side stream up."""
+    call = Call(caller.backend, caller.case, caller.problem)
+    dout = call.dout() if "dq" in caller.main else None
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side_stream()):
+        start = time.perf_counter()
+        call.attend()
+        if dout is not None:
+            call.differentiate(call.out, dout)
+        seconds = time.perf_counter() - start
+    torch.cuda.synchronize()
+    return min(_LONGEST_WAIT, 2 * seconds + 5e-4)
+
+
+def _call(caller: Caller, busy: str) -> Results:
+    caller.require_gpu()
+    delayed = partial(on_side_stream, busy=busy, seconds=_launch_seconds(caller))
+    call = Call(caller.backend, caller.case, caller.problem)
+    with caller.free_memory():
+        call.out, call.lse = delayed(call.attend, call.tensors)
+    results = caller.differing(call.results())
+    if "dq" in caller.main:
+        dout = call.dout()
+        with caller.free_memory(backward=True):
+            gradients = delayed(lambda: call.differentiate(call.out, dout), [dout])
+        results |= caller.differing(call.packed_gradients(*gradients))
+    return results
+
+
+def _step(name: str, busy: str) -> Step:
+    replay = Replay(busy_stream=busy)
+    return Step(name, partial(_call, busy=busy), Turn.SPOT_CHECK, during="on a side stream", replay=lambda *_: replay)
+
+
+_DIAGNOSES = {
+    _step("late-inputs", "side"): "reads its inputs before the caller's stream has written them",
+    _step("early-results", "default"): "has not finished when the caller's stream has",
+}
+
+
+def _measure(comparison: Comparison) -> Measure:
+    misses = (comparison.second_miss(step.name, "went wrong on a side stream") for step in _DIAGNOSES)
+    return Measure(next(filter(None, misses), None))
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    fault = next(fault for step, fault in _DIAGNOSES.items() if step.name == miss.lead.step)
+    which = "forward" if miss.name in ("out", "lse") else "backward"
+    return Diagnosis("wrong-stream", f"the {which} pass {fault}, so it works on another stream")
+
+
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=_measure,
+    diagnose=_diagnose,
+    steps=tuple(_DIAGNOSES),
+    observed=lambda answer: all(step.name in answer.further for step in _DIAGNOSES),
+)
