@@ -65,6 +65,7 @@ KINDS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "a shared mean": _each(lambda x: x + 3 * x[:1]),
     "outliers": _each(lambda x: torch.where(x.abs() > 3, x * 30, x)),
     "huge columns": lambda q, k, v, dout: (put(q, (..., 0), 200), put(k, (..., 0), -300), put(v, (..., 1), 900), dout),
+    "logits near 1e9": lambda q, k, v, dout: (put(q * 9, (..., 0), 6e4), put(k, (..., 0), 6e4), v.relu(), dout / 99),
     "one heavy key": lambda q, k, v, dout: (q.abs(), put(k, 0, 1.5), v * 0 + 1.1, dout),
     "two that cancel": lambda q, k, v, dout: (q / 64, k[_token(k) % 2], v[:1] * _signs(v, 1), dout[:1] * _signs(q, 1)),
     "halves that cancel": lambda q, k, v, dout: (q / 8, k, v[:1] * _signs(v, len(v) // 2), dout),

@@ -29,7 +29,7 @@ CLAUSES = (Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE, Clause.EMPTY_GRAD, *OF_VALUES)
 @contextmanager
 def undisturbed(device: torch.device) -> Iterator[None]:
     """The caller's autocast would narrow the judge's own products, and its autograd would record them."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
         yield
 
 

@@ -6,10 +6,12 @@ from torch import Tensor
 from attn_conformance.attention import Attention
 from attn_conformance.blocks import Block, add_per_key, per_query
 from attn_conformance.cases.problem import Results
+from attn_conformance.features.meaning import Meaning
 from attn_conformance.rounding import Arithmetic, Terms
 
 ELEMENT_LIMIT = 2.0
 RMS_LIMIT = 1.0
+_MANY_LOGITS = 2**22
 _WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
 # For the norm of one row. A row of a gradient can owe nearly all its error to one rounding, so it varies more.
 ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
@@ -24,19 +26,39 @@ class Budget(Terms):
         self.s = abs(attention.scale) ** power
         self.q, self.k, self.v = self.size(attention.q), self.size(attention.k), self.size(attention.v)
         self.group = self.q.shape[1] // self.k.shape[1]
+        self._dots_are_negligible = self._are_dots_negligible(arithmetic)
         self.totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in right.items()}
         self.totals["lse"] += self.g(0) * (1 + self.size(right["lse"]).nan_to_num_(posinf=0.0))  # of empty rows
+
+    def _are_dots_negligible(self, arithmetic: Arithmetic) -> bool:
+        """Whether no logit's error can reach u / 4. Leaving it out then halves the work, and tightens very little."""
+        q, k = self.attention.q, self.attention.k
+        plain = all(type(meaning).logits is Meaning.logits for meaning in self.meanings) and not self.us
+        if not plain or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
+            return False
+        largest = abs(self.attention.scale) * float(q.norm(dim=3).max() * k.norm(dim=3).max())
+        return 2 * self.g(q.shape[3]) ** (1 / self.power) * largest <= arithmetic.u / 4
+
+    def _probs(self, block: Block) -> Tensor:
+        """The budget and sigma share one copy in float32."""
+        if "probs" not in block.saved:
+            block.saved["probs"] = block.probs.float()
+        return block.saved["probs"] if self.power == 1 else block.saved["probs"].square()
 
     def add(self, block: Block, dout: Tensor | None, dlogits: Tensor | None, dlse: Tensor | None) -> None:
         """`dout` and `dlse` are the block's rows, and `dlogits` its dS for a loss on the output."""
         rows, keys, u = block.rows, block.keys, self.u
-        probs = self.size(block.probs)
+        probs = self._probs(block)
         underflow = self._underflow(block)
         e, b_lse = self.probability_errors(block, probs, underflow)
         relative = e.add_(b_lse + self.g(self.length))
         if self.power == 1 and self.us:
             # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
             relative = torch.maximum(relative, torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs))
+        if self._lined_up and not self._dots_are_negligible and b_lse.max() > 1:
+            # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
+            reach = (block.logits - block.lse).float().add_(relative).clamp_(max=0).exp_().nan_to_num_(0)
+            underflow = reach.mul_(b_lse > 1).add_(underflow)
         b_probs = torch.addcmul(underflow, probs, relative)
         b_out = per_query(b_probs, self.v[:, :, keys])
         self.totals["out"][:, :, rows], self.totals["lse"][:, :, rows] = b_out, b_lse
@@ -69,29 +91,36 @@ class Budget(Terms):
             self._add_qk("_lse", block, block.probs * dlse, (probs * size * relative).addcmul_(underflow, size + floor))
 
     def _underflow(self, block: Block) -> Tensor:
-        lost = self.q.new_full((1, 1, 1, 1), self.eta) if block.visible is None else self.eta * block.visible
+        lost = self.q.new_full((1, 1, 1, 1), self.eta)
+        lost = lost if block.visible is None else lost * block.visible
         return lost.expand(-1, -1, *block.probs.shape[2:])
 
     def probability_errors(
         self, block: Block, probs: Tensor | None = None, underflow: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The relative error of each exponential, and that of their sum, which is the error of the LSE."""
-        probs = self.size(block.probs) if probs is None else probs
+        probs = self._probs(block) if probs is None else probs
         underflow = self._underflow(block) if underflow is None else underflow
         lse = self.size(block.lse).nan_to_num_(posinf=0.0)
         e = self._logit_error(block).add_(self.g(0) * (1 + lse) + self.u)
-        b_lse = (probs * e).sum(-1, keepdim=True) + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
+        mean = e * probs.sum(-1, keepdim=True) if self._dots_are_negligible else (probs * e).sum(-1, keepdim=True)
+        b_lse = mean + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
         for meaning in self.meanings:
             if (more := meaning.lse_error(self, lse)) is not None:
                 b_lse += more
         return e, b_lse
 
     def _logit_error(self, block: Block) -> Tensor:
+        if self._dots_are_negligible:
+            return torch.zeros_like(block.lse, dtype=torch.float32)
         per_product = self.g(self.q.shape[3]) + self.us
         e = per_query(per_product * self.s * self.q[:, :, block.rows], self.k[:, :, block.keys].mT)
         for meaning in self.meanings:
             e = meaning.dot_error(self, block, e)
-        e.add_(self.size(block.logits).nan_to_num_(posinf=0.0), alpha=per_product)
+        if "logits" not in block.saved:
+            block.saved["logits"] = block.logits.float().abs_().nan_to_num_(posinf=0.0)
+        size = block.saved["logits"]
+        e = e.add_(size, alpha=per_product) if self.power == 1 else e.addcmul_(size, size, value=per_product)
         for meaning in self.meanings:
             if (more := meaning.logit_error(self, block)) is not None:
                 e += more

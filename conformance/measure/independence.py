@@ -53,7 +53,7 @@ def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[fl
         rms = [torch.linalg.vector_norm(x) / math.sqrt(x.numel()) for x in wide]
         unit = [x / size for x, size in zip(wide, rms, strict=True)]
         few = [x[..., :: -(-x.shape[2] // _COLUMNS)] for x in unit]
-        failures += [*map(_has_structure, unit), _is_correlated(torch.cat(few, 2))]
+        failures += [_has_structure(torch.cat(unit, 2)), _is_correlated(torch.cat(few, 2))]
         sizes.append(torch.stack(rms))
         hashes.append(torch.stack([*map(_hashes, few)]))
     rows = torch.cat(hashes, 1).view(len(tensors), heads if heads_may_repeat else 1, -1).sort().values
