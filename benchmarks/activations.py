@@ -99,8 +99,8 @@ HALF = ("bf16", "fp16")
 KERNELS = {
     "cuda": {
         "flash-attn 2": (flash_attn_2, HALF, True),
-        "cuDNN": (partial(sdpa, SDPBackend.CUDNN_ATTENTION), HALF, True),
         "efficient": (partial(sdpa, SDPBackend.EFFICIENT_ATTENTION), (*HALF, "fp32"), False),
+        "cuDNN": (partial(sdpa, SDPBackend.CUDNN_ATTENTION), HALF, True),
     },
     "cpu": {"CPU flash": (partial(sdpa, SDPBackend.FLASH_ATTENTION), (*HALF, "fp32"), True)},
 }

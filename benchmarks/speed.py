@@ -1,7 +1,7 @@
 """Measures the suite's speed, each figure beside its baseline in the same run.
 
-Usage: python benchmarks/speed.py [oracle] [long] [large] [model] [cli] [overhead]
-[sharing] [memory] [standard=BACKEND] [cold]
+Usage: python benchmarks/speed.py [oracle] [tensors] [long] [large] [model] [cli] [overhead] [sharing] [memory]
+                                  [standard=BACKEND] [cold]
 With no argument it takes every measure that this machine allows.
 """
 
@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import checking
 import large as model_sizes
 import psutil
 import torch
@@ -22,7 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Case, reference_attention
 from attn_conformance.backends import discovery
-from attn_conformance.cases import corpus, tensors
+from attn_conformance.cases import corpus
+from attn_conformance.cases.tensors import build
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
 from attn_conformance.reports import results
@@ -89,10 +91,14 @@ def oracle():
             )
 
 
+def tensors():
+    checking.speed()
+
+
 def long():
     for length in (32768, 131072) if GPU else ():
         expected = Expected(
-            Section.whole(tensors.build(Case.parse(f"q={length},kv={length},h=1,d=128,dtype=bf16,causal=br"), "cuda"))
+            Section.whole(build(Case.parse(f"q={length},kv={length},h=1,d=128,dtype=bf16,causal=br"), "cuda"))
         )
         assert expected.attentions  # the inputs, in float64
         torch.cuda.reset_peak_memory_stats()
@@ -190,6 +196,7 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name() if GPU else 'no GPU'}, {os.cpu_count()} cores, torch {torch.__version__}")
     for word in sys.argv[1:] or [
         "oracle",
+        "tensors",
         "long",
         "large",
         "model",

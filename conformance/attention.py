@@ -48,8 +48,7 @@ class Attention:
 
     def blocks(self, roomy: bool = False) -> Iterator[Block]:
         for rows, keys in self.spans(roomy):
-            block = self.visibility.block(rows, keys)
-            self._softmax(block)
+            block = self.block(rows, keys)
             v = self.v[:, :, keys]
             if block.visible is None or self._finite:
                 block.out = per_query(block.probs, v)
@@ -59,6 +58,12 @@ class Attention:
                 for special, where in ((math.nan, v.isnan()), (math.inf, v.isposinf()), (-math.inf, v.isneginf())):
                     block.out += torch.where(per_query(seen, where.double()) > 0, special, 0)
             yield block
+
+    def block(self, rows: slice, keys: slice) -> Block:
+        """With its softmax over these keys alone, and no output yet."""
+        block = self.visibility.block(rows, keys)
+        self._softmax(block)
+        return block
 
     def _softmax(self, block: Block) -> None:
         q, k = self.q[:, :, block.rows], self.k[:, :, block.keys].mT

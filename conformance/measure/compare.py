@@ -1,16 +1,19 @@
 """Compares one section of an answer with what it should be, and points at the first element that is wrong."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from attn_conformance.cases.problem import PER_KEY, Data, Results
+from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Data, Results
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT, ROW_LIMITS
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Lead
+from attn_conformance.measure.gradient_rows import GradientRow
 from attn_conformance.measure.rows import Row
 from attn_conformance.reports.records import Element
 from attn_conformance.rounding import UNIT_ROUNDOFF
@@ -107,16 +110,27 @@ class Comparison:
         if name != "out" or self.arithmetic.us:
             return None
         # Without independent errors a row's limit takes a pass over its keys, so only the worst suspects get one.
-        norms, least = _norms(error), Row.least_allowance(self.reference)
-        suspicion = (
-            (norms / _norms(self.budget(name)))
-            .masked_fill_((norms <= least) | self.expected.empty, 0)
-            .nan_to_num_(0, 0)
-        )
+        least = Row.least_allowance(self.reference)
+        return self._of_suspects(name, error, least, lambda *row: Row(self.expected, *row).allowance(self.arithmetic))
+
+    def _gradient_limits(self, name: str, error: Tensor) -> Tensor | None:
+        """The same for the gradients of a user's data. In float32 the element rule is sharp enough."""
+        blunt = self.arithmetic.lined_up and self.problem.q.itemsize == 2 and not self.arithmetic.us
+        if not blunt or name not in GRADIENTS or name in self.reference.sigma:
+            return None
+        row = partial(GradientRow, self.expected, self.reference, self.got, name)
+        least = 5 * self.arithmetic.u * _norms(self.right[name])
+        return self._of_suspects(name, error, least, lambda *place: row(*place).limit())
+
+    def _of_suspects(self, name: str, error: Tensor, least: Tensor, limit: Callable[[int, int], float]) -> Tensor:
+        """The limit of the worst rows among those whose error is more than `least`, and no limit for the rest."""
+        norms, idle = _norms(error), self.expected.idle(name)
+        cleared = norms <= least if idle is None else (norms <= least) | idle
+        suspicion = (norms / _norms(self.budget(name))).masked_fill_(cleared, 0).nan_to_num_(0, 0)
         worst, limits = suspicion.flatten().topk(min(_SUSPECT_ROWS, norms.numel())), torch.full_like(norms, math.inf)
         for place in worst.indices[worst.values > 0].tolist():
             row = divmod(place, norms.shape[1])
-            limits[row] = Row(self.expected, *row).allowance(self.arithmetic)
+            limits[row] = limit(*row)
         return limits
 
     def row_miss(self, name: str, got: Tensor, error: Tensor, limits: Tensor | None) -> Miss | None:
@@ -181,7 +195,9 @@ class Comparison:
         tested = name == "out" and self.problem.data is Data.UNKNOWN
         sharp = self._would_fail(name, SMALL_ERROR * sizes if tested else sizes)
         exercised = sharp or (tested and self._would_fail(name, sizes))
-        miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, self.row_limits(name, error))
+        limits = self.row_limits(name, error)
+        limits = self._gradient_limits(name, error) if limits is None else limits
+        miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, limits)
         return Measure(miss, worst, exercised, sharp=sharp or not tested)
 
     def _would_fail(self, name: str, error: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """One row of the output, looked at closely: whether rounding can explain its error, and which keys are to blame."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -13,6 +15,22 @@ from attn_conformance.rounding import Arithmetic, g
 _SAME_LOGIT = 2.0**-22
 _RUNS = (16, 128, 1024, 8192)  # of keys, whose partial output a split kernel may round
 _MOST_RUNS = 512
+DEVIATIONS = ROW_LIMITS["out"]
+
+
+def alike(logarithms: Tensor, u: float) -> Iterator[Tensor]:
+    """Ways to number the terms of a sum, in which those with nearly the same value share a number."""
+    finite = logarithms.nan_to_num(0, 0, 0)
+    return ((finite / width).floor().unique(return_inverse=True)[1] for width in (u / 2, u / 32, _SAME_LOGIT))
+
+
+def runs(terms: Tensor) -> Iterator[Tensor]:
+    return (terms // n for n in _RUNS)
+
+
+def summed_by(sets: Tensor, errors: Tensor) -> Tensor:
+    """The norm of a sum of errors that line up within each set, and are independent between sets."""
+    return torch.zeros_like(errors).index_add_(0, sets, errors).norm()
 
 
 class Row:
@@ -43,18 +61,15 @@ class Row:
         block, keys = self.block, len(self.probs)
         budget = Budget(self.attention, arithmetic, 1, {"lse": block.lse})
         relative, of_sum = (x[self._head].double() for x in budget.probability_errors(block))
+        if of_sum > 1:  # the model is of the first order
+            return math.inf
         terms = (self.probs * relative)[:, None] * self.values
-        logits, key = block.logits[self._head].nan_to_num(0, 0, 0), torch.arange(keys, device=terms.device)
-        widths = (arithmetic.u / 2, arithmetic.u / 32, _SAME_LOGIT)
-        sets = [
-            *((logits / width).floor().unique(return_inverse=True)[1] for width in widths),
-            *(key // n for n in _RUNS),
-        ]
-        spread = max(terms.norm(), *(torch.zeros_like(terms).index_add_(0, each, terms).norm() for each in sets))
+        sets = *alike(block.logits[self._head], arithmetic.u), *runs(torch.arange(keys, device=terms.device))
+        spread = max(terms.norm(), *(summed_by(each, terms) for each in sets))
         sizes = self.values.abs()
         sums = g(keys) * (self.probs @ sizes).norm() + arithmetic.eta * (1 + sizes.sum(0)).norm()
         whole = 1.5 * (of_sum + arithmetic.u + budget.g(keys)) * self.out.norm()
-        return float(ROW_LIMITS["out"] * spread + sums + whole)
+        return float(DEVIATIONS * spread + sums + whole)
 
     def misweighted(self, got: Tensor) -> tuple[range, float] | None:
         """The run of keys whose weight, times some factor, gives nearly all of the error; and that factor."""

@@ -62,3 +62,13 @@ def test_each_planted_fault_is_caught_and_named(family, fault):
             assert check_attention(**in_hand(fault.mended, case, loss=loss)).ok
             return
     pytest.fail("no case shows it")
+
+
+@pytest.mark.parametrize("kind", ["noise", "a sum for a loss", "small", "each token 16 times", "outliers", "smooth"])
+@pytest.mark.parametrize("index", range(3), ids=["dq", "dk", "dv"])
+def test_5_percent_in_one_gradient_fails(kind, index):
+    case = Case.parse("q=400,kv=400,h=1,d=32,dtype=bf16")
+    given = in_hand(STYLES["exp2"], case, of_kind(kind, case))
+    grads = [x * 1.05 if n == index else x for n, x in enumerate(given["grads"])]
+    (failure,) = check_attention(**given | {"grads": grads}).failures
+    assert failure.element.where.startswith(f"d{'qkv'[index]}[")

@@ -83,10 +83,13 @@ def test_the_first_failing_call_is_saved_for_check(check, capsys):
 
 
 def test_calls_that_cannot_be_judged_are_counted_with_the_reason():
-    with pytest.warns(UserWarning, match="0 of 3 calls") as warned, watch() as seen:
+    def calls():
         sdpa(Q, K, V, dropout_p=0.1)
         sdpa(Q.double(), K.double(), V.double())
         sdpa(*(x.to("meta") for x in (Q, K, V)))
+
+    with pytest.warns(UserWarning, match="0 of 3 calls") as warned, watch() as seen:
+        calls()
     assert not seen.ok and warned[0].filename == __file__
     assert all(words in str(seen) for words in ("1 call not judged: a call with dropout", "float64", "meta tensor"))
     with pytest.warns(UserWarning, match="none was made"), watch():
