@@ -73,13 +73,15 @@ def _parser() -> argparse.ArgumentParser:
 def _add_check_options(check: argparse.ArgumentParser) -> None:
     add = check.add_argument
     add("file", metavar="FILE", help="a safetensors, .pt or .npz file that holds q, k, v and out")
-    add("--causal", action=argparse.BooleanOptionalAction)
+    add("--causal", action=argparse.BooleanOptionalAction, help="whether later keys are hidden (default: no)")
     add("--layout", metavar="L", help="bshd, bhsd, varlen, paged or cache (default: the one that the shapes fit)")
     add("--align", metavar="A", help="br or tl: where the diagonal lies (default: br)")
     add("--window", metavar="L:R", help="keys before and after a query's own; an empty side is unbounded")
-    add("--chunk", metavar="N", type=int)
-    for name in ("scale", "softcap", "q-scale", "k-scale", "v-scale"):
-        add(f"--{name}", metavar="X", type=float)
+    add("--chunk", metavar="N", type=int, help="the size of the chunks")
+    add("--scale", metavar="X", type=float, help="(default: 1 / sqrt(head dim))")
+    add("--softcap", metavar="X", type=float, help="the cap on the logits")
+    for name in "kv":
+        add(f"--{name}-scale", metavar="X", type=float, help=f"dequantises an fp8 {name}")
     add("--lse-base", metavar="B", help="e or 2 (default: e)")
     add("--precision", metavar="P", help="of the scores: fp32, tf32 or scores16 (default: fp32)")
     add("--dtype", metavar="D", help="the kernel's, if the file stores the tensors in another")

@@ -59,7 +59,7 @@ def _on(device: str, given: Given) -> Given:
 
 
 def _replay(problem: Problem, path: Path, arguments: Namespace) -> list[Status]:
-    from attn_conformance.direct.replay import Replay, replayable
+    from attn_conformance.direct.replay import Replay
     from attn_conformance.runner.pool import Pool
 
     settings, statuses = resolve(vars(arguments), Path.cwd()), []
@@ -68,7 +68,7 @@ def _replay(problem: Problem, path: Path, arguments: Namespace) -> list[Status]:
         for backend in pool.usable:
             replay, name = Replay(backend, pool.workers[backend.source]), one_line(backend.info.name)
             try:
-                run = replay.run(replayable(problem))
+                run = replay.run(replay.adapted(problem))
             except InputError as error:
                 say(one_line(f"{name}: not run; {error}"))
                 continue

@@ -12,6 +12,7 @@ from torch import Tensor
 from attn_conformance.backends import function
 from attn_conformance.cases.words import InputError
 from attn_conformance.direct.keywords import CHOICES, KEYWORDS, OTHER_NAMES, Given, from_library
+from attn_conformance.direct.reading import unexpanded
 from attn_conformance.direct.spying import body_of
 
 
@@ -46,9 +47,7 @@ def of_sdpa(arguments: Mapping[str, Any], out: Tensor) -> Given:
     )
     given |= {"q": four_axes(q, out.shape[-3]), "k": k, "v": v, "out": four_axes(out)}
     if mask is not None:
-        mask = four_axes(mask) if len(batch) > 1 else mask.detach()
-        once = tuple(slice(None if stride else 1) for stride in mask.stride())
-        given["mask" if mask.dtype == torch.bool else "bias"] = mask[once]
+        given["mask" if mask.dtype == torch.bool else "bias"] = unexpanded(four_axes(mask) if batch[1:] else mask)
     return given
 
 

@@ -22,7 +22,7 @@ RESULTS = ("out", "lse", "dq", "dk", "dv")
 IN_THE_DTYPE = tuple(name for name in (*INPUTS, *RESULTS) if "lse" not in name)  # that the kernel computes in
 CHOICES = {"layout": tuple(LAYOUTS), "align": ("br", "tl"), "lse_base": ("e", "2"), "precision": PRECISIONS}
 OF_LAYOUTS = tuple(dict.fromkeys(keyword for layout in LAYOUTS.values() for keyword in layout.keywords))
-KEYWORDS = tuple(dict.fromkeys((*features.BY_KEYWORD, *OF_LAYOUTS, *CHOICES, "latent", "dropout_p", "q_scale")))
+KEYWORDS = tuple(dict.fromkeys((*features.BY_KEYWORD, *OF_LAYOUTS, *CHOICES, "latent", "dropout_p")))
 OTHER_NAMES = {name: feature.keywords[0] for feature in features.ALL for name in feature.other_names} | {
     "is_causal": "causal",
     "cu_seqlens_kv": "cu_seqlens_k",

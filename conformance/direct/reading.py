@@ -34,10 +34,11 @@ def read(given: Given) -> tuple[Problem, Answer]:
         found, options = _fitted(layout, tidy)
     except InputError as error:
         raise InputError(f"{error}{_other_layout(layout, tidy)}") from None
+    options |= {name: unexpanded(x) for name in ("mask", "bias") if (x := options[name]) is not None}
     packed = _packed(layout, tidy, found)
-    for name in "qkv":
+    for name in "kv":
         if f"{name}_scale" in tidy or packed[name].dtype != dtype:
-            packed[name] = _dequantised(name, packed[name], tidy.get(f"{name}_scale", 1.0), dtype, options)
+            packed[name] = _dequantised(name, packed[name], tidy.get(f"{name}_scale", 1.0))
     inputs = {name: packed.pop(name, None) for name in INPUTS}
     if inputs["dlse"] is not None:
         inputs["dlse"] = inputs["dlse"].double() / (math.log(2) if tidy["lse_base"] == "2" else 1)
@@ -45,6 +46,11 @@ def read(given: Given) -> tuple[Problem, Answer]:
     page = tidy["k"].shape[1] if layout.name == "paged" else None
     problem = Problem(**inputs, q_lens=found.q_lens, kv_lens=found.kv_lens, options=options, page=page)  # type: ignore[arg-type]
     return problem, Answer(packed, precision=tidy["precision"], lse_base=tidy["lse_base"])
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """With a length of 1 on each axis that only repeats, so that no copy of it is ever large."""
+    return x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
 def _check_tensors(given: dict[str, Any]) -> None:
@@ -71,17 +77,16 @@ def _is_fp8(x: Tensor) -> bool:
 
 def _dtype(given: Given) -> torch.dtype:
     """That in which the kernel computed."""
-    first = "out" if _is_fp8(given["q"]) and "out" in given else "q"
-    if (dtype := given[first].dtype) not in TORCH_DTYPES.values():
-        raise InputError(f"{first} has dtype {dtype}; give the float32, bfloat16 or float16 tensors of the call")
+    if (dtype := given["q"].dtype) not in TORCH_DTYPES.values():
+        raise InputError(f"q has dtype {dtype}; only kernels that compute in float32, bfloat16 or float16 are judged")
     for name in (name for name in (*INPUTS, *RESULTS) if name in given):
         x = given[name]
         if name in ("lse", "dlse"):
             if not x.is_floating_point() or _is_fp8(x):
                 raise InputError(f"{name} has dtype {x.dtype}, not a floating-point dtype of 16 bits or more")
-        elif x.dtype != dtype and not (name in "qkv" and _is_fp8(x)):
+        elif x.dtype != dtype and not (name in "kv" and _is_fp8(x)):
             advice = "the budget follows the dtype, so give each tensor as the kernel took or gave it, with no cast"
-            raise InputError(f"{name} has dtype {x.dtype}, but {first} has {dtype}; {advice}")
+            raise InputError(f"{name} has dtype {x.dtype}, but q has {dtype}; {advice}")
     return dtype
 
 
@@ -146,17 +151,13 @@ def _packed(layout: Layout, given: Given, found: Sequences) -> Results:
     return {name: taken[name] for name in own}
 
 
-def _dequantised(name: str, x: Tensor, scale: Any, dtype: torch.dtype, options: dict[str, Any]) -> Tensor:
-    """Exactly, so K and V may end up wider than the kernel's dtype. Q sets the dtype, so its scale joins `scale`."""
-    if isinstance(scale, Tensor) and scale.numel() == 1:
-        scale = scale.item()
-    per_head = name != "q" and isinstance(scale, Tensor) and scale.shape == x.shape[1:2]
-    if not (per_head or isinstance(scale, Real)):
-        raise InputError(f"{name}_scale takes a number{', or one for each KV head' * (name != 'q')}")
-    if name == "q":
-        options["scale"] *= scale
-        return x.to(dtype)
-    return x.float() * (scale.detach().to(x.device, torch.float32)[:, None] if per_head else scale)
+def _dequantised(name: str, x: Tensor, scale: Any) -> Tensor:
+    """In float32, because the kernel's dtype may not hold the product."""
+    if isinstance(scale, Tensor) and scale.numel() in (1, x.shape[1]):
+        return x.float() * scale.detach().to(x.device, torch.float32).reshape(-1, 1)
+    if not isinstance(scale, Real):
+        raise InputError(f"{name}_scale takes a number, or a tensor with one for each KV head")
+    return x.float() * float(scale)
 
 
 def _as_second_loss(inputs: dict[str, Any], results: Results) -> tuple[Tensor, Results]:

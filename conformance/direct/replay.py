@@ -38,19 +38,22 @@ class Run(NamedTuple):
         return min(self.result.failures, key=lambda verdict: verdict.follows is not None)
 
 
-def replayable(problem: Problem) -> Problem:
-    """With each tensor in the dtype that the suite gives kernels, and no loss on the LSE."""
-    dtype, options = problem.q.dtype, dict(problem.options)
-    for name, x in options.items():
-        if torch.is_tensor(x) and x.is_floating_point():
-            options[name] = x.to(dtype if name == "bias" else torch.float32)
-    dout = problem.dout if problem.dlse is None else None
-    return replace(problem, k=problem.k.to(dtype), v=problem.v.to(dtype), dout=dout, dlse=None, options=options)
-
-
 class Replay:
     def __init__(self, backend: Description, worker: Worker) -> None:
         self.backend, self.worker, self.name = backend, worker, backend.info.name
+
+    def adapted(self, problem: Problem) -> Problem:
+        """As the suite gives a problem to this backend: in its dtypes, and with no loss on the LSE."""
+        dtype, options, takes = problem.q.dtype, dict(problem.options), self.backend.capabilities.features
+        for name, x in options.items():
+            if torch.is_tensor(x):
+                x = x.expand(-1, -1, -1, max(problem.kv_lens, default=0)) if x.ndim == 4 else x
+                options[name] = x.to(dtype if name == "bias" else torch.float32) if x.is_floating_point() else x
+        # With as many queries as keys the alignments agree, and only the backend's own lets them be cut apart.
+        if problem.q_lens == problem.kv_lens and options["align"] not in takes:
+            options["align"] = "br" if "br" in takes else "tl"
+        dout = problem.dout if problem.dlse is None else None
+        return replace(problem, k=problem.k.to(dtype), v=problem.v.to(dtype), dout=dout, dlse=None, options=options)
 
     def run(self, problem: Problem) -> Run:
         """Raises an InputError, with the reason, if the backend cannot be given this problem."""
@@ -113,7 +116,8 @@ class Replay:
         dumps.save(file, _as_given(smallest))
         how = "shrunk" if finished else "shrunk, until time was up,"
         return [
-            f"{how} to {smallest.result.call}: {smallest.failure.message}",
+            f"{how} to {smallest.result.call}",
+            f"there, {smallest.failure.message}",
             f"its tensors: {shlex.join(['attn-conformance', 'check', str(file)])}",
             self._script(smallest, file),
         ]

@@ -34,11 +34,8 @@ def _logits_are_spread(problem: Problem, product: float) -> bool:
     if not 16 * UNIT_ROUNDOFF[problem.q.dtype] < min(spread, problem.options.get("softcap") or math.inf):
         return False
     bias = problem.options.get("bias")
-    if bias is not None and bias.numel():
-        own = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
-        if any(piece.nan_to_num(0, 0, 0).abs_().max() > _LARGE for piece in own.split(1024, 2)):
-            return False
-    return spread < _LARGE
+    pieces = bias.split(1024, 2) if bias is not None and bias.numel() else ()
+    return spread < _LARGE and all(piece.nan_to_num(0, 0, 0).abs_().max() < _LARGE for piece in pieces)
 
 
 def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[float]:
