@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from packaging.version import Version
 from safetensors import safe_open
 from safetensors.torch import save as to_safetensors
 from torch import Tensor
@@ -52,6 +53,8 @@ def load(path: Path) -> dict[str, Any]:
         if zipfile.is_zipfile(path) and all(name.endswith(".npy") for name in zipfile.ZipFile(path).namelist()):
             return dict(_flat("", _npz(path), _DEPTH))
         if start.startswith((b"PK", b"\x80")):
+            if Version(torch.__version__).release < (2, 6):
+                raise ValueError("before torch 2.6, loading weights only can still run code; save it as safetensors")
             with path.open("rb") as file:
                 return dict(_flat("", torch.load(file, map_location="cpu", weights_only=True), _DEPTH))
     except pickle.UnpicklingError as error:
