@@ -105,7 +105,7 @@ def terms(problem: Problem) -> str:
 
     def value(x: Any) -> str:
         if isinstance(x, Tensor):
-            return "x".join(map(str, x.shape))
+            return f"[{'x'.join(map(str, x.shape))}]"
         if isinstance(x, tuple):
             return ":".join("" if side is None else str(side) for side in x)
         return f"{x:g}"
