@@ -101,11 +101,13 @@ def flash(version, entry, q, k, v, causal=False, scale=None, window=None, length
     return module.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, return_softmax_lse=True, **options)
 
 
-def flashinfer_call(entry, backend, q, k, v, causal=False, scale=None, window=None, lengths=None, mask=None, **run):
+def flashinfer_call(
+    entry, backend, q, k, v, causal=False, scale=None, window=None, lengths=None, mask=None, plan=None, **run
+):
     import flashinfer
 
     options = {"sm_scale": scale, "window_left": window[0] if window else -1}
-    options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten()}
+    options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten(), **(plan or {})}
     space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
     q_starts, k_starts, _, _ = offsets(q, k, lengths)
     heads, (qs, ks, vs) = (q.shape[2], k.shape[2], q.shape[3]), packed(q, k, v)
@@ -267,6 +269,12 @@ CALLS = {
         f"flashinfer-{name}": ("flashinfer-python", "cuda", partial(flashinfer_call, *name.split("-")))
         for name in ("paged-fa2", "paged-fa3", "ragged-fa2", "ragged-fa3", "single-fa2")
     },
+    "flash-attn-2-deterministic": ("flash-attn", "cuda", partial(flash, 2, "dense", deterministic=True)),
+    "flashinfer-paged-fixed-fa2": (
+        "flashinfer-python",
+        "cuda",
+        partial(flashinfer_call, "paged", "fa2", plan={"fixed_split_size": 2048}),
+    ),
     "flashinfer-decode": ("flashinfer-python", "cuda", partial(flashinfer_call, "decode", "fa2")),
     "flashinfer-mla": ("flashinfer-python", "cuda", partial(flashinfer_call, "mla", "fa2")),
     "flashinfer-merge-state": ("flashinfer-python", "cuda", partial(merge_of_empty_states, "merge_state")),

@@ -1,6 +1,11 @@
 """One direct experiment for each known deviation. Each returns whether it saw the fault, and what it saw."""
 
 import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 
@@ -311,3 +316,31 @@ def grouped_short_queries_raise(b):
 
 def no_keys_does_not_compile(b):
     return raises(lambda: b.call(*b.qkv(130, 0)), ["LoweringException"])
+
+
+def _under_memcheck(b, call):
+    """What compute-sanitizer first reports of `call`, an expression on the bench `b`."""
+    bench = f"import calls, faults, torch; b = faults.Bench({b.name!r}, *calls.CALLS[{b.name!r}][1:])"
+    command = ["compute-sanitizer", "--padding=4096", "--print-limit=1", "--show-backtrace=no", sys.executable, "-c"]
+    done = subprocess.run(
+        [*command, f"{bench}; {call}; torch.cuda.synchronize()"],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parent,
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+    )
+    found = re.search(r"(?s)Invalid __global__ (\w+).*? at (?:void )?([\w:]+).*?and is ([^\n]*)", done.stdout)
+    return f"a {found[1]} in {found[2]}, {found[3]}" if found else f"no report: {(done.stdout + done.stderr)[-200:]}"
+
+
+def split_lse_overrun(b):
+    said = _under_memcheck(b, "b.call(*b.qkv(5, 129))")
+    return bool(re.match("a write in .*combine_kernel, .* after .* of size 40 bytes", said)), said
+
+
+def mixed_batch_changes_bits(b):
+    q, k, v = b.qkv(201, 330)
+    alone = b.call(q[:, :1], k[:, :130], v[:, :130], causal=True)[0]
+    beside_a_prefill = b.call(q, k, v, causal=True, lengths=([1, 200], [130, 200]))[0][:, :1]
+    differing = int((alone != beside_a_prefill).sum())
+    return differing > 0, f"{differing} of {alone.numel()} elements differ"
