@@ -21,7 +21,10 @@ def _call(caller: Caller) -> Results:
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
-    if not any(symptoms.comparison.got[name].any() for name in _RESULTS):
+    got = symptoms.comparison.got
+    # A backward pass that gives zeros for the output's gradient too has not dropped the LSE's in particular.
+    gives_nothing = symptoms.failed(Clause.GRAD) and not got["dq"].any()
+    if not gives_nothing and not any(got[name].any() for name in _RESULTS):
         return Diagnosis("lse-grad-dropped", "the LSE takes a gradient and drops it")
     return symptoms.nan(miss) or UNEXPLAINED
 

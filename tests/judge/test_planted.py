@@ -60,6 +60,11 @@ def test_rounding_shared_by_a_rows_keys_is_no_systematic_error(name, case):
     assert run(STYLES[name], Case.parse(case))[Clause.LSE].outcome == Outcome.PASS
 
 
+def test_a_backward_pass_that_skips_every_live_row_is_not_blamed_on_the_lse():
+    verdict = run(FAULTS["backward-stops-at-2048-queries"].kernel, "q=2100,kv=9,h=1,d=64,dtype=fp16,causal=br")
+    assert (verdict[Clause.LSE_GRAD].outcome, verdict[Clause.LSE_GRAD].diagnosis) == (Outcome.FAIL, "unexplained")
+
+
 def test_truncation_on_every_key_of_a_long_row_is_no_systematic_error():
     assert run(STYLES["tf32"], "q=16,kv=16384,h=1,d=16,dtype=fp32")[Clause.LSE_GRAD].outcome == Outcome.PASS
 
