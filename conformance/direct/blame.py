@@ -35,9 +35,8 @@ class BadInputs:
         self.only_hidden = True  # all lie in keys that no query sees
         inputs = {name: x for name in _LIKE if (x := getattr(problem, name)) is not None}
         options = {name: x for name, x in problem.options.items() if torch.is_tensor(x) and x.is_floating_point()}
-        for (name, x), (low, high) in zip(
-            both := [*(inputs | options).items()], _extremes([x for _, x in both]), strict=True
-        ):
+        both = inputs | options
+        for (name, x), (low, high) in zip(both.items(), _extremes([*both.values()]), strict=True):
             if name in inputs and not -math.inf < low <= high < math.inf:
                 self._add_input(name, x)
             elif name in options and not (high < math.inf and (low > -math.inf or name in ("bias", "sinks"))):
@@ -49,13 +48,11 @@ class BadInputs:
         token, head = divmod(int(rows.flatten().byte().argmax()), x.shape[1])
         (sequence, position), column = whole.place(like, token), int(bad[token, head].byte().argmax())
         noun = "key" if like in PER_KEY else "query"
-        first = (
-            f"{name}[seq={sequence}, {noun}={position}, head={head}, dim={column}] is {x[token, head, column].item()}"
-        )
+        where = f"{name}[seq={sequence}, {noun}={position}, head={head}, dim={column}]"
         spread = Spread(like)
         spread.add(whole, whole.cut(like, bad))
         count = f"{int(bad.sum()):,} of {bad.numel():,} elements are not finite"
-        self.notes.append(f"{first}; {count}, in {spread.places(problem)}")
+        self.notes.append(f"{where} is {x[token, head, column].item()}; {count}, in {spread.places(problem)}")
         lengths = problem.kv_lens if like in PER_KEY else problem.q_lens
         for n, own in enumerate(rows.unflatten(1, (problem.kv_heads, -1)).any(2).cpu().split(lengths)):
             self.reached[n] |= own.any(0)

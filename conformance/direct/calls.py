@@ -25,9 +25,8 @@ def of_sdpa(arguments: Mapping[str, Any], out: Tensor) -> Given:
         mask = None
     for x in (x for x in (q, k, v, mask, out) if x is not None):
         if x.is_nested or x.is_meta or type(x) not in (Tensor, torch.nn.Parameter):
-            raise InputError(
-                f"it takes a {'nested tensor' if x.is_nested else 'meta tensor' if x.is_meta else type(x).__name__}"
-            )
+            kind = "nested tensor" if x.is_nested else "meta tensor" if x.is_meta else type(x).__name__
+            raise InputError(f"it takes a {kind}")
     assert q is not None and k is not None and v is not None
     # Autocast narrows the inputs after we have seen them, and the mask with them.
     if torch.is_autocast_enabled(out.device.type):
@@ -41,10 +40,9 @@ def of_sdpa(arguments: Mapping[str, Any], out: Tensor) -> Given:
         return x.expand(*batch, heads or x.shape[-3], -1, -1).flatten(0, -4)
 
     # K and V may each have a count of heads of its own.
-    kv_heads = math.lcm(*(x.shape[-3] if x.ndim > 2 else 1 for x in (k, v)))
-    k, v = (
-        x if x.shape[1] == kv_heads else x.repeat_interleave(kv_heads // x.shape[1], 1) for x in map(four_axes, (k, v))
-    )
+    k, v = four_axes(k), four_axes(v)
+    kv_heads = math.lcm(k.shape[1], v.shape[1])
+    k, v = (x if x.shape[1] == kv_heads else x.repeat_interleave(kv_heads // x.shape[1], 1) for x in (k, v))
     given |= {"q": four_axes(q, out.shape[-3]), "k": k, "v": v, "out": four_axes(out)}
     if mask is not None:
         given["mask" if mask.dtype == torch.bool else "bias"] = unexpanded(four_axes(mask) if batch[1:] else mask)
@@ -71,9 +69,7 @@ class Signature:
         if not isinstance(out, Tensor):
             raise InputError("it raised, or did not return out or (out, lse)")
         arguments = dict(arguments)
-        given = {"out": out, "lse": lse} | {
-            x: arguments.pop(name) for x, name in zip("qkv", self._tensors, strict=True)
-        }
+        given = dict(zip("qkv", map(arguments.pop, self._tensors), strict=True), out=out, lse=lse)
         for name, parameter in self._parameters.items():
             if parameter.kind == parameter.VAR_KEYWORD:
                 arguments |= arguments.pop(name)

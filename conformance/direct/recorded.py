@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.tensors import TORCH_DTYPES
 from attn_conformance.cases.words import InputError
@@ -30,40 +29,36 @@ def in_dtype(given: Given, word: object) -> dict[str, Any]:
             continue
         narrowed[name] = x.view(dtype) if not x.is_floating_point() and x.itemsize == dtype.itemsize else x.to(dtype)
         if x.is_floating_point() and not ((narrowed[name] == x) | x.isnan()).all():
-            raise InputError(
-                f"{name} holds values that {dtype_name(dtype)} cannot, so the kernel did not have that dtype"
-            )
+            raise InputError(f"{name} holds values that {dtype_name(dtype)} cannot; the kernel had another dtype")
     return {**given, **narrowed}
 
 
 def judged(given: Given) -> Reading:
     if isinstance(q := given["q"], Tensor) and q.dtype not in TORCH_DTYPES.values() and q.itemsize > 1:
         raise InputError(f"q is stored as {q.dtype}; say with --dtype which dtype the kernel had")
-    readings = [{**given, "layout": layout} for layout in _layouts(given)]
-    results: list[Result] = []
-    for reading in readings if "out" in given else ():
-        results.append(check(reading))
-        if results[-1].status != Status.WRONG:
-            break
-        if dtype := narrower_dtype(reading):
-            name = dtype_name(dtype)
-            raise InputError(
-                f"the dtype is ambiguous: the values are wrong as fp32, and exact and right as {name}; give --dtype"
-            )
-    best = min(range(len(results)), key=lambda n: _misfit(results[n]), default=0)
-    layout, result = readings[best]["layout"], results[best] if results else None
-    if not readings[1:]:
-        return Reading(
-            readings[0], result, [f"the shapes fit the layout {layout}"] * ("layout" not in given and layout != "bshd")
-        )
-    if result and result.ok and layout != "bshd":
-        raise InputError(
-            f"the layout is ambiguous: the shapes fit bshd too, and the results are right as {layout}; give --layout"
-        )
-    either = ", and the results are wrong in both" * (result is not None and result.status == Status.WRONG)
-    return Reading(
-        readings[best], result, [f"the layout is ambiguous: the shapes fit bshd and bhsd{either}; this is for {layout}"]
-    )
+    reading, *others = ({**given, "layout": layout} for layout in _layouts(given))
+    result = _result(reading)
+    if not others:
+        guessed = "layout" not in given and reading["layout"] != "bshd"
+        return Reading(reading, result, [f"the shapes fit the layout {reading['layout']}"] if guessed else [])
+    if result is not None and result.status == Status.WRONG:
+        other = _result(others[0])
+        if other is not None and _fits_better(other, result):
+            reading, result = others[0], other
+    layout, ambiguous = reading["layout"], "the layout is ambiguous: the shapes fit bshd and bhsd"
+    if result is not None and result.ok and layout != "bshd":
+        raise InputError(f"{ambiguous}, and the results are right as {layout}; give --layout")
+    if result is not None and result.status == Status.WRONG:
+        ambiguous += ", and the results are wrong in both"
+    return Reading(reading, result, [f"{ambiguous}; this is for {layout}"])
+
+
+def _result(given: Given) -> Result | None:
+    result = check(given) if "out" in given else None
+    if result is not None and result.status == Status.WRONG and (dtype := narrower_dtype(given)):
+        why = f"the values are wrong as fp32, and exact and right as {dtype_name(dtype)}"
+        raise InputError(f"the dtype is ambiguous: {why}; give --dtype")
+    return result
 
 
 def _layouts(given: Given) -> list[str]:
@@ -74,7 +69,7 @@ def _layouts(given: Given) -> list[str]:
         if keyword in given:
             return [layout]
     heads, errors = {}, []
-    for layout in ("bshd", LAYOUTS["bshd"].mistaken_for):
+    for layout in ("bshd", "bhsd"):
         try:
             heads[layout] = read({**given, "layout": layout})[0].heads
         except InputError as error:
@@ -84,5 +79,9 @@ def _layouts(given: Given) -> list[str]:
     return sorted(heads, key=heads.__getitem__)
 
 
-def _misfit(result: Result) -> tuple[bool, float]:
-    return result.status == Status.WRONG, result.ratio if all(v.ratio for v in result.failures) else torch.inf
+def _fits_better(other: Result, likelier: Result) -> bool:
+    """One huge error is about as huge in any layout, so a slightly lower ratio says nothing."""
+    if other.status != Status.WRONG:
+        return True
+    own, others = (any(v.diagnosis != "unexplained" for v in result.failures) for result in (likelier, other))
+    return not own and (others or 0 < 4 * other.ratio < likelier.ratio)

@@ -60,12 +60,9 @@ class Replay:
         case = self._case(problem)
         given = {name: x for name, x in problem.options.items() if torch.is_tensor(x)}
         problem = replace(problem, options=tensors.arguments(case) | given)
-        # A subclass of Backend cannot be told to leave out its backward pass.
-        sent = (
-            replace(problem, dout=problem.q.new_zeros(*problem.q.shape[:2], case.dv))
-            if problem.dout is None and not self.backend.is_function
-            else problem
-        )
+        sent = problem
+        if problem.dout is None and not self.backend.is_function:  # it cannot be told to leave out its backward pass
+            sent = replace(problem, dout=problem.q.new_zeros(*problem.q.shape[:2], case.dv))
         answer = self.worker.attempt(messages.Attempt(self.name, case, (), _overrides(problem), problem=sent)).answer
         answer.precision, answer.lse_base = self.backend.info.precision, self.backend.lse_base
         for step, stop in [*answer.stops.items()]:
@@ -110,9 +107,8 @@ class Replay:
             return same
 
         _, finished = shrunk(run.problem, fails)
-        file = stem.with_name(
-            re.sub(r"[^\w.-]+", "_", f"{stem.name}-{self.name}", flags=re.ASCII)[:200] + ".safetensors"
-        )
+        name = re.sub(r"[^\w.-]+", "_", f"{stem.name}-{self.name}", flags=re.ASCII)
+        file = stem.with_name(f"{name:.200}.safetensors")
         dumps.save(file, _as_given(smallest))
         how = "shrunk" if finished else "shrunk, until time was up,"
         return [
@@ -124,10 +120,8 @@ class Replay:
 
     def _script(self, run: Run, file: Path) -> str:
         failure = run.failure
-        title, lead = (
-            f"`{failure.clause}`: {failure.explanation or failure.outcome}",
-            run.result.findings[failure.clause].lead,
-        )
+        title = f"`{failure.clause}`: {failure.explanation or failure.outcome}"
+        lead = run.result.findings[failure.clause].lead
         request = messages.Script(self.name, run.case, lead, failure.clause, title, file.name, _overrides(run.problem))
         try:
             file.with_suffix(".py").write_text(self.worker.ask(request), encoding="utf-8")

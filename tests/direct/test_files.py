@@ -117,6 +117,9 @@ def test_an_ambiguous_layout_is_said_and_never_blamed_on_the_kernel(check):
     assert check("bhsd.pt", "--layout=bhsd").status == 0
     torch.save(given | {"out": given["out"] * 1.05}, "bad.pt")
     assert (checked := check("bad.pt")).status == 1 and "wrong in both; this is for bhsd" in checked.text
+    given["out"][0, 1, 7] = 500
+    torch.save(given, "spike.pt")
+    assert "out[seq=0, query=7, head=1, dim=0]" in check("spike.pt").text
 
 
 def test_a_widened_file_is_said_and_never_blamed_on_the_kernel(check):
