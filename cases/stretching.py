@@ -120,5 +120,5 @@ def stretched(case: Case, sizes: dict[str, int], limit: int) -> Case:
     # Parts do not go with every shape, and two stretches can give more heads than a case may have.
     for parts in (fields.parts, None):
         with suppress(InputError):
-            return Case(**vars(fields) | {"parts": parts})
+            return Case(**vars(replace(fields, parts=parts)))
     return case
