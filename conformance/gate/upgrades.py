@@ -8,6 +8,7 @@ from attn_conformance.reports.causes import case_of
 from attn_conformance.reports.records import DECLINED, SPOT_CHECKS, BackendInfo, Clause, Outcome, Verdict
 
 _ELEMENT_LIMIT = 2  # the judge's, which cannot be imported without torch
+_MANY_LOGITS, _TIGHTENED = 2**22, 1.25  # revision 2 can leave a small term out of the budget of a case this large
 
 
 def explain_failure(changed: Collection[str], verdict: Verdict, backend: BackendInfo, before: lock.Outcomes) -> bool:
@@ -34,7 +35,8 @@ def explain_failure(changed: Collection[str], verdict: Verdict, backend: Backend
     # A NaN or an inexact zero has no ratio, and fails under any budget. So does an element outside an unchanged one.
     if verdict.ratio is None:
         return False
-    return "element-budget" in changed or ("budget" in changed and verdict.ratio <= _ELEMENT_LIMIT)
+    limit = _ELEMENT_LIMIT * (_TIGHTENED if case_of(verdict.case).scores >= _MANY_LOGITS else 1)
+    return "element-budget" in changed or ("budget" in changed and verdict.ratio <= limit)
 
 
 def explain_decline(changed: Collection[str], verdict: Verdict, backend: BackendInfo) -> bool:

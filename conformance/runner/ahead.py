@@ -23,7 +23,8 @@ from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 
-_CASES_PER_WORKER = 32
+_CASES_PER_WORKER = 512  # enough to keep it busy while a judge or a watcher starts, though it declines most
+_CASES_AT_A_TIME = 32
 # Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
 _FOR_GPUS = "this family is sized for GPUs; a CPU runs a case of it that --case names"
@@ -142,7 +143,9 @@ class RunAhead:
                     self._have_judged(job)
 
     def _fill(self) -> None:
-        while self._coming and len(self._started) < _CASES_PER_WORKER * (1 + len(self.pool.helpers)):
+        most = _CASES_PER_WORKER * (1 + len(self.pool.helpers))
+        # A few at a time, so that the first verdicts do not wait for the whole window to be made.
+        for _ in range(min(_CASES_AT_A_TIME, len(self._coming), most - len(self._started))):
             weight = self._weight(self._coming[0])
             if self._started and self._elements + weight > _MAX_ELEMENTS:
                 return

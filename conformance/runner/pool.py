@@ -125,7 +125,10 @@ class Pool:
         if (own, sanitized) not in self._watchers:
             launcher = Launcher(backend.source, Role(under=self._sanitizer) if sanitized else Role(guards=True))
             launcher.surroundings, launcher.prepare = own.launcher.surroundings, own.launcher.prepare
-            self._watchers[own, sanitized] = Worker(launcher, self.timeout * (_SANITIZER_SLOWS if sanitized else 3))
+            self._watchers[own, sanitized] = new = Worker(
+                launcher, self.timeout * (_SANITIZER_SLOWS if sanitized else 3)
+            )
+            new.queue.submit(new.start)
         return self._watchers[own, sanitized]
 
     def free_memory(self, backend: Description) -> None:

@@ -57,8 +57,10 @@ def finding(tool: str, found: list[list[str]]) -> Finding:
     if first is None:
         return Finding(Outcome.ERROR, f"compute-sanitizer failed: {' '.join(found[0])[:300]}")
     name = re.search(r"\bat (?:void )?([A-Za-z_][\w:]*)", " ".join(first))
-    details = (line for line in first if re.match("and is|Access to|Address", line))
-    what = " ".join([re.split(r" at (?:void )?[A-Za-z_]", first[0])[0], *details]).removeprefix("Error: ")
+    details = (line for line in first if re.match("and |Access to|Address", line))
+    # Where in the code is left to the script, which prints the whole report.
+    what = " ".join(re.split(r" at (?:void )?[A-Za-z_]", line)[0] for line in (first[0], *details))
+    what = what.removeprefix("Error: ")
     message = f"compute-sanitizer's {tool}{f', in the kernel {name[1]}' if name else ''}: {what}"
     lead = Lead(STEP.name, which=(list(SANITIZERS).index(tool),))
     return Finding(Outcome.FAIL, message, diagnosis=_DIAGNOSES[tool], lead=lead)

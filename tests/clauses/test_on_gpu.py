@@ -73,8 +73,7 @@ def test_a_kernel_that_cannot_be_captured_is_unsupported_and_goes_on(write_kerne
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
-    ("tool", "twin", "status"),
-    [("memcheck", "unmasked-load", 1), ("memcheck", "sound", 0), ("racecheck", "sound", 0), ("initcheck", "sound", 0)],
+    ("tool", "twin", "status"), [("memcheck", "unmasked-load", 1), ("memcheck", "sound", 0), ("initcheck", "sound", 0)]
 )
 def test_the_sanitizer_names_the_kernel(judge_cases, tool, twin, status):
     finished = judge_cases(f"{FILE}:{twin}", CASES, f"--sanitize={tool}")

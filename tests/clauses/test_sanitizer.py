@@ -30,7 +30,7 @@ RACECHECK = """\
     ("tool", "output", "outcome", "said"),
     [
         ("memcheck", MEMCHECK, "fail", "in the kernel flash::combine_kernel: Invalid __global__ write of size 4 bytes"),
-        ("racecheck", RACECHECK, "fail", "in the kernel tiles: Race reported between Write access"),
+        ("racecheck", RACECHECK, "fail", "in the kernel tiles: Race reported between Write access and Read access"),
         ("memcheck", "========= COMPUTE-SANITIZER\nInvalid __global__ read, says the kernel itself\n", "pass", ""),
         ("memcheck", "========= Error: Device not supported. Please refer to the manual\n", "error", "not supported"),
     ],
