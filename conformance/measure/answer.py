@@ -36,9 +36,14 @@ class Answer:
         return len(self.main.keys() & {"dq", "dq_lse"})
 
     @property
+    def fatal(self) -> dict[str, Stop]:
+        """The stops that ended the process."""
+        return {step: stop for step, stop in self.stops.items() if stop.outcome in (Outcome.CRASH, Outcome.TIMEOUT)}
+
+    @property
     def died(self) -> bool:
         """Whether the process ended, so that later steps never ran."""
-        return any(stop.outcome in (Outcome.CRASH, Outcome.TIMEOUT) for stop in self.stops.values())
+        return bool(self.fatal)
 
     def __getstate__(self) -> dict[str, Any]:
         further = {step: to_bytes(results) for step, results in self.further.items()}

@@ -13,10 +13,11 @@ import msgspec
 from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError
+from attn_conformance.clauses import STEP_NAMED, STEPS
 from attn_conformance.clauses.completes import FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure.answer import Answer, Stop, from_bytes
 from attn_conformance.measure.findings import Findings
-from attn_conformance.reports.records import Outcome
+from attn_conformance.reports.records import PROPERTIES, Outcome
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
 from attn_conformance.runner.process import Launcher, Process
@@ -113,9 +114,11 @@ class Worker:
 
     def attempt(self, request: messages.Attempt) -> Report:
         report = self._attempt(request)
-        fatal = report.answer.stops
-        if report.answer.died and not report.answer.main and fatal.keys().isdisjoint(_FIRST_STEPS):
-            # The results of a large case ended with the process, so the steps that returned are run again.
+        fatal = report.answer.fatal
+        # The results of a large case end with the process. So does any harm that a case did to it, which the next
+        # case would have shown had no property been measured. Either way, the steps that returned are run again.
+        lost = not report.answer.main or any(STEPS[STEP_NAMED[step]] in PROPERTIES for step in fatal)
+        if fatal and lost and fatal.keys().isdisjoint(_FIRST_STEPS):
             report.findings = self._attempt(msgspec.structs.replace(request, fatal=fatal)).findings
         return report
 
