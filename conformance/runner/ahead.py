@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 from threading import Lock
@@ -168,9 +168,12 @@ class RunAhead:
         self._submit(job, [name for name in able if only in (None, name)])
         return job
 
+    def _turn(self, case: Case) -> AbstractContextManager[object]:
+        return self._whole_device if _crowds(case) else nullcontext()
+
     def _submit(self, job: Job, names: list[str]) -> None:
         def run(worker: Worker, name: str) -> Report:
-            with self._whole_device if _crowds(job.case) else nullcontext():
+            with self._turn(job.case):
                 return Report() if name in self._abandoned else job.attempt(worker, self._backends[name])
 
         for name in names:
@@ -187,12 +190,13 @@ class RunAhead:
         def run() -> Findings:
             stops = attempt.result().answer.stops
             stop = stops.get(FORWARD_STEP.name) or stops.get(BACKWARD_STEP.name)
-            if stop and stop.outcome == Outcome.CRASH:
-                found = watching.explain(worker, job.case, stop.message)
-            elif FORWARD_STEP.name in stops or name in self._abandoned:
-                found = None
-            else:
-                found = watching.check(worker, job.case, backward=stop is None)
+            with self._turn(job.case):
+                if stop and stop.outcome == Outcome.CRASH:
+                    found = watching.explain(worker, job.case, stop.message)
+                elif FORWARD_STEP.name in stops or name in self._abandoned:
+                    found = None
+                else:
+                    found = watching.check(worker, job.case, backward=stop is None)
             return {watching.clause: found} if found else {}
 
         job.watched[name] = worker.queue.submit(run)
