@@ -8,7 +8,7 @@ from attn_conformance.cases.fields import Fields, dtype_name
 from attn_conformance.cases.syntax import LENGTHS, MAX_BATCH, SWITCH, WHOLE, Syntax, bounded, integer, spell_runs
 from attn_conformance.cases.words import InputError, one_of
 
-_LISTED = 64  # up to this many sequences, an id lists each length
+LISTED = 64  # up to this many sequences, an id lists each length
 
 
 def _read_heads(text: str) -> tuple[int, int]:
@@ -64,7 +64,7 @@ def period(lengths: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def spell(case: Fields) -> str:
-    listed = case.ragged and case.batch <= _LISTED
+    listed = case.ragged and case.batch <= LISTED
     q, kv = (case.q, case.kv) if listed else (period(case.q), period(case.kv))
     values = {
         "q": q if listed else spell_runs(q),

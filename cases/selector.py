@@ -8,7 +8,7 @@ from attn_conformance.cases import features, ids
 from attn_conformance.cases.capabilities import FEATURES
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.features.views import ODD_VIEWS
-from attn_conformance.cases.syntax import spell
+from attn_conformance.cases.syntax import spell, spell_runs
 from attn_conformance.cases.words import one_of
 
 _SHAPES: dict[str, Callable[[Case], bool]] = {
@@ -25,18 +25,24 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},
 }
 
+_LENGTHS = ("q", "kv")
 _SPELT_AT_DEFAULT = ("values", "align", "seed")
 _OFF = {feature.key: feature.default for feature in features.ALL if feature.key not in _SPELT_AT_DEFAULT}
+
+
+def _lengths_term(key: str, lengths: tuple[int, ...]) -> str:
+    """One spelling for each list, whichever way an id or a selector has it."""
+    return f"{key}={spell(lengths) if len(lengths) <= ids.LISTED else spell_runs(lengths)}"
 
 
 @lru_cache(maxsize=4096)
 def terms(case: Case) -> frozenset[str]:
     """Every selector term that is true of `case`."""
-    spelt = case.id.split(",")
+    spelt = [term for term in case.id.split(",") if term.partition("=")[0] not in _LENGTHS]
     defaults = {f"{key}={getattr(case, key)}" for key in (*_SPELT_AT_DEFAULT, "dv")} | {f"b={case.batch}"}
     # Lengths match in full, or as the shortest list that repeats to them.
-    for key, lengths in (("q", case.q), ("kv", case.kv)):
-        defaults |= {f"{key}={spell(each)}" for each in (lengths, ids.period(lengths))}
+    for key, lengths in zip(_LENGTHS, (case.q, case.kv), strict=True):
+        spelt += [_lengths_term(key, each) for each in (lengths, ids.period(lengths))]
     shapes = {name for name, holds in _SHAPES.items() if holds(case)}
     return case.features.union(spelt, defaults, shapes, (term.partition("=")[0] for term in spelt))
 
@@ -49,6 +55,8 @@ def _canonical(word: str) -> tuple[str, bool]:
         return one_of("selector term", term, {**_SHAPES, **FEATURES, **ids.KEYS}), holds
     key = one_of("key", name, ids.KEYS)
     value = ids.KEYS[key].value(key, text)
+    if key in _LENGTHS:
+        return _lengths_term(key, value), holds
     if key in _OFF and value == _OFF[key]:  # an id leaves out what is off
         return key, not holds
     return f"{key}={ids.KEYS[key].spell(value)}", holds
