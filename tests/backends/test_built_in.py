@@ -28,7 +28,10 @@ def test_torch_math_passes_everything_that_it_supports(judge_cases):
     finished = judge_cases("torch-math", [], "--no-known")
     assert finished.status == 0 and not finished.failures()
     passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
-    assert passed == {"empty-output", "empty-grad", "output", "grad", "mask", "isolation", "completes"}
+    assert passed == {
+        *("empty-output", "empty-grad", "output", "grad", "mask", "isolation", "completes"),
+        *("bounds", "deterministic", "batch-invariant", "decode-invariant"),
+    }
 
 
 def test_torch_cpu_flash_gives_lse_0_and_dies_without_keys(judge_cases):

@@ -10,7 +10,7 @@ from planted.hunt import hunt
 from planted.styles import STYLES
 
 from attn_conformance.cases import Case, corpus, families
-from attn_conformance.reports.records import DIAGNOSES, Clause, Outcome
+from attn_conformance.reports.records import DIAGNOSES, SPOT_CHECKS, Clause, Outcome
 
 
 @cache
@@ -50,7 +50,7 @@ def test_a_correct_style_passes_a_sample_of_the_corpus(name):
         verdicts = run(kernel, case)
         assert not failures(verdicts)
         passed |= {clause for clause, verdict in verdicts.items() if verdict.outcome == Outcome.PASS}
-    assert passed == set(Clause)
+    assert passed == set(Clause) - set(SPOT_CHECKS)  # which only the runner asks for
 
 
 @pytest.mark.parametrize(

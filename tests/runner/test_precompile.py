@@ -57,6 +57,7 @@ def test_jax_shares_its_shapes_among_workers_and_keeps_what_they_compile(judge_c
     used, attempt = {}, Worker.attempt
     monkeypatch.setattr(Worker, "attempt", lambda self, r: (used.update({r.case.id: self}), attempt(self, r))[1])
     cases = [f"q={q},kv=8,h=2,d=16,dtype=fp32{more}" for q, more in ((3, ""), (4, ""), (3, ",seed=1"))]
-    assert judge_cases("jax-xla", cases).outcomes("output") == dict.fromkeys(cases, "pass")
+    finished = judge_cases("jax-xla", cases, "--clause=output")  # the properties call it on further shapes
+    assert finished.outcomes("output") == dict.fromkeys(cases, "pass")
     assert used[cases[0]] is used[cases[2]] is not used[cases[1]]
     assert len([*(tmp_path / "kept").glob("*forward*")]) == 2

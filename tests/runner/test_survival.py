@@ -1,6 +1,7 @@
 """Kernels that die, hang or poison their process: the run ends, with the right outcome on the right case."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -92,7 +93,7 @@ def test_a_kernel_that_always_dies_is_given_up_on(write_kernel, judge_cases, mon
 def test_a_leaking_worker_is_replaced(write_kernel, judge_cases, monkeypatch, tmp_path):
     monkeypatch.setattr(supervisor, "_LEAK_BYTES", 2**24)
     body = f"state[len(state)] = b'x' * 2**25\n(HERE / f'{{os.getpid()}}.pid').touch()\n{RIGHT}"
-    assert judge_cases(write_kernel(body), CASES).status == 0
+    assert judge_cases(write_kernel(body), CASES, "--clause=output").status == 0  # `bounds` has a process of its own
     assert len(list(tmp_path.glob("*.pid"))) == 2
 
 
@@ -224,7 +225,7 @@ def test_what_a_killed_worker_leaves_is_freed_without_a_warning(write_kernel, tm
     kernel = write_kernel(f"import multiprocessing\nstate[0] = multiprocessing.get_context('spawn').Lock()\n{RIGHT}")
     command = [sys.executable, "-m", "attn_conformance", "run", "--backend", kernel, "--case", CASES[0]]
     finished = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (finished.returncode, finished.stderr) == (0, "cases 1/1\n")
+    assert finished.returncode == 0 and re.fullmatch(r"(cases [01]/1, [\d:]+\n)+", finished.stderr)
 
 
 def test_a_full_disk_is_a_clear_error(write_kernel, judge_cases, tmp_path):
