@@ -57,6 +57,11 @@ class Caller:
             call.attend()
         return call
 
+    def why_not_compare(self, other: Case, claimed: bool = False) -> str | None:
+        """For a property. One that nobody claims is not worth compiling for."""
+        compiles = not claimed and self.backend.variant(other) != self.backend.variant(self.case)
+        return why_not(self.backend, other) or ("measuring it would compile another variant" if compiles else None)
+
     def whole(self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE) -> Results:
         """Forward, and backward if the case's own call had that. Gives only the results that differ from its."""
         call = self.attend(problem, case, fill, byte)

@@ -81,6 +81,7 @@ NO_LSE = "returns no LSE"
 ONLY_MERGES = "only merges states"
 TOO_LARGE = "does not fit the device"  # and then both figures
 SAMPLED = "judged on a sample"  # in the message of a pass or a failure
+SANITIZER_SAYS = "compute-sanitizer's"  # and then the tool
 UNGUARDED = "no guard was set"  # and then where, and why
 NONE_IS_ENOUGH = "none is enough"  # the `fixup` of a merge that no fix-up saved
 

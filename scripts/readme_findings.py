@@ -1,4 +1,4 @@
-"""Rewrites the README's table of findings from the published results and the shipped deviations,."""
+"""Rewrites the README's table of findings from the published results and the shipped deviations."""
 
 import re
 from pathlib import Path

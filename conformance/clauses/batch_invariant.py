@@ -2,7 +2,6 @@
 
 from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.caller import Caller
-from attn_conformance.backends.limits import why_not
 from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
@@ -29,7 +28,7 @@ def _call(caller: Caller) -> Results:
     problem, reasons = caller.problem, []
     for number, requests in _batches(caller.case).items():
         case = regrouping.batch_case(caller.case, requests)
-        if reason := why_not(caller.backend, case):
+        if reason := caller.why_not_compare(case, caller.backend.batch_invariant):
             reasons.append(reason)
             continue
         again = caller.kept(caller.attend(problem.changed(regrouping.batch(problem, requests)), case).results())

@@ -1,5 +1,6 @@
 """`decode-invariant`: a token gets the same bits when it is decoded alone as it gets at the end of a prefill."""
 
+from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
@@ -21,6 +22,8 @@ def _decode(case: Case) -> Case:
 
 def _call(caller: Caller) -> Results:
     problem, decode = caller.problem, _decode(caller.case)
+    if reason := caller.why_not_compare(decode):
+        raise Unsupported(reason)
     again = caller.kept(caller.attend(problem.changed(regrouping.last_queries(decode)), decode).results())
     return bits.differences(caller.main, again, regrouping.last_tokens(problem.q_lens))
 

@@ -36,12 +36,6 @@ def signature(verdict: Verdict) -> str:
     return f"{verdict.outcome}/{verdict.diagnosis}" if verdict.diagnosis else str(verdict.outcome)
 
 
-def is_open(verdict: Verdict, before: Outcomes) -> bool:
-    """A spot check may not have been made on a case, and two calls can agree by luck."""
-    unchecked = before.get(verdict.clause) in (None, *DECLINED)
-    return verdict.clause in SPOT_CHECKS and (unchecked or verdict.clause == Clause.DETERMINISTIC)
-
-
 @dataclass
 class Locked:
     """One backend on one architecture."""
@@ -63,7 +57,11 @@ class Locked:
 
     def twin(self, verdict: Verdict) -> Verdict | None:
         """The same failure on another case, for a spot check whose record on this case cannot speak against it."""
-        if not is_open(verdict, self.outcomes(verdict.case)):
+        # It may not have been made on this case, and two calls can agree by luck.
+        if (
+            self.outcomes(verdict.case).get(verdict.clause) not in (None, *DECLINED)
+            and verdict.clause != Clause.DETERMINISTIC
+        ):
             return None
         return self._spot_failures.get((verdict.clause, signature(verdict)))
 

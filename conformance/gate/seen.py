@@ -12,7 +12,7 @@ from pathlib import Path
 from attn_conformance.cases import revisions
 from attn_conformance.cases.words import InputError
 from attn_conformance.gate import expectations, lock, upgrades
-from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import DECLINED, SPOT_CHECKS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
 PATH = expectations.SHIPPED / "seen.xz"
@@ -28,12 +28,17 @@ def allows(verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
     """False only if runs of this very release judged the check, and none of them failed in this way."""
     found = sightings(backend, verdict.case)
     # A fault that comes and goes strikes other cases in each run. Only an entry that names `unstable` covers it.
-    if not found or verdict.outcome == Outcome.UNSTABLE or found[0].revision > revision:
+    # Whether a spot check fails can depend on the GPU's size, which decides how keys are split.
+    if (
+        not found
+        or verdict.outcome == Outcome.UNSTABLE
+        or verdict.clause in SPOT_CHECKS
+        or found[0].revision > revision
+    ):
         return True
     changed = revisions.changed_between(found[0].revision, revision)
     return any(
         before.get(verdict.clause) in (lock.signature(verdict), *DECLINED)
-        or lock.is_open(verdict, before)
         or upgrades.explain_failure(changed, verdict, backend, before)
         for before in (each.outcomes(verdict.case) for each in found)
     )
@@ -48,7 +53,7 @@ def record(runs: Iterable[Run]) -> None:
         for backend, verdicts in run.by_backend():
             locked = lock.Locked(backend.name, backend.arch, backend.library, run.header.revision)
             for verdict in verdicts:
-                if (key := lock.case_key(verdict.case)) in lock.corpus_ids() and backend.is_held_to(verdict.clause):
+                if (key := lock.case_key(verdict.case)) in lock.corpus_ids() and verdict.clause not in SPOT_CHECKS:
                     locked.cases.setdefault(key, {})[verdict.clause] = lock.signature(verdict)
             if backend.built_in and locked.cases:
                 new.setdefault(_row(backend), []).append(locked)

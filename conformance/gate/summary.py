@@ -1,5 +1,6 @@
 """A ruling in words: for the terminal, and as a Markdown summary."""
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
 from attn_conformance.reports.causes import Cause, causes_of, size_of
 from attn_conformance.reports.phases import phases_text
-from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, SANITIZER_SAYS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import shapes_lines
 from attn_conformance.reports.text import log_text, one_line, plural
@@ -30,7 +31,9 @@ def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option:
     if backend.library.endswith(".py") and backend.path:
         path = Path(backend.path)
         source = f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{backend.name}"
-    return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case])
+    sanitized = re.match(rf"{SANITIZER_SAYS} (\w+)", verdict.message)
+    more = ["--sanitize", sanitized[1]] if sanitized and command == "run" else []
+    return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case, *more])
 
 
 def describe(cause: Cause, backend: BackendInfo, history: Mapping[Verdict, str]) -> str:

@@ -10,7 +10,7 @@ from attn_conformance.cases import Case
 from attn_conformance.cases.words import InputError, one_of
 from attn_conformance.clauses.bounds import SANITIZERS, STEP
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
-from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.reports.records import SANITIZER_SAYS, Clause, Outcome
 from attn_conformance.runner import messages
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
@@ -61,7 +61,7 @@ def finding(tool: str, found: list[list[str]]) -> Finding:
     # Where in the code is left to the script, which prints the whole report.
     what = " ".join(re.split(r" at (?:void )?[A-Za-z_]", line)[0] for line in (first[0], *details))
     what = what.removeprefix("Error: ")
-    message = f"compute-sanitizer's {tool}{f', in the kernel {name[1]}' if name else ''}: {what}"
+    message = f"{SANITIZER_SAYS} {tool}{f', in the kernel {name[1]}' if name else ''}: {what}"
     lead = Lead(STEP.name, which=(list(SANITIZERS).index(tool),))
     return Finding(Outcome.FAIL, message, diagnosis=_DIAGNOSES[tool], lead=lead)
 

@@ -245,8 +245,11 @@ def head_dim_96_faults(b):
 
 def tall_causal_full_tile_wrong(b):
     # The first tile that needs a mask is found from Sk - Sq, unsigned. That wraps, so only a last, partial one gets it.
-    inputs = b.qkv(70, 64)
-    return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
+    # A tile of queries that passes the last query is masked all the same, so the group's heads must fill one.
+    q, k, v = b.qkv(100, 70, heads=(8, 2))
+    return far_from(
+        b.call(q, k, v, causal=True)[0], textbook(q, *(x.repeat_interleave(4, 2) for x in (k, v)), right=0)[0]
+    )
 
 
 def open_window_wrong(b):

@@ -12,10 +12,11 @@ from attn_conformance.backends import discovery, pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus
+from attn_conformance.cases.revisions import ADDED_BACKENDS
 from attn_conformance.gate import expectations
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.reports import results
-from attn_conformance.reports.records import DIAGNOSES
+from attn_conformance.reports.records import DIAGNOSES, SPOT_DIAGNOSES
 from attn_conformance.runner.describe import describe
 from attn_conformance.settings import Settings
 
@@ -113,7 +114,10 @@ def test_published_runs_hold_only_known_deviations_and_are_whole(path):
     assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
 
 
-@pytest.mark.parametrize(("page", "names"), [("backends", NAMES), ("fuzzing", DIAGNOSES), ("cases", corpus.FAMILIES)])
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [("backends", NAMES), ("fuzzing", DIAGNOSES), ("cases", corpus.FAMILIES), ("memory-and-streams", SPOT_DIAGNOSES)],
+)
 def test_the_docs_list_every_name(page, names):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
@@ -127,8 +131,10 @@ def test_flex_is_absent_on_a_release_too_old_for_its_adapter(monkeypatch):
 
 def test_the_published_matrix_has_every_backend_or_says_that_it_did_not_run():
     listed = [b for path in (ROOT / "docs/matrix").glob("*.jsonl.xz") for b in next(results.stream(path)).backends]
-    assert {backend.name for backend in listed} == set(NAMES)
-    not_run = set(NAMES) - {backend.name for backend in listed if not backend.absent}
+    revision = max(next(results.stream(path)).revision for path in (ROOT / "docs/matrix").glob("*.jsonl.xz"))
+    names = {name for name in NAMES if ADDED_BACKENDS.get(name, 0) <= revision}
+    assert {backend.name for backend in listed} == names
+    not_run = names - {backend.name for backend in listed if not backend.absent}
     assert not_run == {name for name in NAMES if re.match("flash-attn-3|ort-.*-cuda", name)}
 
 

@@ -91,3 +91,9 @@ def test_a_profile_makes_spot_checks_on_smoke_and_a_sample(write_kernel, judge_c
     ran = {Case.parse(case) for case, outcome in finished.outcomes("completes").items() if outcome == "pass"}
     checked = {Case.parse(v.case) for v in finished.run.verdicts if v.clause in SPOT_CHECKS and v.outcome == "pass"}
     assert ran & corpus.select("smoke").keys() < checked < ran
+
+
+def test_only_a_claim_is_worth_compiling_another_variant(write_kernel, judge_cases):
+    for claim, outcome in (("", "unsupported"), ("batch_invariant=True", "pass")):
+        kernel = write_kernel(RIGHT, KEYWORDS, f"variant=lambda case: case.batch, {claim}")
+        assert judge_cases(kernel, [ONE]).outcomes("batch-invariant") == {ONE: outcome}

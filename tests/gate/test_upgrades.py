@@ -58,6 +58,8 @@ def rule(cli, monkeypatch):
         ((PLAIN, "completes"), "raised", ""),
         ((REPEAT, "isolation"), "fail/stale-state", "repeats"),
         ((PLAIN, "isolation"), "fail/stale-state", ""),
+        ((PLAIN, "bounds"), "fail/writes-past-lse", "spot-checks"),
+        ((PLAIN, "stream"), "crash", "spot-checks"),
         ((PLAIN, "output"), "fail/nan", ""),
         ((PLAIN, "grad"), "fail/nan", ""),
         ((PLAIN, "completes"), "crash", ""),
@@ -89,3 +91,11 @@ def test_a_race_in_the_forward_pass_was_always_caught(rule, where, status):
 def test_results_of_the_lock_s_own_revision_are_excused_nothing(rule):
     worse = {(IN_CORPUS, "output"): "fail/nan"}
     assert [rule(("corpus",), worse, revision=revision).exit_status for revision in (LATER, LATER - 1)] == [0, 1]
+
+
+@pytest.mark.parametrize(("added_at", "status"), [(LATER, 0), (revisions.REVISION, 1)])
+def test_a_built_in_backend_newer_than_the_lock_is_pending(cli, monkeypatch, added_at, status):
+    assert cli("accept", write_run(backend=BUILT_IN), "--expectations=known.toml").status == 0
+    monkeypatch.setitem(revisions.ADDED_BACKENDS, "newcomer", added_at)
+    run = results.read(write_run(backend=replace(BUILT_IN, name="newcomer")))
+    assert Gate(Settings(expectations="known.toml")).rule(run).exit_status == status
