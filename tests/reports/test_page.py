@@ -8,8 +8,9 @@ import pytest
 
 from attn_conformance.reports.export import write_report
 from attn_conformance.reports.payload import DETAILED_CASES
+from attn_conformance.reports.records import Clause
 
-from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, hostile, mixed, run, upgraded, verdict
+from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, hostile, mixed, run, upgraded, verdict
 
 ALPHA, NEWER, BETA = "alpha-flash@1.9@H200", "alpha-flash@1.10@H200", "beta-op@1.9@H200"
 
@@ -153,6 +154,21 @@ def test_other_cells_explain_themselves(visit):
     assert "cell=empty-lse" in page.url
 
 
+def test_bits_that_vary_are_explained_and_are_no_failure(visit):
+    said = {"explanation": "a request's bits depend on its batch", "message": "3 elements of out differ"}
+    varying = [verdict(case, "batch-invariant", "varies", "batch-dependent", **said) for case in (LONG_WINDOW, WINDOW)]
+    page = visit([run(*varying, verdict(PLAIN, "batch-invariant"))])
+    assert words(cell(page, ALPHA, "batch-invariant")) == "≈ 2 of 3"
+    assert "≈ bits vary" in words(page.locator(".legend"))
+    panel = open_cell(page, ALPHA, "batch-invariant")
+    assert panel.locator(".card").count() == 2 and panel.locator(".card.pass").count() == 1
+    for text in ("2 cases", f"not a failure: {said['explanation']}.", f"On {WINDOW}: {said['message']}"):
+        assert text in words(panel.locator(".card.varies"))
+    page.keyboard.press("Escape")
+    page.check("[name=new]")
+    assert visible_rows(page) == []
+
+
 def test_a_case_past_the_detailed_ones_is_still_found(visit):
     cases = [f"q={q},kv=9,h=1,d=16,dtype=fp32" for q in range(1, DETAILED_CASES + 3)]
     page = visit([run(*(verdict(case, "output", "fail", message=f"bad {case}") for case in cases))])
@@ -191,10 +207,10 @@ def test_keyboard(visit):
     cell(page, ALPHA, "empty-output").focus()
     for key in ("ArrowUp", "ArrowDown", "End", "ArrowLeft", "Enter"):
         page.keyboard.press(key)
-    assert words(page.locator("#panel[open] h2")) == "alpha-flash / isolation"
+    assert words(page.locator("#panel[open] h2")) == "alpha-flash / batch-invariant"
     page.keyboard.press("Escape")
     page.wait_for_url(lambda url: "cell=" not in url)
-    assert page.locator(":focus").get_attribute("aria-label") == "alpha-flash 1.10, isolation: not run"
+    assert page.locator(":focus").get_attribute("aria-label") == "alpha-flash 1.10, batch-invariant: not run"
 
 
 def test_theme_follows_the_system_until_switched(visit):
@@ -203,6 +219,13 @@ def test_theme_follows_the_system_until_switched(visit):
     assert page.evaluate(background) != "rgb(255, 255, 255)"
     page.click("#theme")
     assert page.evaluate(background) == "rgb(255, 255, 255)"
+
+
+def test_every_column_is_in_view_on_a_laptop(visit):
+    cases = [f"q={q},kv=9,h=1,d=16,dtype=fp32" for q in range(1, 1001)]
+    full = run(*(verdict(case, clause) for case in cases for clause in Clause), backends=(backend(version="2"),))
+    page = visit([mixed(), full], viewport={"width": 1400, "height": 900})
+    assert page.locator("#matrix-frame").evaluate("frame => frame.scrollWidth <= frame.clientWidth")
 
 
 def test_a_narrow_screen_scrolls_only_the_tables(visit):
