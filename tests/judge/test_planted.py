@@ -32,7 +32,8 @@ def test_the_corpus_catches_and_names_each_fault(family, fault):
 
 
 def test_a_fault_of_size_is_out_of_reach_of_the_small_families():
-    small = [case for case, family in corpus.select("standard").items() if family not in {*sizes.FAMILIES, "full-size"}]
+    large = {*sizes.FAMILIES, *families.FOR_GPUS}
+    small = [case for case, family in corpus.select("standard").items() if family not in large]
     faults = [fault for faults in sizes.FAMILIES.values() for fault in faults]
     assert len(small) > 2800
     assert [fault.name for fault in faults if any(map(fault.may_show, small))] == []

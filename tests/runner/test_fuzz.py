@@ -22,14 +22,22 @@ def test_finds_shrinks_and_saves_each_kind(write_kernel, judge_cases, tmp_path):
     assert (sentinel.q, sentinel.kv) == ((2,), (1,))
     assert sum(window.q) + sum(window.kv) <= 5
     assert saved.read_text().startswith("# mine\n") and {sentinel, window} <= set(corpus.read_cases(saved))
-
-    findings = (tmp_path / "out" / "findings.txt").read_text()
-    judge_cases(kernel, [], "--examples=60", "--seed=1", command="fuzz")
-    assert (tmp_path / "out" / "findings.txt").read_text() == findings
     assert judge_cases(kernel, [], f"--cases={saved}").failures() >= {
         ("empty-lse", "lse-finite"),
         ("mask", "window-ignored"),
     }
+
+
+def test_a_seed_gives_the_same_search_and_the_same_findings(write_kernel, judge_cases, tmp_path):
+    body = "assert k.shape[1] <= 20\nreturn right(q, k, v, scale=scale)"
+    kernel = write_kernel(body, "scale", "dtypes=['fp32'], head_dims=[16], gqa=False")
+
+    def search():
+        finished = judge_cases(kernel, [], "--examples=15", "--seed=1", command="fuzz")
+        assert finished.status == 1
+        return [*finished.outcomes("completes").items()], (tmp_path / "out" / "findings.txt").read_text()
+
+    assert search() == search()
 
 
 def test_shrinks_a_crash(write_kernel, judge_cases):
