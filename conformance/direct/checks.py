@@ -15,6 +15,8 @@ from attn_conformance.direct.keywords import Given
 from attn_conformance.direct.reading import read
 from attn_conformance.direct.result import Result, Status
 
+_TINY = 2**14  # elements, of all the tensors together
+
 
 def check_attention(
     out: Tensor,
@@ -78,7 +80,17 @@ def _named(grads: Any, given: Given) -> dict[str, Tensor | None]:
     return named
 
 
+def _where_quickest(given: Given) -> Given:
+    """A GPU takes longer to launch the judge's operations on tiny tensors than the CPU takes to do them."""
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    on_one_gpu = len({x.device for x in tensors.values()}) == 1 and all(x.is_cuda for x in tensors.values())
+    if not on_one_gpu or sum(x.numel() for x in tensors.values()) > _TINY:
+        return given
+    return {**given, **{name: x.detach().cpu() for name, x in tensors.items()}}
+
+
 def check(given: Given) -> Result:
+    given = _where_quickest(given)
     problem, answer = read(given)
     with undisturbed(problem.q.device):
         result = result_of(problem, answer)
