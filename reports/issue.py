@@ -1,0 +1,177 @@
+"""One cause as Markdown that can be filed with the kernel's maintainers, who need not know this suite."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from attn_conformance.cases import Case, features, ids
+from attn_conformance.reports.causes import Cause, case_of, size_of
+from attn_conformance.reports.records import BackendInfo, Clause, Header, Outcome, Verdict
+from attn_conformance.reports.text import log_text, markdown_text, one_line, plural, web_link
+
+# Starts each comment in which a script names something of the user's that it does not hold.
+NOT_STANDALONE = "# Not standalone: "
+
+_EXPECTED = {
+    Clause.EMPTY_OUTPUT: "A query that can see no key has an output of exactly 0.",
+    Clause.EMPTY_LSE: "A query that can see no key has a log-sum-exp (LSE) of -inf, or the sink's logit if it has one.",
+    Clause.EMPTY_GRAD: "Gradients are finite, and exactly 0 for a query that sees no key and a key that no query sees.",
+    Clause.OUTPUT: "The output equals attention computed in float64, up to rounding.",
+    Clause.LSE: "The log-sum-exp (LSE) equals that of the logits in float64, up to rounding.",
+    Clause.GRAD: "dQ, dK and dV equal those of attention computed in float64, up to rounding.",
+    Clause.LSE_GRAD: "A gradient sent into the log-sum-exp (LSE) reaches Q and K.",
+    Clause.MASK: "Each query attends to exactly the keys that the arguments ask for.",
+    Clause.MERGE: "Attention over parts of the keys, merged by their log-sum-exp (LSE), equals one pass over all.",
+    Clause.ISOLATION: "The call leaves its inputs unchanged, and a request's result depends on nothing else.",
+    Clause.COMPLETES: "The forward and backward calls return.",
+    Clause.BOUNDS: "The kernel reads and writes nothing outside its tensors.",
+    Clause.STREAM: "Called on a side stream, the kernel does its work on that stream.",
+    Clause.GRAPH: "Captured in a CUDA graph and replayed on other inputs, the kernel is right.",
+    Clause.DETERMINISTIC: "The same call gives the same bits.",
+    Clause.BATCH_INVARIANT: "A request's bits do not depend on the rest of the batch.",
+    Clause.DECODE_INVARIANT: "A token's bits are the same in prefill and in decode.",
+}
+_ENDINGS = {
+    Outcome.CRASH: "the call crashes",
+    Outcome.TIMEOUT: "the call does not return",
+    Outcome.RAISED: "the call raises",
+    Outcome.UNSTABLE: "the call goes wrong now and then",
+}
+_MASK_LEGEND = "# attended as asked   + attended, not asked   - asked, not attended   ? not finite"
+_FEATURE_KEYS = {feature.key for feature in features.ALL}
+
+
+def issue_text(cause: Cause, backend: BackendInfo, header: Header, others: Iterable[Verdict] = ()) -> str:
+    """Its first line is the title. `others` are further verdicts of the backend, whose passes narrow the trigger."""
+    verdict = next((each for each in cause.verdicts if each.script), cause.smallest)
+    blocks = [
+        f"# {markdown_text(_title(verdict, backend))}",
+        "## Expected",
+        _EXPECTED[verdict.clause],
+        "## Actual",
+        *_actual(verdict),
+        "## Trigger",
+        *_trigger(verdict, cause, others),
+        "## Versions",
+        "\n".join(f"- {markdown_text(f'{name}: {version}')}" for name, version in _versions(backend, header).items()),
+        "## Script",
+        *_script(verdict),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """A code block that nothing in the text can end."""
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def mask_drawing(verdict: Verdict) -> list[str]:
+    """The keys that each query attended to, if the verdict has a picture of them."""
+    picture = verdict.picture
+    return (
+        [*map(one_line, (picture.caption, *picture.rows)), _MASK_LEGEND] if picture and picture.kind == "mask" else []
+    )
+
+
+def _diagnosis(verdict: Verdict) -> str:
+    return "" if verdict.diagnosis == "unexplained" else verdict.explanation
+
+
+def _title(verdict: Verdict, backend: BackendInfo) -> str:
+    fault = _diagnosis(verdict) or _ENDINGS.get(verdict.outcome) or f"wrong result ({verdict.clause})"
+    terms = (term for term in verdict.case.split(",") if term.partition("=")[0] not in ("h", "seed"))
+    return f"{backend.entry_point or backend.name}: {fault} ({', '.join(terms):.100})"
+
+
+def _actual(verdict: Verdict) -> list[str]:
+    said = one_line(_diagnosis(verdict) or _ENDINGS.get(verdict.outcome, "the result is wrong"))
+    blocks = [markdown_text(f"{said[:1].upper()}{said[1:].rstrip('.')}."), fenced(log_text(one_line(verdict.message)))]
+    if verdict.ratio:
+        blocks.append("The budget is the error that rounding in this dtype can explain.")
+    if drawing := mask_drawing(verdict):
+        blocks.append(fenced(log_text("\n".join(drawing))))
+    if known := verdict.known:
+        link = web_link(known.link)
+        see = f" See <{link}>." if link and not re.search("[<>]", link) else ""
+        blocks.append(f"attn-conformance knows this fault ({known.kind}): {markdown_text(known.reason)}{see}")
+    return blocks
+
+
+def _trigger(verdict: Verdict, cause: Cause, others: Iterable[Verdict]) -> list[str]:
+    case = case_of(verdict.case)
+    blocks = [f"The smallest failing case that was found has {_in_words(case)}. Its id is `{case.id}`."]
+    check = verdict.backend, verdict.clause, Outcome.PASS
+    passing = {other.case for other in others if (other.backend, other.clause, other.outcome) == check}
+    if len(cause.cases) > 1:
+        shared = ", ".join(_shared_terms(case.id, cause.cases, passing))
+        blocks.append(f"The fault showed on {plural(len(cause.cases), 'case')}{shared and f', all with {shared}'}.")
+    if changes := _passing_changes(case.id, passing):
+        blocks.append(f"The same check passes after any one of these changes: {'; '.join(changes)}.")
+    return blocks
+
+
+def _in_words(case: Case) -> str:
+    queries, keys = ((f"{min(n):,} to " if min(n) < max(n) else "") for n in (case.q, case.kv))
+    queries, keys = queries + plural(max(case.q), "query", "queries"), keys + plural(max(case.kv), "key")
+    grouped = f" on {plural(case.kv_heads, 'KV head')}" if case.kv_heads != case.heads else ""
+    of_v = f" ({case.dv} for V)" if case.dv != case.d else ""
+    options = [_spelt(key, value) for key, value in _terms(case.id).items() if value and key in _FEATURE_KEYS]
+    if case.causal:
+        options[0] = f"a causal mask aligned {'bottom-right' if case.align == 'br' else 'top-left'}"
+    sizes = f"{plural(case.heads, 'head')}{grouped}, head dim {case.d}{of_v}"
+    return ", ".join([f"{plural(case.batch, 'sequence')} of {queries} and {keys}", sizes, case.dtype, *options])
+
+
+@lru_cache(maxsize=2**16)
+def _terms(case_id: str) -> dict[str, str]:
+    """Each key of an id with its value, which is empty where the id leaves it out."""
+    return dict.fromkeys(ids.KEYS, "") | dict(term.split("=") for term in case_id.split(","))
+
+
+def _spelt(key: str, value: str) -> str:
+    return f"`{key}={value}`" if value else f"no `{key}`"
+
+
+def _shared_terms(case_id: str, failing: set[str], passing: set[str]) -> Iterator[str]:
+    """What every failing case has, unless most passing ones have it too."""
+    for key, value in _terms(case_id).items():
+        values = {_terms(each)[key] for each in failing}
+        if values == {value} != {""} and 2 * sum(_terms(each)[key] == value for each in passing) <= len(passing):
+            yield _spelt(key, value)
+        elif len(values) > 1 and all(values) and key in _FEATURE_KEYS:
+            yield f"`{key}`"
+
+
+def _passing_changes(case_id: str, passing: set[str]) -> list[str]:
+    """For each key, the value of the largest passing case that differs from the failing one in that key alone."""
+    own, changes = _terms(case_id), {}
+    for other in sorted(passing, key=size_of):
+        differing = [(key, value) for key, value in _terms(other).items() if value != own[key]]
+        # Another seed or one more option says nothing of what the fault needs.
+        if len(differing) == 1 and own[key := differing[0][0]] and key != "seed":
+            changes[key] = _spelt(*differing[0])
+    return [changes[key] for key in own if key in changes]
+
+
+def _versions(backend: BackendInfo, header: Header) -> dict[str, str]:
+    version = f"{backend.version}" if backend.built_in else f"sha256 {backend.version}"
+    versions = {backend.library: version + (f", commit {backend.commit}" if backend.commit else "")}
+    versions |= {name: version for name, version in header.machine.items() if name not in versions}
+    more = {"kernel underneath": backend.underneath, "device": backend.device, "attn-conformance": header.suite}
+    if backend.arch != backend.device:
+        more["device"] += f" ({backend.arch})"
+    return versions | {name: version for name, version in more.items() if version}
+
+
+def _script(verdict: Verdict) -> list[str]:
+    if not verdict.script:
+        return ["These results hold no script. `attn-conformance repro --issue` writes one, given the kernel and case."]
+    needs = re.findall(f"(?m)^{NOT_STANDALONE}(.*)", verdict.script)
+    if not needs and re.search(r"(?m)^\s*(from|import) attn_conformance\b", verdict.script):
+        needs = ["it imports attn-conformance, and loads the kernel from its file."]
+    return [
+        "Save it as a file and run it with Python. It exits non-zero while the fault is there.",
+        *(f"**The script is not standalone:** {markdown_text(need)}" for need in needs),
+        fenced(verdict.script, "python"),
+    ]
