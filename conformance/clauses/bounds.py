@@ -86,11 +86,13 @@ class Trials:
             with self.guards.trial(plan):
                 self._run()
 
-    def guard_each(self, spared: Collection[Edge]) -> None:
+    def guard_each(self, spared: Collection[Edge], only: Edge | None) -> None:
         """Guards one edge at a time, so that the call that ends the process names it."""
         guards = [Guard("past", rounded=True)] * self.on_gpu + [Guard("past"), Guard("before")]
         for key, name in self.names.items():
-            for guard in (guard for guard in guards if (name, guard.side) not in spared):
+            for guard in (
+                guard for guard in guards if (name, guard.side) not in spared and only in (None, (name, guard.side))
+            ):
                 hidden = (guard == Guard("past")) if self.on_gpu else None
                 suspect = Overrun(name, guard.side, key.size, "", hidden=hidden)
                 with self.guards.trial({key: guard}.get):

@@ -1,6 +1,9 @@
 """Checks `bounds` in a worker of its own, where a fault costs the case none of its other verdicts."""
 
 import re
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from attn_conformance.cases import Case
 from attn_conformance.clauses.bounds import STEP, Edge, Overrun
@@ -16,7 +19,8 @@ _MOST_PUZZLES = 5
 
 
 class _Failed(Exception):
-    def __init__(self, message: str, guarded: bool, suspect: Overrun | None) -> None:
+    def __init__(self, message: str, guarded: int, suspect: Overrun | None) -> None:
+        """`guarded` counts the passes that began with guards."""
         super().__init__(message)
         self.guarded, self.suspect, self.faulted = guarded, suspect, bool(_MEMORY_FAULT.search(message))
 
@@ -36,51 +40,57 @@ class Guarding:
     def check(self, worker: Worker, case: Case, backward: bool) -> Finding:
         if self._given_up:
             return Finding(Outcome.UNSUPPORTED, self._given_up)
-        spared, tight = tuple(self._spared), self._tight
-        request = messages.Bounds(self.name, case, backward, spared, tight)
-        try:
-            return self._finding(self._ask(worker, request), spared)
-        except _Failed as failure:
-            if failure.guarded:
-                return self._locate(worker, messages.Bounds(self.name, case, backward, spared, tight, locate=True))
-            if not tight:
-                return self._without_guards(failure)
-        try:
-            self._ask(worker, messages.Bounds(self.name, case, backward, spared, tight=False, canaries_only=True))
-        except _Failed as failure:
-            return self._without_guards(failure)
-        self._tight = False  # it counts on the alignment that torch gives a whole tensor
-        return self.check(worker, case, backward)
+        request = messages.Bounds(self.name, case, backward, tuple(self._spared), self._tight)
+        with suppress(_Failed):
+            return self._finding(self._ask(worker, request), request.spared)
+        # Each try from here on is in a new process, where no earlier case can be to blame.
+        for tight in dict.fromkeys((request.tight, False)):
+            try:
+                found = self._finding(self._locate(worker, replace(request, tight=tight)), request.spared)
+            except _Failed as failure:
+                last = failure
+                if failure.guarded:
+                    break
+            else:
+                self._tight &= tight  # it may count on the alignment that torch gives a whole tensor
+                return found
+        if last.guarded:
+            return self._puzzled(f"the call fails beside guard pages, but not by touching one: {last}")
+        return self._without_guards(last)
 
     def explain(self, worker: Worker, case: Case, crash: str) -> Finding | None:
         """The overrun behind a crash of the case's own call, if it was one and the call survives with wide margins."""
         if self._given_up or self._autopsies >= _MOST_PUZZLES or not _MEMORY_FAULT.search(crash):
             return None
         self._autopsies += 1
-        request = messages.Bounds(self.name, case, True, tuple(self._spared), tight=False, locate=True)
-        try:
-            write = self._ask(worker, request)
-        except _Failed as failure:
-            return failure.suspect.finding() if failure.suspect and failure.faulted else None
-        return write and write.finding()
+        with suppress(_Failed):
+            if overrun := self._locate(worker, messages.Bounds(self.name, case, True, tuple(self._spared), False)):
+                return overrun.finding()
+        return None
 
-    def _finding(self, write: Overrun | None, spared: tuple[Edge, ...]) -> Finding:
-        if write:
-            return write.finding()
+    def _locate(self, worker: Worker, request: messages.Bounds) -> Overrun | None:
+        """A kernel can also die of its own state, so it must survive as many calls with no guard, and fault again."""
+        try:
+            return self._ask(worker, replace(request, locate=True))
+        except _Failed as failure:
+            if not ((read := failure.suspect) and failure.faulted):
+                raise
+            again = replace(request, locate=True, only=(read.tensor, read.side), controls=failure.guarded)
+        try:
+            return self._ask(worker, again)
+        except _Failed as failure:
+            if not (failure.suspect and failure.faulted):
+                raise _Failed(str(failure), guarded=1, suspect=None) from None
+        self._spared[read.tensor, read.side] = None
+        return read
+
+    def _finding(self, overrun: Overrun | None, spared: tuple[Edge, ...]) -> Finding:
+        if overrun:
+            return overrun.finding()
         if spared:
             edges = ", ".join(f"{side} {tensor}" for tensor, side in spared)
             return Finding(Outcome.UNSUPPORTED, f"{UNGUARDED} {edges}, where an earlier case reads; no other overrun")
         return Finding(Outcome.PASS)
-
-    def _locate(self, worker: Worker, request: messages.Bounds) -> Finding:
-        try:
-            self._ask(worker, request)
-        except _Failed as failure:
-            if (read := failure.suspect) and failure.faulted:
-                self._spared[read.tensor, read.side] = None
-                return read.finding()
-            return self._puzzled(f"the call fails beside guard pages, but not by touching one: {failure}")
-        return self._puzzled("the call failed once beside guard pages, and not again")
 
     def _without_guards(self, failure: _Failed) -> Finding:
         """The call failed though each tensor had a wide margin, and it had not failed in the case's own worker."""
@@ -105,7 +115,7 @@ class Guarding:
         except WorkerFailed as failure:
             worker.stop(wait=False)
             suspects = [note.overrun for note in notes if isinstance(note, messages.Guarding)]
-            raise _Failed(str(failure), bool(suspects), suspects[-1] if suspects else None) from None
+            raise _Failed(str(failure), len(suspects), suspects[-1] if suspects else None) from None
         if answer.mapped_bytes > _MOST_MAPPED:
             worker.stop()
         return answer.write

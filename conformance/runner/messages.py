@@ -65,8 +65,9 @@ class Bounds(Request[Guarded]):
     backward: bool  # that pass returned in the case's own worker
     spared: tuple[Edge, ...]  # these get no guard
     tight: bool  # see `Guards.tight`
-    canaries_only: bool = False
     locate: bool = False  # guard one edge at a time
+    only: Edge | None = None  # and no other
+    controls: int = 0  # further calls with no guard, which come first
 
 
 class PlainCall(Request[None]):

@@ -52,7 +52,8 @@ class Session:
         findings = {clause: finding for clause, finding in findings.items() if job.asks(name, clause)}
         for clause, seen in (job.watched[name].result() if name in job.watched else {}).items():
             # A sanitizer can add a fault to a clause, and cannot take one away.
-            if clause not in findings or (findings[clause].outcome == Outcome.PASS and seen.outcome != Outcome.PASS):
+            passes = clause not in findings or findings[clause].outcome == Outcome.PASS
+            if clause == Clause.BOUNDS or (passes and seen.outcome != Outcome.PASS):
                 findings[clause] = seen
         for clause, finding in findings.items():
             verdict = finding.verdict(name, case.id, clause, self._families[case])

@@ -219,13 +219,18 @@ class Server:
         backward = request.backward and call.backward
         trials = Trials(guards, call, backward, lambda overrun: self.send(messages.Guarding(overrun)))
         try:
-            if not (write := trials.write()) and not request.canaries_only:
-                (trials.guard_each if request.locate else trials.guard_all)(request.spared)
+            for _ in range(1 + request.controls):
+                if write := trials.write():
+                    return messages.Guarded(write, guards.mapped_bytes)
+            if request.locate:
+                trials.guard_each(request.spared, request.only)
+            else:
+                trials.guard_all(request.spared)
         except Exception:
             if on_gpu:
                 finish_on_device()  # a fault on the device says more than what a library made of it
             raise
-        return messages.Guarded(write, guards.mapped_bytes)
+        return messages.Guarded(None, guards.mapped_bytes)
 
     def _begin(self, name: str, case: Case) -> Call:
         backend = self.backends[name]

@@ -69,7 +69,7 @@ def test_each_fault_costs_workers_once_and_hides_no_other(write_kernel, judge_ca
     body = f"{note}\n{reaching('k', 'past', 'reads')}\nif q.shape[1] == 30: {reaching('v', 'past', 'reads')}\n{RIGHT}"
     finished = judge_cases(write_kernel(body), [f"q={n},kv=8,h=2,d=16,dtype=fp32" for n in range(1, 41)])
     assert finished.failures() == {("bounds", "reads-past-k"), ("bounds", "reads-past-v")}
-    assert "pass" not in finished.outcomes("bounds").values() and len([*tmp_path.glob("pid-*")]) <= 7
+    assert "pass" not in finished.outcomes("bounds").values() and len([*tmp_path.glob("pid-*")]) <= 9
 
 
 def test_an_overrun_that_also_ends_the_ordinary_call_is_named(write_kernel, judge_cases):
@@ -82,6 +82,12 @@ def test_an_overrun_that_also_ends_the_ordinary_call_is_named(write_kernel, judg
 def test_a_crash_that_is_no_overrun_gets_no_verdict_on_bounds(write_kernel, judge_cases):
     finished = judge_cases(write_kernel(f"if q.shape[1] == 3: ctypes.string_at(0)\n{RIGHT}"), CASES[:2])
     assert finished.failures() == {("completes", "crash")} and finished.outcomes("bounds") == {CASES[1]: "pass"}
+
+
+@pytest.mark.parametrize("calls", [2, 5])
+def test_a_kernel_that_dies_of_its_own_state_is_not_accused(write_kernel, judge_cases, calls):
+    body = f"state['calls'] = state.get('calls', 0) + 1\nif state['calls'] == {calls}: ctypes.string_at(0)\n{RIGHT}"
+    assert "fail" not in judge_cases(write_kernel(body), CASES, "--clause=bounds").outcomes("bounds").values()
 
 
 def test_a_kernel_that_needs_torchs_alignment_is_not_accused(write_kernel, judge_cases):
