@@ -9,7 +9,8 @@ from attn_conformance.reports.causes import Cause, case_of, size_of
 from attn_conformance.reports.records import BackendInfo, Clause, Header, Outcome, Verdict
 from attn_conformance.reports.text import log_text, markdown_text, one_line, plural, web_link
 
-# Starts each comment in which a script names something of the user's that it does not hold.
+# These start the comments in which a script names its libraries, and whatever of the user's it does not hold.
+WRITTEN_WITH = "# Written with: "
 NOT_STANDALONE = "# Not standalone: "
 
 _EXPECTED = {
@@ -53,7 +54,9 @@ def issue_text(cause: Cause, backend: BackendInfo, header: Header, others: Itera
         "## Trigger",
         *_trigger(verdict, cause, others),
         "## Versions",
-        "\n".join(f"- {markdown_text(f'{name}: {version}')}" for name, version in _versions(backend, header).items()),
+        "\n".join(
+            f"- {markdown_text(f'{name}: {version}')}" for name, version in _versions(verdict, backend, header).items()
+        ),
         "## Script",
         *_script(verdict),
     ]
@@ -154,10 +157,12 @@ def _passing_changes(case_id: str, passing: set[str]) -> list[str]:
     return [changes[key] for key in own if key in changes]
 
 
-def _versions(backend: BackendInfo, header: Header) -> dict[str, str]:
+def _versions(verdict: Verdict, backend: BackendInfo, header: Header) -> dict[str, str]:
     version = f"{backend.version}" if backend.built_in else f"sha256 {backend.version}"
     versions = {backend.library: version + (f", commit {backend.commit}" if backend.commit else "")}
-    versions |= {name: version for name, version in header.machine.items() if name not in versions}
+    listed = re.search(f"(?m)^{WRITTEN_WITH}(.*)", verdict.script or "")
+    libraries = header.machine | dict(re.findall(r"(\w+) ([^,]+)", listed[1] if listed else ""))
+    versions |= {name: version for name, version in libraries.items() if name not in versions}
     more = {"kernel underneath": backend.underneath, "device": backend.device, "attn-conformance": header.suite}
     if backend.arch != backend.device:
         more["device"] += f" ({backend.arch})"

@@ -44,10 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     fuzz.add_argument("--shrink", metavar="ID", action="append", help="shrink this case instead of searching; repeats")
     fuzz.add_argument("--save", metavar="FILE", help="add the shrunk cases to a file that `run --cases` replays")
 
-    repro = command("repro", "kernels", "print a standalone script that shows a failure", ("timeout",))
+    repro = command("repro", "scripts", "print a script that shows a failure, or the text of an issue", ("timeout",))
     repro.add_argument("--backend", metavar="B", action="append", required=True, help="a name or a .py file")
     repro.add_argument("--case", metavar="ID", dest="case_id", required=True)
     repro.add_argument("--clause", metavar="C", dest="clause_id", help="(default: the first that fails)")
+    repro.add_argument("--issue", action="store_true", help="shrink the case, and print Markdown for a bug report")
 
     check = command("check", "tensors", "judge the tensors of one call, from a file", ("timeout",))
     check.epilog = "Exit status: 0 right; 1 wrong; 2 cannot be judged. A flag overrides what the file says."
@@ -95,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # reasons and kernels' messages may hold what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
-    if arguments.module == "kernels":
+    if arguments.module in ("kernels", "scripts"):
         import_module("attn_conformance.runner.forkserver").start()
     try:
         return getattr(import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)

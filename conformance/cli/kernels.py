@@ -1,21 +1,19 @@
 """The commands that call kernels."""
 
 import math
-import sys
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.files import read_text
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.words import InputError
 from attn_conformance.gate import outputs, summary
 from attn_conformance.gate.publish import conclude
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import BROKEN, SPOT_CHECKS, Clause, Verdict
+from attn_conformance.reports.records import Verdict
 from attn_conformance.reports.text import one_line, say
-from attn_conformance.runner import messages
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
@@ -23,8 +21,7 @@ from attn_conformance.runner.precompile import precompile
 from attn_conformance.runner.progress import Progress
 from attn_conformance.runner.recorder import Recorder, Stopwatch
 from attn_conformance.runner.session import Session
-from attn_conformance.runner.supervisor import WorkerFailed
-from attn_conformance.settings import Settings, resolve, seconds, split_backend
+from attn_conformance.settings import resolve, seconds, split_backend
 
 
 def backends(arguments: Namespace) -> int:
@@ -120,27 +117,3 @@ def _case_lines(found: list[Verdict], already: list[Case]) -> str:
         cause = f"{verdict.backend} {verdict.clause} {verdict.diagnosis or verdict.outcome}"
         causes.setdefault(Case.parse(verdict.case), []).append(cause)
     return corpus.cases_text((case, "; ".join(said)) for case, said in causes.items() if case not in already)
-
-
-def repro(arguments: Namespace) -> int:
-    case = corpus.named(arguments.case_id)
-    clause = arguments.clause_id and Clause(one_of("clause", arguments.clause_id, Clause))
-    with Pool(arguments.backend, resolve(vars(arguments), Path.cwd()).timeout) as pool:
-        if len(pool.described) > 1:
-            raise InputError(f"repro takes one backend, not {', '.join(info.name for info in pool.infos)}")
-        (backend,), session = (
-            pool.described,
-            Session(pool, Gate(Settings(no_known=True)), [clause] if clause in SPOT_CHECKS else ()),
-        )
-        verdicts = session.judge(case, "") if pool.usable else []
-        failures = [v for v in verdicts if v.outcome in BROKEN and v.script and clause in (None, v.clause)]
-        if failures:
-            print(min(failures, key=lambda verdict: verdict.follows is not None).script, end="")
-            return 0
-        why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
-        try:
-            print(pool.workers[backend.source].ask(messages.Script(backend.info.name, case, None, clause)), end="")
-        except WorkerFailed as failure:
-            raise InputError(str(failure)) from None
-        say(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
-    return 0

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from attn_conformance.cases.recipes import Assignment
+from attn_conformance.repro.user_code import UserCode
 
 WIDTH = 120
 _PACKAGE = __name__.partition(".")[0]
@@ -41,6 +42,7 @@ class Program:
         self.imports = {"import math", "import torch", "from torch import Tensor", "from typing import Any"}
         self.definitions: dict[str, str] = {}
         self.reference = ""  # a function that reads the script's variables
+        self.user_code: UserCode | None = None
         self.statements: list[str | Assignment] = []
 
     def add(self, *statements: str | Assignment) -> None:
@@ -49,12 +51,14 @@ class Program:
     def constant(self, name: str, value: object) -> None:
         self.add("\n".join(textwrap.wrap(f"{name} = {literal(value)}", WIDTH, subsequent_indent="    ")))
 
-    def text(self, heading: str) -> str:
+    def text(self) -> str:
         body = "\n".join(map(self.spelt, self._needed()))
         code = "\n\n\n".join(filter(None, [*self.definitions.values(), self.reference, body]))
         used = (line for line in self.imports if re.search(rf"\b{re.split('[ .]', line)[-1]}\b", code))
-        imports = "\n".join(sorted(used, key=lambda line: (line.startswith("from"), line)))
-        return f"{heading}\n\nfrom __future__ import annotations\n\n{imports}\n\n\n{code}\n"
+        imports = sorted(used, key=lambda line: (line.startswith("from"), line))
+        if self.user_code:
+            return self.user_code.around(imports, code) + "\n"
+        return "\n".join(["from __future__ import annotations", "", *imports, "", "", code, ""])
 
     def _needed(self) -> list[str | Assignment]:
         """The statements, without assignments that nothing reads."""

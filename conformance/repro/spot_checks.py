@@ -46,10 +46,10 @@ def beside_guard(x: Any, side: str) -> Any:
 
 
 class GuardedWriter(Writer):
-    def write(self, heading: str) -> str:
+    def write(self) -> str:
         if call.device_of(self.backend).type == "cuda":
             self.add(program.call(self.define(again_under_sanitizer), map(repr, self.replay.sanitizer), {}))
-            return super().write(heading)
+            return super().write()
         self.inputs()
         given = self.place(self.case)
         self.add(*call.placing_dout(self.layout, self.case, 0.0) if self.loss else ())
@@ -60,7 +60,7 @@ class GuardedWriter(Writer):
             body.append("out = returned[0] if isinstance(returned, (tuple, list)) else returned")
             body.append(f"torch.autograd.grad(out, inputs, {guard}(dout_in, side), materialize_grads=True)")
         self.add("\n# An overrun ends the process.", 'for side in ("end", "start"):', indent("\n".join(body), "    "))
-        return self.text(heading)
+        return self.text()
 
 
 class StreamWriter(Writer):
@@ -97,7 +97,7 @@ class GraphWriter(Writer):
 
 
 class SameBitsWriter(Writer):
-    def write(self, heading: str) -> str:
+    def write(self) -> str:
         name, repeats = self.lead.result, self.replay.same_bits == "repeats"
         self.inputs(changed=False)
         self.options = tensors.outline(self.asked).options
@@ -107,12 +107,12 @@ class SameBitsWriter(Writer):
         if repeats:
             self.add(f"for _ in range({_REPEATS}):")
             self.add(f'    assert {self.define(same_bits)}(result(), first), "{name} differs between two calls"')
-            return self.text(heading)
+            return self.text()
         self.add("\n# The same queries in another call.", *self.replay.changes)
         self.options = tensors.outline(self.case).options
         self.add(self._result("other_result", self.place(self.case), name))
         self.add(f'assert {self.define(same_bits)}(other_result(), first[tokens]), "{name} differs between the calls"')
-        return self.text(heading)
+        return self.text()
 
     def _result(self, function: str, given: dict[str, object], name: str) -> str:
         body = [f"returned = {self.call(given)}"]

@@ -13,7 +13,7 @@ from attn_conformance.cases.recipes import Assignment
 from attn_conformance.cases.sampling import narrowed_loss, sample_rows
 from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.findings import Lead
-from attn_conformance.repro import program, reference
+from attn_conformance.repro import program, reference, user_code
 from attn_conformance.repro.program import Code, Program
 
 _LOADER = "from attn_conformance.backends import discovery"
@@ -22,6 +22,7 @@ _ROOM = program.WIDTH - len("    returned = ")
 
 class Writer(Program):
     saved = ""  # a file whose tensors take the place of the case's
+    hang_seconds = 0.0
 
     def __init__(
         self, backend: Kernel, source: str, case: Case, lead: Lead, replay: Replay, tolerances: Mapping[str, float]
@@ -37,7 +38,7 @@ class Writer(Program):
             name.removesuffix("_lse"): x for name, x in tolerances.items() if self.loss or name[0] != "d"
         }
 
-    def write(self, heading: str) -> str:
+    def write(self) -> str:
         self.inputs()
         if self.layout.merges:
             self._merge_call()
@@ -45,7 +46,7 @@ class Writer(Program):
             self.attend(self.place(self.case))
         self._results()
         self._assertions()
-        return self.text(heading)
+        return self.text()
 
     def inputs(self, changed: bool = True) -> None:
         library, shown = self.backend.about.library, ['"torch"', "torch.__version__"]
@@ -58,6 +59,10 @@ class Writer(Program):
             shown += [f'"{package}"', f"{package}.__version__"]
         device = repr(self.backend.device) if self.backend.device else '"cuda" if torch.cuda.is_available() else "cpu"'
         self.add(program.call("print", shown, {}), f"device = {device}")
+        if self.hang_seconds:
+            self.imports.add("import faulthandler")
+            self.add("# The call does not return, so this ends the script. Allow more if the kernel compiles first.")
+            self.add(f"faulthandler.dump_traceback_later({self.hang_seconds:g}, exit=True)")
         self.add(f"dtype, float32 = {tensors.TORCH_DTYPES[self.case.dtype]}, torch.float32")
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)
@@ -117,7 +122,8 @@ class Writer(Program):
         if self.backend.about.library:
             bound = partial(self.backend.function)
             return program.call(self.define(bound.func), ["*inputs"], given | bound.keywords, _ROOM)
-        # A user's function may lean on anything in its file, so it is loaded and not copied.
+        if self.user_code:
+            return program.call(user_code.FUNCTION, ["*inputs"], given, _ROOM)
         if _LOADER not in self.imports:
             self.imports.add(_LOADER)
             self.add(f"kernels = {{kernel.name: kernel for kernel in discovery.load({self.source!r})}}")

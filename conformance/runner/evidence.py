@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from attn_conformance.cases import Case
-from attn_conformance.measure.findings import Finding
-from attn_conformance.reports.records import Clause, Verdict
+from attn_conformance.measure.findings import Finding, Lead
+from attn_conformance.reports.records import Clause, Outcome, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.pool import Pool
@@ -14,8 +14,8 @@ from attn_conformance.runner.supervisor import WorkerFailed
 
 
 class Evidence:
-    def __init__(self, pool: Pool) -> None:
-        self.pool, self._smallest = pool, Smallest()
+    def __init__(self, pool: Pool, standalone: bool) -> None:
+        self.pool, self.standalone, self._smallest = pool, standalone, Smallest()
 
     def attach(self, verdict: Verdict, finding: Finding, backend: Description, case: Case) -> Verdict:
         if not (finding.lead and self._smallest.offer(verdict, case)):
@@ -25,6 +25,13 @@ class Evidence:
             with suppress(WorkerFailed):
                 picture = worker.ask(messages.RecoverMask(verdict.backend, case, finding.lead))
         with suppress(WorkerFailed):
-            title = f"`{verdict.clause}`: {verdict.explanation or verdict.outcome}"
-            script = worker.ask(messages.Script(verdict.backend, case, finding.lead, verdict.clause, title))
+            script = worker.ask(self._script_request(verdict, case, finding.lead))
         return replace(verdict, picture=picture, script=script)
+
+    def _script_request(self, verdict: Verdict, case: Case, lead: Lead) -> messages.Script:
+        said = verdict.message if verdict.diagnosis == "unexplained" else verdict.explanation
+        title = f"`{verdict.clause}`: {said or verdict.outcome}"
+        hang = self.pool.timeout if verdict.outcome == Outcome.TIMEOUT else 0.0
+        return messages.Script(
+            verdict.backend, case, lead, verdict.clause, title, standalone=self.standalone, hang_seconds=hang
+        )

@@ -98,6 +98,8 @@ class Script(Request[str]):
     title: str = ""
     saved: str = ""  # the file beside the script that holds the inputs, where they are not the case's own
     overrides: dict[str, Any] = {}
+    standalone: bool = False  # it holds a copy of a user's kernel, where it would load their file
+    hang_seconds: float = 0.0  # for a call that did not return: how long the script waits
 
 
 class Began(Struct):

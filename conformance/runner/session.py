@@ -20,7 +20,15 @@ _UNFILTERED = DIED | {Outcome.ERROR}
 
 
 class Session:
-    def __init__(self, pool: Pool, gate: Gate, clauses: Collection[Clause] = (), named: Collection[Case] = ()) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        gate: Gate,
+        clauses: Collection[Clause] = (),
+        named: Collection[Case] = (),
+        *,
+        standalone_scripts: bool = True,
+    ) -> None:
         self.pool, self.gate, self.clauses = pool, gate, clauses
         self.backends = {backend.info.name: backend for backend in pool.usable}
         self.abandoned: dict[str, str] = {}
@@ -28,7 +36,7 @@ class Session:
         self._give_up = {name: GiveUpRule(backend.info) for name, backend in self.backends.items()}
         self._families: dict[Case, str] = {}
         self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named))
-        self._retries, self._evidence = Retries(pool, gate, self._ahead), Evidence(pool)
+        self._retries, self._evidence = Retries(pool, gate, self._ahead), Evidence(pool, standalone_scripts)
 
     def announce(self, cases: Mapping[Case, str]) -> None:
         """The cases that `judge` is about to get, in order, so that the workers can run ahead."""

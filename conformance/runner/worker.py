@@ -179,7 +179,16 @@ class Server:
         if reason := why_not(backend, case):
             raise InputError(f"{request.name} cannot run {case}: {reason}")
         if request.lead:
-            return repro.script(backend, self.source, case, request.lead, request.title, saved=request.saved)
+            return repro.script(
+                backend,
+                self.source,
+                case,
+                request.lead,
+                request.title,
+                saved=request.saved,
+                standalone=request.standalone,
+                hang_seconds=request.hang_seconds,
+            )
         problem = _problem(case, device_of(backend))
         tolerances = widest(problem, backend.precision, clause == Clause.LSE_GRAD)
         lead = Lead("gaps" if clause == Clause.ISOLATION else FORWARD_STEP.name, sample=problem.sample)

@@ -1,0 +1,111 @@
+"""The `repro` command: a script that shows a failure, alone or in the text of an issue."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from functools import cache
+from pathlib import Path
+
+from attn_conformance.cases import Case, corpus
+from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.gate.ruling import Gate
+from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.issue import fenced, issue_text
+from attn_conformance.reports.records import BROKEN, DIED, SPOT_CHECKS, Clause, Outcome, Verdict
+from attn_conformance.reports.text import log_text, one_line, say
+from attn_conformance.runner import messages
+from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.progress import Progress
+from attn_conformance.runner.session import Session
+from attn_conformance.runner.supervisor import COMPILE_SECONDS, WorkerFailed
+from attn_conformance.settings import Settings, resolve
+from attn_conformance.shrink import smallest
+
+_SHRINK_SECONDS = 120
+
+
+def repro(arguments: Namespace) -> int:
+    case = corpus.named(arguments.case_id)
+    clause = arguments.clause_id and Clause(one_of("clause", arguments.clause_id, Clause))
+    with Pool(arguments.backend, resolve(vars(arguments), Path.cwd()).timeout) as pool:
+        if len(pool.described) > 1:
+            raise InputError(f"repro takes one backend, not {', '.join(info.name for info in pool.infos)}")
+        (backend,) = pool.described
+        verdicts = _session(pool, clause, arguments.issue).judge(case, "") if pool.usable else []
+        failures = [v for v in verdicts if v.outcome in BROKEN and v.script and clause in (None, v.clause)]
+        failure = min(failures, key=lambda verdict: verdict.follows is not None, default=None)
+        if failure:
+            print(_issue(pool, failure) if arguments.issue else failure.script, end="")
+            return 0
+        why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
+        try:
+            script = pool.workers[backend.source].ask(messages.Script(backend.info.name, case, None, clause))
+        except WorkerFailed as error:
+            raise InputError(str(error)) from None
+        if arguments.issue:
+            errors = "".join({f": {v.message}" for v in verdicts if v.outcome == Outcome.ERROR})
+            raise InputError(f"no issue to write: {backend.info.name} {f'cannot be judged{errors}' if errors else why}")
+        print(script, end="")
+        say(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
+    return 0
+
+
+def _session(pool: Pool, clause: Clause | None, standalone: bool) -> Session:
+    clauses = [clause] if clause in SPOT_CHECKS else []
+    return Session(pool, Gate(Settings(no_known=True)), clauses, standalone_scripts=standalone)
+
+
+def _issue(pool: Pool, failure: Verdict) -> str:
+    (backend,), seen = pool.infos, list[Verdict]()
+    least = Gate(Settings()).label(_shrunk(pool, failure, seen), backend)
+    pool.close()  # the script needs the device's memory
+    text = issue_text(Cause([least]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
+    origin = "" if least.case == failure.case else f"\nThe case was shrunk from `{failure.case}`.\n"
+    return f"{text}\n{_trial(least.script or '')}\n{origin}"
+
+
+def _shrunk(pool: Pool, failure: Verdict, seen: list[Verdict]) -> Verdict:
+    """The same fault on the smallest case that is found in time. Adds every verdict on the way to `seen`."""
+    deadline, found = time.monotonic() + _SHRINK_SECONDS, {failure.case: failure}
+    family = "" if failure.clause in SPOT_CHECKS else "fuzz"  # which gets no spot checks
+
+    @cache
+    def fails(case: Case) -> bool:
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        progress("shrinking, seconds", int(_SHRINK_SECONDS - left), _SHRINK_SECONDS, f"at {case.id:.100}")
+        # A session of its own, since one gives up on a kernel that fails case after case.
+        seen.extend(verdicts := _session(pool, failure.clause, standalone=True).judge(case, family))
+        found.update((v.case, v) for v in verdicts if v.script and _same_fault(v, failure))
+        return case.id in found
+
+    with Progress() as progress:
+        return found[smallest(Case.parse(failure.case), fails).id]
+
+
+def _same_fault(verdict: Verdict, failure: Verdict) -> bool:
+    """A smaller case may raise for another reason, such as a head dim that the kernel lacks."""
+    same_kind = verdict.failure_kind == failure.failure_kind
+    return same_kind and (verdict.outcome not in DIED or len(causes_of([failure, verdict])) == 1)
+
+
+def _trial(script: str) -> str:
+    """What the script does when it is run as a maintainer will run it: in an empty folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "repro.py").write_text(script, encoding="utf-8")
+        command = [sys.executable, "repro.py"]
+        try:
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=COMPILE_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            return f"Run in an empty folder, the script had not ended after {COMPILE_SECONDS:.0f} seconds."
+    if not done.returncode:
+        return "**Run in an empty folder, the script passed.** The fault may come and go, or need an earlier call."
+    ending = f"exit status {done.returncode}" if done.returncode > 0 else f"signal {-done.returncode}"
+    lines = [one_line(line)[:300] for line in (done.stderr or done.stdout).replace(f"{folder}/", "").splitlines()]
+    output = log_text("\n".join(lines[-6:])).strip()
+    return f"Run in an empty folder, the script ended with {ending}" + (f":\n\n{fenced(output)}" if output else ".")
