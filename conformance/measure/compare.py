@@ -172,7 +172,9 @@ class Comparison:
 
     def newly_wrong(self, name: str, again: Tensor) -> Tensor:
         """What was wrong the first time is another clause's to report."""
-        return self.within(name, self.got[name]) & ~self.within(name, again)
+        # The row rule looks only at the worst rows, so it can judge the same values differently beside other ones.
+        first = self.got[name]
+        return self.within(name, first) & ~self.within(name, again) & (again != first)
 
     def second_miss(self, step: str, why: str) -> Miss | None:
         """The first element that a step's call got wrong, and the problem's own call got right."""
