@@ -183,7 +183,7 @@ class Comparison:
 
     def measure(self, name: str, skip: Tensor | None) -> Measure:
         """Holds a main result to its budget, except where `skip` is set."""
-        got, right, budget = self.got[name], self.right[name], self.budget(name)
+        got, budget = self.got[name], self.budget(name)
         if not got.numel():
             return Measure(exercised=False)
         error = self.error(name, got)
@@ -193,14 +193,18 @@ class Comparison:
         if worst > ELEMENT_LIMIT:
             why = "are outside the budget" + (f", the worst by {worst:.3g} times" if worst < math.inf else "")
             return Measure(self.miss(name, error > ELEMENT_LIMIT * budget, got, why), worst)
-        sizes = right.abs() if skip is None else right.abs().masked_fill_(skip, 0)
-        tested = name == "out" and self.problem.data is Data.UNKNOWN
-        sharp = self._would_fail(name, SMALL_ERROR * sizes if tested else sizes)
-        exercised = sharp or (tested and self._would_fail(name, sizes))
+        if (catches := self.reference.catches.get(name)) is None or "lse" in name:  # its budget depends on its dtype
+            catches = self.reference.catches[name] = self._catches(name, skip)
         limits = self.row_limits(name, error)
         limits = self._gradient_limits(name, error) if limits is None else limits
         miss = self._rms_miss(name, error, skip) or self.row_miss(name, got, error, limits)
-        return Measure(miss, worst, exercised, sharp=sharp or not tested)
+        return Measure(miss, worst, catches[0], sharp=catches[1])
+
+    def _catches(self, name: str, skip: Tensor | None) -> tuple[bool, bool]:
+        sizes = self.right[name].abs() if skip is None else self.right[name].abs().masked_fill_(skip, 0)
+        tested = name == "out" and self.problem.data is Data.UNKNOWN
+        sharp = self._would_fail(name, SMALL_ERROR * sizes if tested else sizes)
+        return sharp or (tested and self._would_fail(name, sizes)), sharp or not tested
 
     def _would_fail(self, name: str, error: Tensor) -> bool:
         """Whether some element or row would, if off by so much. Where zero is right, any error would."""

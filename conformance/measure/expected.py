@@ -1,7 +1,7 @@
 """What one section of a problem should give: computed once, and only as far as some answer needs it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -29,6 +29,8 @@ class Reference:
     right: Results
     budget: Results
     sigma: Results  # of the results whose errors are independent
+    # By result: whether its budget would catch zeros, and a small error. That is the same for every answer.
+    catches: dict[str, tuple[bool, bool]] = field(default_factory=dict)
 
 
 class Expected:
