@@ -91,6 +91,8 @@ def _detach(log: str, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
     os.setsid()
+    # A run in a script's background ignores SIGINT, and so would the compilers that it has to interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The system kills this group, compilers included, when the parent's pipe closes, even if a kernel is hung.
     parent = multiprocessing.parent_process()
     assert parent is not None

@@ -1,5 +1,6 @@
 """Kernels that die, hang or poison their process: the run ends, with the right outcome on the right case."""
 
+import functools
 import os
 import re
 import shutil
@@ -204,7 +205,9 @@ def test_a_killed_run_is_readable_leaves_no_orphan_and_resumes(write_kernel, jud
     hang = "if q.shape[1] == 5 and not (HERE / 'hung').exists(): (HERE / 'hung').touch(); ctypes.PyDLL(None).sleep(99)"
     kernel = write_kernel(f"{hang}\nwith (HERE / 'calls').open('a') as log: log.write(str(q.shape[1]))\n{RIGHT}")
     command = [sys.executable, "-m", "attn_conformance", "run", "--backend", kernel, "--out", tmp_path / "out"]
-    with subprocess.Popen([*command, *(f"--case={case}" for case in CASES)], stderr=subprocess.DEVNULL) as run:
+    command += [f"--case={case}" for case in CASES]
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # tests in a script's background ignore it
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heed) as run:
         wait_for((tmp_path / "hung").exists)
         second = judge_cases(kernel, CASES)
         children = psutil.Process(run.pid).children(recursive=True)
