@@ -34,6 +34,7 @@ class Suite:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.folder = config, config.invocation_params.dir
+        self.verbose = config.getoption("verbose") > 0
         self.error: str | None = None
         self._resources = ExitStack()
         self._tester: _Tester | None = None
@@ -181,7 +182,7 @@ class _Tester:
         red = [verdict for verdict in ruling.red if verdict.backend not in miswired & self._miswired]
         self._miswired |= miswired
         if red:
-            pytest.fail(summary.blocks(red, infos.values(), ruling.history), pytrace=False)
+            pytest.fail(summary.blocks(red, infos.values(), ruling.history, self.suite.verbose), pytrace=False)
         if miswired:
             pytest.skip("an earlier test says why this kernel cannot be tested")
         if known := [f"{v.backend} `{v.clause}`: {v.known.kind}: {v.known.reason}" for v in verdicts if v.known]:
@@ -216,9 +217,8 @@ class _Writer:
                 run = results.read(path)
                 run.verdicts = list(as_if_in_turn(run.verdicts, suite.plan.cases))
                 write_atomically({path: "".join(map(results.encode, run.records))})
-        text, status = conclude(
-            suite.settings, suite.gate, [*sorted(self._hints), *self._recorder.notes], details=False
-        )
+        notes = [*sorted(self._hints), *self._recorder.notes]
+        text, status = conclude(suite.settings, suite.gate, notes, suite.verbose)
         # A run that -x cut short is partial because a test failed, which is status 1.
         stopped = self._tests_left and suite.config.getoption("maxfail") and not self._abandoned
         return text, 1 if stopped else status

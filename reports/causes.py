@@ -11,7 +11,7 @@ from attn_conformance.reports.records import Clause, Outcome, Verdict
 
 _ORDER = {clause: place for place, clause in enumerate(Clause)}
 # These say how a result looks and not why, so they can stand for several faults.
-_VAGUE = (None, "nan", "unexplained")
+VAGUE = (None, "nan", "unexplained")
 
 
 @lru_cache(maxsize=2**16)
@@ -67,9 +67,13 @@ def _fault(verdict: Verdict, call: dict[Clause, Verdict]) -> Hashable:
         return verdict.known
     if verdict.follows in call and not call[verdict.follows].known:
         verdict = call[verdict.follows]
+    # A capture cannot see the work on another stream.
+    stream = call.get(Clause.STREAM)
+    if verdict.diagnosis == "not-in-graph" and stream and (stream.diagnosis, stream.known) == ("wrong-stream", None):
+        verdict = stream
     if verdict.outcome not in (Outcome.FAIL, Outcome.UNSTABLE):
         return verdict.outcome, re.sub(r"0x[\da-f]+|[\d.]+", "", verdict.message)[:80]
     look = verdict.outcome, verdict.diagnosis, None
-    if verdict.diagnosis not in _VAGUE:
+    if verdict.diagnosis not in VAGUE:
         return look
     return look, next(clause for clause, v in call.items() if (v.outcome, v.diagnosis, v.known) == look)

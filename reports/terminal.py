@@ -1,29 +1,53 @@
-"""The matrix as plain text, for a terminal or a CI log."""
+"""What each backend did, as a line or as the matrix, in plain text for a terminal or a CI log."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from textwrap import fill
 
-from attn_conformance.reports.marks import LOOKS, NOT_RUN
+from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.matrix import Cell, cells
 from attn_conformance.reports.records import SPOT_CHECKS, Clause
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
-from attn_conformance.reports.text import one_line
+from attn_conformance.reports.shapes import is_judged
+from attn_conformance.reports.text import one_line, plural
 
 WIDTH = 140
+# Worst first.
+_SPOT_WORDS = {mark: "error" if mark == Mark.ERROR else "broken" for mark in TROUBLE}
+_SPOT_WORDS |= {Mark.VARIES: "varies", Mark.PASS: "held"}
 
 
-def matrix_text(runs: Sequence[Run]) -> str:
+def backends_text(runs: Sequence[Run], with_matrix: bool = False) -> str:
     rows = rows_of(runs)
-    blocks = []
-    if rows:
+    blocks = [_lines(rows)]
+    if rows and with_matrix:
         matrix = cells(rows)
-        blocks += [*_tables(rows, matrix), _legend(matrix), _notes(rows)]
+        blocks += [*_tables(rows, matrix), _legend(matrix)]
+    blocks.append(_notes(rows))
     if absent := absent_of(runs):
         lines = (_wrap(f"{reason}: {', '.join(names)}", "  ") for reason, names in absent.items())
         blocks.append("\n".join(["Not run:", *lines]))
     return "\n\n".join(block for block in blocks if block) or "No backends."
+
+
+def _lines(rows: list[Row]) -> str:
+    sections: dict[str, list[str]] = {}
+    for row in rows:
+        judged = len({verdict.case for verdict in row.verdicts if is_judged(verdict)})
+        said = "; ".join([f"{plural(judged, 'case')} judged", *_spot_checks(row)])
+        sections.setdefault(_title(row), []).append(f"  {one_line(row.info.name)}: {said}")
+    return "\n".join(line for title, lines in sections.items() for line in (title, *lines))
+
+
+def _spot_checks(row: Row) -> list[str]:
+    """Such as `held: bounds, stream` and `varies: deterministic`. A check that was not made is not named."""
+    marks = {(bucket.clause, bucket.mark) for bucket in row.buckets}
+    clauses: dict[str, list[str]] = {word: [] for word in _SPOT_WORDS.values()}
+    for clause in SPOT_CHECKS:
+        if worst := next((mark for mark in _SPOT_WORDS if (clause, mark) in marks), None):
+            clauses[_SPOT_WORDS[worst]].append(clause)
+    return [f"{word}: {', '.join(names)}" for word, names in reversed(clauses.items()) if names]
 
 
 def _tables(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> Iterator[str]:

@@ -27,6 +27,8 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         sub.set_defaults(module=module)
         add_options(sub.add_argument, settings)
+        if name in ("run", "fuzz", "report"):
+            sub.add_argument("-v", "--verbose", action="store_true", help="also print consequences and the matrix")
         return sub
 
     command("backends", "kernels", "list what can run here, and why the rest cannot", ("backend",))
@@ -59,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
 
     report = command("report", "files", "build the HTML report from runs and shards", ("out", *GATE_NAMES))
     report.add_argument("results", metavar="RESULTS", nargs="+", help="results files or their folders")
-    report.add_argument("--gate", action="store_true", help="also rule on the runs (implied by any option but --out)")
+    report.add_argument(
+        "--gate", action="store_true", help="also rule on the runs (implied by any option but --out and -v)"
+    )
 
     diff = command("diff", "files", "list regressions, fixes and lost coverage between two runs")
     diff.add_argument("old", metavar="OLD")

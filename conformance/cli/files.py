@@ -22,10 +22,9 @@ def accept(arguments: Namespace) -> int:
 
 
 def report(arguments: Namespace) -> int:
-    from attn_conformance.gate import publish, summary
+    from attn_conformance.gate import publish
     from attn_conformance.gate.ruling import Gate
     from attn_conformance.reports.export import write_report
-    from attn_conformance.reports.terminal import matrix_text
 
     settings = resolve(vars(arguments), Path.cwd())
     if arguments.junit and Path(arguments.junit).is_file():  # it must not stand for a ruling that cannot be made
@@ -35,12 +34,10 @@ def report(arguments: Namespace) -> int:
     gate = Gate(settings) if any(getattr(arguments, name) for name in ("gate", *GATE_NAMES)) else None
     runs = [*map(gate.relabel, runs)] if gate else runs
     write_report(runs, Path(settings.out))
-    say(matrix_text(runs), f"Report: {Path(settings.out) / 'index.html'}")
     ruled = [(gate.rule(run), run) for run in runs] if gate else []
     if gate:
         publish.write_ci_files(ruled, settings)
-    for ruling, run in ruled:
-        say(f"\n{summary.text(ruling, run)}")
+    say(publish.report_text(runs, ruled, Path(settings.out) / "index.html", arguments.verbose))
     for run in runs:
         if run.partial and not gate:
             say(one_line(f"attn-conformance: {run.path} is partial: {run.why_partial}"), file=sys.stderr)

@@ -65,7 +65,7 @@ def run(arguments: Namespace) -> int:
             pool.close()
             conclude(settings, gate)
             raise
-        text, status = conclude(settings, gate, [*hints(session, session.red), *recorder.notes])
+        text, status = conclude(settings, gate, [*hints(session, session.red), *recorder.notes], arguments.verbose)
     say(text)
     return status
 
@@ -101,11 +101,12 @@ def fuzz(arguments: Namespace) -> int:
         recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
         found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
         write_atomically({out / "findings.txt": _case_lines(found, [])})
-        text, status = conclude(settings, gate, list(hints(session, session.red)))
+        text, status = conclude(settings, gate, list(hints(session, session.red)), arguments.verbose)
     if save:
         before = read_text(save).rstrip("\n") + "\n" if save.exists() else ""
         write_atomically({save: before + _case_lines(found, saved)})
-    known = summary.blocks((verdict for verdict in found if verdict.known), pool.infos, {})
+    # A search is made for its smallest cases, so even the known causes get their blocks.
+    known = "" if arguments.verbose else summary.blocks((v for v in found if v.known), pool.infos, {})
     counts = "\n".join(f"{one_line(fuzzer.name)}: {fuzzer.judged:,} cases judged" for fuzzer in fuzzers)
     say(*filter(None, (known, counts, text)))
     return status

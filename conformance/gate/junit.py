@@ -7,13 +7,14 @@ from xml.etree import ElementTree
 
 from attn_conformance.gate.ruling import Ruling
 from attn_conformance.gate.summary import blocks
+from attn_conformance.reports.causes import causes_of
 from attn_conformance.reports.records import DECLINED, Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import log_text, one_line
 
 
 def junit(ruled: Sequence[tuple[Ruling, Run]]) -> str:
-    """One suite for each run, and one test for each backend and case."""
+    """One suite for each run, and one test for each backend and case: the red ones first, cause by cause."""
     root = ElementTree.Element("testsuites")
     root.extend([_junit_suite(ruling, run) for ruling, run in ruled])
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
@@ -23,8 +24,9 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
     red, tests = defaultdict(list), defaultdict(list)
     for verdict in run.verdicts:
         tests[verdict.backend, verdict.case].append(verdict)
-    for verdict in ruling.red:
+    for verdict in (verdict for cause in causes_of(ruling.red) for verdict in cause.verdicts):
         red[verdict.backend, verdict.case].append(verdict)
+    known_first = sorted(tests, key=lambda test: not any(verdict.known for verdict in tests[test]))
     suite = ElementTree.Element("testsuite", name="attn-conformance")
 
     def add(group: str, name: str, result: str = "", message: str = "", body: str = "") -> None:
@@ -33,7 +35,8 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
         if result:
             ElementTree.SubElement(test, result, message=_xml(one_line(message))).text = _xml(body)
 
-    for (backend, case), verdicts in tests.items():
+    for backend, case in dict.fromkeys([*red, *known_first]):
+        verdicts = tests[backend, case]
         if failed := red[backend, case]:
             result = "error" if any(verdict.outcome == Outcome.ERROR for verdict in failed) else "failure"
             message = ", ".join(f"{verdict.clause}: {verdict.outcome}" for verdict in failed)

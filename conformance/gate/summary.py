@@ -2,27 +2,30 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
-from attn_conformance.reports.causes import Cause, causes_of, size_of
+from attn_conformance.reports.causes import VAGUE, Cause, causes_of, size_of
+from attn_conformance.reports.issue import mask_drawing
 from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, SANITIZER_SAYS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
-from attn_conformance.reports.shapes import shapes_lines
-from attn_conformance.reports.text import log_text, one_line, plural
+from attn_conformance.reports.shapes import is_judged, shapes_lines
+from attn_conformance.reports.text import log_text, one_line, plural, web_link
 
 MAX_CAUSES = 25
 _WORTH_SHRINKING = 2048  # tokens
+_SHORT_MESSAGE = 300  # characters
+_SHORT_DRAWING = 10  # lines
 _HEADINGS = {
     Status.NEW: "Not expected",
     Status.LOST: "Judged when accepted, and not now",
     Status.FIXED: "Fixed since they were accepted (run `accept` to record that)",
     Status.PENDING: "Found by a newer suite than the one accepted with (not red until you `accept`)",
 }
-_MASK_LEGEND = "# attended as asked   + attended, not asked   - asked, not attended   ? not finite"
 
 
 def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option: str = "--case") -> str:
@@ -36,25 +39,40 @@ def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option:
     return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case, *more])
 
 
-def describe(cause: Cause, backend: BackendInfo, history: Mapping[Verdict, str]) -> str:
+def _distinct(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo]) -> list[list[Cause]]:
+    """Each cause, with those that look the same in other entry points of its library."""
+    infos, groups = {backend.name: backend for backend in backends}, defaultdict[Hashable, list[Cause]](list)
+    for number, cause in enumerate(causes_of(verdicts)):
+        first = cause.smallest
+        where = (first.case, first.clause) if first.diagnosis in VAGUE else None
+        info, look = infos[first.backend], first.known or (first.outcome, first.diagnosis, where)
+        groups[(info.library, look) if info.built_in else number].append(cause)
+    return [*groups.values()]
+
+
+def _describe(causes: list[Cause], backend: BackendInfo, history: Mapping[Verdict, str], verbose: bool) -> str:
     """One block: the smallest case, what the cause breaks, and one command to replay it."""
-    verdict, lines, drawing = cause.smallest, [], []
+    (cause, *alike), lines = causes, []
+    verdict = cause.smallest
     if verdict.message:
-        lines.append(verdict.message)
+        lines.append(verdict.message if verbose else _shortened(one_line(verdict.message)))
     if verdict.diagnosis:
         follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
         lines.append(f"diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
     if len(cause.verdicts) > 1:
-        clauses = ", ".join(f"`{c}` ({n:,})" if len(cause.cases) > 1 else f"`{c}`" for c, n in cause.clauses.items())
+        counted = len(cause.cases) > 1 and len(cause.clauses) > 1
+        clauses = ", ".join(f"`{c}` ({n:,})" if counted else f"`{c}`" for c, n in cause.clauses.items())
         verb = "breaks" if verdict.outcome in BROKEN else "the same for"
         lines.append(f"{verb} {clauses} on {plural(len(cause.cases), 'case')}")
+    lines += _consequences(cause) if verbose else ()
+    if alike:
+        lines.append(f"also in {_who(alike)}")
     if verdict in history:
         lines.append(history[verdict])
     if verdict.known:
         lines.append(f"known {verdict.known.kind}: {verdict.known.reason}")
-    if verdict.picture and verdict.picture.kind == "mask":
-        lines.append(verdict.picture.caption)
-        drawing = [*(f"    {one_line(row)}" for row in verdict.picture.rows), f"    {_MASK_LEGEND}"]
+    drawing = mask_drawing(verdict)
+    drawing = [f"    {line}" for line in drawing if verbose or len(drawing) <= _SHORT_DRAWING]
     title = one_line(f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}")
     commands = [f"  replay: {replay(verdict, backend)}"]
     if verdict.outcome in BROKEN and verdict.family != "fuzz" and size_of(verdict.case)[0] > _WORTH_SHRINKING:
@@ -63,43 +81,95 @@ def describe(cause: Cause, backend: BackendInfo, history: Mapping[Verdict, str])
     return log_text("\n".join([title, *(f"  {one_line(line)}" for line in lines), *drawing, *commands]))
 
 
-def blocks(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], history: Mapping[Verdict, str]) -> str:
-    """A block for each cause among the verdicts."""
-    infos, causes = {backend.name: backend for backend in backends}, causes_of(verdicts)
-    texts = [describe(cause, infos[cause.smallest.backend], history) for cause in causes[:MAX_CAUSES]]
-    if len(causes) > MAX_CAUSES:
-        texts.append(f"and {plural(len(causes) - MAX_CAUSES, 'more cause')}; index.html has them all")
+def _shortened(message: str) -> str:
+    """Keeps the end, which says where an exception was raised."""
+    start, end = message[: _SHORT_MESSAGE // 2].rsplit(" ", 1)[0], message[-_SHORT_MESSAGE // 4 :].split(" ", 1)[-1]
+    return f"{start} ... {end}" if len(message) > _SHORT_MESSAGE else message
+
+
+def _consequences(cause: Cause) -> Iterator[str]:
+    """How each further clause breaks, on its own smallest case."""
+    for clause in cause.clauses:
+        verdict = next(verdict for verdict in cause.verdicts if verdict.clause == clause)
+        if clause != cause.smallest.clause and verdict.outcome in BROKEN:
+            yield f"- `{clause}` on {verdict.case}: {verdict.message}"
+
+
+def _who(causes: list[Cause]) -> str:
+    return ", ".join(f"{cause.smallest.backend} ({plural(len(cause.cases), 'case')})" for cause in causes)
+
+
+def blocks(
+    verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], history: Mapping[Verdict, str], verbose: bool = False
+) -> str:
+    """A block for each distinct cause among the verdicts."""
+    infos = {backend.name: backend for backend in backends}
+    groups = _distinct(verdicts, infos.values())
+    shown = groups if verbose else groups[:MAX_CAUSES]
+    texts = [_describe(causes, infos[causes[0].smallest.backend], history, verbose) for causes in shown]
+    if len(groups) > len(shown):
+        texts.append(f"and {plural(len(groups) - len(shown), 'more cause')}; -v and index.html have them all")
     return "\n\n".join(texts)
 
 
-def verdict_line(ruling: Ruling) -> str:
-    fine = ruling.verdicts[Status.FINE]
-    passed, varying = (
-        sum(verdict.outcome == outcome for verdict in fine) for outcome in (Outcome.PASS, Outcome.VARIES)
+def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
+    for causes in _distinct(ruling.verdicts[Status.KNOWN], run.header.backends):
+        verdict = causes[0].smallest
+        known = verdict.known
+        said = f"{known.kind}: {known.reason} {web_link(known.link) or ''}" if known else verdict.message
+        yield f"  {one_line(f'{_who(causes)}: {said}')}"
+
+
+def verdict_line(ruling: Ruling, run: Run) -> str:
+    """Such as `RED: 1 new cause on 3 cases, 2 known causes on 40 cases; 310 of 350 cases judged`."""
+    verdicts, counts = ruling.verdicts, []
+    for noun, nouns, members in (
+        ("new cause", "", [v for v in verdicts[Status.NEW] if v.outcome != Outcome.ERROR]),
+        ("error", "", [v for v in verdicts[Status.NEW] if v.outcome == Outcome.ERROR]),
+        ("cause of lost checks", "causes of lost checks", verdicts[Status.LOST]),
+        ("pending cause", "", verdicts[Status.PENDING]),
+        ("known cause", "", verdicts[Status.KNOWN]),
+    ):
+        if members:
+            causes = plural(len(_distinct(members, run.header.backends)), noun, nouns)
+            counts.append(f"{causes} on {plural(len({v.case for v in members}), 'case')}")
+    if verdicts[Status.FIXED]:
+        counts.append(f"{plural(len({v.case for v in verdicts[Status.FIXED]}), 'case')} fixed")
+    if ruling.problems:
+        counts.append(f"{plural(len(ruling.problems), 'problem')} with the run")
+    given, judged = len({v.case for v in run.verdicts}), len({v.case for v in run.verdicts if is_judged(v)})
+    reach = f"{f'{judged:,} of ' * (judged < given)}{plural(given, 'case')} judged"
+    return (
+        f"{('GREEN', 'RED', 'NO VERDICT')[ruling.exit_status]}: {'; '.join(filter(None, [', '.join(counts), reach]))}"
     )
-    counts = {"pass": passed, "varies": varying, "declined": len(fine) - passed - varying}
-    counts |= {str(status): len(ruling.verdicts[status]) for status in Status if status != Status.FINE}
-    counts["error"] = sum(verdict.outcome == Outcome.ERROR for verdict in ruling.verdicts[Status.NEW])
-    counts["new"] -= counts["error"]
-    word = ("GREEN", "RED", "NO VERDICT")[ruling.exit_status]
-    return f"{word}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count) or 'no checks'}"
 
 
-def text(ruling: Ruling, run: Run, *, details: bool = True) -> str:
+def findings(ruling: Ruling, run: Run, verbose: bool = False) -> list[str]:
+    """What every view starts with: a block for each cause that is news, and a line for each known one."""
     backends, sections = {backend.name: backend for backend in run.header.backends}, []
     for status, heading in _HEADINGS.items():
         # A miswired kernel gets one line among the errors.
-        shown = [v for v in ruling.verdicts[status] if status != Status.NEW or not is_miswired(v, backends[v.backend])]
-        if shown and (details or status not in ruling.red_statuses):
-            sections.append(f"{heading}:\n\n{blocks(shown, backends.values(), ruling.history)}")
+        said = status == Status.NEW and ruling.refusals
+        if shown := [v for v in ruling.verdicts[status] if not (said and is_miswired(v, backends[v.backend]))]:
+            sections.append(f"{heading}:\n\n{blocks(shown, backends.values(), ruling.history, verbose)}")
+    if verbose and ruling.verdicts[Status.KNOWN]:
+        sections.append(f"Known:\n\n{blocks(ruling.verdicts[Status.KNOWN], backends.values(), {}, verbose)}")
+    elif known := [*_known_lines(ruling, run)]:
+        sections.append("\n".join(["Known:", *known]))
+    return sections
+
+
+def text(ruling: Ruling, run: Run, middle: Sequence[str], verbose: bool = False) -> str:
+    """The findings, the paragraphs of `middle`, what was judged, and last the ruling."""
     remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
-    if run.header.model:
-        sections.append(phases_text(run))
-    return "\n\n".join([*sections, "\n".join([*map(one_line, remarks + shapes_lines(run)), verdict_line(ruling)])])
+    ending = "\n".join([*map(one_line, remarks + shapes_lines(run)), verdict_line(ruling, run)])
+    phases = phases_text(run) if run.header.model else ""
+    return "\n\n".join(filter(None, [*findings(ruling, run, verbose), *middle, phases, ending]))
 
 
-def markdown(ruling: Ruling, run: Run, matrix: str) -> str:
+def markdown(ruling: Ruling, run: Run, backends: str, matrix: str) -> str:
     # Indented, where no fence in a kernel's message can end the block.
-    lines = text(ruling, run).splitlines()
+    lines = text(ruling, run, [backends]).splitlines()
     body = "\n".join(f"    {line}" for line in ([*lines[:400], "...", *lines[-200:]] if lines[600:] else lines))
-    return log_text(f"## attn-conformance: {verdict_line(ruling)}\n\n{matrix}\n\n### Findings\n\n{body}\n")
+    heading = f"## attn-conformance: {verdict_line(ruling, run)}"
+    return log_text(f"{heading}\n\n### Findings\n\n{body}\n\n### Matrix\n\n{matrix}\n")

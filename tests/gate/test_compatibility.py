@@ -63,7 +63,7 @@ def test_what_only_a_newer_suite_can_find_is_not_red_under_its_lock(cli):
 
 def test_its_results_pass_its_gate(cli):
     status, text = cli("report", "results.jsonl", "--expectations=expectations.toml", "--strict", "--junit=junit.xml")
-    assert status == 0 and "GREEN: 67 pass, 62 declined, 1 known" in text
+    assert status == 0 and "GREEN: 1 known cause on 1 case; 6 cases judged" in text
 
 
 def test_a_program_reads_every_field_of_its_results():

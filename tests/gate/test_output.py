@@ -3,9 +3,10 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
-from gate.kit import CASES, EMPTY, PLAIN, PLUS_INF, write_kernel
+from gate.kit import CASES, EMPTY, EMPTY_TOO, MINE, PLAIN, PLUS_INF, write_kernel, write_run
 
 from attn_conformance.gate import expectations
 from attn_conformance.reports import results
@@ -30,6 +31,54 @@ def test_one_fault_is_one_block_and_one_entry(cli):
     assert Path("junit.xml").read_text().count("replay:") == 3
     cli("accept", "attn-results", "--expectations=known.toml")
     assert [entry.clauses for entry in expectations.read(Path("known.toml"))] == [("output", "lse", "mask")]
+
+
+def test_causes_come_first_and_the_matrix_waits_for_verbose(cli):
+    results.write(Path("run.jsonl"), samples.mixed())
+    short, long = (cli("report", "run.jsonl", *more).text for more in ([], ["-v"]))
+    assert short.startswith("Not expected:\n\nalpha-flash: `mask` fail") and short.count("replay:") == 2
+    assert f"  alpha-flash (2 cases): bug: The window is dropped. {samples.LINK}\n" in short
+    assert "gamma is not installed" in short and "alpha-flash: 5 cases judged" in short
+    for detail in ("Numbers are cases", f"- `merge` on {samples.MASKED}", "++++#-"):
+        assert detail in long and detail not in short
+
+
+def test_a_fault_of_a_library_is_one_block_and_each_backend_has_a_line(cli):
+    names = ("alpha-dense", "alpha-paged", "beta-dense")
+    checks = [("stream", "fail", "wrong-stream"), ("graph", "fail", "not-in-graph"), ("bounds",)]
+    checks += [("deterministic",), ("batch-invariant", "varies"), ("decode-invariant", "unsupported")]
+    verdicts = [samples.verdict(PLAIN, *check, backend=name) for name in names for check in checks]
+    verdicts.append(samples.verdict(EMPTY, "completes", "unsupported", backend=names[0]))
+    backends = tuple(samples.backend(name, entry_point=name) for name in names)
+    results.write(Path("run.jsonl"), samples.run(*verdicts, backends=backends))
+    status, text = cli("report", "run.jsonl", "--gate")
+    assert status == 1 and text.count("replay:") == 2 and text.count("also in alpha-paged (1 case)") == 1
+    assert (
+        "beta-dense: 1 case judged; held: bounds, deterministic; varies: batch-invariant; broken: stream, graph" in text
+    )
+    assert text.endswith("\nRED: 2 new causes on 1 case; 1 of 2 cases judged\n")
+
+
+def test_junit_and_the_summary_lead_with_causes(cli):
+    checks = {(PLAIN, "completes"): "pass", (EMPTY_TOO, "empty-lse"): "fail/nan", (EMPTY, "empty-lse"): "fail/nan"}
+    cli("report", write_run(checks=checks), "--junit=junit.xml", "--summary=summary.md")
+    assert [test.get("name") for test in ElementTree.parse("junit.xml").iter("testcase")] == [EMPTY, EMPTY_TOO, PLAIN]
+    summary = Path("summary.md").read_text()
+    assert summary.startswith("## attn-conformance: RED: 1 new cause on 2 cases; 3 cases judged\n")
+    assert summary.index("replay:") < summary.index("| Backend |")
+
+
+def test_the_last_line_of_several_runs_is_the_worst(cli):
+    green = write_run("green.jsonl", {(PLAIN, "completes"): "pass"}, backend=replace(MINE, name="other"))
+    status, text = cli("report", write_run(), green, "--gate")
+    assert status == 1 and "\nGREEN" in text and text.splitlines()[-1].startswith("RED")
+
+
+def test_pytest_s_verbosity_brings_the_matrix(their_pytest):
+    write_kernel(PLUS_INF)
+    for more in ([], ["-vv"]):
+        summary = their_pytest("--attn-backend=mine.py", f"--attn-case={EMPTY}", *more).text.split("= attn-conf")[-1]
+        assert summary.count("replay:") == 1 and ("Numbers are cases" in summary) == bool(more)
 
 
 def test_log_text_keeps_ordinary_text_as_it_is():
@@ -68,7 +117,7 @@ def test_every_field_of_a_results_file_stays_text(cli, monkeypatch, command):
     results.write(Path("new.jsonl"), new)
     results.write(Path("old.jsonl"), old)
     arguments = {
-        "report": ["report"],
+        "report": ["report", "-v"],
         "gate": ["report", "--gate", "--summary=summary.md"],
         "diff": ["diff", "old.jsonl"],
         "accept": ["accept", "--expectations=known.toml"],

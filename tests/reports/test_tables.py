@@ -10,12 +10,16 @@ from report_size import made_up_run
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports.export import markdown, write_report
 from attn_conformance.reports.rows import absent_of, rows_of, upgrades
-from attn_conformance.reports.terminal import matrix_text
+from attn_conformance.reports.terminal import backends_text
 from attn_conformance.reports.text import csv_text, markdown_text, one_line, web_link
 
 from .samples import HOSTILE, LINK, PLAIN, backend, hostile, mixed, run, upgraded, verdict
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def matrix_text(runs):
+    return backends_text(runs, with_matrix=True)
 
 
 def read_csv(runs, folder):
@@ -44,7 +48,7 @@ def test_a_backend_is_absent_only_if_no_run_has_it():
 def test_terminal_shows_known_failures_and_marks_new_ones():
     text = matrix_text([mixed()])
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert lines[2:5] == ["alpha 1.9 on H200", "alpha-flash 2 ok 2 conv . 2 ok . 1 n/a . 1 NEW 1 conv . .", "2 bug"]
+    assert lines[7:10] == ["alpha 1.9 on H200", "alpha-flash 2 ok 2 conv . 2 ok . 1 n/a . 1 NEW 1 conv . .", "2 bug"]
     assert "gamma is not installed: gamma-a, gamma-b" in lines
     assert text.isascii()
 
