@@ -3,12 +3,13 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
-from attn_conformance.reports.causes import VAGUE, Cause, causes_of, size_of
+from attn_conformance.reports.causes import Cause, size_of
+from attn_conformance.reports.distinct import Distinct, distinct
 from attn_conformance.reports.issue import mask_drawing
 from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, SANITIZER_SAYS, BackendInfo, Outcome, Verdict
@@ -39,21 +40,9 @@ def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option:
     return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case, *more])
 
 
-def _distinct(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo]) -> list[list[Cause]]:
-    """Each cause, with those that look the same in other entry points of its library."""
-    infos, groups = {backend.name: backend for backend in backends}, defaultdict[Hashable, list[Cause]](list)
-    for number, cause in enumerate(causes_of(verdicts)):
-        first = cause.smallest
-        where = (first.case, first.clause) if first.diagnosis in VAGUE else None
-        info, look = infos[first.backend], first.known or (first.outcome, first.diagnosis, where)
-        groups[(info.library, look) if info.built_in else number].append(cause)
-    return [*groups.values()]
-
-
-def _describe(causes: list[Cause], backend: BackendInfo, history: Mapping[Verdict, str], verbose: bool) -> str:
+def _describe(problem: Distinct, backend: BackendInfo, history: Mapping[Verdict, str], verbose: bool) -> str:
     """One block: the smallest case, what the cause breaks, and one command to replay it."""
-    (cause, *alike), lines = causes, []
-    verdict = cause.smallest
+    cause, verdict, lines = problem.cause, problem.cause.smallest, []
     if verdict.message:
         lines.append(verdict.message if verbose else _shortened(one_line(verdict.message)))
     if verdict.diagnosis:
@@ -65,8 +54,9 @@ def _describe(causes: list[Cause], backend: BackendInfo, history: Mapping[Verdic
         verb = "breaks" if verdict.outcome in BROKEN else "the same for"
         lines.append(f"{verb} {clauses} on {plural(len(cause.cases), 'case')}")
     lines += _consequences(cause) if verbose else ()
-    if alike:
-        lines.append(f"also in {_who(alike)}")
+    lines += _perhaps(problem, verbose)
+    if problem.elsewhere:
+        lines.append(f"also in {_who(problem.elsewhere)}")
     if verdict in history:
         lines.append(history[verdict])
     if verdict.known:
@@ -95,6 +85,15 @@ def _consequences(cause: Cause) -> Iterator[str]:
             yield f"- `{clause}` on {verdict.case}: {verdict.message}"
 
 
+def _perhaps(problem: Distinct, verbose: bool) -> Iterator[str]:
+    alike = defaultdict(list)
+    for cause in problem.perhaps:
+        alike[cause.smallest.clause, cause.smallest.case].append(cause)
+    for (clause, case), causes in alike.items():
+        said = f": {causes[0].smallest.message}" if verbose else ""
+        yield f"perhaps the same fault: `{clause}` in {_who(causes)}, as on {case}{said}"
+
+
 def _who(causes: list[Cause]) -> str:
     return ", ".join(f"{cause.smallest.backend} ({plural(len(cause.cases), 'case')})" for cause in causes)
 
@@ -104,17 +103,17 @@ def blocks(
 ) -> str:
     """A block for each distinct cause among the verdicts."""
     infos = {backend.name: backend for backend in backends}
-    groups = _distinct(verdicts, infos.values())
+    groups = distinct(verdicts, infos.values())
     shown = groups if verbose else groups[:MAX_CAUSES]
-    texts = [_describe(causes, infos[causes[0].smallest.backend], history, verbose) for causes in shown]
+    texts = [_describe(each, infos[each.cause.smallest.backend], history, verbose) for each in shown]
     if len(groups) > len(shown):
         texts.append(f"and {plural(len(groups) - len(shown), 'more cause')}; -v and index.html have them all")
     return "\n\n".join(texts)
 
 
 def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
-    for causes in _distinct(ruling.verdicts[Status.KNOWN], run.header.backends):
-        verdict = causes[0].smallest
+    for each in distinct(ruling.verdicts[Status.KNOWN], run.header.backends):
+        causes, verdict = [each.cause, *each.elsewhere], each.cause.smallest
         known = verdict.known
         said = f"{known.kind}: {known.reason} {web_link(known.link) or ''}" if known else verdict.message
         yield f"  {one_line(f'{_who(causes)}: {said}')}"
@@ -131,7 +130,7 @@ def verdict_line(ruling: Ruling, run: Run) -> str:
         ("known cause", "", verdicts[Status.KNOWN]),
     ):
         if members:
-            causes = plural(len(_distinct(members, run.header.backends)), noun, nouns)
+            causes = plural(len(distinct(members, run.header.backends)), noun, nouns)
             counts.append(f"{causes} on {plural(len({v.case for v in members}), 'case')}")
     if verdicts[Status.FIXED]:
         counts.append(f"{plural(len({v.case for v in verdicts[Status.FIXED]}), 'case')} fixed")

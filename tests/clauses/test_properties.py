@@ -47,7 +47,11 @@ def test_a_sound_kernel_keeps_its_claims(write_kernel, judge_cases):
 def test_only_a_claim_makes_changing_bits_a_failure(write_kernel, judge_cases, tmp_path, fault):
     body, case, clause, diagnosis = FAULTS[fault]
     finished = judge_cases(write_kernel(body, KEYWORDS, "backward=True"), [case])
-    assert finished.status == 0 and finished.outcomes(clause) == {case: "varies"} and "1 varies" in finished.printed
+    assert (
+        finished.status == 0
+        and finished.outcomes(clause) == {case: "varies"}
+        and f"varies: {clause}" in finished.printed
+    )
     claim = f"backward=True, {clause.replace('-', '_')}=True"
     finished = judge_cases(write_kernel(body, KEYWORDS, claim), [case])
     assert finished.status == 1 and finished.failures() == {(clause, diagnosis)}

@@ -32,7 +32,7 @@ def test_stored_format_1_files_open_whole_however_they_are_saved(cli, encoding, 
     assert sum(map(len, locked.cases.values())) == len(run.verdicts)
     assert all(locked.outcomes(v.case)[v.clause] == lock.signature(v) for v in run.verdicts)
     status, text = cli("report", "results.jsonl", "--expectations=expectations.toml", "--strict")
-    assert status == 0 and "2 known" in text
+    assert status == 0 and "1 known cause on 2 cases" in text
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,14 @@ def test_a_fault_of_a_library_is_one_block_and_each_backend_has_a_line(cli):
     assert text.endswith("\nRED: 2 new causes on 1 case; 1 of 2 cases judged\n")
 
 
+@pytest.mark.parametrize(("more", "blocks"), [(",window=:20", 1), ("", 2)])
+def test_an_unexplained_failure_joins_a_block_only_under_its_trigger(cli, more, blocks):
+    checks = {(samples.WINDOW, "mask"): "fail/window-ignored", (PLAIN + more, "mask"): "fail/unexplained"}
+    text = cli("report", write_run(checks=checks), "--gate").text
+    assert text.count("replay:") == blocks and f"RED: {blocks} new cause" in text and f" {PLAIN}{more}\n" in text
+    assert ("perhaps the same fault" in text) == (blocks == 1)
+
+
 def test_junit_and_the_summary_lead_with_causes(cli):
     checks = {(PLAIN, "completes"): "pass", (EMPTY_TOO, "empty-lse"): "fail/nan", (EMPTY, "empty-lse"): "fail/nan"}
     cli("report", write_run(checks=checks), "--junit=junit.xml", "--summary=summary.md")
