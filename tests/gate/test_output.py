@@ -84,8 +84,9 @@ def test_the_last_line_of_several_runs_is_the_worst(cli):
 
 def test_pytest_s_verbosity_brings_the_matrix(their_pytest):
     write_kernel(PLUS_INF)
+    ours = ("--attn-backend=mine.py", f"--attn-case={EMPTY}", "--attn-clause=empty-lse")
     for more in ([], ["-vv"]):
-        summary = their_pytest("--attn-backend=mine.py", f"--attn-case={EMPTY}", *more).text.split("= attn-conf")[-1]
+        summary = their_pytest(*ours, *more).text.split("= attn-conf")[-1]
         assert summary.count("replay:") == 1 and ("Numbers are cases" in summary) == bool(more)
 
 
