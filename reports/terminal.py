@@ -14,7 +14,7 @@ from attn_conformance.reports.text import one_line, plural
 
 WIDTH = 140
 # Worst first.
-_SPOT_WORDS = {mark: "error" if mark == Mark.ERROR else "broken" for mark in TROUBLE}
+_SPOT_WORDS: dict[Mark, str] = {mark: "error" if mark == Mark.ERROR else "broken" for mark in TROUBLE}
 _SPOT_WORDS |= {Mark.VARIES: "varies", Mark.PASS: "held"}
 
 
