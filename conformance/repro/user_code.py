@@ -64,7 +64,11 @@ def copy_of(backend: Kernel, source: str) -> UserCode | None:
     if module is None:
         return None
     name = next((name for name, value in vars(module).items() if value is backend.function), None)
-    code = trimmed(read_source(Path(source)), name)
+    try:
+        code = trimmed(read_source(Path(source)), name)
+        ast.parse(code)
+    except (OSError, SyntaxError, ValueError):  # the file was changed or removed during the run
+        return None
     if len(code) > _MOST_CHARACTERS or not (name or REGISTRY in code):
         return None
     modules, left_out = neighbours(code)

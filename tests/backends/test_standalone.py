@@ -165,6 +165,11 @@ def test_what_cannot_come_along_is_named(copied, tiles, said):
     assert re.search(f"(?m)^# Not standalone: .*{said}", script)
 
 
+def test_a_file_that_is_gone_is_not_copied(copied):
+    script = copied(f"{textwrap.dedent(FILES['the package by name'])}\nimport os\nos.remove(__file__)")
+    assert "discovery.load(" in script
+
+
 def test_the_script_of_a_hang_ends(copied):
     source = "import time, attn_conformance\nattn_conformance.kernel(lambda q, k, v: time.sleep(99), name='mine')"
     done = subprocess.run([sys.executable, "-c", copied(source, hang_seconds=0.1)], capture_output=True, timeout=60)
