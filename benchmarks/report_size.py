@@ -97,6 +97,7 @@ def time_page(page_path: Path, chromium: str) -> None:
         page.goto(page_path.resolve().as_uri())
         page.wait_for_selector("body[data-ready]")
         print(f"page load          {time.perf_counter() - start:8.2f} s")
+        page.get_by_role("link", name="Matrix", exact=True).click()
         for name, value in (("dtype", "bf16"), ("dtype", ""), ("by", "family"), ("q", "kv=1")):
             print(f"filter {f'{name}={value}':<12}{page.evaluate(TIME_FILTER, [name, value]):8.0f} ms")
 

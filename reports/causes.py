@@ -29,6 +29,7 @@ class Cause:
     """One fault of one backend, such as an ignored window that breaks `mask`, `output` and `lse` on 90 cases."""
 
     verdicts: list[Verdict]  # smallest case first; within a case, the one that shows the fault best
+    fault: Hashable = None  # equal for the same fault in another run
 
     @property
     def smallest(self) -> Verdict:
@@ -54,7 +55,8 @@ def causes_of(verdicts: Iterable[Verdict]) -> list[Cause]:
     for call in calls.values():
         for verdict in call.values():
             groups[verdict.backend, _fault(verdict, call)].append(verdict)
-    return sorted(map(Cause, groups.values()), key=lambda cause: (cause.smallest.backend, -len(cause.cases)))
+    causes = (Cause(group, fault) for (_, fault), group in groups.items())
+    return sorted(causes, key=lambda cause: (cause.smallest.backend, -len(cause.cases)))
 
 
 def _place(verdict: Verdict) -> tuple[object, ...]:

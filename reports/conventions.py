@@ -61,7 +61,7 @@ def merge_fixup(row: Row) -> list[Advice]:
     failed = [verdict for bucket in judged if bucket.mark != Mark.PASS for verdict in bucket.verdicts]
     fixups = Counter(verdict.fixup for verdict in failed if verdict.fixup)
     for text in sorted(fixups, key=lambda text: (text == NONE_IS_ENOUGH, text)):
-        advice.append(Advice(text, "bad" if text == NONE_IS_ENOUGH else "fix", fixups[text]))
+        advice.append(Advice(fixup_words(text), "bad" if text == NONE_IS_ENOUGH else "fix", fixups[text]))
     if not advice and any(bucket.mark == Mark.PASS for bucket in judged):
         # With a wrong LSE on empty rows, the merges that passed cannot have had such a row in a part.
         unsafe = any(b.clause == Clause.EMPTY_LSE and b.smallest.outcome == Outcome.FAIL for b in row.buckets)
@@ -69,6 +69,11 @@ def merge_fixup(row: Row) -> list[Advice]:
     # No fix-up can be tried on a part that gave no LSE.
     endings = Counter(_ending(verdict) for verdict in failed if not verdict.fixup)
     return advice + [Advice(text, "ends", cases) for text, cases in sorted(endings.items())]
+
+
+def fixup_words(fixup: str) -> str:
+    """The results' own "none is enough" could be read as "none is needed"."""
+    return "no fix-up helps" if fixup == NONE_IS_ENOUGH else fixup
 
 
 def _ending(verdict: Verdict) -> str:

@@ -10,10 +10,16 @@ from itertools import pairwise
 from typing import Any
 
 from attn_conformance.reports.causes import case_of, size_of
-from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark
+from attn_conformance.reports.changes import SORTS, Upgrade
+from attn_conformance.reports.conventions import fixup_words
+from attn_conformance.reports.findings import TIERS, Finding
+from attn_conformance.reports.issue import issue_text
+from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
+from attn_conformance.reports.needs import model_needs
 from attn_conformance.reports.records import Clause, Verdict
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import web_link
+from attn_conformance.reports.traits import WORDS, traits_of
 
 # Every verdict is counted and can be searched for, but only a bucket's smallest cases keep their own message.
 DETAILED_CASES = 100
@@ -42,34 +48,71 @@ CLAUSES = {
 Places = dict[tuple[str, str], int]
 
 
-def pack(rows: Sequence[Row]) -> str:
+def pack(rows: Sequence[Row], findings: Sequence[Finding], upgrades: Sequence[Upgrade]) -> str:
     """Deflated JSON in base64, which also leaves nothing for an HTML parser to act on."""
     pairs = {(verdict.case, verdict.family) for row in rows for verdict in row.verdicts}
     cases = sorted(pairs, key=lambda pair: (size_of(pair[0]), pair[1]))
     places = {pair: place for place, pair in enumerate(cases)}
+    faults = {id(cause): finding.id for finding in findings for _, cause in finding.sightings}
     data = {
         "looks": {mark: look._asdict() for mark, look in [*LOOKS.items(), ("none", NOT_RUN)]},
         "clauses": CLAUSES,
-        "cases": [(case, family or "other", case_of(case).dtype) for case, family in cases],
-        "rows": [_row(row, places) for row in rows],
+        "traits": WORDS,
+        "tiers": TIERS,
+        "sorts": [sort._asdict() for sort in SORTS],
+        "models": model_needs(),
+        "cases": [(case, family or "other", case_of(case).dtype, sorted(traits_of(case))) for case, family in cases],
+        "rows": [_row(row, places, faults) for row in rows],
+        "findings": [_finding(finding) for finding in findings],
+        "upgrades": [_upgrade(upgrade, places) for upgrade in upgrades],
     }
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-def _row(row: Row, places: Places) -> dict[str, Any]:
-    buckets = [_bucket(bucket, places) for bucket in row.buckets]
+def _finding(finding: Finding) -> dict[str, Any]:
+    known = finding.smallest.known
+    return {
+        "id": finding.id,
+        "mark": finding.mark,
+        "tier": finding.tier,
+        "title": _clipped(finding.title),
+        "trigger": finding.trigger,
+        "cases": len({verdict.case for verdict in finding.verdicts}),
+        "link": known and web_link(known.link),
+    }
+
+
+def _upgrade(upgrade: Upgrade, places: Places) -> dict[str, Any]:
+    shifts = [
+        {
+            "sort": SORTS.index(shift.sort),
+            "mark": mark_of(shift.verdicts[0]),
+            "outcome": shift.verdicts[0].outcome,
+            "steps": _steps(sorted({places[verdict.case, verdict.family] for verdict in shift.verdicts})),
+        }
+        for shift in upgrade.shifts
+    ]
+    return {"row": upgrade.new.key, "shifts": shifts}
+
+
+def _steps(positions: list[int]) -> list[int]:
+    return [after - before for before, after in pairwise([0, *positions])]
+
+
+def _row(row: Row, places: Places, faults: dict[int, str]) -> dict[str, Any]:
+    buckets = [_bucket(row, bucket, places, faults) for bucket in row.buckets]
     return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "buckets": buckets}
 
 
-def _bucket(bucket: Bucket, places: Places) -> dict[str, Any]:
+def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) -> dict[str, Any]:
     verdicts, first = bucket.verdicts, bucket.smallest
     positions = [places[verdict.case, verdict.family] for verdict in verdicts]
     data: dict[str, Any] = {
         "clause": bucket.clause,
         "mark": bucket.mark,
         "outcome": first.outcome,
-        "steps": [after - before for before, after in pairwise([0, *positions])],
+        "steps": _steps(positions),
     }
     if bucket.mark == Mark.PASS:
         if any(verdict.ratio is not None for verdict in verdicts):
@@ -78,12 +121,14 @@ def _bucket(bucket: Bucket, places: Places) -> dict[str, Any]:
         pictured = next((verdict for verdict in verdicts if verdict.picture), None)
         scripted = next((verdict for verdict in verdicts if verdict.script), None)
         data |= {
+            "fault": faults[id(bucket.cause)],
             "diagnosis": first.diagnosis,
             "others": [clause for clause in bucket.cause.clauses if clause != bucket.clause],
             "known": first.known and {"reason": first.known.reason, "link": web_link(first.known.link)},
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
-            "script": scripted and {"text": scripted.script, "case": scripted.case},
+            "script": scripted and {"text": _script(scripted), "case": scripted.case},
+            "issue": _issue(row, bucket),  # next to the script that it repeats, so that it deflates well
         }
     elif bucket.mark == Mark.VARIES:
         data |= {"reason": _clipped(first.explanation), "example": (first.case, _clipped(first.message))}
@@ -92,15 +137,35 @@ def _bucket(bucket: Bucket, places: Places) -> dict[str, Any]:
     return data
 
 
+def _issue(row: Row, bucket: Bucket) -> dict[str, str] | None:
+    """A cause's issue text, if this is the bucket of the verdict that the text is about."""
+    cause = bucket.cause
+    if cause is None or bucket.mark == Mark.ERROR:  # the suite's own fault is not for a kernel's maintainers
+        return None
+    told = next((verdict for verdict in cause.verdicts if verdict.script), cause.smallest)
+    if not any(verdict is told for verdict in bucket.verdicts):
+        return None
+    alongside = (verdict for other in row.buckets if other.clause == bucket.clause for verdict in other.verdicts)
+    text = issue_text(cause, row.info, row.run.header, alongside)
+    return {"text": text.replace((told.script or "").rstrip(), _script(told).rstrip(), 1), "case": told.case}
+
+
+def _script(verdict: Verdict) -> str:
+    """A script is headed by the diagnosis, which was made before the failure was matched with a known deviation."""
+    script = verdict.script or ""
+    if verdict.known and verdict.diagnosis == "unexplained" and verdict.explanation:
+        return script.replace(verdict.explanation, f"a known deviation ({verdict.known.kind})", 1)
+    return script
+
+
 def _detail(verdict: Verdict) -> dict[str, Any]:
     element = verdict.element
     detail = {
         "message": _clipped(verdict.message),
         "explanation": _clipped(verdict.explanation),
         "element": element and (element.where, element.expected, element.actual),
-        "ratio": _hundredths(verdict.ratio),
         "follows": verdict.follows,
-        "fixup": verdict.fixup,
+        "fixup": verdict.fixup and fixup_words(verdict.fixup),
     }
     return {key: value for key, value in detail.items() if value}
 

@@ -7,14 +7,19 @@ from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
-from attn_conformance.reports import conventions, diff, matrix, payload
-from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark, mark_of
+from attn_conformance.reports import conventions, matrix, payload
+from attn_conformance.reports.changes import upgrade_of
+from attn_conformance.reports.findings import TIERS, findings_of
+from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
 from attn_conformance.reports.text import plural, web_link
 
-_STYLES = ("base.css", "matrix.css", "panel.css")
-_SCRIPTS = ("dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "main.js")
+_STYLES = ("base.css", "matrix.css", "panel.css", "views.css")
+_SCRIPTS = (
+    "dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "findings.js", "needs.js", "chooser.js", "backend.js",
+    "changes.js", "main.js",
+)  # fmt: skip
 
 
 def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -> str:
@@ -28,12 +33,13 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         trouble=TROUBLE,
         clauses=payload.CLAUSES,
         conventions=conventions,
-        diff=diff,
+        tiers=TIERS,
         scope=scope,
-        mark_of=mark_of,
+        id=id,
     )
     cells = dict(zip(rows, matrix.cells(rows), strict=True))
-    pairs = upgrades(rows)
+    findings = findings_of(rows)
+    changes = {new: upgrade_of(old, new) for old, new in upgrades(rows)}
     return environment.get_template("index.html").render(
         runs=runs,
         rows=rows,
@@ -41,10 +47,12 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         cells=cells,
         marks={mark for line in cells.values() for cell in line.values() for mark in cell.counts},
         absent=absent,
-        changes={new: (old, diff.compare(old.alone, new.alone)) for old, new in pairs},
+        findings=findings,
+        finding_of={id(cause): finding for finding in findings for _, cause in finding.sightings},
+        changes=changes,
         case_count=len({verdict.case for row in rows for verdict in row.verdicts}),
         check_count=sum(len(b.verdicts) for row in rows for b in row.buckets if b.mark != Mark.UNSUPPORTED),
-        data=payload.pack(rows),
+        data=payload.pack(rows, findings, list(changes.values())),
         style="\n".join(map(_source, _STYLES)),
         script="\n".join(map(_source, _SCRIPTS)),
     )

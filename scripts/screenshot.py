@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--height", type=int, default=900)
     parser.add_argument("--scale", type=float, default=1.5, help="image pixels to a CSS pixel")
     parser.add_argument("--dark", action="store_true")
-    parser.add_argument("--matrix", action="store_true", help="end at the matrix's last row, however long it is")
+    parser.add_argument("--matrix", action="store_true", help="the matrix down to its last row, not the findings")
     args = parser.parse_args()
     if not args.page.is_file():
         parser.error(f"{args.page} is not a file")
@@ -31,7 +31,7 @@ def main() -> None:
             device_scale_factor=args.scale,
             color_scheme="dark" if args.dark else "light",
         )
-        page.goto(f"{args.page.resolve().as_uri()}#{args.view}")
+        page.goto(f"{args.page.resolve().as_uri()}#{'view=matrix&' * args.matrix}{args.view}")
         page.wait_for_selector("body[data-ready]")
         if args.matrix and (box := page.locator("#matrix").bounding_box()):
             page.set_viewport_size({"width": args.width, "height": round(box["y"] + box["height"]) + 16})

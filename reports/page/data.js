@@ -2,17 +2,23 @@
 
 const data = await unpack(byId("data").textContent);
 const rowByKey = new Map(data.rows.map((row) => [row.key, row]));
+const findingById = new Map(data.findings.map((finding) => [finding.id, finding]));
 const families = [...new Set(data.cases.map((item) => item.family))].sort();
 const MARKS = Object.keys(data.looks); // worst first
 const isTrouble = (mark) => MARKS.indexOf(mark) < MARKS.indexOf("varies");
 const DTYPE_NAMES = { bfloat16: "bf16", float16: "fp16", float32: "fp32" };
+const SYNONYMS = { paged: "page", paging: "page", sink: "sinks", sliding: "window", mla: "latent", varlen: "ragged" };
 
 async function unpack(text) {
   const bytes = Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   const packed = await new Response(stream).json();
-  packed.cases = packed.cases.map(([id, family, dtype]) => ({ id, family, dtype, fields: id.split(",") }));
-  for (const bucket of packed.rows.flatMap((row) => row.buckets)) {
+  packed.cases = packed.cases.map(([id, family, dtype, traits]) => {
+    const fields = id.split(",");
+    return { id, family, dtype, fields, traits, terms: new Set([...traits, ...fields]) };
+  });
+  const shifts = packed.upgrades.flatMap((upgrade) => upgrade.shifts);
+  for (const bucket of [...packed.rows.flatMap((row) => row.buckets), ...shifts]) {
     let place = 0;
     bucket.cases = Int32Array.from(bucket.steps, (step) => (place += step));
   }
@@ -22,7 +28,8 @@ async function unpack(text) {
 // `kv=1` is a whole field (or one length of a ragged batch), so it does not find kv=128. Other words match anywhere.
 function matchesTerm(item, term) {
   const [key, value] = term.split("=");
-  if (!value) return item.id.includes(term);
+  if (item.terms.has(term) || item.terms.has(SYNONYMS[term]) || item.family === term) return true;
+  if (!value) return !Object.hasOwn(data.traits, term) && item.id.includes(term);
   return item.fields.some(
     (field) =>
       field === term ||
@@ -34,25 +41,48 @@ function matchesTerm(item, term) {
   );
 }
 
-function search(query) {
-  const terms = query
+function searchTerms(query) {
+  return query
     .toLowerCase()
     .replace(/\s*=\s*/g, "=")
     .replace(/b?float\d\d/g, (name) => DTYPE_NAMES[name] ?? name)
     .split(/[\s,]+/)
     .filter(Boolean);
+}
+
+function search(terms) {
   const isWholeId = (item) => item.fields.length === terms.length && item.fields.every((f) => terms.includes(f));
   return data.cases.some(isWholeId) ? isWholeId : (item) => terms.every((term) => matchesTerm(item, term));
 }
 
-// For each case, whether the view keeps it.
-function keptCases(view) {
-  const found = search(view.q);
-  return Uint8Array.from(
-    data.cases,
-    (item) =>
-      (!view.dtype || item.dtype === view.dtype) && (!view.family || item.family === view.family) && found(item),
-  );
+// Gives, for a row, whether the view keeps each case. A word in the row's name holds for all of its cases: a paged
+// kernel runs every case on pages, whether or not the id says so.
+function caseFilter(view) {
+  const terms = searchTerms(view.q ?? "");
+  const byTerms = new Map();
+  const nothing = new Uint8Array(data.cases.length);
+  return (row) => {
+    if (view.library && view.library !== row.library) return nothing;
+    const name = `${row.name} ${row.library}`.toLowerCase();
+    const names = (term) => name.includes(term) || (term.includes(".") && row.version?.startsWith(term));
+    const left = terms.filter((term) => !names(term));
+    const key = left.join();
+    if (!byTerms.has(key)) {
+      const found = search(left);
+      const keeps = (item) =>
+        (!view.dtype || item.dtype === view.dtype) && (!view.family || item.family === view.family) && found(item);
+      byTerms.set(key, Uint8Array.from(data.cases, keeps));
+    }
+    return byTerms.get(key);
+  };
+}
+
+const isNarrowed = (view) => ["library", "dtype", "family", "outcome", "new", "q"].some((name) => view[name]);
+
+// These show on cases of every family, and so say nothing about any one of them.
+function isBesideFamilies(view, bucket) {
+  const everywhere = bucket.mark === "varies" || (bucket.clause === "lse-grad" && bucket.mark === "convention");
+  return Boolean(view.by) && everywhere && view.outcome !== bucket.mark;
 }
 
 function keepsBucket(view, bucket) {
@@ -66,7 +96,7 @@ function tally(row, view, kept) {
   const columns = new Map();
   const column = (name) => columns.get(name) ?? columns.set(name, { counts: {}, judged: 0 }).get(name);
   const groups = view.by
-    ? [row.buckets]
+    ? [row.buckets.filter((bucket) => !isBesideFamilies(view, bucket))]
     : Object.keys(data.clauses).map((c) => row.buckets.filter((f) => f.clause === c));
   for (const group of groups) {
     const counted = new Uint8Array(kept.length);
@@ -88,11 +118,37 @@ function worstFirst(a, b) {
   return MARKS.indexOf(a.mark) - MARKS.indexOf(b.mark);
 }
 
-// The buckets of one cell. `picks` are the positions, within each, of the cases that the view keeps.
-function bucketsIn(row, view, kept) {
-  const inCell = (place) => kept[place] && (!view.by || data.cases[place].family === view.cell);
-  return row.buckets
-    .filter((bucket) => view.by || bucket.clause === view.cell)
-    .map((bucket) => ({ ...bucket, picks: [...bucket.cases.keys()].filter((i) => inCell(bucket.cases[i])) }))
+// The buckets that have a case which `keeps` accepts. `picks` are the positions of those cases within each.
+function picked(buckets, keeps) {
+  return buckets
+    .map((bucket) => ({ ...bucket, picks: [...bucket.cases.keys()].filter((i) => keeps(bucket.cases[i])) }))
     .filter((bucket) => bucket.picks.length);
+}
+
+// The buckets of the cell or the fault that the view opens.
+function bucketsIn(row, view, kept) {
+  if (view.fault) return picked(row.buckets.filter((bucket) => bucket.fault === view.fault), (place) => kept[place]);
+  const inCell = (place) => kept[place] && (!view.by || data.cases[place].family === view.cell);
+  return picked(row.buckets.filter((bucket) => view.by || bucket.clause === view.cell), inCell);
+}
+
+const placesIn = (buckets) => new Set(buckets.flatMap((bucket) => bucket.picks.map((i) => bucket.cases[i])));
+
+// Picked buckets by fault. The first of each shows it best: it is no consequence, and has the smallest case.
+function byFault(buckets) {
+  const follows = (bucket) => Number(Boolean(bucket.details[bucket.picks[0]]?.follows));
+  const smallest = (bucket) => bucket.cases[bucket.picks[0]];
+  const failures = buckets.filter((bucket) => bucket.fault);
+  failures.sort((a, b) => follows(a) - follows(b) || worstFirst(a, b) || smallest(a) - smallest(b));
+  return grouped(failures, (bucket) => bucket.fault);
+}
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
 }

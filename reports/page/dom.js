@@ -16,6 +16,10 @@ function el(tag, attributes = {}, ...children) {
   return node;
 }
 
+// A case id, which wraps between its fields and not within a word.
+const caseId = (id) => el("code", {}, id.split(/(?<=[,+])/).map((part) => [part, el("wbr")]));
+const listed = (nodes, separator = ", ") => nodes.map((node, i) => [i > 0 && separator, node]);
+
 // Copies the text of `source`. Where the clipboard is closed to pages, selects it instead.
 function copyButton(label, source) {
   const button = el("button", { type: "button", class: "copy", "aria-live": "polite", click: copy }, label);
@@ -29,6 +33,20 @@ function copyButton(label, source) {
       button.textContent = "Selected: now copy";
     }
     setTimeout(() => (button.textContent = label), 2000);
+  }
+  return button;
+}
+
+function linkButton() {
+  const button = el("button", { type: "button", "aria-live": "polite", click: copy }, "Copy link");
+  async function copy() {
+    try {
+      await navigator.clipboard.writeText(location.href);
+      button.textContent = "Copied";
+    } catch {
+      button.textContent = "Copy it from the address bar";
+    }
+    setTimeout(() => (button.textContent = "Copy link"), 2000);
   }
   return button;
 }

@@ -1,9 +1,23 @@
-// Keeps the address, the filters, the matrix and the panel in step. The address holds the whole view.
+// Keeps the address, the forms, the open view and the panel in step. The address holds the whole view.
 
 const form = byId("filters");
 const FILTERS = ["by", "library", "dtype", "family", "outcome", "new", "q"];
+const PLACE = ["view", "backend", "needs"];
+const DRAW = {
+  findings: drawFindings,
+  choose: drawChooser,
+  backends: filterBackends,
+  backend: drawBackend,
+  matrix: drawMatrix,
+  changes: filterChanges,
+  about: () => {},
+};
+const FILTERED_VIEWS = ["findings", "backends", "matrix", "changes"];
+const THEME_KEY = "attn-conformance-theme";
 let current = {};
-let kept;
+let keptFor;
+let opener; // what had the focus before the panel opened
+let typing = false;
 
 function fillChoices() {
   const buckets = data.rows.flatMap((row) => row.buckets);
@@ -43,52 +57,102 @@ function addressView() {
     field.value = params.get(name);
     if (field.selectedIndex < 0) field.selectedIndex = 0;
   }
-  return { ...formView(), row: params.get("row"), cell: params.get("cell") };
+  const [row, cell, fault, backend, needs] = ["row", "cell", "fault", "backend", "needs"].map((name) => params.get(name));
+  // Links from before the page had views name none, and mean the matrix.
+  let view = params.get("view") ?? ([...FILTERS, "row"].some((name) => params.has(name)) ? "matrix" : "findings");
+  if (view === "backend" && !rowByKey.has(backend)) view = "backends";
+  if (!Object.hasOwn(DRAW, view) || !document.querySelector(`[data-view="${view}"]`)) view = "findings";
+  if (!FILTERED_VIEWS.includes(view)) form.reset();
+  if (view !== "matrix") form.elements.by.value = "";
+  return { view, backend, needs, ...formView(), row, cell, fault };
 }
 
 function show(view) {
   const previous = current;
+  const differs = (name) => (view[name] ?? "") !== (previous[name] ?? "");
   current = view;
-  if (FILTERS.some((name) => view[name] !== previous[name])) {
-    kept = keptCases(view);
-    drawMatrix(view, kept);
-    const count = new Set(data.cases.filter((_, place) => kept[place]).map((item) => item.id)).size;
-    byId("matches").textContent = view.q || view.dtype || view.family ? plural(count, "case") : "";
-    byId("clear").hidden = !FILTERS.some((name) => name !== "by" && view[name]);
-  }
-  if (findCell(view.row, view.cell)) {
-    drawPanel(rowByKey.get(view.row), view, kept);
+  if ([...PLACE, ...FILTERS].some(differs)) drawView(view);
+  const row = rowByKey.get(view.row);
+  const columns = view.by ? families : Object.keys(data.clauses);
+  if (row && (view.fault ? row.buckets.some((bucket) => bucket.fault === view.fault) : columns.includes(view.cell))) {
+    if (!panel.open) opener = document.activeElement;
+    drawPanel(row, view, keptFor(row));
     panel.showModal();
-    panel.querySelector("button").focus();
+    panel.querySelector(".body").focus();
   } else if (panel.open) {
     panel.close();
     returnFocus(previous);
   }
+  if (previous.view && ["view", "backend"].some(differs)) {
+    scrollTo(0, 0);
+    if (!panel.open && !document.activeElement.closest("#views")) focusOn(document.querySelector("[data-view]:not([hidden])"));
+  }
+}
+
+function drawView(view) {
+  keptFor = caseFilter(view);
+  for (const section of document.querySelectorAll("[data-view]")) section.hidden = section.dataset.view !== view.view;
+  const filters = Object.fromEntries(FILTERS.map((name) => [name, name === "by" ? "" : view[name]]));
+  for (const tab of byId("views").children) {
+    const { opens } = tab.dataset;
+    tab.hidden = false;
+    tab.href = viewLink({ view: opens, ...(FILTERED_VIEWS.includes(opens) && filters) });
+    tab.ariaCurrent = opens === (view.view === "backend" ? "backends" : view.view) ? "page" : null;
+  }
+  form.hidden = !FILTERED_VIEWS.includes(view.view);
+  form.querySelector(".switch").hidden = view.view !== "matrix";
+  const masks = [...new Set(data.rows.map(keptFor))];
+  const ids = data.cases.filter((_, place) => masks.some((kept) => kept[place])).map((item) => item.id);
+  byId("matches").textContent = view.q || view.dtype || view.family ? plural(new Set(ids).size, "case") : "";
+  byId("clear").hidden = !isNarrowed(view);
+  DRAW[view.view](view, keptFor);
+}
+
+function focusOn(node) {
+  node.tabIndex = -1;
+  node.focus({ preventScroll: true });
 }
 
 function returnFocus(view) {
-  const cell = findCell(view.row, view.cell);
+  const cell = view.view === "matrix" && findCell(view.row, view.cell);
   if (cell) focusCell(cell);
+  else opener?.focus();
 }
 
-function applyForm() {
-  const view = formView();
+// Each step is one entry in the history, and so is all that is typed into the search box at one go.
+function go(view, isTyped = false) {
+  history[isTyped && typing ? "replaceState" : "pushState"](null, "", viewLink(view));
+  typing = isTyped;
   show(view);
-  history.replaceState(null, "", viewLink(view));
+}
+
+function applyForm(event) {
+  go({ view: current.view, ...formView() }, event?.target === form.elements.q);
+}
+
+// A page opened from a file may be denied storage.
+function storedTheme(theme) {
+  try {
+    if (theme) localStorage.setItem(THEME_KEY, theme);
+    return localStorage.getItem(THEME_KEY);
+  } catch {
+    return theme;
+  }
 }
 
 function setUpTheme() {
   const button = byId("theme");
-  let dark = matchMedia("(prefers-color-scheme: dark)").matches;
-  const label = () => (button.textContent = dark ? "Light theme" : "Dark theme");
-  button.addEventListener("click", () => {
-    dark = !dark;
-    document.documentElement.dataset.theme = dark ? "dark" : "light";
-    label();
-  });
-  label();
+  const root = document.documentElement;
+  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
+  function apply(theme) {
+    if (theme) root.dataset.theme = theme;
+    button.textContent = isDark() ? "Light theme" : "Dark theme";
+  }
+  button.addEventListener("click", () => apply(storedTheme(isDark() ? "light" : "dark")));
+  apply(storedTheme());
 }
 
+needsForm.addEventListener("input", () => go({ view: "choose", needs: chosenNeeds().join() }));
 form.addEventListener("input", applyForm);
 form.addEventListener("submit", (event) => event.preventDefault());
 byId("clear").addEventListener("click", () => {
@@ -97,31 +161,38 @@ byId("clear").addEventListener("click", () => {
   applyForm();
   form.elements.q.focus();
 });
-addEventListener("hashchange", () => show(addressView()));
+addEventListener("hashchange", () => {
+  typing = false;
+  show(addressView());
+});
 panel.addEventListener("click", (event) => event.target === panel && panel.close());
 panel.addEventListener("close", () => {
   if (panel.open || !current.row) return;
   returnFocus(current);
-  applyForm();
+  go({ ...current, row: "", cell: "", fault: "" });
 });
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || panel.open || event.target.matches("input[type=search]")) return;
+  if (event.key !== "/" || panel.open || form.hidden || event.target.matches("input[type=search]")) return;
   event.preventDefault();
   form.elements.q.focus();
 });
-// A link to a section scrolls there, but must not replace the filters in the address.
+// A link to a part of the page opens the view that holds it.
 addEventListener("click", (event) => {
-  const section = byId(event.target.closest("a[href^='#']")?.hash.slice(1) ?? "");
-  if (!section) return;
+  const part = byId(event.target.closest("a[href^='#']")?.hash.slice(1) ?? "");
+  if (!part) return;
   event.preventDefault();
-  if (section.matches("details")) section.open = true;
-  section.tabIndex = -1;
-  section.focus({ preventScroll: true });
-  section.scrollIntoView();
+  const { view } = part.closest("[data-view]").dataset;
+  form.reset();
+  go({ view, ...formView() });
+  if (part.matches("details")) part.open = true;
+  focusOn(part);
+  part.scrollIntoView();
 });
 
 fillChoices();
+fillNeeds();
 setUpTheme();
-for (const id of ["filters", "theme", "hint"]) byId(id).hidden = false;
+byId("tools").prepend(linkButton());
+for (const id of ["tools", "hint"]) byId(id).hidden = false;
 show(addressView());
 document.body.dataset.ready = "";

@@ -6,28 +6,28 @@ const clauseHead = [...table.tHead.rows];
 const chip = (mark) => el("span", { class: `chip ${mark}` }, data.looks[mark].symbol);
 const viewLink = (view) => `#${new URLSearchParams(Object.entries(view).filter(([, value]) => value))}`;
 
-function drawMatrix(view, kept) {
+function drawMatrix(view, keptFor) {
   const columns = view.by ? families.filter((name) => !view.family || name === view.family) : Object.keys(data.clauses);
   const heads = ["Backend", ...columns].map((name, i) => el("th", { scope: "col", class: i ? "" : "corner" }, name));
   table.tHead.replaceChildren(...(view.by ? [el("tr", {}, heads)] : clauseHead));
   table.classList.toggle("by-family", Boolean(view.by));
-  const narrowed = Boolean(view.outcome || view.new || view.q || view.dtype || view.family);
+  byId("family-note").hidden = !view.by;
   const shown = new Set();
   for (const line of table.querySelectorAll("tr[data-row]")) {
     const row = rowByKey.get(line.dataset.row);
-    const cells = tally(row, view, kept);
+    const cells = tally(row, view, keptFor(row));
     const empty = ![...cells.values()].some((cell) => Object.keys(cell.counts).length);
-    line.hidden = Boolean(view.library && view.library !== row.library) || (narrowed && empty);
+    line.hidden = isNarrowed(view) && empty;
     if (!line.hidden) shown.add(row.key);
     for (const old of line.querySelectorAll("td[data-column]")) old.remove();
+    line.querySelector(".name").tabIndex = -1; // keeps the matrix one tab stop; a cell's panel has the same link
     line.cells[0].after(...columns.map((name) => drawCell(view, row, name, cells.get(name))));
   }
   for (const body of table.tBodies) {
     body.hidden = !body.querySelector("tr[data-row]:not([hidden])");
     body.rows[0].cells[0].colSpan = columns.length + (view.by ? 1 : 2);
   }
-  for (const line of byId("conventions").querySelectorAll("tr[data-row]")) line.hidden = !shown.has(line.dataset.row);
-  byId("nothing").hidden = shown.size > 0;
+  byId("nothing").hidden = shown.size > 0 || !data.rows.length;
   table.querySelector("tr:not([hidden]) a.cell")?.setAttribute("tabindex", 0);
   fitMatrix();
 }
@@ -56,7 +56,7 @@ function drawCell(view, row, column, cell) {
   return el("td", { "data-column": column }, el("a", attributes, body, judged));
 }
 
-// A header can stick to the top of the window only while its table needs no sideways scrolling.
+// A table that needs sideways scrolling gets a frame that scrolls both ways, so that its header still sticks.
 function fitMatrix() {
   const frame = byId("matrix-frame");
   frame.classList.toggle("fits", table.offsetWidth <= frame.clientWidth);

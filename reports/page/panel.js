@@ -17,45 +17,65 @@ const facts = (pairs) =>
 function drawPanel(row, view, kept) {
   const all = bucketsIn(row, view, kept);
   const found = all.filter((bucket) => keepsBucket(view, bucket));
-  const follows = (bucket) => Number(Boolean(bucket.details[bucket.picks[0]]?.follows));
-  const failures = found.filter((f) => isTrouble(f.mark)).sort((a, b) => follows(a) - follows(b) || worstFirst(a, b));
+  const counted = found.filter((bucket) => !isBesideFamilies(view, bucket));
+  // A clause's cell keeps each diagnosis apart. Elsewhere a fault is one card, however many clauses it breaks.
+  const faults = [...byFault(found).values()];
+  const failures = view.by || view.fault ? faults : faults.flat().map((bucket) => [bucket]);
+  const passes = counted.filter((bucket) => bucket.mark === "pass");
   const filters = [view.dtype, view.family, view.outcome, view.new && "only new", view.q].filter(Boolean);
-  const unfiltered = viewLink({ by: view.by, library: view.library, row: view.row, cell: view.cell });
-  const close = el("button", { type: "button", autofocus: "", click: () => panel.close() }, "Close");
-  const title = el("h2", { id: "panel-title" }, row.name, " ", el("span", { class: "muted" }, "/"), " ", view.cell);
+  const unfiltered = viewLink({ ...view, dtype: "", family: "", outcome: "", new: "", q: "" });
+  const close = el("button", { type: "button", click: () => panel.close() }, "Close");
+  const subject = view.cell && [" ", el("span", { class: "muted" }, "/"), " ", view.cell];
+  const title = el("h2", { id: "panel-title" }, row.name, subject);
   const body = el(
     "div",
-    { class: "body" },
-    el(
-      "p",
-      { class: "lead" },
-      view.by ? `Every clause, on the ${view.cell} cases.` : `The contract: ${data.clauses[view.cell]}`,
-    ),
+    { class: "body", tabindex: 0, autofocus: "", role: "region", "aria-labelledby": "panel-title" },
+    view.cell && el("p", { class: "lead" }, view.by ? familyTally(row, view, kept) : `The contract: ${data.clauses[view.cell]}`),
     row.labels.map(([word, detail]) => el("p", { class: "note" }, el("span", { class: "badge" }, word), " ", detail)),
     row.warnings.map((warning) => el("p", { class: "banner" }, warning)),
     filters.length > 0 &&
       el("p", { class: "banner" }, `Filtered: ${filters.join(", ")}. `, el("a", { href: unfiltered }, "Show all")),
-    !all.length && el("p", {}, "Not run: no case here was checked on this backend."),
-    failures.map((bucket) => failureCard(row, view, bucket)),
+    !all.length &&
+      el("p", {}, view.fault ? "The filter has no case of it." : "Not run: no case here was checked on this backend."),
+    failures.map((buckets) => failureCard(row, view, buckets, kept)),
     found.filter((bucket) => bucket.mark === "varies").map((bucket) => variesCard(view, bucket)),
-    found.filter((bucket) => bucket.mark === "pass").map((bucket) => passCard(view, bucket)),
+    passes.length > 0 && (view.by ? familyPasses(passes) : passes.map(passCard)),
     declinedCard(found.filter((bucket) => bucket.mark === "unsupported")),
     el("h3", {}, "About this row"),
-    facts([
-      ["Entry point", row.entry_point && el("code", {}, row.entry_point)],
-      ["Kernel underneath", row.underneath],
-      ["Device", [row.device, row.arch !== row.device && row.arch].filter(Boolean).join(", ")],
-      ["Commit", row.commit],
-    ]),
-    el(
-      "p",
-      { class: "muted" },
-      "To dispute this cell, run its script and open an issue on the attn-conformance tracker with the output.",
-    ),
+    rowFacts(row),
+    el("p", {}, el("a", { href: backendLink(row) }, `All about ${row.name}`), " · ", el("a", { href: "#dispute" }, "Dispute this")),
   );
   const about = [`${row.library} ${row.version ?? ""}`, row.device].filter(Boolean).join(" · ");
   const subtitle = [about, " · ", el("span", { class: "nowrap" }, row.date)];
-  panel.replaceChildren(el("header", {}, el("div", {}, title, el("div", { class: "muted" }, subtitle)), close), body);
+  const heading = el("div", {}, title, el("div", { class: "muted" }, subtitle));
+  panel.replaceChildren(el("header", {}, heading, el("div", { class: "buttons" }, linkButton(), close)), body);
+}
+
+const backendLink = (row) => viewLink({ view: "backend", backend: row.key });
+
+function rowFacts(row) {
+  return facts([
+    ["Entry point", row.entry_point && el("code", {}, row.entry_point)],
+    ["Kernel underneath", row.underneath],
+    ["Device", [row.device, row.arch !== row.device && row.arch].filter(Boolean).join(", ")],
+    ["Commit", row.commit],
+  ]);
+}
+
+// The numbers of the family's cell, which add up. The cards overlap, since one case can have several faults.
+function familyTally(row, view, kept) {
+  const counts = tally(row, view, kept).get(view.cell)?.counts ?? {};
+  const parts = MARKS.filter((mark) => counts[mark]).map((mark) => `${number(counts[mark])} ${data.looks[mark].label}`);
+  const total = Object.values(counts).reduce((sum, count) => sum + count, 0);
+  if (!total) return "";
+  return `${plural(total, "case")}, each at its worst: ${parts.join(" + ")}. A case can be on several cards below.`;
+}
+
+function familyPasses(buckets) {
+  const lines = buckets.map((bucket) =>
+    el("tr", {}, el("td", {}, number(bucket.picks.length)), el("td", {}, bucket.clause)),
+  );
+  return card("pass", "passes, by clause", [], 0, el("table", { class: "reasons" }, lines));
 }
 
 function card(mark, label, tags, cases, ...content) {
@@ -64,46 +84,50 @@ function card(mark, label, tags, cases, ...content) {
     {},
     el("h3", {}, chip(mark), " ", label),
     tags.filter(Boolean).map((tag) => el("span", { class: "badge" }, tag)),
-    el("span", { class: "cases" }, plural(cases, "case")),
+    cases > 0 && el("span", { class: "cases" }, plural(cases, "case")),
   );
   return el("article", { class: `card ${mark}` }, head, content);
 }
 
-function failureCard(row, view, bucket) {
+function failureCard(row, view, buckets, kept) {
+  const [bucket] = buckets;
   const { known, picks, mark } = bucket;
   const smallest = caseAt(bucket, picks[0]);
   const detail = bucket.details[picks[0]];
   // Past the cases that keep their own details, the bucket's first case stands in, and is named.
-  const { message, explanation, element, ratio, follows, fixup } = detail ?? bucket.details[0];
-  const id = el("code", {}, smallest);
-  const cellLink = (clause) => el("a", { href: viewLink({ ...view, by: "", cell: clause }) }, clause);
+  const { message, explanation, element, follows, fixup } = detail ?? bucket.details[0];
+  const id = caseId(smallest);
+  const cellLink = (clause) => el("a", { href: viewLink({ ...view, by: "", fault: "", cell: clause }) }, clause);
   const others = bucket.others.filter((clause) => clause !== follows);
   // A recorded reason explains what no hypothesis did.
   const diagnosed = !(known && bucket.diagnosis === "unexplained");
+  const scripts = buckets.map((each) => each.script).filter((script) => script && isKept(script.case, buckets));
   return card(
     mark,
     data.looks[mark].label,
-    [view.by && bucket.clause, bucket.outcome !== "fail" && bucket.outcome, diagnosed && bucket.diagnosis],
-    picks.length,
+    [(view.by || view.fault) && bucket.clause, bucket.outcome !== "fail" && bucket.outcome, diagnosed && bucket.diagnosis],
+    placesIn(buckets).size,
     diagnosed && el("p", { class: "diagnosis" }, sentence(explanation) || message),
     known && el("p", { class: "known" }, el("b", {}, `Known (${mark}): `), known.reason, " ", upstream(known.link)),
     facts([
       ["Follows from", follows && ["the failure of ", cellLink(follows), " on the same case"]],
-      ["Also breaks", others.length > 0 && others.flatMap((clause, i) => [i ? ", " : "", cellLink(clause)])],
+      ["Also breaks", others.length > 0 && listed(others.map(cellLink))],
       ["Smallest case", [id, " ", copyButton("Copy", id)]],
-      ["Values from", !detail && el("code", {}, caseAt(bucket, 0))],
+      ["Values from", !detail && caseId(caseAt(bucket, 0))],
       ["Seen", explanation && message],
       ["At", element && el("code", {}, element[0])],
       ["Expected", element && el("code", { class: "expected" }, element[1])],
       ["Actual", element && el("code", { class: "actual" }, element[2])],
-      ["Worst error", ratio > BUDGET_LIMIT && `${number(+(ratio / BUDGET_LIMIT).toPrecision(3))} times the limit`],
       ["LSE fix-up", fixup],
     ]),
     bucket.picture && drawPicture(bucket.picture, smallest),
-    reproBlock(row, bucket.script, smallest),
+    reproBlock(row, scripts[0], smallest),
+    issueBlock(row, bucket.fault, kept),
     picks.length > 1 && caseList(bucket),
   );
 }
+
+const isKept = (id, buckets) => buckets.some((bucket) => bucket.picks.some((i) => caseAt(bucket, i) === id));
 
 function upstream(link) {
   return link && el("a", { href: link, target: "_blank", rel: "noreferrer", title: link }, "Upstream ↗");
@@ -117,19 +141,23 @@ function reproBlock(row, script, smallest) {
       "summary",
       {},
       "Repro script",
-      script.case !== smallest && [" for ", el("code", {}, script.case)],
+      script.case !== smallest && [" for ", caseId(script.case)],
     );
     blocks.push(el("div", { class: "repro" }, el("details", {}, summary, text), copyButton("Copy script", text)));
   }
   if (script?.case !== smallest) {
-    const command = el(
-      "code",
-      {},
-      `attn-conformance repro --backend ${shellWord(row.name)} --case ${shellWord(smallest)}`,
-    );
+    const command = caseId(`attn-conformance repro --backend ${shellWord(row.name)} --case ${shellWord(smallest)}`);
     blocks.push(el("div", { class: "repro" }, el("p", {}, command), copyButton("Copy command", command)));
   }
   return blocks;
+}
+
+function issueBlock(row, fault, kept) {
+  const issue = row.buckets.find((bucket) => bucket.fault === fault && bucket.issue)?.issue;
+  if (!issue || !data.cases.some((item, place) => kept[place] && item.id === issue.case)) return null;
+  const text = el("pre", { tabindex: 0 }, issue.text);
+  const summary = el("summary", {}, "Issue text, in Markdown, for the kernel's maintainers");
+  return el("div", { class: "repro issue" }, el("details", {}, summary, text), copyButton("Copy issue", text));
 }
 
 function caseList(bucket) {
@@ -137,20 +165,20 @@ function caseList(bucket) {
   const items = picks
     .slice(0, LISTED)
     .map((i) =>
-      el("li", {}, el("code", {}, caseAt(bucket, i)), el("div", { class: "muted" }, bucket.details[i]?.message)),
+      el("li", {}, caseId(caseAt(bucket, i)), el("div", { class: "muted" }, bucket.details[i]?.message)),
     );
   const title =
-    picks.length > LISTED ? `The ${LISTED} smallest cases (search to find others)` : `All ${picks.length} cases`;
+    picks.length > LISTED ? `The ${LISTED} smallest cases (search to find others)` : `All ${picks.length} cases of ${bucket.clause}`;
   return el("details", {}, el("summary", {}, title), el("ul", {}, items));
 }
 
-function passCard(view, bucket) {
-  return card("pass", "pass", [view.by && bucket.clause], bucket.picks.length, drawBudget(bucket));
+function passCard(bucket) {
+  return card("pass", "pass", [], bucket.picks.length, drawBudget(bucket));
 }
 
 function variesCard(view, bucket) {
   const [smallest, message] = bucket.example;
-  const example = el("p", {}, "On ", el("code", {}, smallest), el("span", { class: "muted" }, `: ${message}`));
+  const example = el("p", {}, "On ", caseId(smallest), el("span", { class: "muted" }, `: ${message}`));
   const said = el("p", {}, `Not claimed, so not a failure: ${bucket.reason}.`);
   return card("varies", data.looks.varies.label, [view.by && bucket.clause], bucket.picks.length, said, example);
 }

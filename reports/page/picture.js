@@ -23,7 +23,7 @@ function drawPicture(picture, shownCase) {
     {},
     el("div", { class: "keys" }, keys),
     el("div", {}, `${picture.caption} (${shape.join(" × ")}${shrunk ? ", shrunk to fit" : ""})`),
-    picture.case !== shownCase && el("div", {}, "Drawn for ", el("code", {}, picture.case)),
+    picture.case !== shownCase && el("div", {}, "Drawn for ", caseId(picture.case)),
   );
   return el("figure", {}, el("div", { class: "grids" }, grids), caption);
 }
@@ -81,6 +81,6 @@ function drawBudget(bucket) {
     ),
     el("svg", frame, el("path", { d })),
     el("div", { class: "axis" }, el("span", {}, "0%"), el("span", {}, "50%"), el("span", {}, "100%: fails")),
-    el("p", { class: "muted" }, "Closest to the limit: ", el("code", {}, data.cases[bucket.cases[worst]].id)),
+    el("p", { class: "muted" }, "Closest to the limit: ", caseId(data.cases[bucket.cases[worst]].id)),
   );
 }

@@ -52,7 +52,7 @@ def test_a_crash_without_keys_is_a_behaviour_but_another_crash_is_not():
         ("2", [("pass", None)], ["multiply by ln 2"]),
         ("2", [], ["multiply by ln 2", "not tested"]),
         ("2", [("fail", "below -3e4 to -inf")], ["multiply by ln 2", "below -3e4 to -inf"]),
-        ("e", [("fail", "none is enough"), ("fail", "+inf to -inf")], ["+inf to -inf", "none is enough"]),
+        ("e", [("fail", "none is enough"), ("fail", "+inf to -inf")], ["+inf to -inf", "no fix-up helps"]),
         ("e", [("pass", None), ("crash", None), ("fail", None)], ["none needed", "crashes", "fails"]),
         ("e", [("raised", None)], ["raises"]),
     ],

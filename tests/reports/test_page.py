@@ -1,78 +1,19 @@
-"""The page, in Chromium. Every test also fails on a console error or a network request."""
+"""The matrix and its panel, in Chromium."""
 
-import os
-import shutil
 from dataclasses import replace
 
-import pytest
-
-from attn_conformance.reports.export import write_report
 from attn_conformance.reports.payload import DETAILED_CASES
 from attn_conformance.reports.records import Clause
 
+from .browsing import ALPHA, BETA, NEWER, cell, open_cell, open_view, visible_rows, words
 from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, hostile, mixed, run, upgraded, verdict
-
-ALPHA, NEWER, BETA = "alpha-flash@1.9@H200", "alpha-flash@1.10@H200", "beta-op@1.9@H200"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("chromium is not on PATH; on Debian, apt-get install chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    contexts, problems = [], []
-
-    def open_page(runs=None, view="", **options):
-        write_report(runs or [mixed(), upgraded()], tmp_path, tables=False)
-        url = (tmp_path / "index.html").as_uri()
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(15_000)
-        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", lambda request: None if request.url.startswith(url) else problems.append(request.url))
-        page.goto(f"{url}#{view}")
-        if options.get("java_script_enabled", True):
-            page.wait_for_selector("body[data-ready]")
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert problems == []
-
-
-def cell(page, row, column):
-    return page.locator(f'#matrix [data-row="{row}"] [data-column="{column}"] .cell')
-
-
-def words(locator):
-    return " ".join(locator.inner_text().split())
-
-
-def visible_rows(page):
-    return [line.get_attribute("data-row") for line in page.locator("#matrix [data-row]:visible").all()]
-
-
-def open_cell(page, row, column):
-    cell(page, row, column).click()
-    page.locator("#panel[open]").wait_for()
-    return page.locator("#panel")
 
 
 def test_matrix_reads_the_same_without_javascript(visit):
     static, live = visit(java_script_enabled=False), visit()
     assert words(static.locator("#matrix")) == words(live.locator("#matrix"))
     assert words(cell(static, ALPHA, "mask")) == "✖ 1 new ✕ 2 of 4"
-    assert "The window is ignored." in static.locator("#findings").text_content()
+    assert "The window is dropped." in static.locator("#findings").text_content()
     assert not static.locator("#filters").is_visible()
 
 
@@ -85,12 +26,10 @@ def test_page_qualifies_its_rows(visit):
         "beta 1.9 · H200 · 2026-01-02",
         "beta-op private runs alpha's flash kernel",
     ]
+    open_view(page, "Backends")
     assert "gamma is not installed gamma-a, gamma-b" in words(page.locator("#absent"))
     native = words(page.locator(f'#conventions [data-row="{ALPHA}"]'))
     assert native.endswith("e [B, H, Sq] fp32 ✓ 0 ≠ +inf not tested +inf to -inf 1 case")
-    changes = words(page.locator("#changes"))
-    assert "alpha-flash 1.9 → 1.10 1 regression, 2 fixes" in changes
-    assert f"mask fail (window-ignored) pass 2 {WINDOW}" in changes
 
 
 def test_filters(visit):
@@ -117,7 +56,7 @@ def test_family_view_counts_each_case_once_at_its_worst(visit):
     page.get_by_text("Case families").click()
     texts = [words(cell(page, ALPHA, family)) for family in ("basic", "empty", "window")]
     assert texts == ["✓ 1", "✖ 1 new ≠ 1 of 2", "✕ 2 of 2"]
-    assert open_cell(page, ALPHA, "empty").locator(".card:not(.pass)").count() == 3
+    assert open_cell(page, ALPHA, "empty").locator(".card:not(.pass)").count() == 2
 
 
 def test_search(visit):
@@ -149,7 +88,7 @@ def test_other_cells_explain_themselves(visit):
         assert text in words(open_cell(page, ALPHA, column))
         page.get_by_role("button", name="Close").click()
     open_cell(page, ALPHA, "merge").get_by_role("link", name="empty-lse").click()
-    page.get_by_text("The LSE is +inf.").wait_for()
+    page.get_by_text("The LSE is +inf.", exact=True).wait_for()
     assert "Also breaks merge" in words(page.locator("#panel"))
     assert "cell=empty-lse" in page.url
 
@@ -182,10 +121,12 @@ def test_a_link_restores_the_view(visit):
     page = visit()
     page.select_option("[name=dtype]", "bf16")
     page.fill("[name=q]", "window")
-    page.get_by_role("link", name="Native conventions").click()
+    open_view(page, "Backends")
+    open_view(page, "Matrix")
     shown = words(open_cell(page, ALPHA, "mask"))
     assert f"Smallest case {LONG_WINDOW}" in shown
-    assert f"Repro script for {WINDOW}" in shown
+    assert "Copy script" not in shown and "Copy issue" not in shown  # theirs is an fp16 case
+    assert f"--case {LONG_WINDOW}" in shown
     again = visit(view=page.url.partition("#")[2])
     assert words(again.locator("#panel")) == shown
     assert (again.input_value("[name=dtype]"), again.input_value("[name=q]")) == ("bf16", "window")
@@ -218,6 +159,8 @@ def test_theme_follows_the_system_until_switched(visit):
     background = "getComputedStyle(document.body).backgroundColor"
     assert page.evaluate(background) != "rgb(255, 255, 255)"
     page.click("#theme")
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
     assert page.evaluate(background) == "rgb(255, 255, 255)"
 
 
@@ -239,11 +182,16 @@ def test_hostile_text_stays_text(visit):
     page = visit(hostile())
     page.locator('#matrix [data-column="merge"] a.bug').click()
     assert page.locator("#panel .diagnosis").text_content() == HOSTILE
-    assert page.locator("#panel pre").text_content() == HOSTILE
+    assert page.locator("#panel pre").first.text_content() == HOSTILE
     page.keyboard.press("Escape")
     page.get_by_text("Case families").click()
     page.locator("#matrix a.bug").click()
     page.locator("#panel[open]").wait_for()
+    page.keyboard.press("Escape")
+    for name in ("Findings", "Choose a kernel", "What changed", "Backends"):
+        open_view(page, name)
+    page.locator("#conventions a.name").first.click()
+    assert page.locator("#backend .diagnosis").text_content() == HOSTILE
     for shown in (page, visit(hostile(), java_script_enabled=False)):
         assert shown.title() == "Attention kernel conformance"
         assert shown.locator("img, [onerror], a:not([href^='#'])").count() == 0

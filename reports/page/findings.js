@@ -1,0 +1,71 @@
+// The findings: a card for each distinct fault, with the backends and versions that have it.
+
+// For each fault that the view keeps, the rows that have it and their buckets.
+function sightings(rows, view, keptFor) {
+  const found = rows.flatMap((row) => {
+    const kept = keptFor(row);
+    const failures = row.buckets.filter((bucket) => bucket.fault && keepsBucket(view, bucket));
+    return [...byFault(picked(failures, (place) => kept[place]))].map(([fault, buckets]) => ({ fault, row, buckets }));
+  });
+  return grouped(found, (sighting) => sighting.fault);
+}
+
+function drawFindings(view, keptFor) {
+  const found = sightings(data.rows, view, keptFor);
+  const backends = new Set([...found.values()].flat().map((sighting) => sighting.row.name));
+  const matrix = el("a", { href: viewLink({ ...view, view: "matrix" }) }, "The matrix");
+  const lead = found.size
+    ? `${plural(found.size, "distinct fault")} on ${plural(backends.size, "backend")}. Open a version for values and a script.`
+    : [isNarrowed(view) ? "No fault matches these filters" : "No check failed", ", which clears only what was run. ", matrix, " shows what was."];
+  byId("findings").replaceChildren(el("div", {}, el("h2", {}, "Findings"), el("p", { class: "lead" }, lead), findingList(found, view)));
+}
+
+function findingList(found, view) {
+  const tiers = grouped(
+    data.findings.filter((finding) => found.has(finding.id)),
+    (finding) => finding.tier,
+  );
+  return [...tiers].map(([tier, findings]) => [
+    el("h3", { class: "tier" }, data.tiers[tier], " ", el("span", { class: "badge" }, number(findings.length))),
+    findings.map((finding) => findingCard(finding, found.get(finding.id), view)),
+  ]);
+}
+
+const faultLink = (view, row, fault) => viewLink({ ...view, row: row.key, cell: "", fault });
+
+function findingCard(finding, seen, view) {
+  const buckets = seen.flatMap((sighting) => sighting.buckets);
+  const places = [...placesIn(buckets)].sort((a, b) => a - b);
+  const smallest = data.cases[places[0]].id;
+  const clauses = Object.keys(data.clauses).filter((clause) => buckets.some((bucket) => bucket.clause === clause));
+  const endings = new Set(buckets.map((bucket) => bucket.outcome).filter((outcome) => !["fail", "error"].includes(outcome)));
+  const pictures = buckets.map((bucket) => bucket.picture).filter((each) => each && isKept(each.case, buckets));
+  const picture = pictures.find((each) => each.kind === "mask") ?? pictures[0];
+  const text = el(
+    "div",
+    {},
+    el("p", { class: "diagnosis" }, sentence(finding.title)),
+    facts([
+      ["Backends", [...grouped(seen, ({ row }) => row.name).values()].map((group) => backendVersions(group, view))],
+      ["Trigger", [finding.trigger, places.length < finding.cases && " That counts every backend, unfiltered."]],
+      ["Breaks", clauses.join(", ")],
+      ["Smallest case", caseId(smallest)],
+      ["Upstream", finding.mark === "bug" || finding.link ? upstream(finding.link) || "No report is linked." : null],
+    ]),
+  );
+  const body = el("div", { class: "beside" }, text, picture && drawPicture(picture, smallest));
+  const node = card(finding.mark, data.looks[finding.mark].label, [...endings], places.length, body);
+  node.classList.add("finding");
+  return node;
+}
+
+function backendVersions(seen, view) {
+  const versions = seen.map(({ row, fault }) => {
+    const twins = seen.filter((other) => other.row.version === row.version).length > 1;
+    const label = twins ? row.key.slice(row.name.length + 1).replaceAll("@", " ") : row.version || "details";
+    return el("a", { href: faultLink(view, row, fault), "aria-label": `${row.name} ${label}: details` }, label);
+  });
+  const [{ row }] = seen;
+  const name = el("a", { href: backendLink(seen.at(-1).row), class: "name" }, row.name);
+  return el("span", { class: "backend" }, name, row.private && [" ", el("span", { class: "badge" }, "private")], " ", listed(versions));
+}

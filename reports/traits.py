@@ -1,0 +1,85 @@
+"""What a case asks of a kernel, in the words that the page searches by, chooses by and describes a trigger with."""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+from attn_conformance.cases.features.views import ODD_VIEWS
+from attn_conformance.cases.selector import terms
+from attn_conformance.reports.causes import case_of
+
+# The traits that can make up a trigger. Of two that explain as much, the earlier is named.
+WORDS = {
+    "window": "a window",
+    "chunk": "chunked attention",
+    "softcap": "a softcap",
+    "alibi": "ALiBi",
+    "sinks": "sinks",
+    "mask": "a boolean mask",
+    "bias": "a bias",
+    "fp8": "fp8 KV",
+    "latent": "V taken from K",
+    "scale<=0": "a scale of 0 or less",
+    "extreme": "logits of size 1e4 or more",
+    "no-keys": "a sequence or part with no keys",
+    "no-queries": "a sequence with no queries",
+    "unaligned": "an unaligned tensor",
+    "inner": "a last stride other than 1",
+    "broadcast": "a broadcast tensor",
+    "far": "offsets past 2^31",
+    "views": "strided views",
+    "poison": "NaN, inf or huge values in other requests",
+    "splits": "a forced split count",
+    "graph": "a CUDA graph",
+    "causal": "causal masking",
+    "noncausal": "no causal masking",
+    "q>kv": "more queries than keys",
+    "q<kv": "fewer queries than keys",
+    "decode": "one query a sequence",
+    "prefill": "other than one query a sequence",
+    "q>128": "more than 128 queries",
+    "page": "paged KV",
+    "ragged": "a ragged batch",
+    "batch": "several sequences",
+    "gqa": "grouped KV heads",
+    "dv": "V with a head dim of its own",
+    "parts": "KV split in parts",
+}
+_ODD = frozenset({"scale<=0", "extreme", "no-queries", "poison", "far", *ODD_VIEWS})
+_MOST_NAMED = 3
+# Something is not named if that many cases, picked at random, would share it more often than this.
+_CHANCE = 0.05
+
+
+@lru_cache(maxsize=2**16)
+def traits_of(case_id: str) -> frozenset[str]:
+    return terms(case_of(case_id)).intersection(WORDS)
+
+
+def is_everyday(case_id: str) -> bool:
+    """Whether a model could send this call. One empty sequence in a batch is padding; a call of nothing else is odd."""
+    case = case_of(case_id)
+    return _ODD.isdisjoint(traits_of(case_id)) and any(case.kv) and 0 not in (case.parts or ())
+
+
+@lru_cache(maxsize=2**16)
+def trigger_words(case_id: str) -> frozenset[str]:
+    case = case_of(case_id)
+    return frozenset({*(WORDS[trait] for trait in traits_of(case_id)), f"head dim {case.d}", case.dtype})
+
+
+def telling_words(failed: Collection[str], passed: Collection[str]) -> list[str]:
+    """The few things that every failed case has, and that best set those cases apart from the passed ones."""
+    shared = frozenset.intersection(*map(trigger_words, failed))
+    if WORDS["no-keys"] in shared:
+        shared -= {WORDS["q>kv"]}  # which follows from it
+    candidates = [words for words in WORDS.values() if words in shared] + sorted(shared.difference(WORDS.values()))
+    alike = [*map(trigger_words, passed)]
+    named: list[str] = []
+    while candidates and alike and len(named) < _MOST_NAMED:
+        best = min(candidates, key=lambda words: sum(words in case for case in alike))
+        left = [case for case in alike if best in case]
+        if (len(left) / len(alike)) ** len(failed) > _CHANCE:
+            break
+        named.append(best)
+        alike = left
+    return [words for words in candidates if words in named]

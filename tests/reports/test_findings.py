@@ -1,0 +1,81 @@
+"""What the page leads with: distinct faults, their order and triggers, and changes by cause."""
+
+from attn_conformance.reports.changes import upgrade_of
+from attn_conformance.reports.findings import findings_of
+from attn_conformance.reports.records import Kind, Known
+from attn_conformance.reports.rows import rows_of
+
+from .samples import NO_KEYS, PLAIN, WINDOW, backend, run, verdict
+
+
+def cases(count, more=""):
+    return [f"q={q},kv=50,h=1,d=16,dtype=fp32{more}" for q in range(2, count + 2)]
+
+
+def test_a_known_fault_joins_backends_and_an_unknown_one_only_versions():
+    def failing(name, version):
+        known = verdict(WINDOW, "mask", "fail", backend=name, known=Known(Kind.BUG, "Dropped."))
+        unknown = verdict(PLAIN, "output", "fail", "nan", backend=name)
+        return run(known, unknown, backends=(backend(name, version=version),))
+
+    runs = [failing("a-one", "1"), failing("a-one", "2"), failing("a-two", "1")]
+    found = findings_of(rows_of(runs))
+    seen = [[f"{row.info.name} {row.info.version}" for row, _ in finding.sightings] for finding in found]
+    assert seen == [["a-one 1", "a-one 2"], ["a-two 1"], ["a-one 1", "a-one 2", "a-two 1"]]
+    assert {finding.id for finding in findings_of(rows_of(runs[:1]))} == {found[0].id, found[2].id}
+
+
+def test_silent_wrong_answers_on_everyday_inputs_come_first():
+    def known(case, clause, outcome, kind, reason):
+        return verdict(case, clause, outcome, known=Known(Kind(kind), reason))
+
+    faults = run(
+        verdict(PLAIN, "mask", "error", message="adapter"),
+        known(PLAIN, "lse-grad", "fail", "convention", "habit"),
+        known(f"{PLAIN},scale=-1", "output", "fail", "bug", "odd"),
+        known(NO_KEYS, "empty-output", "fail", "undocumented", "no keys"),
+        known(WINDOW, "completes", "crash", "bug", "crash"),
+        known(PLAIN, "output", "fail", "undocumented", "silent"),
+    )
+    order = [(finding.tier, finding.title) for finding in findings_of(rows_of([faults]))]
+    assert order == [(0, "silent"), (1, "crash"), (2, "odd"), (2, "no keys"), (3, "habit"), (4, "adapter")]
+
+
+def test_a_trigger_names_what_sets_the_failures_apart_and_nothing_by_chance():
+    def trigger(failed, passed):
+        verdicts = [verdict(c, "output", "fail", "nan") for c in failed] + [verdict(c, "output") for c in passed]
+        return findings_of(rows_of([run(*verdicts)]))[0].trigger
+
+    both = cases(6, ",window=3:,softcap=5")
+    others = cases(20, ",window=3:") + cases(20, ",softcap=5")
+    assert trigger(both[:5], others + both[5:]) == "Seen only with a window and a softcap: on 5 of 6 such cases."
+    assert trigger(both[:1], others) == "No feature stands out. Seen on 1 of 41 cases judged."
+
+
+def test_only_a_check_that_did_not_fail_before_is_a_regression():
+    held, declined, altered, mended, unmended, dropped = cases(6)
+    stale = {"known": Known(Kind.BUG, "Stale.")}
+    old = run(
+        verdict(held, "output"),
+        verdict(held, "mask"),
+        verdict(declined, "output", "unsupported"),
+        verdict(altered, "output", "fail", "zeros"),
+        *(verdict(case, "lse", "fail", **stale) for case in (mended, unmended, dropped)),
+    )
+    new = run(
+        *(verdict(case, "output", "fail", "window-ignored") for case in (held, declined, altered)),
+        verdict(held, "mask", "fail", "window-ignored"),
+        verdict(mended, "lse"),
+        verdict(unmended, "lse", "fail", **stale),
+        verdict(dropped, "lse", "refused", message="no"),
+        backends=(backend(version="2"),),
+    )
+    upgrade = upgrade_of(*rows_of([old, new]))
+    assert [(shift.sort.heading, shift.verdicts[0].case, shift.cases, shift.note) for shift in upgrade.shifts] == [
+        ("Regression", held, 1, ""),
+        ("Fix", mended, 1, "Still failing: 1 case. No longer judged: 1 case."),
+        ("Declined before, fails now", declined, 1, ""),
+        ("Failed before, in another way", altered, 1, ""),
+        ("No longer judged", dropped, 1, "Declined: no"),
+    ]
+    assert upgrade.summary.startswith("1 regression, 1 fix, ")
