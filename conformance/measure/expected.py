@@ -136,11 +136,11 @@ class Expected:
         if kept is None or not {"out", *("dq", "dq_lse")[:upstream]} <= kept.right.keys():
             given = [self.wide("out", x) for x in (self.problem.dout, self.problem.dlse)[:upstream] if x is not None]
             solved = [self._solve(arithmetic, *each) for each in zip(self.attentions, *given, strict=True)]
-            fields = (
+            right, budget, sigma = (
                 {name: self.section.pack(name, [piece.pop(name) for piece in pieces]) for name in [*pieces[0]]}
                 for pieces in zip(*solved, strict=True)
             )
-            kept = self._references[arithmetic] = Reference(arithmetic, *fields)
+            kept = self._references[arithmetic] = Reference(arithmetic, right, budget, sigma)
         return kept
 
     @cached_property

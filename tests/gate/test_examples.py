@@ -24,10 +24,12 @@ def test_the_cpu_example_is_green_then_red_with_a_regression_then_green(cli):
     status, text = cli(*run, "--strict", "--out=base")
     assert status == 0 and re.search(r"GREEN: .* known", text)
 
+    run += ("--family=windows", "--family=empty-rows")  # enough to show each change below
     kernel.write_text(source.replace("ahead < -left", "ahead <= -left"))
     status, text = cli(*run)
     assert status == 1 and "[window-off-by-one]" in text
-    assert cli("diff", "base", "attn-results").status == 1
+    status, text = cli("diff", "base", "attn-results")
+    assert status == 1 and "window-off-by-one" in text
 
     kernel.write_text(source)
     assert cli(*run).status == 0
