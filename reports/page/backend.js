@@ -16,20 +16,32 @@ function drawBackend(view, keptFor) {
   const row = rowByKey.get(view.backend);
   const found = sightings([row], view, keptFor);
   const siblings = data.rows.filter((other) => other.name === row.name && other !== row);
-  const links = siblings.map((other) => el("a", { href: backendLink(other) }, `${other.version ?? ""} on ${other.device}`));
+  const links = siblings.map((other) =>
+    el("a", { href: backendLink(other) }, `${other.version ?? ""} on ${other.device}`),
+  );
   const block = (id, title, ...content) => el("div", { id }, el("h3", { class: "tier" }, title), content);
   const summary = el(
     "div",
     { class: "columns" },
     block("supports", "What it supports", supportFacts(row)),
-    el("div", {}, block("returns", "What it returns", conventionFacts(row)), block("properties", "Properties", propertyFacts(row, view, keptFor(row)))),
+    el(
+      "div",
+      {},
+      block("returns", "What it returns", conventionFacts(row)),
+      block("properties", "Properties", propertyFacts(row, view, keptFor(row))),
+    ),
   );
   byId("backend").replaceChildren(
     el(
       "div",
       {},
       el("h2", {}, row.name, rowBadges(row)),
-      el("p", { class: "lead" }, `${row.library} ${row.version ?? ""} · ${row.date}`, links.length > 0 && [" · also run: ", listed(links)]),
+      el(
+        "p",
+        { class: "lead" },
+        `${row.library} ${row.version ?? ""} · ${row.date}`,
+        links.length > 0 && [" · also run: ", listed(links)],
+      ),
       row.warnings.map((warning) => el("p", { class: "banner" }, warning)),
       rowFacts(row),
       summary,
@@ -49,7 +61,9 @@ function supportFacts(row) {
     const chosen = standings.filter((each) => each.standing === standing);
     const dims = chosen.filter(({ need }) => need.startsWith("d=")).map(({ need }) => need.slice(2));
     const others = chosen.filter(({ need }) => !need.startsWith("d="));
-    const words = others.map(({ need, reason }) => el("span", standing === "declined" ? { title: reason } : {}, needWords(need)));
+    const words = others.map(({ need, reason }) =>
+      el("span", standing === "declined" ? { title: reason } : {}, needWords(need)),
+    );
     return chosen.length > 0 && [listed(words), dims.length > 0 && el("div", {}, `head dims ${dims.join(", ")}`)];
   };
   return facts([
@@ -81,7 +95,11 @@ function propertyFacts(row, view, kept) {
       const counts = cells.get(clause)?.counts ?? {};
       const marks = MARKS.filter((mark) => counts[mark] && (mark !== "unsupported" || !cells.get(clause).judged));
       const parts = marks.map((mark) => [chip(mark), ` ${data.looks[mark].label} on ${plural(counts[mark], "case")}`]);
-      const name = el("a", { href: viewLink({ ...view, row: row.key, cell: clause, fault: "" }), title: data.clauses[clause] }, clause);
+      const name = el(
+        "a",
+        { href: viewLink({ ...view, row: row.key, cell: clause, fault: "" }), title: data.clauses[clause] },
+        clause,
+      );
       const claimed = row.claims.includes(clause) && [" ", el("span", { class: "badge" }, "claimed")];
       return [name, [parts.length ? listed(parts) : el("span", { class: "muted" }, "not tested"), claimed]];
     }),

@@ -12,10 +12,14 @@ function filterChanges(view, keptFor) {
       line.hidden = !places.length;
       if (line.hidden) return;
       counts[shift.sort]++;
-      line.querySelector(".extent").replaceChildren(`${plural(places.length, "case")}, from `, caseId(data.cases[places[0]].id));
+      line
+        .querySelector(".extent")
+        .replaceChildren(`${plural(places.length, "case")}, from `, caseId(data.cases[places[0]].id));
     });
     // Regressions and fixes come first, and are named even when there are none.
-    const parts = data.sorts.map(({ one, many }, i) => (counts[i] || i < 2) && `${counts[i]} ${counts[i] === 1 ? one : many}`);
+    const parts = data.sorts.map(
+      ({ one, many }, i) => (counts[i] || i < 2) && `${counts[i]} ${counts[i] === 1 ? one : many}`,
+    );
     block.querySelector(".tally").textContent = parts.filter(Boolean).join(", ");
     block.hidden = isNarrowed(view) && !counts.some(Boolean);
   });

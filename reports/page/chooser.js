@@ -46,7 +46,10 @@ function standingOn(row, { needs, matching, alone }) {
   const { passed, judged } = evidence(row, needs, matching);
   if (passed.length) {
     const decodeOnly = !needs.includes("decode") && passed.every((place) => data.cases[place].terms.has("decode"));
-    return ["tested", `Right on ${number(passed.length)} of ${plural(judged, "case")}${decodeOnly ? ", all of them decode" : ""}.`];
+    return [
+      "tested",
+      `Right on ${number(passed.length)} of ${plural(judged, "case")}${decodeOnly ? ", all of them decode" : ""}.`,
+    ];
   }
   if (judged) return ["wrong", `Failed ${plural(judged, "case")} of ${number(judged)}.`];
   for (const [need, cases] of alone) {
@@ -73,16 +76,28 @@ function assess(row, layers) {
 function drawChooser(view) {
   const dropped = setNeeds((view.needs ?? "").split(",").filter(Boolean));
   const model = needsForm.elements["need-model"].value.replace("model=", "");
-  const layers = layersOf(model, chosenNeeds().filter((need) => !need.startsWith("model=")));
-  const groups = grouped(data.rows.map((row) => assess(row, layers)), (choice) => choice.standing);
+  const layers = layersOf(
+    model,
+    chosenNeeds().filter((need) => !need.startsWith("model=")),
+  );
+  const groups = grouped(
+    data.rows.map((row) => assess(row, layers)),
+    (choice) => choice.standing,
+  );
   const sections = Object.entries(STANDINGS).map(([standing, heading]) => {
     const choices = groups.get(standing) ?? [];
     if (!choices.length && standing !== "tested") return null;
     const title = el("h3", { class: "tier" }, heading, " ", el("span", { class: "badge" }, number(choices.length)));
     const cards = choices.map((choice) => choiceCard(choice, view));
-    return el("div", { "data-standing": standing }, title, cards.length ? cards : el("p", {}, "No backend in this report."));
+    return el(
+      "div",
+      { "data-standing": standing },
+      title,
+      cards.length ? cards : el("p", {}, "No backend in this report."),
+    );
   });
-  const warning = dropped.length > 0 && el("p", { class: "banner" }, `Left out, since no case here has it: ${dropped.join(", ")}.`);
+  const warning =
+    dropped.length > 0 && el("p", { class: "banner" }, `Left out, since no case here has it: ${dropped.join(", ")}.`);
   byId("choices").replaceChildren(el("div", {}, warning, model && modelNote(model, layers), sections));
 }
 
@@ -104,25 +119,46 @@ function choiceCard({ row, standing, answers, faults }, view) {
     const how = onlyWith ? `seen only with ${onlyWith}` : seen ? "seen with your needs" : "not ruled out";
     const link = el("a", { href: faultLink(view, row, finding.id) }, sentence(finding.title));
     const odd = finding.tier === 2 ? ", on unusual inputs" : "";
-    return el("li", {}, chip(finding.mark), el("span", {}, link, " ", el("small", {}, `${data.looks[finding.mark].label}${odd}; ${how}`)));
+    return el(
+      "li",
+      {},
+      chip(finding.mark),
+      el("span", {}, link, " ", el("small", {}, `${data.looks[finding.mark].label}${odd}; ${how}`)),
+    );
   };
   const applying = faults.filter((fault) => !fault.onlyWith);
   const others = faults.filter((fault) => fault.onlyWith);
   const name = el("a", { href: backendLink(row), class: "name" }, row.name);
-  const head = el("div", {}, name, rowBadges(row), el("div", { class: "muted" }, [row.version, row.device].filter(Boolean).join(" · ")));
+  const head = el(
+    "div",
+    {},
+    name,
+    rowBadges(row),
+    el("div", { class: "muted" }, [row.version, row.device].filter(Boolean).join(" · ")),
+  );
   const body = el(
     "div",
     {},
     answers.map(([layer, , text]) => el("div", {}, layer && `${layer} layers: `, text)),
     standing !== "declined" && [
       el("ul", { class: "faults applying" }, applying.map(line)),
-      standing === "tested" && !applying.length && el("div", { class: "count pass" }, "✓ No fault that was found applies."),
+      standing === "tested" &&
+        !applying.length &&
+        el("div", { class: "count pass" }, "✓ No fault that was found applies."),
       others.length > 0 &&
-        el("details", {}, el("summary", {}, `${plural(others.length, "fault")} outside your needs`), el("ul", { class: "faults" }, others.map(line))),
+        el(
+          "details",
+          {},
+          el("summary", {}, `${plural(others.length, "fault")} outside your needs`),
+          el("ul", { class: "faults" }, others.map(line)),
+        ),
     ],
   );
   return el("article", { class: "choice", "data-row": row.key }, head, body);
 }
 
 const rowBadges = (row) =>
-  row.labels.map(([word, title]) => [" ", el("span", { class: word === "partial" ? "badge warn" : "badge", title }, word)]);
+  row.labels.map(([word, title]) => [
+    " ",
+    el("span", { class: word === "partial" ? "badge warn" : "badge", title }, word),
+  ]);

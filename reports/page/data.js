@@ -127,9 +127,16 @@ function picked(buckets, keeps) {
 
 // The buckets of the cell or the fault that the view opens.
 function bucketsIn(row, view, kept) {
-  if (view.fault) return picked(row.buckets.filter((bucket) => bucket.fault === view.fault), (place) => kept[place]);
+  if (view.fault)
+    return picked(
+      row.buckets.filter((bucket) => bucket.fault === view.fault),
+      (place) => kept[place],
+    );
   const inCell = (place) => kept[place] && (!view.by || data.cases[place].family === view.cell);
-  return picked(row.buckets.filter((bucket) => view.by || bucket.clause === view.cell), inCell);
+  return picked(
+    row.buckets.filter((bucket) => view.by || bucket.clause === view.cell),
+    inCell,
+  );
 }
 
 const placesIn = (buckets) => new Set(buckets.flatMap((bucket) => bucket.picks.map((i) => bucket.cases[i])));

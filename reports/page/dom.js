@@ -17,7 +17,12 @@ function el(tag, attributes = {}, ...children) {
 }
 
 // A case id, which wraps between its fields and not within a word.
-const caseId = (id) => el("code", {}, id.split(/(?<=[,+])/).map((part) => [part, el("wbr")]));
+const caseId = (id) =>
+  el(
+    "code",
+    {},
+    id.split(/(?<=[,+])/).map((part) => [part, el("wbr")]),
+  );
 const listed = (nodes, separator = ", ") => nodes.map((node, i) => [i > 0 && separator, node]);
 
 // Copies the text of `source`. Where the clipboard is closed to pages, selects it instead.

@@ -15,9 +15,16 @@ function drawFindings(view, keptFor) {
   const backends = new Set([...found.values()].flat().map((sighting) => sighting.row.name));
   const matrix = el("a", { href: viewLink({ ...view, view: "matrix" }) }, "The matrix");
   const lead = found.size
-    ? `${plural(found.size, "distinct fault")} on ${plural(backends.size, "backend")}. Open a version for values and a script.`
-    : [isNarrowed(view) ? "No fault matches these filters" : "No check failed", ", which clears only what was run. ", matrix, " shows what was."];
-  byId("findings").replaceChildren(el("div", {}, el("h2", {}, "Findings"), el("p", { class: "lead" }, lead), findingList(found, view)));
+    ? `${plural(found.size, "distinct fault")} on ${plural(backends.size, "backend")}. A version opens the details.`
+    : [
+        isNarrowed(view) ? "No fault matches these filters" : "No check failed",
+        ", which clears only what was run. ",
+        matrix,
+        " shows what was.",
+      ];
+  byId("findings").replaceChildren(
+    el("div", {}, el("h2", {}, "Findings"), el("p", { class: "lead" }, lead), findingList(found, view)),
+  );
 }
 
 function findingList(found, view) {
@@ -38,7 +45,9 @@ function findingCard(finding, seen, view) {
   const places = [...placesIn(buckets)].sort((a, b) => a - b);
   const smallest = data.cases[places[0]].id;
   const clauses = Object.keys(data.clauses).filter((clause) => buckets.some((bucket) => bucket.clause === clause));
-  const endings = new Set(buckets.map((bucket) => bucket.outcome).filter((outcome) => !["fail", "error"].includes(outcome)));
+  const endings = new Set(
+    buckets.map((bucket) => bucket.outcome).filter((outcome) => !["fail", "error"].includes(outcome)),
+  );
   const pictures = buckets.map((bucket) => bucket.picture).filter((each) => each && isKept(each.case, buckets));
   const picture = pictures.find((each) => each.kind === "mask") ?? pictures[0];
   const text = el(
@@ -67,5 +76,12 @@ function backendVersions(seen, view) {
   });
   const [{ row }] = seen;
   const name = el("a", { href: backendLink(seen.at(-1).row), class: "name" }, row.name);
-  return el("span", { class: "backend" }, name, row.private && [" ", el("span", { class: "badge" }, "private")], " ", listed(versions));
+  return el(
+    "span",
+    { class: "backend" },
+    name,
+    row.private && [" ", el("span", { class: "badge" }, "private")],
+    " ",
+    listed(versions),
+  );
 }

@@ -28,11 +28,7 @@ function fillChoices() {
     library: distinct(data.rows, "library"),
     dtype: distinct(data.cases, "dtype").sort(),
     family: families,
-    outcome: [
-      ["failures", "any failure"],
-      ...marks.map((mark) => [mark, data.looks[mark].label]),
-      ...endings.sort(),
-    ],
+    outcome: [["failures", "any failure"], ...marks.map((mark) => [mark, data.looks[mark].label]), ...endings.sort()],
   };
   for (const [name, options] of Object.entries(choices)) {
     for (const option of options) {
@@ -57,7 +53,9 @@ function addressView() {
     field.value = params.get(name);
     if (field.selectedIndex < 0) field.selectedIndex = 0;
   }
-  const [row, cell, fault, backend, needs] = ["row", "cell", "fault", "backend", "needs"].map((name) => params.get(name));
+  const [row, cell, fault, backend, needs] = ["row", "cell", "fault", "backend", "needs"].map((name) =>
+    params.get(name),
+  );
   // Links from before the page had views name none, and mean the matrix.
   let view = params.get("view") ?? ([...FILTERS, "row"].some((name) => params.has(name)) ? "matrix" : "findings");
   if (view === "backend" && !rowByKey.has(backend)) view = "backends";
@@ -85,7 +83,8 @@ function show(view) {
   }
   if (previous.view && ["view", "backend"].some(differs)) {
     scrollTo(0, 0);
-    if (!panel.open && !document.activeElement.closest("#views")) focusOn(document.querySelector("[data-view]:not([hidden])"));
+    if (!panel.open && !document.activeElement.closest("#views"))
+      focusOn(document.querySelector("[data-view]:not([hidden])"));
   }
 }
 
@@ -143,7 +142,8 @@ function storedTheme(theme) {
 function setUpTheme() {
   const button = byId("theme");
   const root = document.documentElement;
-  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
+  const isDark = () =>
+    root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   function apply(theme) {
     if (theme) root.dataset.theme = theme;
     button.textContent = isDark() ? "Light theme" : "Dark theme";

@@ -94,6 +94,13 @@ function ruledOut(buckets, needs) {
 }
 
 function faultsOf(row) {
-  const faults = byFault(picked(row.buckets.filter((bucket) => bucket.fault), () => true));
-  return data.findings.filter(({ id }) => faults.has(id)).map((finding) => ({ finding, buckets: faults.get(finding.id) }));
+  const faults = byFault(
+    picked(
+      row.buckets.filter((bucket) => bucket.fault),
+      () => true,
+    ),
+  );
+  return data.findings
+    .filter(({ id }) => faults.has(id))
+    .map((finding) => ({ finding, buckets: faults.get(finding.id) }));
 }

@@ -30,7 +30,9 @@ function drawPanel(row, view, kept) {
   const body = el(
     "div",
     { class: "body", tabindex: 0, autofocus: "", role: "region", "aria-labelledby": "panel-title" },
-    view.cell && el("p", { class: "lead" }, view.by ? familyTally(row, view, kept) : `The contract: ${data.clauses[view.cell]}`),
+    view.cell &&
+      el("p", { class: "lead" }, view.by ? familyTally(row, view, kept) : `The contract: ${data.clauses[view.cell]}`),
+    counted.length < found.length && el("p", { class: "lead" }, byId("family-note").lastChild.textContent),
     row.labels.map(([word, detail]) => el("p", { class: "note" }, el("span", { class: "badge" }, word), " ", detail)),
     row.warnings.map((warning) => el("p", { class: "banner" }, warning)),
     filters.length > 0 &&
@@ -43,7 +45,13 @@ function drawPanel(row, view, kept) {
     declinedCard(found.filter((bucket) => bucket.mark === "unsupported")),
     el("h3", {}, "About this row"),
     rowFacts(row),
-    el("p", {}, el("a", { href: backendLink(row) }, `All about ${row.name}`), " · ", el("a", { href: "#dispute" }, "Dispute this")),
+    el(
+      "p",
+      {},
+      el("a", { href: backendLink(row) }, `All about ${row.name}`),
+      " · ",
+      el("a", { href: "#dispute" }, "Dispute this"),
+    ),
   );
   const about = [`${row.library} ${row.version ?? ""}`, row.device].filter(Boolean).join(" · ");
   const subtitle = [about, " · ", el("span", { class: "nowrap" }, row.date)];
@@ -105,7 +113,11 @@ function failureCard(row, view, buckets, kept) {
   return card(
     mark,
     data.looks[mark].label,
-    [(view.by || view.fault) && bucket.clause, bucket.outcome !== "fail" && bucket.outcome, diagnosed && bucket.diagnosis],
+    [
+      (view.by || view.fault) && bucket.clause,
+      bucket.outcome !== "fail" && bucket.outcome,
+      diagnosed && bucket.diagnosis,
+    ],
     placesIn(buckets).size,
     diagnosed && el("p", { class: "diagnosis" }, sentence(explanation) || message),
     known && el("p", { class: "known" }, el("b", {}, `Known (${mark}): `), known.reason, " ", upstream(known.link)),
@@ -137,12 +149,7 @@ function reproBlock(row, script, smallest) {
   const blocks = [];
   if (script) {
     const text = el("pre", { tabindex: 0 }, script.text);
-    const summary = el(
-      "summary",
-      {},
-      "Repro script",
-      script.case !== smallest && [" for ", caseId(script.case)],
-    );
+    const summary = el("summary", {}, "Repro script", script.case !== smallest && [" for ", caseId(script.case)]);
     blocks.push(el("div", { class: "repro" }, el("details", {}, summary, text), copyButton("Copy script", text)));
   }
   if (script?.case !== smallest) {
@@ -164,11 +171,11 @@ function caseList(bucket) {
   const { picks } = bucket;
   const items = picks
     .slice(0, LISTED)
-    .map((i) =>
-      el("li", {}, caseId(caseAt(bucket, i)), el("div", { class: "muted" }, bucket.details[i]?.message)),
-    );
+    .map((i) => el("li", {}, caseId(caseAt(bucket, i)), el("div", { class: "muted" }, bucket.details[i]?.message)));
   const title =
-    picks.length > LISTED ? `The ${LISTED} smallest cases (search to find others)` : `All ${picks.length} cases of ${bucket.clause}`;
+    picks.length > LISTED
+      ? `The ${LISTED} smallest cases (search to find others)`
+      : `All ${picks.length} cases of ${bucket.clause}`;
   return el("details", {}, el("summary", {}, title), el("ul", {}, items));
 }
 
