@@ -93,7 +93,9 @@ def cushioned(x: Tensor) -> Tensor:
     """For ordinary calls on the CPU: with spare room on each side, a small overrun cannot damage the heap."""
     if x.device.type != "cpu" or not 0 < (size := x.untyped_storage().nbytes()) <= _MOST_CUSHIONED:
         return x
-    return _moved(x, torch.from_numpy(torch.zeros(size + 2 * _CUSHION, dtype=torch.uint8).numpy()[_CUSHION:-_CUSHION]))
+    room = torch.empty(size + 2 * _CUSHION, dtype=torch.uint8).numpy()
+    room[:_CUSHION] = room[-_CUSHION:] = 0
+    return _moved(x, torch.from_numpy(room[_CUSHION:-_CUSHION]))
 
 
 def _holds_indices(x: Tensor | None) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import fcntl
+import gc
 import multiprocessing
 import os
 import pickle
@@ -106,6 +107,7 @@ def _detach(log: str, environment: dict[str, str]) -> None:
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     faulthandler.enable()
+    gc.freeze()  # or each full collection would walk, and so copy, all that the fork server imported
     if "OMP_NUM_THREADS" not in environment:  # most cases are tiny, and several workers run at once
         torch.set_num_threads(1)
 
