@@ -28,7 +28,9 @@ from attn_conformance.cases.tensors import build
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
 from attn_conformance.reports import results
+from attn_conformance.reports.records import SPOT_CHECKS, Clause
 
+ON_VALUES = [clause for clause in Clause if clause not in SPOT_CHECKS]  # each case of a file would get the others
 GPU = torch.cuda.is_available()
 SCRATCH = Path(tempfile.mkdtemp(prefix="attn-bench-"))
 KERNEL = """\
@@ -142,7 +144,7 @@ def overhead():
 
     def under_pytest(count):
         (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases[:count]))
-        options = [f"--attn-backend={file}", "--attn-cases=cases.txt"]
+        options = [f"--attn-backend={file}", "--attn-cases=cases.txt", *(f"--attn-clause={c}" for c in ON_VALUES)]
         return command("-q", "--pyargs", "attn_conformance", *options, module="pytest", repeats=2)
 
     threads = torch.get_num_threads()
@@ -167,6 +169,7 @@ def memory():
         cases = [case.but(seed=n + seed * len(small)) for seed in range(seeds) for n, case in enumerate(small)]
         (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases))
         words = ["run", "--backend=torch-math", "--cases=cases.txt", "--out=memory"]
+        words += [f"--clause={clause}" for clause in ON_VALUES]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         run, sizes = psutil.Popen([sys.executable, "-m", "attn_conformance", *words], cwd=SCRATCH, **quiet), []
         while run.poll() is None:
