@@ -86,7 +86,8 @@ def test_pytest_s_verbosity_brings_the_matrix(their_pytest):
     write_kernel(PLUS_INF)
     ours = ("--attn-backend=mine.py", f"--attn-case={EMPTY}", "--attn-clause=empty-lse")
     for more in ([], ["-vv"]):
-        summary = their_pytest(*ours, *more).text.split("= attn-conf")[-1]
+        # pytest's own short summary follows ours, and repeats each failure in full when it finds itself in CI.
+        summary = their_pytest(*ours, *more).text.split("= attn-conf")[-1].split("= short test summary")[0]
         assert summary.count("replay:") == 1 and ("Numbers are cases" in summary) == bool(more)
 
 
