@@ -30,6 +30,11 @@ class Cause:
 
     verdicts: list[Verdict]  # smallest case first; within a case, the one that shows the fault best
     fault: Hashable = None  # equal for the same fault in another run
+    perhaps: tuple["Cause", ...] = ()  # those that may be the same fault, though no diagnosis says so
+
+    @property
+    def parts(self) -> tuple["Cause", ...]:
+        return self, *self.perhaps
 
     @property
     def smallest(self) -> Verdict:
@@ -57,6 +62,15 @@ def causes_of(verdicts: Iterable[Verdict]) -> list[Cause]:
             groups[verdict.backend, _fault(verdict, call)].append(verdict)
     causes = (Cause(group, fault) for (_, fault), group in groups.items())
     return sorted(causes, key=lambda cause: (cause.smallest.backend, -len(cause.cases)))
+
+
+def title_of(verdict: Verdict) -> str:
+    """What went wrong, in a line."""
+    if verdict.known:
+        return verdict.known.reason
+    told = verdict.explanation if verdict.diagnosis != "unexplained" else ""
+    # A traceback says what happened on its last line.
+    return told or verdict.message.strip().rpartition("\n")[2] or f"{verdict.clause}: {verdict.outcome}"
 
 
 def _place(verdict: Verdict) -> tuple[object, ...]:

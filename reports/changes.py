@@ -1,15 +1,17 @@
-"""What changed between two versions of a backend, cause by cause."""
+"""What changed between two runs, or two versions of a backend, cause by cause."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from attn_conformance.reports.causes import Cause, size_of
-from attn_conformance.reports.diff import Change, compare
+from attn_conformance.reports.causes import Cause, size_of, title_of
+from attn_conformance.reports.diff import Change, Diff, compare
 from attn_conformance.reports.marks import TROUBLE, mark_of
+from attn_conformance.reports.perhaps import faults_of
 from attn_conformance.reports.records import DECLINED, Clause, Verdict
+from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row
-from attn_conformance.reports.text import plural
+from attn_conformance.reports.text import one_line, plural
 
 
 class Sort(NamedTuple):
@@ -34,6 +36,11 @@ class Shift(NamedTuple):
     verdicts: list[Verdict]  # smallest case first: the new ones if they fail, or else the old
     cause: Cause | None  # the old row's for a fix; None for lost coverage
     note: str
+    telling: Verdict  # the one that shows the fault best
+
+    @property
+    def title(self) -> str:
+        return title_of(self.telling) if self.cause else ""
 
     @property
     def cases(self) -> int:
@@ -48,32 +55,62 @@ class Upgrade(NamedTuple):
 
     @property
     def summary(self) -> str:
-        counts = {sort: sum(shift.sort == sort for shift in self.shifts) for sort in SORTS}
-        return ", ".join(plural(n, sort.one, sort.many) for sort, n in counts.items() if n or sort in SORTS[:2])
+        return tally(self.shifts)
+
+
+def tally(shifts: list[Shift]) -> str:
+    counts = {sort: sum(shift.sort == sort for shift in shifts) for sort in SORTS}
+    return ", ".join(plural(n, sort.one, sort.many) for sort, n in counts.items() if n or sort in SORTS[:2])
 
 
 def upgrade_of(old: Row, new: Row) -> Upgrade:
     diff = compare(old.alone, new.alone)
-    cause_of = {id(verdict): cause for row in (old, new) for cause in row.causes for verdict in cause.verdicts}
-    moved = [(_worsening(change), change.new) for change in diff.regressions]
-    moved += [(UNSEEN, change.new) for change in diff.unseen] + [(FIXED, change.old) for change in diff.fixes]
-    by_cause: dict[Hashable, tuple[Sort, list[Verdict]]] = {}
-    for sort, verdict in moved:
-        if verdict:
-            by_cause.setdefault((sort, cause_of[id(verdict)].fault), (sort, []))[1].append(verdict)
+    return Upgrade(old, new, _shifts(diff, old.causes, new.causes), diff.widened + diff.notes)
+
+
+def changes_text(diff: Diff, old: Run, new: Run) -> str:
+    """What `diff` prints: a block for each cause that moved, and last their numbers."""
+    before, after = (faults_of(v for v in run.verdicts if mark_of(v) in TROUBLE) for run in (old, new))
+    shifts = _shifts(diff, before, after)
+    counts = [tally(shifts), *([plural(len(diff.widened), "wider budget")] if diff.widened else [])]
+    ending = [*diff.widened, *diff.notes, f"{', '.join(counts)}."]
+    return "\n\n".join([*("\n".join(_block(shift)) for shift in shifts), "\n".join(ending)])
+
+
+def _block(shift: Shift) -> Iterator[str]:
+    first = shift.telling
+    clauses = ", ".join(f"`{clause}`" for clause in Clause if any(v.clause == clause for v in shift.verdicts))
+    look = f" [{first.diagnosis or first.outcome}]" if shift.cause else ""
+    yield one_line(f"{shift.sort.heading}: {first.backend}: {shift.title or shift.note:.300}{look}")
+    yield f"  {clauses} on {plural(shift.cases, 'case')}, from {first.case}"
+    if shift.cause and (more := shift.note if shift.sort == FIXED else first.message) not in ("", shift.title):
+        yield f"  {one_line(more):.300}"
+
+
+def _shifts(diff: Diff, before: list[Cause], after: list[Cause]) -> list[Shift]:
+    moved = {id(change.new): _worsening(change) for change in diff.regressions}
+    moved |= {id(change.new): UNSEEN for change in diff.unseen} | {id(change.old): FIXED for change in diff.fixes}
+    failing = {(v.backend, v.case, v.clause) for cause in after for v in _all_of(cause)}
+    shifts = []
+    for cause in (*before, *after):
+        by_sort = defaultdict(list)
+        for verdict in (verdict for verdict in _all_of(cause) if id(verdict) in moved):
+            by_sort[moved[id(verdict)]].append(verdict)
+        for sort, verdicts in by_sort.items():
+            note = _remainder(cause, verdicts, failing) if sort == FIXED else ""
+            shifts.append(Shift(sort, _in_order(verdicts), cause, note, verdicts[0]))
     by_reason = defaultdict(list)
     for change in diff.lost:
         if change.old:
-            by_reason[f"Declined: {change.new.message}" if change.new else "No verdict now"].append(change.old)
+            reason = f"Declined: {change.new.message}" if change.new else "No verdict now"
+            by_reason[change.backend, reason].append(change.old)
+    for (_, reason), verdicts in by_reason.items():
+        shifts.append(Shift(LOST, _in_order(verdicts), None, reason, min(verdicts, key=_place)))
+    return sorted(shifts, key=lambda s: (SORTS.index(s.sort), s.telling.backend, -s.cases, _place(s.telling), s.note))
 
-    shifts = [Shift(LOST, _in_order(verdicts), None, reason) for reason, verdicts in by_reason.items()]
-    failing = {(verdict.case, verdict.clause) for verdict in new.verdicts if mark_of(verdict) in TROUBLE}
-    for sort, verdicts in by_cause.values():
-        cause = cause_of[id(verdicts[0])]
-        note = _remainder(cause, verdicts, failing) if sort == FIXED else ""
-        shifts.append(Shift(sort, _in_order(verdicts), cause, note))
-    shifts.sort(key=lambda shift: (SORTS.index(shift.sort), -shift.cases, _place(shift.verdicts[0]), shift.note))
-    return Upgrade(old, new, shifts, diff.widened + diff.notes)
+
+def _all_of(cause: Cause) -> Iterable[Verdict]:
+    return (verdict for part in cause.parts for verdict in part.verdicts)
 
 
 def _worsening(change: Change) -> Sort:
@@ -84,10 +121,10 @@ def _worsening(change: Change) -> Sort:
     return ALTERED if mark_of(change.old) in TROUBLE else REGRESSED
 
 
-def _remainder(cause: Cause, mended: list[Verdict], failing: set[tuple[str, Clause]]) -> str:
+def _remainder(cause: Cause, mended: list[Verdict], failing: set[tuple[str, str, Clause]]) -> str:
     """Keeps a fix of some cases from reading as a fix of the fault."""
-    still = {verdict.case for verdict in cause.verdicts if (verdict.case, verdict.clause) in failing}
-    unjudged = cause.cases - still - {verdict.case for verdict in mended}
+    still = {v.case for v in _all_of(cause) if (v.backend, v.case, v.clause) in failing}
+    unjudged = {v.case for v in _all_of(cause)} - still - {verdict.case for verdict in mended}
     counts = {"Still failing": len(still), "No longer judged": len(unjudged)}
     return " ".join(f"{words}: {plural(count, 'case')}." for words, count in counts.items() if count)
 

@@ -1,14 +1,12 @@
 """What changed between two runs, check by check."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attn_conformance.reports import allowances
-from attn_conformance.reports.causes import size_of
 from attn_conformance.reports.records import BROKEN, DECLINED, DIED, SPOT_CHECKS, UNGUARDED, Clause, Outcome, Verdict
 from attn_conformance.reports.results import Run
-from attn_conformance.reports.text import one_line, plural
+from attn_conformance.reports.text import one_line
 
 _BAD = BROKEN | {Outcome.ERROR}
 _JUDGED = BROKEN | {Outcome.PASS}
@@ -22,17 +20,6 @@ class Change(NamedTuple):
     new: Verdict | None
 
 
-class Group(NamedTuple):
-    """Changes of one sort to one clause of one backend."""
-
-    backend: str
-    clause: Clause
-    before: str
-    after: str
-    cases: int
-    smallest: Change
-
-
 @dataclass
 class Diff:
     regressions: list[Change] = field(default_factory=list)
@@ -41,15 +28,6 @@ class Diff:
     unseen: list[Change] = field(default_factory=list)  # failing now, and never run before
     widened: list[str] = field(default_factory=list)  # in words, each backend whose budget has grown
     notes: list[str] = field(default_factory=list)  # why the runs may not be comparable
-
-    @property
-    def sections(self) -> dict[str, list[Change]]:
-        return {
-            "Regressions": self.regressions,
-            "Failing, and not run before": self.unseen,
-            "Lost coverage": self.lost,
-            "Fixes": self.fixes,
-        }
 
 
 def _caveats(old: Run, new: Run) -> list[str]:
@@ -114,52 +92,3 @@ def _widened(old: Run, new: Run) -> list[str]:
         if backend.name in before and (gained := allowances.gained(before[backend.name], backend, again)):
             found.append(one_line(f"{backend.name} now has a wider budget, for {gained}."))
     return found
-
-
-def grouped(changes: Iterable[Change]) -> list[Group]:
-    groups: dict[tuple[str, Clause, str, str], list[Change]] = {}
-    for change in changes:
-        groups.setdefault((change.backend, change.clause, _state(change.old), _state(change.new)), []).append(change)
-    return sorted(
-        (Group(*key, len(group), min(group, key=lambda c: size_of(c.case))) for key, group in groups.items()),
-        key=lambda group: (group.backend, list(Clause).index(group.clause), -group.cases, group.before, group.after),
-    )
-
-
-def summary(diff: Diff) -> str:
-    parts = [
-        plural(len(diff.regressions), "regression"),
-        plural(len(diff.fixes), "fix", "fixes"),
-        f"{plural(len(diff.lost), 'check')} lost",
-    ]
-    if diff.widened:
-        parts.append(plural(len(diff.widened), "wider budget"))
-    if diff.unseen:
-        parts.append(f"{plural(len(diff.unseen), 'failing check')} that the old run never ran")
-    return ", ".join(parts)
-
-
-def diff_text(diff: Diff) -> str:
-    lines = []
-    for title, changes in diff.sections.items():
-        if not changes:
-            continue
-        lines.append(f"{title} ({len(changes):,})")
-        backend = None
-        for group in grouped(changes):
-            if group.backend != backend:
-                backend = group.backend
-                lines.append(f"  {one_line(backend)}")
-            change = one_line(f"{group.before} -> {group.after}")
-            lines.append(f"    {group.clause}: {change}, {plural(group.cases, 'case')}")
-            lines.append(f"      smallest: {group.smallest.case}")
-            if (now := group.smallest.new) and now.outcome != Outcome.PASS and now.message:
-                lines.append(f"      {one_line(now.message)[:300]}")
-        lines.append("")
-    return "\n".join([*lines, *diff.widened, *diff.notes, f"{summary(diff)}."])
-
-
-def _state(verdict: Verdict | None) -> str:
-    if verdict is None:
-        return "no verdict"
-    return f"{verdict.outcome} ({verdict.diagnosis})" if verdict.diagnosis else str(verdict.outcome)

@@ -1,52 +1,43 @@
-"""Which causes share a block in the terminal, so that one fault is read once."""
+"""Which faults of several backends and versions are one, for the terminal and the page alike."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
-from attn_conformance.cases.capabilities import BASIC
-from attn_conformance.reports.causes import VAGUE, Cause, case_of, causes_of
-from attn_conformance.reports.records import BackendInfo, Outcome, Verdict
+from attn_conformance.reports.causes import VAGUE, Cause
+from attn_conformance.reports.perhaps import faults_of
+from attn_conformance.reports.records import BackendInfo, Verdict
+
+T = TypeVar("T")
 
 
-@dataclass
-class Distinct:
+class Distinct(NamedTuple):
     cause: Cause
-    perhaps: list[Cause] = field(default_factory=list)  # of the same backend, which no diagnosis explains
-    elsewhere: list[Cause] = field(default_factory=list)  # the same look in other entry points of its library
+    elsewhere: list[Cause]  # the same fault in other backends
+
+
+def same_faults(seen: Iterable[tuple[BackendInfo, Cause, T]]) -> list[list[T]]:
+    """One known deviation is one fault. Any other joins its backend's versions, and the same look in its library."""
+    by_backend: dict[Hashable, list[tuple[BackendInfo, Cause, T]]] = defaultdict(list)
+    for backend, cause, item in seen:
+        by_backend[identity(cause)].append((backend, cause, item))
+    groups: dict[Hashable, list[T]] = defaultdict(list)
+    for key, versions in by_backend.items():
+        backend, cause, _ = versions[0]
+        if backend.built_in and not (first := cause.smallest).known:
+            where = (first.case, first.clause) if first.diagnosis in VAGUE else None
+            key = backend.library, cause.fault, where
+        groups[key] += [item for _, _, item in versions]
+    return list(groups.values())
+
+
+def identity(cause: Cause) -> Hashable:
+    """Equal for a fault in any run of its backend."""
+    return cause.smallest.known or (cause.smallest.backend, cause.fault)
 
 
 def distinct(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo]) -> list[Distinct]:
-    infos, found = {backend.name: backend for backend in backends}, dict[Hashable, Distinct]()
-    causes, homes = causes_of(verdicts), list[tuple[Cause, Distinct]]()
-    # Those with a diagnosis come first, to be there for the others.
-    for number, cause in sorted(enumerate(causes), key=lambda pair: _is_vague(pair[1])):
-        first = cause.smallest
-        where = (first.case, first.clause) if first.diagnosis in VAGUE else None
-        info, look = infos[first.backend], first.known or (first.outcome, first.diagnosis, where)
-        key = (info.library, look) if info.built_in else number
-        if home := next((home for other, home in homes if _may_explain(other, cause)), None):
-            home.perhaps.append(cause)
-            continue
-        if key in found:
-            found[key].elsewhere.append(cause)
-        homes.append((cause, found.setdefault(key, Distinct(cause))))
-    return sorted(found.values(), key=lambda each: (each.cause.smallest.backend, -len(each.cause.cases)))
-
-
-def _is_vague(cause: Cause) -> bool:
-    first = cause.smallest
-    return first.outcome == Outcome.FAIL and first.diagnosis in VAGUE and not first.known
-
-
-def _may_explain(cause: Cause, vague: Cause) -> bool:
-    """Whether `vague` breaks nothing else, or shows only with the features that every case of `cause` has."""
-    ours, theirs = cause.smallest, vague.smallest
-    if not _is_vague(vague) or ours.known or (ours.backend, ours.outcome) != (theirs.backend, theirs.outcome):
-        return False
-    trigger = _shared_features(cause)
-    alike = ours.diagnosis == theirs.diagnosis and vague.clauses.keys() <= cause.clauses.keys()
-    return theirs.clause in cause.clauses and bool(trigger or alike) and trigger <= _shared_features(vague)
-
-
-def _shared_features(cause: Cause) -> frozenset[str]:
-    return frozenset.intersection(*(case_of(case).features for case in cause.cases)) - BASIC
+    """By backend, and then the fault with the most cases first."""
+    infos = {backend.name: backend for backend in backends}
+    groups = same_faults((infos[cause.smallest.backend], cause, cause) for cause in faults_of(verdicts))
+    return [Distinct(first, others) for first, *others in groups]

@@ -1,13 +1,13 @@
 """Joins the causes of all rows into distinct faults, and puts those that matter most first."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from attn_conformance.reports.causes import Cause, size_of
+from attn_conformance.reports.causes import Cause, size_of, title_of
+from attn_conformance.reports.distinct import identity, same_faults
 from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.records import DIED, PROPERTIES, Clause, Outcome, Verdict
 from attn_conformance.reports.rows import Row
@@ -39,7 +39,7 @@ class Finding:
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
-        return [verdict for sighting in self.sightings for verdict in sighting.cause.verdicts]
+        return [verdict for _, cause in self.sightings for part in cause.parts for verdict in part.verdicts]
 
     @cached_property
     def smallest(self) -> Verdict:
@@ -51,12 +51,7 @@ class Finding:
 
     @property
     def title(self) -> str:
-        first = self.smallest
-        if first.known:
-            return first.known.reason
-        told = first.explanation if first.diagnosis != "unexplained" else ""
-        # A traceback says what happened on its last line.
-        return told or first.message.strip().rpartition("\n")[2] or f"{first.clause}: {first.outcome}"
+        return title_of(self.smallest)
 
     @cached_property
     def tier(self) -> int:
@@ -71,8 +66,9 @@ class Finding:
     @property
     def trigger(self) -> str:
         """What the failing cases have in common, and how many of the cases like them fail."""
-        failed = {verdict.case for verdict in self.verdicts}
-        clauses = {v.clause for v in self.verdicts if not v.follows} or {self.smallest.clause}
+        sure = [verdict for _, cause in self.sightings for verdict in cause.verdicts]
+        failed = {verdict.case for verdict in sure}
+        clauses = {v.clause for v in sure if not v.follows} or {self.smallest.clause}
         passed = {
             verdict.case
             for row, _ in self.sightings
@@ -90,11 +86,9 @@ class Finding:
 
 
 def findings_of(rows: Sequence[Row]) -> list[Finding]:
-    """One known deviation is one fault wherever it is seen. Any other cause joins only its own backend's versions."""
-    groups: dict[Hashable, list[Sighting]] = defaultdict(list)
-    for row in rows:
-        for cause in row.causes:
-            groups[cause.smallest.known or (row.info.name, cause.fault)].append(Sighting(row, cause))
-    findings = [Finding(hashlib.sha256(ascii(key).encode()).hexdigest()[:10], group) for key, group in groups.items()]
+    groups = same_faults((row.info, cause, Sighting(row, cause)) for row in rows for cause in row.causes)
+    findings = [
+        Finding(hashlib.sha256(ascii(identity(group[0].cause)).encode()).hexdigest()[:10], group) for group in groups
+    ]
     marks = list(Mark)
     return sorted(findings, key=lambda f: (f.tier, marks.index(f.mark), -len(f.sightings), -len(f.verdicts)))

@@ -60,6 +60,7 @@ class Bucket:
     mark: Mark
     verdicts: list[Verdict]  # smallest case first
     cause: Cause | None
+    perhaps: bool = False  # they are of one of its `perhaps`
 
     @property
     def smallest(self) -> Verdict:
@@ -70,11 +71,11 @@ def buckets_of(verdicts: Iterable[Verdict], causes: Iterable[Cause]) -> list[Buc
     """`causes` are those of the failures among `verdicts`. In the order of the clauses, then worst and commonest."""
     untroubled = sorted((v for v in verdicts if mark_of(v) not in TROUBLE), key=lambda v: size_of(v.case))
     buckets = []
-    for cause in (None, *causes):
+    for cause, part in ((None, None), *((each, part) for each in causes for part in each.parts)):
         groups = defaultdict(list)
-        for v in cause.verdicts if cause else untroubled:
+        for v in part.verdicts if part else untroubled:
             groups[v.clause, v.outcome, v.message if v.outcome in DECLINED else v.diagnosis].append(v)
-        buckets += [Bucket(group[0].clause, mark_of(group[0]), group, cause) for group in groups.values()]
+        buckets += [Bucket(vs[0].clause, mark_of(vs[0]), vs, cause, part is not cause) for vs in groups.values()]
     clauses, marks = list(Clause), list(Mark)
     return sorted(
         buckets, key=lambda b: (clauses.index(b.clause), marks.index(b.mark), -len(b.verdicts), b.smallest.case)

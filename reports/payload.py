@@ -122,8 +122,9 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) ->
         scripted = next((verdict for verdict in verdicts if verdict.script), None)
         data |= {
             "fault": faults[id(bucket.cause)],
+            "perhaps": bucket.perhaps,
             "diagnosis": first.diagnosis,
-            "others": [clause for clause in bucket.cause.clauses if clause != bucket.clause],
+            "others": [] if bucket.perhaps else [c for c in bucket.cause.clauses if c != bucket.clause],
             "known": first.known and {"reason": first.known.reason, "link": web_link(first.known.link)},
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},

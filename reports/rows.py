@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.causes import Cause
 from attn_conformance.reports.marks import TROUBLE, Bucket, buckets_of, mark_of
+from attn_conformance.reports.perhaps import faults_of
 from attn_conformance.reports.phases import title
 from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, BackendInfo, Clause, Header, Verdict
 from attn_conformance.reports.results import Run
@@ -62,7 +63,7 @@ class Row:
 
     @cached_property
     def causes(self) -> list[Cause]:
-        return causes_of(verdict for verdict in self.verdicts if mark_of(verdict) in TROUBLE)
+        return faults_of(verdict for verdict in self.verdicts if mark_of(verdict) in TROUBLE)
 
     @cached_property
     def buckets(self) -> list[Bucket]:

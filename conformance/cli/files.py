@@ -48,13 +48,14 @@ def report(arguments: Namespace) -> int:
 
 
 def diff(arguments: Namespace) -> int:
-    from attn_conformance.reports.diff import compare, diff_text
+    from attn_conformance.reports.changes import changes_text
+    from attn_conformance.reports.diff import compare
 
     old, new = results.read(arguments.old), results.read(arguments.new)
     if not {verdict.backend for verdict in old.verdicts} & {verdict.backend for verdict in new.verdicts}:
         raise InputError("nothing was compared: the runs have no backend in common")
     changes = compare(old, new)
-    say(diff_text(changes))
+    say(changes_text(changes, old, new))
     if new.partial:
         raise InputError(f"{new.path} is partial: {new.why_partial}")
     if changes.regressions or changes.lost or changes.widened:

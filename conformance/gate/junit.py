@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from attn_conformance.gate.ruling import Ruling
 from attn_conformance.gate.summary import blocks
-from attn_conformance.reports.causes import causes_of
+from attn_conformance.reports.perhaps import faults_of
 from attn_conformance.reports.records import DECLINED, Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import log_text, one_line
@@ -24,7 +24,7 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
     red, tests = defaultdict(list), defaultdict(list)
     for verdict in run.verdicts:
         tests[verdict.backend, verdict.case].append(verdict)
-    for verdict in (verdict for cause in causes_of(ruling.red) for verdict in cause.verdicts):
+    for verdict in (verdict for cause in faults_of(ruling.red) for part in cause.parts for verdict in part.verdicts):
         red[verdict.backend, verdict.case].append(verdict)
     known_first = sorted(tests, key=lambda test: not any(verdict.known for verdict in tests[test]))
     suite = ElementTree.Element("testsuite", name="attn-conformance")

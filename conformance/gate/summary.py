@@ -87,11 +87,12 @@ def _consequences(cause: Cause) -> Iterator[str]:
 
 def _perhaps(problem: Distinct, verbose: bool) -> Iterator[str]:
     alike = defaultdict(list)
-    for cause in problem.perhaps:
-        alike[cause.smallest.clause, cause.smallest.case].append(cause)
-    for (clause, case), causes in alike.items():
+    for cause in (part for each in (problem.cause, *problem.elsewhere) for part in each.perhaps):
+        alike[cause.smallest.clause, cause.smallest.diagnosis, cause.smallest.case].append(cause)
+    for (clause, diagnosis, case), causes in alike.items():
+        look = f" [{diagnosis}]" if diagnosis not in (None, "unexplained") else ""
         said = f": {causes[0].smallest.message}" if verbose else ""
-        yield f"perhaps the same fault: `{clause}` in {_who(causes)}, as on {case}{said}"
+        yield f"perhaps the same fault: `{clause}`{look} in {_who(causes)}, as on {case}{said}"
 
 
 def _who(causes: list[Cause]) -> str:

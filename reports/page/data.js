@@ -146,7 +146,9 @@ function byFault(buckets) {
   const follows = (bucket) => Number(Boolean(bucket.details[bucket.picks[0]]?.follows));
   const smallest = (bucket) => bucket.cases[bucket.picks[0]];
   const failures = buckets.filter((bucket) => bucket.fault);
-  failures.sort((a, b) => follows(a) - follows(b) || worstFirst(a, b) || smallest(a) - smallest(b));
+  failures.sort(
+    (a, b) => a.perhaps - b.perhaps || follows(a) - follows(b) || worstFirst(a, b) || smallest(a) - smallest(b),
+  );
   return grouped(failures, (bucket) => bucket.fault);
 }
 

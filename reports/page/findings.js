@@ -40,10 +40,20 @@ function findingList(found, view) {
 
 const faultLink = (view, row, fault) => viewLink({ ...view, row: row.key, cell: "", fault });
 
+const smallestIn = (buckets) => data.cases[[...placesIn(buckets)].reduce((a, b) => Math.min(a, b))].id;
+
+function perhapsFact(buckets) {
+  const unsure = buckets.filter((bucket) => bucket.perhaps);
+  const clauses = [...new Set(unsure.map((bucket) => bucket.clause))].join(", ");
+  const extent = `${clauses} on ${plural(placesIn(unsure).size, "case")}, from `;
+  return ["Perhaps the same fault", unsure.length > 0 && [extent, caseId(smallestIn(unsure))]];
+}
+
 function findingCard(finding, seen, view) {
   const buckets = seen.flatMap((sighting) => sighting.buckets);
-  const places = [...placesIn(buckets)].sort((a, b) => a - b);
-  const smallest = data.cases[places[0]].id;
+  const places = placesIn(buckets);
+  const sure = buckets.filter((bucket) => !bucket.perhaps);
+  const smallest = smallestIn(sure.length ? sure : buckets);
   const clauses = Object.keys(data.clauses).filter((clause) => buckets.some((bucket) => bucket.clause === clause));
   const endings = new Set(
     buckets.map((bucket) => bucket.outcome).filter((outcome) => !["fail", "error"].includes(outcome)),
@@ -56,14 +66,15 @@ function findingCard(finding, seen, view) {
     el("p", { class: "diagnosis" }, sentence(finding.title)),
     facts([
       ["Backends", [...grouped(seen, ({ row }) => row.name).values()].map((group) => backendVersions(group, view))],
-      ["Trigger", [finding.trigger, places.length < finding.cases && " That counts every backend, unfiltered."]],
+      ["Trigger", [finding.trigger, places.size < finding.cases && " That counts every backend, unfiltered."]],
       ["Breaks", clauses.join(", ")],
       ["Smallest case", caseId(smallest)],
+      perhapsFact(buckets),
       ["Upstream", finding.mark === "bug" || finding.link ? upstream(finding.link) || "No report is linked." : null],
     ]),
   );
   const body = el("div", { class: "beside" }, text, picture && drawPicture(picture, smallest));
-  const node = card(finding.mark, data.looks[finding.mark].label, [...endings], places.length, body);
+  const node = card(finding.mark, data.looks[finding.mark].label, [...endings], places.size, body);
   node.classList.add("finding");
   return node;
 }

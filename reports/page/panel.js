@@ -131,12 +131,18 @@ function failureCard(row, view, buckets, kept) {
       ["Expected", element && el("code", { class: "expected" }, element[1])],
       ["Actual", element && el("code", { class: "actual" }, element[2])],
       ["LSE fix-up", fixup],
+      bucket.perhaps ? ["Perhaps part of", findingLink(view, row, bucket.fault)] : perhapsFact(buckets),
     ]),
     bucket.picture && drawPicture(bucket.picture, smallest),
     reproBlock(row, scripts[0], smallest),
     issueBlock(row, bucket.fault, kept),
     picks.length > 1 && caseList(bucket),
   );
+}
+
+function findingLink(view, row, fault) {
+  const { title } = data.findings.find((finding) => finding.id === fault);
+  return el("a", { href: faultLink({ ...view, by: "" }, row, fault) }, sentence(title));
 }
 
 const isKept = (id, buckets) => buckets.some((bucket) => bucket.picks.some((i) => caseAt(bucket, i) === id));

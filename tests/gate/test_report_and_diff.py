@@ -32,16 +32,16 @@ def test_report_rules_only_when_asked(cli):
 @pytest.mark.parametrize(
     ("changes", "fields", "status", "words"),
     [
-        ({}, {}, 0, "0 regressions, 0 fixes, 0 checks lost"),
+        ({}, {}, 0, "0 regressions, 0 fixes."),
         ({(EMPTY, "empty-lse"): "pass"}, {}, 0, "1 fix"),
         ({(EMPTY, "empty-lse"): None}, {}, 0, "1 fix"),
-        ({(EMPTY, "empty-lse"): "fail/nan"}, {}, 1, "1 regression"),
+        ({(EMPTY, "empty-lse"): "fail/nan"}, {}, 1, "1 fault that looks different"),
         ({(PLAIN, "output"): "fail/nan"}, {}, 1, "1 regression"),
         ({(EMPTY_TOO, "grad"): "fail/nan"}, {}, 1, "1 regression"),  # the right gradients had no verdict
-        ({(f"{PLAIN},seed=1", "grad"): "fail/nan"}, {}, 0, "1 failing check that the old run never ran"),
+        ({(f"{PLAIN},seed=1", "grad"): "fail/nan"}, {}, 0, "1 fault on cases not run before"),
         ({}, {"backend": replace(MINE, precision="scores16")}, 1, "wider budget, for precision=scores16"),
-        ({(PLAIN, "lse"): "unsupported"}, {}, 1, "1 check lost"),
-        ({(PLAIN, "lse"): None}, {}, 1, "1 check lost"),
+        ({(PLAIN, "lse"): "unsupported"}, {}, 1, "1 loss of coverage"),
+        ({(PLAIN, "lse"): None}, {}, 1, "1 loss of coverage"),
         ({(PLAIN, "lse"): None}, {"closed": False}, 2, "new.jsonl is partial"),
         ({}, {"backend": replace(MINE, name="other")}, 2, "no backend in common"),
     ],

@@ -4,9 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from attn_conformance.reports.diff import compare, diff_text
+from attn_conformance.reports.changes import changes_text
+from attn_conformance.reports.diff import compare
 
 from .samples import LONG_WINDOW, PLAIN, WINDOW, mixed, run, verdict
+
+
+def diff_text(old, new):
+    return changes_text(compare(old, new), old, new)
 
 
 def one(state):
@@ -43,32 +48,30 @@ def test_each_change_lands_in_one_section(before, after, section):
     assert found == ([section] if section else [])
 
 
-def test_text_groups_changes_and_names_the_smallest_case():
-    old = run(verdict(LONG_WINDOW, "mask"), verdict(WINDOW, "mask"))
-    new = run(*(verdict(case, "mask", "fail", "nan", message="bad\x1b key") for case in (LONG_WINDOW, WINDOW, PLAIN)))
-    assert diff_text(compare(old, new)).splitlines()[:8] == [
-        "Regressions (2)",
-        "  alpha-flash",
-        "    mask: pass -> fail (nan), 2 cases",
-        f"      smallest: {WINDOW}",
-        "      bad key",
-        "",
-        "Failing, and not run before (1)",
-        "  alpha-flash",
+def test_text_has_a_block_for_each_cause_and_counts_those():
+    checks = [(case, clause) for case in (LONG_WINDOW, WINDOW) for clause in ("output", "mask")]
+    said = {"message": "bad\x1b key", "explanation": "no window"}
+    old = run(*(verdict(*check) for check in checks), verdict(PLAIN, "lse", "fail", "nan"), verdict(PLAIN, "grad"))
+    new = run(*(verdict(*check, "fail", "window-ignored", **said) for check in checks), verdict(PLAIN, "lse"))
+    assert diff_text(old, new).split("\n\n") == [
+        f"Regression: alpha-flash: no window [window-ignored]\n  `output`, `mask` on 2 cases, from {WINDOW}\n  bad key",
+        f"Fix: alpha-flash: lse: fail [nan]\n  `lse` on 1 case, from {PLAIN}",
+        f"No longer judged: alpha-flash: No verdict now\n  `grad` on 1 case, from {PLAIN}",
+        "1 regression, 1 fix, 1 loss of coverage.",
     ]
 
 
 def test_equal_runs_give_one_line():
-    assert diff_text(compare(mixed(), mixed())) == "0 regressions, 0 fixes, 0 checks lost."
+    assert diff_text(mixed(), mixed()) == "0 regressions, 0 fixes."
 
 
 def test_text_says_when_the_runs_are_not_comparable():
-    text = diff_text(compare(run(), replace(run(revision=2), closing=None)))
+    text = diff_text(run(), replace(run(revision=2), closing=None))
     assert "The new run is partial" in text
     assert "revision went from 1 to 2" in text
 
 
-@pytest.mark.parametrize(("module", "heavy"), [("diff", {"pandas", "jinja2", "torch"}), ("export", {"torch"})])
+@pytest.mark.parametrize(("module", "heavy"), [("changes", {"pandas", "jinja2", "torch"}), ("export", {"torch"})])
 def test_imports_stay_light(module, heavy):
     code = f"import sys, attn_conformance.reports.{module}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -1,6 +1,7 @@
 """What the page leads with: distinct faults, their order and triggers, and changes by cause."""
 
 from attn_conformance.reports.changes import upgrade_of
+from attn_conformance.reports.distinct import distinct
 from attn_conformance.reports.findings import findings_of
 from attn_conformance.reports.records import Kind, Known
 from attn_conformance.reports.rows import rows_of
@@ -23,6 +24,18 @@ def test_a_known_fault_joins_backends_and_an_unknown_one_only_versions():
     seen = [[f"{row.info.name} {row.info.version}" for row, _ in finding.sightings] for finding in found]
     assert seen == [["a-one 1", "a-one 2"], ["a-two 1"], ["a-one 1", "a-one 2", "a-two 1"]]
     assert {finding.id for finding in findings_of(rows_of(runs[:1]))} == {found[0].id, found[2].id}
+
+
+def test_the_page_and_the_terminal_see_the_same_faults():
+    names = ("a-one", "a-two", "b-one")
+    checks = [(WINDOW, "window-ignored"), (f"{PLAIN},window=:20", "unexplained")]
+    verdicts = [verdict(case, "mask", "fail", look, backend=name) for name in names for case, look in checks]
+    backends = tuple(backend(name, entry_point=name) for name in names)
+    cards = [
+        [cause for _, cause in each.sightings] for each in findings_of(rows_of([run(*verdicts, backends=backends)]))
+    ]
+    assert cards == [[each.cause, *each.elsewhere] for each in distinct(verdicts, backends)]
+    assert [[len(cause.perhaps) for cause in card] for card in cards] == [[1, 1], [1]]
 
 
 def test_silent_wrong_answers_on_everyday_inputs_come_first():

@@ -63,6 +63,16 @@ def test_page_opens_on_each_fault_once_and_gives_its_issue(visit):
     assert not page.locator("#panel").is_visible()
 
 
+def test_what_is_perhaps_the_same_fault_shares_its_card_and_says_so(visit):
+    unsure = "q=2,kv=2,h=1,d=16,dtype=fp16,window=:20"
+    named = verdict(WINDOW, "mask", "fail", "window-ignored", explanation="the window is ignored")
+    page = visit([run(named, verdict(unsure, "output", "fail", "unexplained", message="off"))], view="")
+    card = words(page.locator(".finding"))
+    assert f"Smallest case {WINDOW} Perhaps the same fault output on 1 case, from {unsure}" in card
+    open_view(page, "Matrix")
+    assert "Perhaps part of The window is ignored" in words(open_cell(page, ALPHA, "output"))
+
+
 def test_chooser_keeps_untested_apart_from_safe(visit):
     page = visit([kernels()], view="view=choose")
     page.get_by_label("paged KV").check()
