@@ -25,6 +25,8 @@ _SPOIL_THE_CALL = {Clause.OUTPUT, Clause.MASK, Clause.ISOLATION}
 _BACKWARD, _NAN = (Clause.GRAD, Clause.EMPTY_GRAD), ("nan", "uninitialised")
 # An error in every logit fits these by accident on a few cases: this many times fewer than it breaks.
 _BY_ACCIDENT, _FEWER = ("narrow-scores", "scale-ignored"), 8
+# Near the end of exp's range in fp32. A softmax that leaves it gives NaN, zeros or a few lost digits.
+_LARGE_LOGIT = 80
 
 
 def faults_of(verdicts: Iterable[Verdict]) -> list[Cause]:
@@ -67,6 +69,11 @@ class _Suspect:
         feature = _FEATURE_OF.get(self.diagnosis or "")
         return (feature and self.shared - _COMMON.difference(feature.words)) or self.shared
 
+    @cached_property
+    def needs_large_logits(self) -> bool:
+        """Most of its cases ask for them. A few others reach them through their values or their scale."""
+        return 2 * sum(abs(case_of(case).logits or 0) >= _LARGE_LOGIT for case in self.cases) > len(self.cases)
+
     def may_explain(self, other: "_Suspect") -> bool:
         if self.backend != other.backend:
             return False
@@ -75,8 +82,12 @@ class _Suspect:
         if other.diagnosis in _BY_ACCIDENT:
             everywhere = (self.diagnosis, self.clause) == ("unexplained", Clause.OUTPUT) and not self.trigger
             return everywhere and len(self.cases) >= _FEWER * len(other.cases)
+        if other.diagnosis == "unowned-storage":  # a wrong address lies outside the tensor only on some cases
+            return self.diagnosis == "unexplained" and other.cases < self.cases
         if not other.is_symptom:
             return False
+        if self.needs_large_logits and other.needs_large_logits:
+            return True
         if 3 * len(self.cases & other.cases) >= len(other.cases):
             return other.clause in self.reach or bool(self.clauses & _SPOIL_THE_CALL)
         if not self._looks_like(other):

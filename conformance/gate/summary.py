@@ -42,33 +42,46 @@ def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option:
 
 def _describe(problem: Distinct, backend: BackendInfo, history: Mapping[Verdict, str], verbose: bool) -> str:
     """One block: the smallest case, what the cause breaks, and one command to replay it."""
-    cause, verdict, lines = problem.cause, problem.cause.smallest, []
+    verdict = problem.cause.smallest
+    drawing = mask_drawing(verdict)
+    commands = [f"replay: {replay(verdict, backend)}"]
+    if verdict.outcome in BROKEN and verdict.family != "fuzz" and size_of(verdict.case)[0] > _WORTH_SHRINKING:
+        commands.append(f"shrink: {replay(verdict, backend, 'fuzz', '--shrink')}")
+    lines = [
+        *map(one_line, _symptom(verdict, verbose)),
+        *(f"  {line}" for line in drawing if verbose or len(drawing) <= _SHORT_DRAWING),
+        *map(one_line, _reach(problem, history, verbose)),
+        *(command.replace("\n", " ") for command in commands),
+    ]
+    title = one_line(f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}")
+    return log_text("\n  ".join([title, *lines]))
+
+
+def _symptom(verdict: Verdict, verbose: bool) -> Iterator[str]:
     if verdict.message:
-        lines.append(verdict.message if verbose else _shortened(one_line(verdict.message)))
+        yield verdict.message if verbose else _shortened(one_line(verdict.message))
     if verdict.diagnosis:
         follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
-        lines.append(f"diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
+        yield f"diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}"
+
+
+def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> Iterator[str]:
+    """Where else the fault shows, and what was known of it."""
+    cause, verdict = problem.cause, problem.cause.smallest
     if len(cause.verdicts) > 1:
         counted = len(cause.cases) > 1 and len(cause.clauses) > 1
         clauses = ", ".join(f"`{c}` ({n:,})" if counted else f"`{c}`" for c, n in cause.clauses.items())
         verb = "breaks" if verdict.outcome in BROKEN else "the same for"
-        lines.append(f"{verb} {clauses} on {plural(len(cause.cases), 'case')}")
-    lines += _consequences(cause) if verbose else ()
-    lines += _perhaps(problem, verbose)
+        yield f"{verb} {clauses} on {plural(len(cause.cases), 'case')}"
+    if verbose:
+        yield from _consequences(cause)
+    yield from _perhaps(problem, verbose)
     if problem.elsewhere:
-        lines.append(f"also in {_who(problem.elsewhere)}")
+        yield f"also in {_who(problem.elsewhere)}"
     if verdict in history:
-        lines.append(history[verdict])
+        yield history[verdict]
     if verdict.known:
-        lines.append(f"known {verdict.known.kind}: {verdict.known.reason}")
-    drawing = mask_drawing(verdict)
-    drawing = [f"    {line}" for line in drawing if verbose or len(drawing) <= _SHORT_DRAWING]
-    title = one_line(f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}")
-    commands = [f"  replay: {replay(verdict, backend)}"]
-    if verdict.outcome in BROKEN and verdict.family != "fuzz" and size_of(verdict.case)[0] > _WORTH_SHRINKING:
-        commands.append(f"  shrink: {replay(verdict, backend, 'fuzz', '--shrink')}")
-    commands = [command.replace("\n", " ") for command in commands]
-    return log_text("\n".join([title, *(f"  {one_line(line)}" for line in lines), *drawing, *commands]))
+        yield f"known {verdict.known.kind}: {verdict.known.reason}"
 
 
 def _shortened(message: str) -> str:

@@ -63,3 +63,15 @@ def test_a_diagnosis_that_fits_by_accident_does_not_lead(cases, count):
     everywhere = [verdict(f"{PLAIN},seed={n}", "output", "fail", "unexplained") for n in range(cases)]
     everywhere.append(verdict(f"{PLAIN},causal=br", "output", "fail", "unexplained"))
     assert len(faults_of([*everywhere, verdict(f"{PLAIN},scale=0.5", "output", "fail", "scale-ignored")])) == count
+
+
+@pytest.mark.parametrize(("other", "count"), [("logits=-100", 1), ("logits=-10", 2)])
+def test_a_softmax_without_a_maximum_is_one_fault_on_either_side_of_zero(other, count):
+    above = verdict(f"{PLAIN},logits=100", "output", "fail", "nan")
+    assert len(faults_of([above, verdict(f"{PLAIN},{other}", "lse", "fail", "unexplained")])) == count
+
+
+@pytest.mark.parametrize(("seed", "count"), [(1, 1), (9, 2)])
+def test_a_read_of_unowned_storage_joins_wrong_results_only_on_their_cases(seed, count):
+    wrong = [verdict(f"{PLAIN},seed={n}", "grad", "fail", "unexplained") for n in range(1, 9)]
+    assert len(faults_of([*wrong, verdict(f"{PLAIN},seed={seed}", "isolation", "fail", "unowned-storage")])) == count
