@@ -28,6 +28,7 @@ class Library:
     environment: tuple[tuple[str, str], ...] = ()  # defaults to set before the import
     prebuilt: tuple[str, ...] = ()  # modules of compiled kernels that can shadow a checkout
     compiles_each_shape: bool = False  # so its cases are shared among several workers
+    written_for: tuple[str, ...] = ()  # as MAJOR.MINOR, for a library that moves its modules between releases
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class About:
     private: bool = False
     lse_layout: str = ""  # as returned natively; empty if there is no LSE
     lse_dtype: str = "fp32"
+    caveat: str = ""  # a warning that goes with all its results
 
 
 class Backend(ABC):

@@ -16,7 +16,8 @@ from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases.words import InputError, one_of
 
 ENTRY_POINT_GROUP = "attn_conformance.backends"
-BUILT_IN = tuple(f"{__package__}.{name}" for name in ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax"))
+_MODULES = ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang")
+BUILT_IN = tuple(f"{__package__}.{name}" for name in _MODULES)
 
 
 def entry_points() -> list[str]:

@@ -1,15 +1,17 @@
 """FlashAttention 2, 3 and 4."""
 
 import importlib
+import inspect
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, flash_window
+from attn_conformance.backends.shared import HALF, flash_window, with_pages, without_pages
 from attn_conformance.cases.case import Case, Window
 
 FLASH_2 = Library(
@@ -71,12 +73,16 @@ def varlen_2(
     softcap: float | None,
     alibi_slopes: Tensor | None,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    block_table: Tensor | None,
+    kv_lens: Tensor | None,
 ) -> Any:
     from flash_attn import flash_attn_varlen_func
 
+    if kv_lens is not None:  # with a block table it still reads the lengths as offsets
+        cu_seqlens_k = torch.nn.functional.pad(kv_lens.cumsum(0), (1, 0)).int()
     return flash_attn_varlen_func(
         q,
         k,
@@ -90,6 +96,7 @@ def varlen_2(
         window_size=flash_window(window),
         softcap=softcap or 0.0,
         alibi_slopes=alibi_slopes,
+        block_table=block_table,
         return_attn_probs=True,
     )[:2]
 
@@ -188,6 +195,42 @@ def varlen_3(
     )
 
 
+def kvcache_3(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    chunk: int | None,
+    softcap: float | None,
+    splits: int | None,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: int,
+    kv_lens: Tensor,
+    block_table: Tensor | None,
+) -> Any:
+    from flash_attn_interface import flash_attn_with_kvcache
+
+    return flash_attn_with_kvcache(
+        q,
+        k,
+        v,
+        cache_seqlens=kv_lens,
+        page_table=block_table,
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=flash_window(window),
+        attention_chunk=chunk or 0,
+        softcap=softcap or 0.0,
+        num_splits=splits or 0,
+        return_softmax_lse=True,
+    )[:2]
+
+
 def _build_3_omits(feature: str) -> bool:
     """flash-attn 3 can be built without some features, and records which."""
     for module in ("flash_attn_config", "fa3_fwd_config"):
@@ -198,8 +241,9 @@ def _build_3_omits(feature: str) -> bool:
     return False
 
 
-def _limits_3(case: Case) -> str | None:
-    needs = {"FP16": case.dtype == "fp16", "LOCAL": case.window, "SOFTCAP": case.softcap, "SPLIT": case.splits}
+def _limits_3(case: Case, paged: bool = False) -> str | None:
+    needs = {"FP16": case.dtype == "fp16", "LOCAL": case.window or case.chunk, "SOFTCAP": case.softcap}
+    needs |= {"SPLIT": case.splits, "PAGEDKV": paged}
     omitted = [feature for feature, needed in needs.items() if needed and _build_3_omits(feature)]
     return f"this build has FLASHATTENTION_DISABLE_{omitted[0]}" if omitted else _head_dim_limit(case)
 
@@ -241,9 +285,11 @@ def varlen_4(
     softcap: float | None,
     sinks: Tensor | None,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    block_table: Tensor | None,
+    kv_lens: Tensor | None,
 ) -> Any:
     from flash_attn.cute import flash_attn_varlen_func
 
@@ -255,6 +301,8 @@ def varlen_4(
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
+        page_table=block_table,
+        seqused_k=kv_lens,
         softmax_scale=scale,
         causal=causal,
         window_size=window or (None, None),
@@ -269,7 +317,17 @@ def _variant_4(case: Case) -> Hashable:
     bounded = (left is not None, case.causal or right is not None)
     band = "causal" if left is None and (case.causal or right == 0) else bounded
     broadcast = tuple(view == "broadcast" for view in case.views)
-    return case.dtype, case.d, case.dv, case.heads // case.kv_heads, band, case.softcap, case.sinks, broadcast
+    return (
+        case.dtype,
+        case.d,
+        case.dv,
+        case.heads // case.kv_heads,
+        band,
+        case.softcap,
+        case.sinks,
+        case.page,
+        broadcast,
+    )
 
 
 def _head_dim_limit(case: Case) -> str | None:
@@ -277,13 +335,15 @@ def _head_dim_limit(case: Case) -> str | None:
 
 
 def _row(library: Library, function: Any, name: str, entry_point: str, layout: str, **options: Any) -> None:
-    about = About(library, entry_point, lse_layout="[H, T]" if layout == "varlen" else "[B, H, Sq]")
+    packed = "cu_seqlens_q" in inspect.signature(function).parameters
+    about = About(library, entry_point, lse_layout="[H, T]" if packed else "[B, H, Sq]")
     kernel(function, name=f"flash-attn-{name}", device="cuda", dtypes=HALF, layout=layout, about=about, **options)
 
 
 _v2 = partial(_row, FLASH_2, declines=_head_dim_limit, lacks=["dv"], graph=True)
 _v3 = partial(_row, FLASH_3, declines=_limits_3, backward=lambda case: not _build_3_omits("BACKWARD"))
 _v4 = partial(_row, FLASH_4, declines=_head_dim_limit, backward=True, variant=_variant_4)
+_PAGES_2 = range(256, 4097, 256)
 
 _v2(dense_2, "2", "flash_attn_func", "bshd", backward=True)
 _v2(
@@ -294,10 +354,21 @@ _v2(
     backward=True,
     deterministic=True,
 )
-_v2(varlen_2, "2-varlen", "flash_attn_varlen_func", "varlen", backward=True)
+_v2(without_pages(varlen_2), "2-varlen", "flash_attn_varlen_func", "varlen", backward=True)
+_v2(with_pages(varlen_2), "2-varlen-paged", "flash_attn_varlen_func(block_table=)", "paged", page_sizes=_PAGES_2)
 _v2(partial(kvcache_2, block_table=None), "2-kvcache", "flash_attn_with_kvcache", "cache")
-_v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=range(256, 4097, 256))
+_v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=_PAGES_2)
 _v3(dense_3, "3", "flash_attn_func", "bshd")
 _v3(varlen_3, "3-varlen", "flash_attn_varlen_func", "varlen")
+_row(FLASH_3, partial(kvcache_3, block_table=None), "3-kvcache", "flash_attn_with_kvcache", "cache", declines=_limits_3)
+_row(
+    FLASH_3,
+    kvcache_3,
+    "3-paged",
+    "flash_attn_with_kvcache(page_table=)",
+    "paged",
+    declines=partial(_limits_3, paged=True),
+)
 _v4(dense_4, "4", "flash_attn_func", "bshd")
-_v4(varlen_4, "4-varlen", "flash_attn_varlen_func", "varlen")
+_v4(without_pages(varlen_4), "4-varlen", "flash_attn_varlen_func", "varlen")
+_v4(with_pages(varlen_4), "4-paged", "flash_attn_varlen_func(page_table=)", "paged", backward=False)

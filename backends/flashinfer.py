@@ -1,6 +1,7 @@
-"""FlashInfer. Every entry point is forward only, and returns a base-2 LSE as [T, H]."""
+"""FlashInfer. Every entry point is forward only. Those with an LSE return it in base 2, as [T, H]."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library, Unsupported
+from attn_conformance.backends.engines import engine_table
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, saying
+from attn_conformance.backends.shared import HALF, custom_mask_limits, flash_window, flat_mask, mla_shape, saying
 from attn_conformance.cases.case import Case, Window
 
 FLASHINFER = Library(
@@ -31,12 +33,6 @@ def page_list(block_table: Tensor, kv_lens: Tensor, page: int) -> tuple[Tensor, 
     pages = (kv_lens + page - 1) // page
     indices = block_table[torch.arange(block_table.shape[1], device=pages.device) < pages[:, None]]
     return torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int(), indices, kv_lens - (pages - 1).clamp(min=0) * page
-
-
-def flat_mask(mask: Tensor, q_lens: Tensor, kv_lens: Tensor) -> Tensor:
-    """Each request's [Sq, Sk] mask, flattened and laid end to end."""
-    full = mask.expand(len(q_lens), 1, int(q_lens.max()), -1)
-    return torch.cat([full[n, 0, :sq, :sk].flatten() for n, (sq, sk) in enumerate(zip(q_lens, kv_lens, strict=True))])
 
 
 def options(scale: float, causal: bool, window: Window | None, softcap: float | None) -> dict[str, Any]:
@@ -77,13 +73,15 @@ def paged(
     kv_lens: Tensor,
     backend: str,
     keys_per_part: int | None = None,
+    kv_layout: str = "NHD",
     graph: dict[str, Any] | None = None,
 ) -> Any:
     import flashinfer
 
     buffers = {"qo_indptr_buf": cu_seqlens_q, "paged_kv_indptr_buf": cu_seqlens_q}
     buffers |= {"paged_kv_indices_buf": block_table.flatten(), "paged_kv_last_page_len_buf": kv_lens}
-    wrapper = wrapper_of(flashinfer.BatchPrefillWithPagedKVCacheWrapper, graph, buffers, backend=backend)
+    kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+    wrapper = wrapper_of(kind, graph, buffers, kv_layout=kv_layout, backend=backend)
     if not torch.cuda.is_current_stream_capturing():
         wrapper.plan(
             cu_seqlens_q,
@@ -99,6 +97,8 @@ def paged(
             **({"fixed_split_size": -(-keys_per_part // k.shape[1])} if keys_per_part else {}),
             **options(scale, causal, window, softcap),
         )
+    if kv_layout == "HND":
+        k, v = (x.transpose(1, 2).contiguous() for x in (k, v))
     out, lse = wrapper.run(q, (k, v), k_scale=k_scale, v_scale=v_scale, sinks=sinks, return_lse=True)
     return out, lse.T
 
@@ -174,6 +174,7 @@ def decode(
     softcap: float | None,
     block_table: Tensor,
     kv_lens: Tensor,
+    tensor_cores: bool = False,
     graph: dict[str, Any] | None = None,
 ) -> Any:
     import flashinfer
@@ -181,7 +182,7 @@ def decode(
     buffers = {"paged_kv_indptr_buffer": kv_lens.new_empty(len(kv_lens) + 1)}
     buffers |= {"paged_kv_indices_buffer": block_table.flatten(), "paged_kv_last_page_len_buffer": kv_lens}
     kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
-    wrapper = wrapper_of(kind, graph, buffers, use_tensor_cores=False, backend="fa2")
+    wrapper = wrapper_of(kind, graph, buffers, use_tensor_cores=tensor_cores, backend="fa2")
     if not torch.cuda.is_current_stream_capturing():
         wrapper.plan(
             *page_list(block_table, kv_lens, k.shape[1]),
@@ -209,10 +210,11 @@ def mla(
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
+    backend: str = "fa2",
 ) -> Any:
     import flashinfer
 
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(), backend="fa2")
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(), backend=backend)
     wrapper.plan(
         cu_seqlens_q,
         *page_list(block_table, kv_lens, k.shape[1])[:2],
@@ -229,6 +231,88 @@ def mla(
     q_nope, q_pe, k_pe = (x.contiguous() for x in (q[..., :512], q[..., 512:], k[:, :, 0, 512:]))
     out, lse = wrapper.run(q_nope, q_pe, v[:, :, 0], k_pe, return_lse=True)
     return out, lse.T
+
+
+def with_sinks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    sinks: Tensor | None,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+) -> Tensor:
+    import flashinfer
+
+    (_, heads, width), (_, page, kv_heads, _) = q.shape, k.shape
+    planned = options(scale, causal, window, None) | {"q_data_type": q.dtype, "kv_data_type": k.dtype}
+    compiled_in = {name: planned[name] for name in ("q_data_type", "kv_data_type", "window_left")}
+    kind = flashinfer.BatchAttentionWithAttentionSinkWrapper
+    wrapper = kind(workspace(), head_dim_qk=width, head_dim_vo=width, **compiled_in)
+    wrapper.plan(cu_seqlens_q, *page_list(block_table, kv_lens, page), heads, kv_heads, width, page, **planned)
+    return wrapper.run(q, (k, v), sinks, scale)
+
+
+def cascade(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    softcap: float | None,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+) -> Tensor:
+    import flashinfer
+
+    # The first level has no mask, so it gets the whole pages that lie before every request's queries.
+    page = k.shape[1]
+    common = int((kv_lens - cu_seqlens_q.diff().clamp(min=1)).min()) // page
+    if common < 1:
+        raise Unsupported("its first level needs a whole page of keys before each request's queries")
+    prefix = page_list(block_table, torch.full_like(kv_lens, common * page), page)
+    rest = page_list(block_table[:, common:], kv_lens - common * page, page)
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, workspace())
+    wrapper.plan(
+        [cu_seqlens_q] * 2,
+        *map(list, zip(prefix, rest, strict=True)),
+        q.shape[1],
+        k.shape[2],
+        q.shape[2],
+        page,
+        q_data_type=q.dtype,
+        **options(scale, causal, None, softcap),
+    )
+    return wrapper.run(q, (k, v))
+
+
+def xqa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,  # a lone query sits on the last key, where this and the window's right side hide nothing
+    window: Window | None,
+    sinks: Tensor | None,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    max_seqlen_k: int,
+) -> Tensor:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache
+
+    # Its semaphores must start at zero, so it cannot share the other rows' workspace.
+    scratch, table = q.new_zeros(2**28, dtype=torch.uint8), engine_table(block_table, k.shape[1])
+    left = flash_window(window)[0]
+    return xqa_batch_decode_with_kv_cache(
+        q, (k, v), scratch, table, kv_lens, max_seqlen_k, bmm1_scale=float(scale), window_left=left, sinks=sinks
+    )
 
 
 def merge_state(outs: Tensor, lses: Tensor) -> Any:
@@ -255,15 +339,7 @@ def _variant(case: Case) -> Hashable:
 def _prefill_limits(case: Case) -> str | None:
     if case.d != case.dv and (case.d, case.dv) != (192, 128):
         return "takes no V with a head dim of its own, except 192 with 128"
-    if case.mask == "heads":
-        return "takes one mask for all heads"
-    if case.mask and case.window and case.window[1] == 0:
-        return "a custom mask replaces causal masking"
-    return None
-
-
-def _mla_limits(case: Case) -> str | None:
-    return None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
+    return custom_mask_limits(case)
 
 
 _is_argument_check = saying(
@@ -271,8 +347,13 @@ _is_argument_check = saying(
     "must be positive multiples of 64",
     "kv_len must be greater than or equal to qo_len",
     "Unsupported group_size",
+    "Invalid head_dim|requires head_group_ratio",
     "k/v strides differs|must have identical strides|K and V must have same",
 )
+
+
+def _xqa_variant(case: Case) -> Hashable:
+    return _variant(case), case.page, case.heads // case.kv_heads
 
 
 def _planned(case: Case) -> dict[str, Any]:
@@ -286,7 +367,9 @@ def _fixed_splits(case: Case) -> dict[str, Any]:
 
 
 def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any = _variant, **options: Any) -> None:
-    about = About(FLASHINFER, entry_point, lse_layout="[T, H]")
+    without_lse = function in (with_sinks, cascade, xqa)
+    library = replace(FLASHINFER, written_for=("0.7",)) if without_lse else FLASHINFER
+    about = About(library, entry_point, lse_layout="" if without_lse else "[T, H]")
     common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check}
     kernel(function, name=f"flashinfer-{name}", layout=layout, variant=variant, about=about, **common, **options)
 
@@ -306,6 +389,14 @@ _fa2(
     in_graph=_fixed_splits,
 )
 _fa3(partial(paged, backend="fa3"), "paged-fa3", "BatchPrefillWithPagedKVCacheWrapper(backend='fa3')", "paged")
+_fa2(partial(paged, backend="auto"), "paged-auto", "BatchPrefillWithPagedKVCacheWrapper(backend='auto')", "paged")
+_fa2(
+    partial(paged, backend="fa2", kv_layout="HND"),
+    "paged-hnd-fa2",
+    "BatchPrefillWithPagedKVCacheWrapper(kv_layout='HND', backend='fa2')",
+    "paged",
+    lacks=["lookahead", "views"],
+)
 _fa2(partial(ragged, backend="fa2"), "ragged-fa2", "BatchPrefillWithRaggedKVCacheWrapper(backend='fa2')", "varlen")
 _fa3(partial(ragged, backend="fa3"), "ragged-fa3", "BatchPrefillWithRaggedKVCacheWrapper(backend='fa3')", "varlen")
 _fa2(
@@ -316,24 +407,33 @@ _fa2(
     lacks=["lookahead", "batch"],
     in_graph=lambda case: {},
 )
-_row(
-    decode,
-    "decode",
-    "BatchDecodeWithPagedKVCacheWrapper",
-    "paged",
-    lacks=["dv"],
-    head_dims=_HEAD_DIMS,
-    in_graph=_planned,
+_decode = partial(_row, layout="paged", lacks=["dv"], head_dims=_HEAD_DIMS, in_graph=_planned)
+_decode(decode, "decode", "BatchDecodeWithPagedKVCacheWrapper")
+_decode(
+    partial(decode, tensor_cores=True),
+    "decode-tensor-cores",
+    "BatchDecodeWithPagedKVCacheWrapper(use_tensor_cores=True)",
 )
+_mla = partial(_row, layout="paged", lacks=["views"], head_dims=(576, 512), latent=True, declines=mla_shape)
+_mla(mla, "mla", "BatchMLAPagedAttentionWrapper(backend='fa2')")
+_mla(partial(mla, backend="fa3"), "mla-fa3", "BatchMLAPagedAttentionWrapper(backend='fa3')")
+_equal_dims = partial(_row, layout="paged", lacks=["dv", "lookahead"], head_dims=_HEAD_DIMS[:3])
+_equal_dims(
+    with_sinks,
+    "sinks",
+    "BatchAttentionWithAttentionSinkWrapper",
+    declines=lambda case: None if case.sinks else "runs only with sinks",
+)
+_equal_dims(cascade, "cascade", "MultiLevelCascadeAttentionWrapper")
 _row(
-    mla,
-    "mla",
-    "BatchMLAPagedAttentionWrapper(backend='fa2')",
+    xqa,
+    "xqa",
+    "xqa_batch_decode_with_kv_cache",
     "paged",
-    lacks=["views"],
-    head_dims=(576, 512),
-    latent=True,
-    declines=_mla_limits,
+    _xqa_variant,
+    lacks=["dv"],
+    page_sizes=(16, 32, 64, 128),
+    graph=True,
 )
 _row(merge_state, "merge-state", "merge_state", "states", lambda case: "one module", head_dims=_HEAD_DIMS)
 _row(merge_states, "merge-states", "merge_states", "states", lambda case: "one module", head_dims=_HEAD_DIMS)

@@ -1,5 +1,9 @@
 """ONNX Runtime's three attention operators. None returns an LSE or has a backward pass."""
 
+import os
+import re
+import tempfile
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -7,7 +11,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import every_score, more_queries_than_keys, saying
 from attn_conformance.cases.case import Case, Window
@@ -19,16 +23,49 @@ def _has_onnx() -> None:
 
 def _has_cuda() -> None:
     import onnxruntime
+    from onnx import TensorProto, helper
 
-    _has_onnx()
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         raise RuntimeError("this build has no CUDAExecutionProvider (pip install onnxruntime-gpu)")
+    # A provider that does not load is dropped with a warning, and then every operator would seem to lack a kernel.
+    ports = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [1])] for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", *ports)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CUDAExecutionProvider"])
+    if "CUDAExecutionProvider" not in session.get_providers():
+        raise RuntimeError("its CUDAExecutionProvider does not load")
 
 
 ON_CPU = Library("onnxruntime", "onnxruntime", install="pip install onnx onnxruntime", check=_has_onnx)
 ON_CUDA = Library("onnxruntime", "onnxruntime", install="pip install onnx onnxruntime-gpu", check=_has_cuda)
 # The CUDA provider's `sdpa_kernel` option.
 _CUDA_KERNELS = {"flash": 1, "efficient": 2}
+
+
+def only_on(sdpa_kernel: int, run: Callable[[], Any]) -> Any:
+    """`sdpa_kernel` cannot turn the unfused kernel off. The provider prints which kernel it took, from C++."""
+    os.environ["ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO"] = "1"
+    wanted, stdout, failure = {1: "FLASH_ATTENTION", 2: "EFFICIENT_ATTENTION"}[sdpa_kernel], os.dup(1), None
+    with tempfile.TemporaryFile("w+", errors="replace") as printed:
+        os.dup2(printed.fileno(), 1)
+        try:
+            result = run()
+        except Exception as error:
+            failure = error
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        printed.seek(0)
+        taken = set(re.findall(r"SdpaKernel=(\w+)", printed.read()))
+    if others := taken - {wanted}:
+        raise Unsupported(f"the provider gives this call to {min(others)}")
+    if "fallback to CPU EP has been explicitly disabled" in str(failure):
+        raise Unsupported("the provider has no kernel for this version of the operator")
+    if failure:
+        raise failure
+    if not taken:
+        raise Unsupported("the provider did not say which kernel it took")
+    return result
 
 
 def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | None, **attributes: Any) -> Tensor:
@@ -55,8 +92,12 @@ def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | Non
     if sdpa_kernel:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     provider = ("CUDAExecutionProvider", {"sdpa_kernel": sdpa_kernel}) if sdpa_kernel else "CPUExecutionProvider"
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
-    return torch.from_numpy(session.run(None, feed)[0]).to(inputs["q"].device)
+
+    def run() -> Any:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
+        return session.run(None, feed)[0]
+
+    return torch.from_numpy(only_on(sdpa_kernel, run) if sdpa_kernel else run()).to(inputs["q"].device)
 
 
 def window_keys(left: int) -> int:
@@ -219,7 +260,8 @@ def _attention_limits(case: Case) -> str | None:
 
 def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **options: Any) -> None:
     """One row on the CPU, and one for each CUDA kernel that the provider can be told to use."""
-    row = partial(kernel, **options | {"lacks": ["views", *options.get("lacks", ())]})
+    lacks = ["views", *options.pop("lacks", ())]
+    row = partial(kernel, lacks=lacks, **options)
     on_cpu = partial(function, sdpa_kernel=None)
     row(on_cpu, name=name, device="cpu", dtypes=cpu_dtypes, scratch_bytes=every_score, about=About(ON_CPU, op))
     for pinned, number in _CUDA_KERNELS.items():
@@ -229,6 +271,7 @@ def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **opti
             name=f"{name}-cuda-{pinned}",
             device="cuda",
             dtypes="fp16",
+            lacks=[*lacks, *(["mask", "bias", "dv"] if pinned == "flash" else [])],
             about=about,
         )
 
@@ -241,7 +284,7 @@ _rows(
     lacks=["dv"],
     declines=_gqa_limits,
     conflicts=(("window", "noncausal"),),
-    refuses=saying("batch_size must be 1"),
+    refuses=saying("batch_size must be 1", "attention_bias is not supported"),
 )
 _rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, declines=_mha_limits)
 _rows(

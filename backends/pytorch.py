@@ -1,8 +1,9 @@
-"""PyTorch: public SDPA forced to each kernel, the aten ops that return LSE, FlexAttention and `varlen_attn`."""
+"""PyTorch: public SDPA, forced and unforced, the aten ops that return LSE, FlexAttention and `varlen_attn`."""
 
 import importlib
 import inspect
-from collections.abc import Hashable
+import re
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, every_score, flash_window, saying
 from attn_conformance.cases.case import Case, Window
@@ -29,6 +30,19 @@ _HAS_GQA = Version(torch.__version__).release >= (2, 5)
 _UNFUSED_PRECISION = "fp32" if _HAS_GQA else "scores16"
 
 
+def sdpa_call(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, align: str, attn_mask: Tensor | None
+) -> Callable[[], Tensor]:
+    if causal and align == "br":
+        from torch.nn.attention.bias import causal_lower_right
+
+        attn_mask = causal_lower_right(q.shape[2], k.shape[2])
+    gqa = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+    return lambda: torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, attn_mask, is_causal=causal and align == "tl", scale=scale, **gqa
+    )
+
+
 def sdpa(
     q: Tensor,
     k: Tensor,
@@ -43,16 +57,47 @@ def sdpa(
 ) -> Tensor:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    attn_mask = bias if mask is None else mask
-    if causal and align == "br":
-        from torch.nn.attention.bias import causal_lower_right
-
-        attn_mask = causal_lower_right(q.shape[2], k.shape[2])
-    gqa = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     with sdpa_kernel(getattr(SDPBackend, forced)):
-        return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, attn_mask, is_causal=causal and align == "tl", scale=scale, **gqa
-        )
+        return sdpa_call(q, k, v, scale, causal, align, bias if mask is None else mask)()
+
+
+def chosen_kernel(attend: Callable[[], Tensor]) -> str:
+    """The `SDPBackend` that a call would run. It follows the call to the first op that tells, and stops there."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Chosen(Exception):
+        pass
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if found := re.search("(flash|efficient|cudnn|fused)_attention|bmm", str(op)):
+                raise Chosen(found[0].upper() if found[1] else "MATH")
+            return op(*args, **kwargs or {})
+
+    try:
+        with Watch():
+            attend()
+    except Chosen as chosen:
+        return str(chosen)
+    return "MATH"  # or no kernel at all, as when there are no keys
+
+
+def unforced(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    align: str,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    judged: str,
+) -> Tensor:
+    attend = sdpa_call(q, k, v, scale, causal, align, bias if mask is None else mask)
+    if (chosen := chosen_kernel(attend)) != judged:
+        raise Unsupported(f"PyTorch gives this call to {chosen}")
+    return attend()
 
 
 def cpu_flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None) -> Any:
@@ -246,10 +291,10 @@ def _lower_right_mask(case: Case) -> int:
     return 6 * case.q[0] * case.kv[0] if "br" in case.features else 0
 
 
-def _public(name: str, device: str, forced: str, underneath: str = "", **options: Any) -> None:
-    kernel(
-        partial(sdpa, forced=forced),
-        name=name,
+def _public(name: str, unforced_name: str, device: str, forced: str, underneath: str = "", **options: Any) -> None:
+    """A row forced to one kernel, and a row for the calls that PyTorch gives that kernel when left alone."""
+    row = partial(
+        kernel,
         device=device,
         layout="bhsd",
         backward=True,
@@ -258,9 +303,12 @@ def _public(name: str, device: str, forced: str, underneath: str = "", **options
         scratch_bytes=every_score if forced == "MATH" else _lower_right_mask,
         conflicts=(("mask", "bias"), ("causal", "mask"), ("causal", "bias")),  # one attn_mask, and not with is_causal
         refuses=saying("No available kernel", "No viable backend"),
-        about=About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath),
         **options,
     )
+    about = About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath)
+    row(partial(sdpa, forced=forced), name=name, about=about)
+    about = About(TORCH, f"scaled_dot_product_attention, where it chooses {forced}", underneath)
+    row(partial(unforced, judged=forced), name=f"torch-auto-{unforced_name}", about=about)
 
 
 def _private(op: str, lse_layout: str = "[B, H, Sq]", underneath: str = "") -> About:
@@ -269,12 +317,12 @@ def _private(op: str, lse_layout: str = "[B, H, Sq]", underneath: str = "") -> A
 
 _on_cuda = partial(kernel, device="cuda", backward=True)
 
-_public("torch-math", "cpu", "MATH")
-_public("torch-sdpa-cpu-flash", "cpu", "FLASH_ATTENTION")
-_public("torch-sdpa-math", "cuda", "MATH", graph=True)
-_public("torch-sdpa-flash", "cuda", "FLASH_ATTENTION", TORCH_FLASH, dtypes=HALF, graph=True)
-_public("torch-sdpa-efficient", "cuda", "EFFICIENT_ATTENTION", graph=True)
-_public("torch-sdpa-cudnn", "cuda", "CUDNN_ATTENTION", "cuDNN", dtypes=HALF)
+_public("torch-math", "cpu-math", "cpu", "MATH")
+_public("torch-sdpa-cpu-flash", "cpu-flash", "cpu", "FLASH_ATTENTION")
+_public("torch-sdpa-math", "math", "cuda", "MATH", graph=True)
+_public("torch-sdpa-flash", "flash", "cuda", "FLASH_ATTENTION", TORCH_FLASH, dtypes=HALF, graph=True)
+_public("torch-sdpa-efficient", "efficient", "cuda", "EFFICIENT_ATTENTION", graph=True)
+_public("torch-sdpa-cudnn", "cudnn", "cuda", "CUDNN_ATTENTION", "cuDNN", dtypes=HALF)
 kernel(
     cpu_flash,
     name="torch-cpu-flash",

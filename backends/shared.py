@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +25,21 @@ def aligned_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return torch.nn.functional.pad(full, (0, -k.shape[1] % 8))[..., : k.shape[1]]
 
 
+def flat_mask(mask: Tensor, q_lens: Tensor, kv_lens: Tensor) -> Tensor:
+    """Each request's [Sq, Sk] mask, flattened and laid end to end."""
+    full = mask.expand(len(q_lens), 1, int(q_lens.max()), -1)
+    return torch.cat([full[n, 0, :sq, :sk].flatten() for n, (sq, sk) in enumerate(zip(q_lens, kv_lens, strict=True))])
+
+
+def with_pages(adapter: Callable[..., Any]) -> Callable[..., Any]:
+    """For an adapter that takes the keywords of both the `paged` and the `varlen` layout."""
+    return partial(adapter, cu_seqlens_k=None)
+
+
+def without_pages(adapter: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(adapter, block_table=None, kv_lens=None)
+
+
 def saying(*patterns: str) -> Callable[[Exception], bool]:
     """For `refuses`: the libraries' argument checks have no class of their own, only their words."""
     return lambda error: any(re.search(pattern, str(error)) for pattern in patterns)
@@ -39,3 +56,21 @@ def uneven(lengths: tuple[int, ...], what: str) -> str | None:
 
 def more_queries_than_keys(case: Case) -> bool:
     return any(q > kv for q, kv in zip(case.q, case.kv, strict=True))
+
+
+def first_of(*limits: Callable[[Case], str | None]) -> Callable[[Case], str | None]:
+    """For `declines`."""
+    return lambda case: next(filter(None, (limit(case) for limit in limits)), None)
+
+
+def mla_shape(case: Case) -> str | None:
+    return None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
+
+
+def custom_mask_limits(case: Case) -> str | None:
+    """For kernels that take a `flat_mask`."""
+    if case.mask == "heads":
+        return "takes one mask for all heads"
+    if case.mask and case.window and case.window[1] == 0:
+        return "a custom mask replaces causal masking"
+    return None

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,13 @@ from attn_conformance.backends.call import device_of
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Capabilities
 from attn_conformance.reports.records import BackendInfo, Clause
+
+# Their results on a GPU carry a warning. A row leaves once its `standard` has run there and its failures are recorded.
+NOT_RUN_ON_A_GPU = re.compile(
+    "torch-auto-(?!cpu).*|(cudnn|vllm|sglang)-.*|ort-.*-cuda-.*|flash-attn-(2-varlen-paged|3-kvcache|[34]-paged)"
+    "|flashinfer-(paged-auto|paged-hnd-fa2|decode-tensor-cores|mla-fa3|sinks|cascade|xqa)"
+)
+_UNTRIED = "this adapter has not run on a GPU yet, so a failure may be the adapter's; confirm it by a direct call"
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ def describe(backend: Backend, source: str) -> Description:
             lse_layout=about.lse_layout,
             lse_dtype=about.lse_dtype if about.lse_layout else "",
         )
+        untried = _UNTRIED if gpu and about.library and NOT_RUN_ON_A_GPU.fullmatch(backend.name) else ""
+        info = replace(info, warnings=(*info.warnings, *filter(None, (about.caveat, untried))))
     except Exception as error:
         info = replace(info, absent=str(error))
     compiles = getattr(backend, "compiles", type(backend).variant is not Backend.variant)
@@ -103,8 +113,11 @@ def _inspect(library: Library) -> dict[str, object] | str:
         if library.check:
             library.check()
     except Exception as error:
+        if other_release := _other_release(library):
+            return f"{other_release}: {type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and f"{library.module}.".startswith(f"{error.name}."):
-            missing = library.module if library.module.startswith(f"{library.name}.") else library.name
+            in_part = library.module.startswith(f"{library.name}.") and error.name != library.name
+            missing = library.module if in_part else library.name
             return f"{missing} is not installed ({library.install})"
         return f"{library.name} is installed but does not work: {type(error).__name__}: {error}"
     path = Path(module.__file__ or "").resolve()
@@ -119,7 +132,16 @@ def _inspect(library: Library) -> dict[str, object] | str:
         )
     elif (Path.cwd() / library.module.partition(".")[0] / "__init__.py").exists():
         found["warnings"] = (f"{library.module} is imported from {path.parent}, not from the checkout in this folder",)
+    if other_release := _other_release(library):
+        found["warnings"] = (*found.get("warnings", ()), other_release)  # type: ignore[misc]
     return found
+
+
+def _other_release(library: Library) -> str | None:
+    version = next(filter(None, map(_distribution_version, library.distributions)), None)
+    if not version or not library.written_for or ".".join(version.split(".")[:2]) in library.written_for:
+        return None
+    return f"{library.name} {version} is installed, and this adapter is written for {' and '.join(library.written_for)}"
 
 
 def _distribution_version(name: str) -> str | None:

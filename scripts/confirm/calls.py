@@ -5,9 +5,11 @@ Entry points for packed sequences read `lengths`, the lists of query and key len
 """
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 
+import engine_calls
 import torch
 import torch.nn.functional as F
 
@@ -38,7 +40,7 @@ def sdpa(kernel, q, k, v, causal=False, scale=None, mask=None, bias=None):
 
     given = causal_lower_right(q.shape[1], k.shape[1]) if causal else bias if mask is None else mask
     grouped = {"enable_gqa": True} if q.shape[2] != k.shape[2] else {}
-    with sdpa_kernel(getattr(SDPBackend, kernel)):
+    with sdpa_kernel(getattr(SDPBackend, kernel)) if kernel else nullcontext():
         out = F.scaled_dot_product_attention(*heads_first(q, k, v), given, scale=scale, **grouped)
     return out.transpose(1, 2), None
 
@@ -251,6 +253,7 @@ def jax_call(implementation, q, k, v, causal=False, scale=None, window=None, bia
 CALLS = {
     "torch-math": ("torch", "cpu", partial(sdpa, "MATH")),
     "torch-sdpa-cpu-flash": ("torch", "cpu", partial(sdpa, "FLASH_ATTENTION")),
+    "torch-auto-cpu-flash": ("torch", "cpu", partial(sdpa, None)),
     "torch-cpu-flash": ("torch", "cpu", cpu_flash),
     "torch-sdpa-flash": ("torch", "cuda", partial(sdpa, "FLASH_ATTENTION")),
     "torch-sdpa-efficient": ("torch", "cuda", partial(sdpa, "EFFICIENT_ATTENTION")),
@@ -284,6 +287,17 @@ CALLS = {
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
     "xformers-flash-padded": ("xformers", "cuda", xformers_padded),
+    **{
+        name: (name.partition("-")[0], engine_calls.DEVICE, call)
+        for name, call in {
+            "vllm-triton-unified": partial(engine_calls.vllm_unified, False),
+            "vllm-triton-unified-split": partial(engine_calls.vllm_unified, True),
+            "vllm-triton-mla": engine_calls.vllm_mla,
+            "sglang-triton-decode": partial(engine_calls.sglang_decode, False),
+            "sglang-triton-mla": partial(engine_calls.sglang_decode, True),
+            "sglang-triton-merge": engine_calls.sglang_merge_of_empty_states,
+        }.items()
+    },
     "ort-gqa": ("onnxruntime", "cpu", partial(ort, "GroupQueryAttention")),
     "ort-mha": ("onnxruntime", "cpu", partial(ort, "MultiHeadAttention")),
     "ort-attention": ("onnxruntime", "cpu", partial(ort, "Attention")),

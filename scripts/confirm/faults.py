@@ -347,3 +347,45 @@ def mixed_batch_changes_bits(b):
     beside_a_prefill = b.call(q, k, v, causal=True, lengths=([1, 200], [130, 200]))[0][:, :1]
     differing = int((alone != beside_a_prefill).sum())
     return differing > 0, f"{differing} of {alone.numel()} elements differ"
+
+
+def padding_request_nan(b):
+    assert not b.call(*b.qkv(1, 3))[0].isnan().any()
+    out = b.call(*b.qkv(1, 0))[0]
+    return bool(out.isnan().all()), f"out {out.flatten()[0]}"
+
+
+def padding_request_unwritten(b):
+    out = b.call(*b.qkv(1, 0))[0]
+    return bool((out == 1234).all()), f"out {out.flatten()[0]}, as it was before the call"
+
+
+def tall_output_nan(b):
+    inputs = b.qkv(5, 3)
+    out = b.call(*inputs, causal=True)[0]
+    assert not far_from(out[:, 2:], textbook(*inputs, right=0)[0][:, 2:])[0]
+    return bool(out[:, :2].isnan().all()), f"out {out.flatten()[0]}"
+
+
+def lse_omits_sink(b):
+    inputs = b.qkv(1, 8)
+    out, lse = b.call(*inputs, sinks=torch.full((2,), 10.0, device=b.device))
+    return out.abs().max() < 0.01 and not far_from(lse, textbook(*inputs)[1])[
+        0
+    ], f"LSE {lse.max():.3g}, with a sink of 10"
+
+
+def products_overflow(b):
+    """Against the kernel for grouped heads, on the same logits."""
+    q, k, v = b.qkv(1, 8)
+    q[..., -1], k[..., -1] = 256, 256
+    assert not b.call(q, k[:, :, :1], v[:, :, :1])[0].isnan().any()
+    out = b.call(q, k, v)[0]
+    return bool(out.isnan().all()), f"out {out.flatten()[0]}"
+
+
+def symmetric_window_drops_values(b):
+    inputs = b.qkv(8, 8)
+    out, want = b.call(*inputs, window=(2, 2))[0], textbook(*inputs, 2, 2)[0]
+    assert not far_from(out[:, 0], want[:, 0])[0]
+    return far_from(out, want)

@@ -20,6 +20,7 @@ from attn_conformance.repro.tolerances import widest
 
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 LIBRARIES = {"torch", "flash_attn", "flash_attn_interface", "flashinfer", "xformers", "onnx", "onnxruntime", "jax"}
+LIBRARIES |= {"cudnn", "sglang", "vllm"}
 
 NAMED = """
 from attn_conformance import kernel, reference_attention
@@ -48,16 +49,17 @@ def whole_script(backend, case):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_scripts_read_well_and_are_standalone(name):
-    for case in sample(BUILT_IN[name], 3):
+def test_scripts_read_well_and_are_standalone(name, tmp_path):
+    for number, case in enumerate(sample(BUILT_IN[name], 3)):
         script = repro.script(BUILT_IN[name], "", case, Lead("forward", "out", (0, 0, 0), 0.1))
         tree = ast.parse(script)
         modules = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
         modules |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
         assert {module.partition(".")[0] for module in modules} <= LIBRARIES | sys.stdlib_module_names
         assert max(map(len, script.splitlines())) <= 120, script
-        lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821,F401", "-"]
-        assert subprocess.run(lint, input=script, text=True).returncode == 0
+        (tmp_path / f"script_{number}.py").write_text(script)
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F821,F401", tmp_path]
+    assert any(tmp_path.iterdir()) and subprocess.run(lint).returncode == 0
 
 
 @pytest.mark.parametrize(

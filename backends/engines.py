@@ -1,0 +1,77 @@
+"""What the serving engines' adapters share. Their Triton kernels also run on the CPU, under Triton's interpreter."""
+
+import math
+import os
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import kernel
+from attn_conformance.backends.shared import HALF, first_of
+from attn_conformance.cases.case import Case, Window
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+_CAVEAT = "it runs under Triton's interpreter, which shows the kernel's logic and not its compiled code"
+_MOST_SCORES, _MOST_ROWS, _TILE = 2**17, 2**9, 16
+
+
+def multiprocessors(x: Tensor) -> int:
+    """The engines choose their splits by this. The interpreter gets an H100's, so that it splits as one would."""
+    return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 132
+
+
+def engine_table(block_table: Tensor, page: int) -> Tensor:
+    """vLLM widens its table with page 0 to a multiple of 128 keys, and its kernels read that far."""
+    return torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % (128 // math.gcd(128, page))))
+
+
+def latent_cache(k: Tensor, v: Tensor) -> Tensor:
+    """The one cache of MLA: V, and then the columns that only K has."""
+    return torch.cat([v, k[..., v.shape[-1] :]], -1)
+
+
+def causal_and_left(causal: bool, window: Window | None) -> tuple[bool, int]:
+    """For kernels with one window size, which also bounds the right side unless they are causal. -1 is no window."""
+    left, right = window or (None, None)
+    return causal or right == 0, -1 if left is None else left
+
+
+def one_window_size(case: Case) -> str | None:
+    left, right = case.window or (None, None)
+    return None if case.causal or right in (0, left) else "takes only causal or symmetric windows"
+
+
+def _too_slow_to_interpret(case: Case) -> str | None:
+    """Or the runner would report the interpreter's pace as a hang."""
+    group = case.heads // case.kv_heads
+    scores = case.kv_heads * sum(max(q * group, _TILE) * max(kv, _TILE) for q, kv in zip(case.q, case.kv, strict=True))
+    too_large = scores > _MOST_SCORES or sum(case.q) * case.heads > _MOST_ROWS
+    return "too large for Triton's interpreter" if too_large else None
+
+
+def _specialised_on(case: Case) -> Hashable:
+    options = case.causal, case.window, case.chunk, case.softcap, case.sinks, case.alibi, case.fp8, case.splits
+    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.page, max(case.q) == 1, *options
+
+
+def triton_row(
+    function: Any,
+    name: str,
+    library: Library,
+    entry_point: str,
+    lse_layout: str,
+    *limits: Callable[[Case], str | None],
+    **options: Any,
+) -> None:
+    if INTERPRETED:
+        about = About(library, entry_point, "Triton's interpreter", lse_layout=lse_layout, caveat=_CAVEAT)
+        # The interpreter multiplies bf16 as if it were integers.
+        options |= {"device": "cpu", "dtypes": "fp16", "graph": False}
+        limits += (_too_slow_to_interpret,)
+    else:
+        about = About(library, entry_point, "Triton", lse_layout=lse_layout)
+        options = {"device": "cuda", "dtypes": HALF, "variant": _specialised_on} | options
+    kernel(function, name=name, about=about, declines=first_of(*limits), **options)

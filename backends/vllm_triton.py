@@ -1,0 +1,216 @@
+"""vLLM's Triton kernels, with the arguments that its TRITON_ATTN and TRITON_MLA backends give them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.base import Library
+from attn_conformance.backends.engines import (
+    INTERPRETED,
+    causal_and_left,
+    engine_table,
+    latent_cache,
+    multiprocessors,
+    one_window_size,
+    triton_row,
+)
+from attn_conformance.backends.shared import mla_shape
+from attn_conformance.cases.case import Case, Window
+
+
+def _uses_triton() -> None:
+    from vllm.triton_utils import HAS_TRITON
+
+    if not HAS_TRITON:
+        raise RuntimeError("it has turned Triton off, as it does without Triton or without a GPU")
+
+
+def vllm_module(module: str, **options: Any) -> Library:
+    return Library("vllm", f"vllm.{module}", ("vllm",), "pip install vllm", written_for=("0.35",), **options)
+
+
+def _ops(module: str) -> Library:
+    # vLLM keeps Triton on without a GPU only if it is told that the GPUs are hidden.
+    hidden = (("CUDA_VISIBLE_DEVICES", ""),) if INTERPRETED else ()
+    return vllm_module(f"v1.attention.ops.{module}", check=_uses_triton, environment=hidden)
+
+
+def whole_pages(case: Case) -> str | None:
+    return "takes pages of a multiple of 16 keys" if (case.page or 16) % 16 else None
+
+
+def unified(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    chunk: int | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: float | None,
+    v_scale: float | None,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    segments: int | None,
+) -> Tensor:
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    causal, left = causal_and_left(causal, window)
+    descales = [q.new_full((), x or 1.0, dtype=torch.float32) for x in (k_scale, v_scale)]
+    split = {}
+    if segments:  # without this scratch it takes the path that does not split
+        peaks = q.new_empty(*q.shape[:2], segments, dtype=torch.float32)
+        split = {
+            "seq_threshold_3D": 128 // k.shape[2],
+            "num_par_softmax_segments": segments,
+            "softmax_segm_output": peaks.new_empty(*peaks.shape, 1 << (q.shape[2] - 1).bit_length()),
+            "softmax_segm_max": peaks,
+            "softmax_segm_expsum": torch.empty_like(peaks),
+        }
+    out = q.new_empty(q.shape)
+    unified_attention(
+        q,
+        k,
+        v,
+        out,
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        seqused_k=kv_lens,
+        max_seqlen_k=max_seqlen_k,
+        block_table=engine_table(block_table, k.shape[1]),
+        softmax_scale=float(scale),
+        causal=causal,
+        window_size=(chunk - 1, 0) if chunk else (left, -1 if left < 0 else 0),
+        chunk_lookback=0 if chunk else -1,
+        softcap=softcap or 0,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        q_descale=None,
+        k_descale=descales[0].expand(len(kv_lens), k.shape[2]),
+        v_descale=descales[1].expand(len(kv_lens), k.shape[2]),
+        kv_quant_mode=KVQuantMode.NONE if k_scale is None else KVQuantMode.FP8_PER_TENSOR,
+        **split,
+    )
+    return out
+
+
+def _unified_limits(case: Case) -> str | None:
+    if case.alibi and not causal_and_left(case.causal, case.window)[0]:
+        return "its ALiBi is for causal masking only"
+    return "takes no head dim under 32" if case.d < 32 else None
+
+
+def _splits(case: Case) -> str | None:
+    """The launcher's own conditions. Outside them it would run the other kernel."""
+    longest, per_block = max(case.q), max(1, 16 // (case.heads // case.kv_heads))
+    if longest > 8 or (longest > 1 and not causal_and_left(case.causal, case.window)[0]):
+        return "splits KV only for one query a sequence, or up to 8 causal ones"
+    blocks = case.batch * -(-longest // per_block)
+    return "splits KV only for small batches" if blocks > 128 // case.kv_heads else None
+
+
+def mla_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,  # a lone query sits on the last key, where this and the window's right side hide nothing
+    window: Window | None,
+    splits: int | None,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    max_seqlen_k: int,
+) -> Any:
+    from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+
+    keys = None if window is None or window[0] is None else window[0] + 1
+    shares = max(1, min(max_seqlen_k, keys or max_seqlen_k) // 512)
+    splits = splits or min(1 << (shares - 1).bit_length(), 2 * multiprocessors(q))
+    cache, width = latent_cache(k, v), v.shape[3]
+    # The engine zeroes both results before the call.
+    out, lse = q.new_zeros(*q.shape[:2], width), q.new_zeros(q.shape[:2], dtype=torch.float32)
+    decode_attention_fwd(
+        q,
+        cache,
+        cache[..., :width],
+        out,
+        lse,
+        block_table,
+        kv_lens,
+        lse.new_empty(*lse.shape, splits, width + 1),
+        splits,
+        float(scale),
+        k.shape[1],
+        k_scale=lse.new_ones(()),
+        v_scale=lse.new_ones(()),
+        is_mla=True,
+        sliding_window=keys,
+    )
+    return out, lse.T
+
+
+def merge_in_pairs(merge_attn_states: Any, outs: Tensor, lses: Tensor) -> Any:
+    lses = lses.mT.contiguous()
+    out, lse = outs[0], lses[0]
+    for part in range(1, len(outs)):
+        states = out, lse, outs[part], lses[part]
+        out, lse = torch.empty_like(out), torch.empty_like(lse)
+        merge_attn_states(out, *states, output_lse=lse)
+    return out, lse
+
+
+def triton_merge(outs: Tensor, lses: Tensor) -> Any:
+    from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
+
+    return merge_in_pairs(merge_attn_states, outs, lses)
+
+
+def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> None:
+    triton_row(
+        partial(unified, segments=segments),
+        name,
+        _ops("triton_unified_attention"),
+        f"unified_attention, {path}",
+        "",
+        *(_unified_limits, whole_pages, one_window_size, *limits),
+        layout="paged",
+        graph=True,
+        lacks=["dv"],
+        # Its ALiBi is shifted by a constant in each row, which softmax cancels only if there is no sink.
+        conflicts=(("alibi", "sinks"), ("chunk", "window"), ("chunk", "noncausal")),
+    )
+
+
+_unified_row("vllm-triton-unified", "2D", None)
+_unified_row("vllm-triton-unified-split", "3D", 16, _splits)
+triton_row(
+    mla_decode,
+    "vllm-triton-mla",
+    _ops("triton_decode_attention"),
+    "decode_attention_fwd(is_mla=True)",
+    "[T, H]",
+    *(mla_shape, whole_pages),
+    layout="paged",
+    latent=True,
+    head_dims=(576, 512),
+    lacks=["views", "window", "lookahead", "splits"],
+)
+triton_row(
+    triton_merge,
+    "vllm-triton-merge",
+    _ops("triton_merge_attn_states"),
+    "triton_merge_attn_states.merge_attn_states",
+    "[H, T]",
+    layout="states",
+)
