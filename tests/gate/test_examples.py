@@ -39,6 +39,16 @@ def test_the_cpu_example_is_green_then_red_with_a_regression_then_green(cli):
     assert status == 1 and "Fixed since they were accepted" in text and "Not expected" not in text
 
 
+def test_the_paged_example_is_green_until_it_reads_what_another_request_left(cli):
+    shutil.copytree(ROOT / "examples/paged", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    kernel, run = Path("paged_decode.py"), ("run", "--profile=smoke")
+    status, text = cli(*run, "--strict")
+    assert status == 0 and re.search(r"GREEN: .* known", text)
+    kernel.write_text(kernel.read_text().replace("v = v.where(owned[..., None, None], 0)", ""))
+    status, text = cli(*run, "--clause=isolation")
+    assert status == 1 and "[unowned-storage]" in text
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/expectations.toml")), ids=lambda path: path.parent.name)
 def test_each_example_has_expectations_and_a_lock_for_one_kernel(path):
     (locked,) = lock.read(lock.path_for(path))
