@@ -10,12 +10,14 @@ from torch import Tensor
 from attn_conformance.backends import storage
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.guard_pages import cushioned
-from attn_conformance.backends.layouts import LAYOUTS, Layout, private
+from attn_conformance.backends.layouts import LAYOUTS, Layout
+from attn_conformance.backends.layouts.packed import private
 from attn_conformance.cases import Case, features
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
 
 _SLOTS = ("q", "k", "v", "dout")
+_WIDE = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Miswired(Exception):
@@ -26,21 +28,32 @@ def device_of(backend: Backend) -> torch.device:
     return torch.device(backend.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def layout_of(backend: Backend) -> Layout:
-    return LAYOUTS[backend.layout].with_page_sizes(backend.capabilities.page_sizes)
+def layout_of(backend: Backend, case: Case | None = None) -> Layout:
+    layout = LAYOUTS[backend.layout].with_page_sizes(backend.capabilities.page_sizes)
+    return layout if case is None else layout.for_case(case)
+
+
+def has_backward(backend: Backend, case: Case) -> bool:
+    return backend.differentiates(case) and not case.forward_only
 
 
 def log_base(backend: Backend) -> float:
     return 2 if backend.lse_base == "2" else math.e
 
 
+def seeded(function: Any) -> Any:
+    """The function, to be called at once, with torch's generator set for its dropout."""
+    torch.manual_seed(0)
+    return function
+
+
 def placing(layout: Layout, case: Case, options: dict[str, Any], fill: float) -> Recipe:
     """Makes what the kernel receives. For a variable `x` that it must not share with the problem, that is `x_in`."""
     yield from layout.indices(case)
     yield from (Assignment(f"{name}_in", private, name, "device") for name, x in options.items() if torch.is_tensor(x))
-    yield layout.put_queries("q_in", "q", case)
-    yield from (layout.put_keys(f"{name}_in", name, case, fill) for name in "kv")
-    yield from (line for feature in features.ALL if feature.is_on(case) for line in feature.storage(case))
+    yield layout.put_queries("q_in", "q", case, fill)
+    yield from (line for name in "kv" for line in layout.put_keys(name, case, fill))
+    yield from (line for feature in case.in_use for line in feature.storage(case))
     # Last and on the device, because `.to()` and `.clone()` erase strides.
     yield from (line for name in "qkv" for line in viewing(name, layout, case, fill))
 
@@ -53,47 +66,67 @@ def viewing(name: str, layout: Layout, case: Case, fill: float) -> Recipe:
 
 
 def placing_dout(layout: Layout, case: Case, fill: float) -> Recipe:
-    return [layout.put_queries("dout_in", "dout", case), *viewing("dout", layout, case, fill)]
+    return [layout.put_queries("dout_in", "dout", case, fill), *viewing("dout", layout, case, fill)]
 
 
 def keyword_values(layout: Layout, case: Case, variables: dict[str, Any]) -> dict[str, Any]:
     """What each keyword is given, once `placing` has been followed."""
-    variables = {**variables, "max_seqlen_q": max(case.q), "max_seqlen_k": max(case.kv)}
-    names = dict.fromkeys([*features.BY_KEYWORD, *layout.keywords, "max_seqlen_q", "max_seqlen_k"])
-    return {name: variables.get(f"{name}_in", variables[name]) for name in names}
+    names = (*features.BY_KEYWORD, *layout.all_keywords)
+    return {name: variables.get(f"{name}_in", variables.get(name)) for name in names} | layout.numbers(case)
 
 
 class Call:
     """`case` says how the problem's tensors are stored, and `fill` is what lies in the storage around them."""
 
     def __init__(self, backend: Backend, case: Case, problem: Problem, fill: float = 0.0) -> None:
-        self.backend, self.case, self.fill, self.layout = backend, case, fill, layout_of(backend)
-        self.backward = backend.differentiates(case)
+        self.backend, self.case, self.fill, self.layout = backend, case, fill, layout_of(backend, case)
+        self.backward = has_backward(backend, case)
         recipe = placing(self.layout, case, dict(problem.options), fill)
         self._variables = follow(recipe, problem.variables | {"device": device_of(backend)})
         self.tensors = [self._variables[f"{name}_in"].requires_grad_(self.backward) for name in "qkv"]
         self.options = keyword_values(self.layout, case, self._variables)
+        if case.learned and self.backward:
+            self.options[case.learned].requires_grad_()
         self.move(lambda name, x: cushioned(x))
+
+    def inputs(self) -> dict[str, Tensor]:
+        given = dict(zip("qkv", self.tensors, strict=True)) | self.options
+        return {name: x.detach() for name, x in given.items() if isinstance(x, Tensor)}
 
     def owned(self) -> dict[str, Tensor]:
         """The tensors that must come back unchanged."""
-        options = {name: x for name, x in self.options.items() if isinstance(x, Tensor)}
-        return dict(zip("qkv", (x.detach() for x in self.tensors), strict=True)) | options
+        return {name: x for name, x in self.inputs().items() if not (self.case.append and name in ("k", "v"))}
 
     def move(self, place: Callable[[str, Tensor], Tensor]) -> None:
         """Gives the kernel what `place` makes of each tensor and its name."""
         self.tensors = [place(name, x) for name, x in zip("qkv", self.tensors, strict=True)]
         self.options = {name: place(name, x) if isinstance(x, Tensor) else x for name, x in self.options.items()}
 
-    def attend(self) -> tuple[Tensor, Tensor | None]:
+    def attend(self, seed: bool = True) -> tuple[Tensor, Tensor | None]:
+        attend = seeded(self.backend.attend) if seed and self.case.random else self.backend.attend
         with torch.set_grad_enabled(self.backward):
-            returned = self.backend.attend(self.tensors, self.options)
+            returned = attend(self.tensors, self.options)
         self.out, self.lse = checked(returned, self.tensors[0], self.layout, self.case)
         return self.out, self.lse
 
     def results(self) -> dict[str, Tensor]:
         lse = {} if self.lse is None else self._taken([self.layout.take_lse("lse")], lse=self.lse)
-        return self._taken([self.layout.take_queries("out")], out=self.out) | lse
+        return self._taken([self.layout.take_queries("out")], out=readable(self.out)) | lse
+
+    def caches(self) -> dict[str, Tensor]:
+        """The keys and values that the cache holds now."""
+        held = dict(zip(("cached_k", "cached_v"), (x.detach() for x in self.tensors[1:]), strict=True))
+        return self._taken(map(self.layout.take_keys, held), **held)
+
+    def slots(self) -> Tensor:
+        return self._variables["slots"]
+
+    def learned_gradient(self) -> Tensor | None:
+        """None if the output does not depend on the option, as far as autograd knows."""
+        leaves = [*self.tensors, self.options[str(self.case.learned)]]
+        if not self.out.requires_grad:
+            return None
+        return torch.autograd.grad(self.out, leaves, self.dout(), allow_unused=True)[-1]
 
     def gradients(self) -> dict[str, Tensor]:
         """For a loss on the output alone."""
@@ -126,6 +159,11 @@ class Call:
         return {name: taken[name] for name in results}
 
 
+def readable(x: Tensor) -> Tensor:
+    """Few of torch's operations take fp8, and float16 holds it exactly."""
+    return x.half() if x.is_floating_point() and x.itemsize == 1 else x
+
+
 def taking_gradients(layout: Layout) -> list[Assignment]:
     return [layout.take_queries("dq"), layout.take_keys("dk"), layout.take_keys("dv")]
 
@@ -147,7 +185,10 @@ def checked(returned: Any, like: Tensor, layout: Layout, case: Case) -> tuple[Te
             raise Miswired(f"{what} has shape {tuple(x.shape)}, not {axes} = {shape}{hint}")
         if x is not None and x.device != like.device:
             raise Miswired(f"{what} is on device {x.device}, but the inputs are on {like.device}")
-    if out.dtype != like.dtype:
+    if like.itemsize == 1 and "fp8-out" not in case.features:  # no input says which dtype is wanted
+        if out.dtype not in _WIDE:
+            raise Miswired(f"the output has dtype {out.dtype}; without out_scale it must be bf16, fp16 or fp32")
+    elif out.dtype != like.dtype:
         raise Miswired(f"the output has dtype {out.dtype}, but the inputs have {like.dtype}")
     if lse is not None and lse.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
         raise Miswired(f"the LSE has dtype {lse.dtype}, not a floating-point dtype")

@@ -48,13 +48,15 @@ class Caller:
         elements = 3 * q.numel() + k.numel() + v.numel() if backward else len(q) * q.shape[1] * (v.shape[2] + 2)
         return free_memory_holds(byte, self.device, elements * q.element_size())
 
-    def attend(self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE) -> Call:
+    def attend(
+        self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE, seeded: bool = True
+    ) -> Call:
         # A part of a split, or a larger sibling, can be outside limits that the case itself is within.
         if case is not None and (reason := why_not(self.backend, case)):
             raise Unsupported(reason)
         call = Call(self.backend, case or self.case, problem, fill)
         with self.free_memory(byte):
-            call.attend()
+            call.attend(seeded)
         return call
 
     def why_not_compare(self, other: Case, claimed: bool = False) -> str | None:

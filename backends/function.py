@@ -13,12 +13,23 @@ from attn_conformance.backends.base import PRECISIONS, About, Backend, Returned
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.case import DTYPES, dtype_name
+from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.words import InputError, one_of, unknown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What other libraries call the keywords. Left to its default, such a parameter would go untested.
 _OTHER_NAMES = {name: feature.keywords[0] for feature in features.ALL for name in feature.other_names}
+
+# The keywords added since the first release, each with the group that a kernel must name along with it.
+_LATER = {
+    name: group
+    for group in (
+        *(feature.keywords for feature in features.ALL if feature.added_later),
+        *(group for layout in LAYOUTS.values() for group in layout.extras.values()),
+    )
+    for name in group
+} | {name: (name, feature.keywords[0]) for feature in features.ALL for name in feature.unlocks}
 
 # Every kernel made so far, so that a file can define kernels in a loop without naming each.
 declared: list["Kernel"] = []
@@ -49,6 +60,8 @@ class Kernel(Backend):
     align: str = "br"
     gqa: bool = True
     latent: bool = False
+    e5m2: bool = False
+    head_scales: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
     declines: Callable[[Case], str | None] = _no
@@ -73,7 +86,9 @@ class Kernel(Backend):
         self.declines = partial(self._declines, self.declines)
         takes = LAYOUTS[self.layout].features(self.keywords) | {one_of("align", self.align, ("br", "tl"))}
         takes.update(["graph"] * self.graph)
-        takes.update(*(each.words for each in features.ALL if each.keywords and each.keywords[0] in self.keywords))
+        takes.update(*map(self._words_taken, features.ALL))
+        if takes.isdisjoint(("bias", "sinks")):
+            takes.discard("learned")
         self.capabilities = Capabilities(
             frozenset(takes.difference(self.lacks, () if self.gqa else ["gqa"])),
             tuple(map(dtype_name, _several(self.dtypes))),
@@ -85,6 +100,13 @@ class Kernel(Backend):
         if self.page_sizes is not None and "page" not in takes:
             raise InputError(f'kernel {self.name!r}: page_sizes needs layout="paged"')
 
+    def _words_taken(self, feature: Feature) -> Iterable[str]:
+        if feature.option:
+            return feature.words if getattr(self, feature.option) else ()
+        if not feature.keywords or feature.keywords[0] not in self.keywords:
+            return ()
+        return feature.words.keys() - {word for name, word in feature.unlocks.items() if name not in self.keywords}
+
     def _read_keywords(self) -> tuple[str, ...]:
         parameters = list(inspect.signature(self.function).parameters.values())
         if LAYOUTS[self.layout].merges:
@@ -93,25 +115,40 @@ class Kernel(Backend):
             return ()
         if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) < 3:
             raise InputError(f"kernel {self.name!r} must take q, k and v as its first three parameters")
-        valid = [*features.BY_KEYWORD, *LAYOUTS[self.layout].keywords]
-        # A keyword added since the first release may be a parameter of the function's own, such as a tile size.
-        later = [keyword for keyword, feature in features.BY_KEYWORD.items() if feature.added_later]
-        parameters = [p for p in parameters if p.name not in later or p.default in (None, p.empty)]
+        valid = [*features.BY_KEYWORD, *LAYOUTS[self.layout].all_keywords]
+        parameters = [*parameters[:3], *self._but_for_its_own(parameters[3:], valid)]
         bound = self.function.keywords if isinstance(self.function, partial) else ()
         for p in parameters[3:]:
             if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
                 if len(parameters) == 4 and p.kind == p.VAR_KEYWORD:
                     raise InputError(f"kernel {self.name!r}: name each keyword that it supports; **{p.name} names none")
             elif p.name not in (*valid, *bound):
-                if layouts := [name for name, layout in LAYOUTS.items() if p.name in layout.keywords]:
+                if layouts := [name for name, layout in LAYOUTS.items() if p.name in layout.all_keywords]:
                     raise InputError(f'kernel {self.name!r}: the keyword {p.name} needs layout="{layouts[0]}"')
                 if p.name in _OTHER_NAMES and _OTHER_NAMES[p.name] not in (other.name for other in parameters):
                     meant = _OTHER_NAMES[p.name]
                     raise InputError(f"kernel {self.name!r}: unknown keyword {p.name!r}; did you mean {meant!r}?")
                 # A parameter with a default is the function's own business, unless it looks like a misspelt feature.
-                if p.default is p.empty or get_close_matches(p.name, {*valid} - {*later}, cutoff=0.7):
+                if p.default is p.empty or get_close_matches(p.name, {*valid} - _LATER.keys(), cutoff=0.7):
                     raise InputError(f"kernel {self.name!r}: {unknown('keyword', p.name, valid)}")
         return tuple(p.name for p in parameters[3:] if p.name in valid)
+
+    def _but_for_its_own(self, parameters: list[inspect.Parameter], valid: list[str]) -> list[inspect.Parameter]:
+        """A keyword added since the first release may be a parameter of the function's own, such as a tile size.
+
+        It is ours if it has no default. With a default of None, it is ours if all that goes with it is there too.
+        """
+        named = {p.name: p for p in parameters}
+
+        def is_ours(p: inspect.Parameter) -> bool:
+            group = _LATER[p.name]
+            missing = [name for name in group if name not in named]
+            if p.default is p.empty and missing and p.name in valid:
+                raise InputError(f"kernel {self.name!r}: the keyword {p.name} needs the keyword {missing[0]} too")
+            first = named.get(group[0], p)
+            return p.default is p.empty or (p.name in valid and not missing and first.default in (None, p.empty))
+
+        return [p for p in parameters if p.name not in _LATER or is_ours(p)]
 
     def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Returned:
         return self.function(*tensors, **{keyword: options[keyword] for keyword in self.keywords})
@@ -168,6 +205,8 @@ def kernel(
     lse_base: str = "e",
     gqa: bool = True,
     latent: bool = False,
+    e5m2: bool = False,
+    head_scales: bool = False,
     deterministic: bool = False,
     batch_invariant: bool = False,
     head_dims: Iterable[int] | None = None,
@@ -187,7 +226,7 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
         raise unknown("@kernel option", option, _PUBLIC)
     if callable(options.get("backward")):
         options |= {"backward": True, "backward_on": options["backward"]}
-    for option in ("gqa", "backward", "latent", "deterministic", "batch_invariant"):
+    for option in ("gqa", "backward", "latent", "e5m2", "head_scales", "deterministic", "batch_invariant"):
         if not isinstance(options.get(option, False), bool):
             raise InputError(f"{option} takes True or False, not {options[option]!r}")
     for option, argument in _ARGUMENT_OF.items():

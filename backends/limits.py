@@ -13,4 +13,6 @@ def why_not(backend: Backend, case: Case) -> str | None:
     overflows = case.dtype == "fp16" and abs(case.logits or 0) > 6e4 * abs(case.softmax_scale)
     if overflows and backend.precision == "scores16":
         return "its 16-bit scores cannot hold these logits"
-    return backend.capabilities.why_not(case) or backend.declines(case)
+    if reason := backend.capabilities.why_not(case) or backend.declines(case):
+        return reason
+    return "has no backward pass on this case" if case.learned and not backend.differentiates(case) else None

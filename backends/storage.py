@@ -1,5 +1,6 @@
 """Views: strides that are not the default ones, in storage that holds something else around the elements."""
 
+import torch
 from torch import Tensor
 
 FAR = 2**31
@@ -10,8 +11,10 @@ def geometry(shape: tuple[int, ...], view: str, head_axis: int) -> tuple[tuple[i
     token_axis = -5 - head_axis
     sizes, order = [max(size, 1) for size in shape], list(range(-len(shape), 0))
     step = dict.fromkeys(order, 1)  # how many slots each element of an axis takes
-    if view == "permuted":
+    if view.endswith("permuted"):
         order[-3], order[-2] = order[-2], order[-3]
+    if view.startswith("longer"):  # the start of a cache with room to grow
+        sizes[token_axis] += 24
     elif view == "packed":  # the middle third of a QKV buffer
         sizes[head_axis] *= 3
     elif view == "strided":
@@ -40,7 +43,8 @@ def geometry(shape: tuple[int, ...], view: str, head_axis: int) -> tuple[tuple[i
 def strided(x: Tensor, *, strides: tuple[int, ...], offset: int, fill: float) -> Tensor:
     """A copy of `x` with the given strides, in storage that holds `fill` before, between and after its elements."""
     span = offset + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, strides, strict=True))
-    view = x.new_full((span + 1024,), fill).as_strided(x.shape, strides, offset)
+    # Through a copy, because `fill_` refuses what fp8 cannot hold.
+    view = x.new_empty(span + 1024).copy_(torch.tensor(fill)).as_strided(x.shape, strides, offset)
     once = tuple(slice(None if stride else 1) for stride in strides)
     view[once] = x[once]
     return view.detach()

@@ -3,13 +3,13 @@
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from planted.harness import failures, run_all, why_not
-from planted.styles import STYLES
+from planted.styles import FEATURE_STYLES, FOR_FEATURES, STYLES
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases import Case, corpus, families, strategies
@@ -18,14 +18,16 @@ from attn_conformance.reports.records import Clause, Verdict
 Work = Iterable[tuple[Case, list[Backend]]]
 
 
-def draw(kernel: Backend, count: int, first_seed: int, taken: set[Case]) -> list[Case]:
-    """`count` cases that `kernel` can run and that are not yet `taken`."""
+def draw(
+    kernel: Backend, count: int, first_seed: int, taken: set[Case], wanted: Callable[[Case], object] = lambda case: True
+) -> list[Case]:
+    """`count` cases that `kernel` can run, that are `wanted` and that are not yet `taken`."""
     drawn: list[Case] = []
 
     @settings(max_examples=250, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(strategies.cases(kernel.capabilities))
     def collect(case: Case) -> None:
-        if len(drawn) < count and case not in taken and not why_not(kernel, case):
+        if len(drawn) < count and wanted(case) and case not in taken and not why_not(kernel, case):
             taken.add(case)
             drawn.append(case)
 
@@ -41,9 +43,18 @@ def generated(count: int, first_seed: int) -> Iterator[tuple[Case, list[Backend]
         yield from ((case, [kernel]) for case in draw(kernel, share, first_seed, taken))
 
 
+def with_feature(feature: str, count: int, first_seed: int) -> Iterator[tuple[Case, list[Backend]]]:
+    taken: set[Case] = set()
+    kernels, wanted = FEATURE_STYLES[feature], FOR_FEATURES[feature][0]
+    for number, kernel in enumerate(kernels):
+        share = len(range(number, count, len(kernels)))
+        yield from ((case, [kernel]) for case in draw(kernel, share, first_seed, taken, wanted))
+
+
 def standard() -> Iterator[tuple[Case, list[Backend]]]:
     for case in corpus.select("standard", (families.STANDARD.keys() | {"generated"}) - families.FOR_GPUS.keys()):
-        if kernels := [kernel for kernel in STYLES.values() if not why_not(kernel, case)]:
+        own = (each for feature, each in FEATURE_STYLES.items() if FOR_FEATURES[feature][0](case))
+        if kernels := [kernel for kernel in chain(STYLES.values(), *own) if not why_not(kernel, case)]:
             yield case, kernels
 
 
@@ -61,10 +72,10 @@ def measure(title: str, work: Work) -> int:
                 if verdict.ratio is not None:
                     worst[clause] = max(worst.get(clause, verdict), verdict, key=lambda v: v.ratio)
     print(f"{title}: {counts['cases']:,} cases, {counts['runs']:,} runs, {counts['alarms']} false alarms")
-    print(f"  {'clause':<13}{'passes':>7}  worst error / budget (the limit is 2)")
+    print(f"  {'clause':<17}{'passes':>7}  worst error / budget (the limit is 2)")
     for clause in Clause:
         v = worst.get(clause)
-        print(f"  {clause:<13}{counts[clause]:>7,}" + (f"  {v.ratio:.2f}  {v.backend}  {v.case}" if v else ""))
+        print(f"  {clause:<17}{counts[clause]:>7,}" + (f"  {v.ratio:.2f}  {v.backend}  {v.case}" if v else ""))
     sys.stdout.flush()
     return counts["alarms"]
 
@@ -72,6 +83,7 @@ def measure(title: str, work: Work) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=10_000, help="distinct generated cases, over all styles")
+    parser.add_argument("--feature", choices=FOR_FEATURES, help="draw only cases that have it, and skip standard")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-standard", action="store_true", help="skip the standard profile")
     parser.add_argument("--shard", default="1/1", metavar="I/N", help="run part I of N, counted from 1")
@@ -84,6 +96,10 @@ def main() -> int:
         return islice(work, index - 1, None, count)
 
     torch.set_num_threads(1)
+    if arguments.feature:
+        return int(
+            measure(arguments.feature, part(with_feature(arguments.feature, arguments.cases, arguments.seed))) > 0
+        )
     alarms = measure("generated", part(generated(arguments.cases, arguments.seed))) if arguments.cases else 0
     alarms += 0 if arguments.no_standard else measure("standard", part(standard()))
     return int(alarms > 0)

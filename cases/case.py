@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from attn_conformance.cases import features, ids
+from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.fields import DTYPES, Fields, Window, dtype_name
 from attn_conformance.cases.syntax import MAX_BATCH, bounded
@@ -30,9 +31,13 @@ class Case(Fields):
         if not self._positional:
             canonical["align"] = "br"
         self._check_sizes()
-        for feature in features.ALL:
-            if feature.is_on(self):
-                feature.check(self)
+        keys = {feature.key for feature in self.in_use}
+        for feature in self.in_use:
+            for other in (other for other in feature.not_with if other in keys):
+                raise InputError(f"{feature.key} cannot be combined with {other}")
+            if feature.only_with and feature.only_with not in keys:
+                raise InputError(f"{feature.key} needs {feature.only_with}")
+            feature.check(self)
 
     @classmethod
     def parse(cls, text: str) -> Case:
@@ -61,6 +66,21 @@ class Case(Fields):
         """Orders cases from the easiest to read to the hardest."""
         return sum(self.q) + sum(self.kv) + 8 * self.id.count(","), self.heads, self.d, self.id
 
+    @cached_property
+    def in_use(self) -> tuple[Feature, ...]:
+        return tuple(feature for feature in features.ALL if feature.is_on(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "in_use"}
+
+    @property
+    def forward_only(self) -> bool:
+        return any(feature.forward_only for feature in self.in_use)
+
+    @property
+    def random(self) -> bool:
+        return any(feature.random for feature in self.in_use)
+
     @property
     def optional(self) -> bool:
         """Whether a kernel may refuse this case with a clean exception."""
@@ -70,6 +90,7 @@ class Case(Fields):
             or self.softmax_scale <= 0
             or 0 in self.q
             or any(view in ODD_VIEWS for view in self.views[:3])
+            or any(feature.optional(self) for feature in self.in_use)
         )
 
     @cached_property
@@ -90,7 +111,7 @@ class Case(Fields):
     @property
     def mask_elements(self) -> int:
         """Of the tensors that have an element for each query and key."""
-        return sum(feature.elements(self) for feature in features.ALL if feature.is_on(self))
+        return sum(feature.elements(self) for feature in self.in_use)
 
     @property
     def _positional(self) -> bool:

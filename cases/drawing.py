@@ -33,6 +33,10 @@ class Draw:
     def sometimes(self, feature: str, percent: int) -> bool:
         return self.chance(percent) and self.take(feature)
 
+    def now_and_then(self, feature: str, percent: int) -> bool:
+        """Draws nothing for a backend that lacks the feature, so that its seeds keep their cases."""
+        return self.allows(feature) and self.sometimes(feature, percent)
+
     def pick(self, *values: Any) -> Any:
         return values[self.integer(0, len(values) - 1)]
 

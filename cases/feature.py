@@ -17,20 +17,30 @@ class Feature:
     key: str
     syntax: Syntax
     check: Callable[[Fields], None] = lambda case: None  # raises an InputError
+    not_with: tuple[str, ...] = ()  # the keys of features that must then be off
+    only_with: str = ""  # the key of one that must be on
     draw: Callable[[Draw], Any] = lambda draw: None  # a value for the fuzzer; None leaves the feature off
 
     # What a backend must support: each name, with the words that complete "takes no ...".
     words: Mapping[str, str] = field(default_factory=dict)
     needs: Callable[[Fields], Iterable[str]] | None = None  # by default, all of `words` while the feature is on
     keywords: tuple[str, ...] = ()  # a kernel that names the first supports all of `words`
+    unlocks: Mapping[str, str] = field(default_factory=dict)  # but for these words, each with a keyword of its own
+    option: str = ""  # of `@kernel`, which says so where no keyword does
+    optional: Callable[[Fields], bool] = lambda case: False  # a kernel may refuse it with a clean exception
     other_names: tuple[str, ...] = ()  # what other libraries call that keyword
     added_later: bool = False  # than the first release, so older kernels may use the keyword for something else
     arguments: Callable[[Fields], tuple[Any, ...]] | None = None  # of the keywords; by default the field while it is on
 
     tensors: Callable[[Fields], Recipe] = lambda case: ()  # reshapes q, k or v, or makes the keyword's tensor
     elements: Callable[[Fields], int] = lambda case: 0  # of that tensor, if it grows with the lengths
-    storage: Callable[[Fields], Recipe] = lambda case: ()  # changes how k_in and v_in, as laid out, are stored
-    neutral: Callable[..., Any] | None = None  # its tensor, changed to leave the logits of visible keys equal
+    # For each keyword that can be a tensor, a letter for each axis: b sequences, h query heads, g KV heads, q queries,
+    # k keys, and a dot for any other. An axis of length 1 broadcasts.
+    axes: Mapping[str, str] = field(default_factory=dict)
+    storage: Callable[[Fields], Recipe] = lambda case: ()  # changes how q_in, k_in and v_in, as laid out, are stored
+    neutral: Callable[..., Any] | None = None  # each keyword's value, changed to give every visible key a weight of 1
+    forward_only: bool = False
+    random: bool = False  # the result depends on torch's generator, and on the shape of the call
     positional: bool = False  # it depends on a query's position, and so on the alignment
     last_part_only: bool = False  # when KV is split in parts, it is off in all but the last
     diagnoses: tuple[str, ...] = ()  # the ids that results give to getting it wrong

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 from attn_conformance.cases.words import one_of
 
@@ -46,8 +47,21 @@ class Fields:
     splits: int | None = None
     parts: tuple[int, ...] | None = None
     reuse: str | None = None
-    fp8: bool = False
+    fp8: bool | str = False
+    e5m2: bool = field(default=False, kw_only=True)
+    head_scales: bool = field(default=False, kw_only=True)
     latent: bool = False
+    topk: int | None = field(default=None, kw_only=True)
+    append: bool = field(default=False, kw_only=True)
+    rotary: int | None = field(default=None, kw_only=True)
+    interleaved: bool = field(default=False, kw_only=True)
+    gaps: tuple[int, ...] | None = field(default=None, kw_only=True)
+    qgaps: tuple[int, ...] | None = field(default=None, kw_only=True)
+    leftpad: tuple[int, ...] | None = field(default=None, kw_only=True)
+    shared: int | None = field(default=None, kw_only=True)
+    table: str | None = field(default=None, kw_only=True)
+    dropout: float | None = field(default=None, kw_only=True)
+    learned: str | None = field(default=None, kw_only=True)
     seed: int = 0
 
     @property
@@ -76,6 +90,15 @@ class Fields:
     def shapes_logits(self) -> bool:
         """Whether Q and K are more than noise."""
         return self.logits is not None or self.values not in ("normal", "offset")
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """How many keys of each sequence are stored when the call starts."""
+        return tuple(kv - q for q, kv in zip(self.q, self.kv, strict=True)) if self.append else self.kv
+
+    def for_each(self, values: tuple[int, ...] | None) -> tuple[int, ...]:
+        """One of `values` for each sequence, in turn; or 0."""
+        return tuple(islice(cycle(values or (0,)), self.batch))
 
     def stream(self, number: int) -> int:
         """Which stream of noise the case's tensor of this number is drawn from."""

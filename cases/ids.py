@@ -5,7 +5,7 @@ from typing import Any
 
 from attn_conformance.cases import features
 from attn_conformance.cases.fields import Fields, dtype_name
-from attn_conformance.cases.syntax import LENGTHS, MAX_BATCH, SWITCH, WHOLE, Syntax, bounded, integer, spell_runs
+from attn_conformance.cases.syntax import LENGTHS, MAX_BATCH, WHOLE, Syntax, bounded, integer, spell_runs
 from attn_conformance.cases.words import InputError, one_of
 
 LISTED = 64  # up to this many sequences, an id lists each length
@@ -38,7 +38,8 @@ def parse(text: str) -> dict[str, Any]:
         key = one_of("key", word, KEYS)
         if key in fields:
             raise InputError(f"{key} is given twice")
-        fields[key] = KEYS[key].value(key, value if equals or KEYS[key] is not SWITCH else "1")
+        alone = not equals and getattr(Fields, key, None) is False and key != "causal"  # a switch, by its name alone
+        fields[key] = KEYS[key].value(key, "1" if alone else value)
     if missing := [key for key in ("q", "kv", "h", "d", "dtype") if key not in fields]:
         raise InputError(f"missing {', '.join(missing)}; an id starts like q=8,kv=8,h=2,d=64,dtype=bf16")
     if "b" in fields:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Shape = tuple[int, int, int, int]
+Lengths = tuple[int, ...]
 
 
 def random_keys(device: Any, *, shape: Shape, stream: int) -> Tensor:
@@ -54,13 +55,60 @@ def no_key(device: Any, *, shape: Shape) -> Tensor:
     return torch.zeros(1, 1, *shape[2:], dtype=torch.bool, device=device)
 
 
-PATTERNS = ("random", "heads", "rows", "left-pad", "right-pad", "blocks", "single", "everything")
+def grid(device: Any, q_lens: Lengths, kv_lens: Lengths) -> tuple[Tensor, ...]:
+    """The sequence, the query, the key, and the position of the sequence's first query. Each has four axes."""
+    import torch
+
+    sequence, row, key = (torch.arange(n, device=device) for n in (len(q_lens), max(q_lens), max(kv_lens)))
+    first = torch.tensor(kv_lens, device=device) - torch.tensor(q_lens, device=device)
+    return sequence.view(-1, 1, 1, 1), row[None, None, :, None], key[None, None, None], first.view(-1, 1, 1, 1)
+
+
+def draft_tree(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
+    """The queries are a tree of draft tokens. Each sees the keys before the tree, its ancestors and itself."""
+    sequence, token, key, first = grid(device, q_lens, kv_lens)
+    kept = key < first
+    for _ in range(max(q_lens).bit_length() + 1):
+        kept = kept | (key - first == token)
+        token = (token - 1).clamp(min=0) // (2 + sequence % 3)
+    return kept
+
+
+def documents(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
+    """Documents of 1 to 130 tokens lie end to end, and a query sees its own."""
+    sequence, row, key, first = grid(device, q_lens, kv_lens)
+
+    def document(position: Tensor) -> Tensor:
+        turns, place = (position + 11 * sequence) // 253, (position + 11 * sequence) % 253
+        return 6 * turns + sum(place >= end for end in (5, 6, 43, 59, 123))
+
+    return document(key) == document(row + first)
+
+
+def prefix_lm(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
+    """Causal, but that every query sees the whole of a prefix, which ends among the queries."""
+    sequence, row, key, first = grid(device, q_lens, kv_lens)
+    return (key <= row + first) | (key <= first + max(q_lens) // (2 + sequence % 3))
+
+
+def sparse_blocks(device: Any, *, shape: Shape, stream: int) -> Tensor:
+    """Each head keeps its own blocks of 64 by 64, about two in five."""
+    kept = noise(device, None, stream=stream, shape=(*shape[:2], *(-(-size // 64) for size in shape[2:]))) > 0.25
+    return kept.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, : shape[2], : shape[3]].contiguous()
+
+
+_OF_POSITIONS = {"tree": draft_tree, "documents": documents, "prefix": prefix_lm}
+_NOISY = {"random": random_keys, "heads": random_keys, "rows": empty_rows, "block-sparse": sparse_blocks}
+_FOR_EACH_HEAD = ("heads", "block-sparse")
+PATTERNS = (*_NOISY, "left-pad", "right-pad", "blocks", "single", "everything", *_OF_POSITIONS)
 
 
 def pattern(target: str, kind: str, case: Fields, stream: int) -> Assignment:
-    shape = case.score_shape if kind == "heads" else (case.batch, 1, *case.score_shape[2:])
-    if kind in ("random", "heads", "rows"):
-        return Assignment(target, empty_rows if kind == "rows" else random_keys, "device", shape=shape, stream=stream)
+    shape = case.score_shape if kind in _FOR_EACH_HEAD else (case.batch, 1, *case.score_shape[2:])
+    if kind in _NOISY:
+        return Assignment(target, _NOISY[kind], "device", shape=shape, stream=stream)
+    if kind in _OF_POSITIONS:
+        return Assignment(target, _OF_POSITIONS[kind], "device", "q_lens", "kv_lens")
     if kind in ("left-pad", "right-pad"):
         return Assignment(target, padding, "device", shape=shape, left=kind == "left-pad")
     return Assignment(target, {"blocks": blocks, "single": single_key}.get(kind, no_key), "device", shape=shape)
@@ -68,5 +116,5 @@ def pattern(target: str, kind: str, case: Fields, stream: int) -> Assignment:
 
 def elements(kind: str | None, case: Fields) -> int:
     batch, heads, queries, keys = case.score_shape
-    planes = {"heads": batch * heads, "random": batch, "rows": batch}.get(kind or "", 1)
+    planes = batch * heads if kind in _FOR_EACH_HEAD else batch if kind in _NOISY or kind in _OF_POSITIONS else 1
     return batch * keys if kind in ("left-pad", "right-pad") else planes * queries * keys

@@ -1,17 +1,19 @@
 """`Problem`: the tensors of one attention call and what they mean, whether they come from a case or from a user."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from attn_conformance.cases import features
 from attn_conformance.cases.recipes import Recipe, follow
 
 # Results by name, packed like a problem: out, lse ([Tq, Hq, 1]), dq, dk, dv, and dq_lse, dk_lse for a loss on the LSE.
 Results = dict[str, Tensor]
-PER_KEY = ("dk", "dv", "dk_lse")
+PER_KEY = ("dk", "dv", "dk_lse", "cached_k", "cached_v")
 GRADIENTS = ("dq", "dk", "dv")
 
 
@@ -29,7 +31,7 @@ class Data(Enum):
 class Problem:
     """Sequences are packed end to end: q is [Tq, Hq, D], k is [Tk, Hkv, D], and dlse is [Tq, Hq, 1].
 
-    `options` holds a kernel's keywords. Its tensors are [Hq], or broadcast to [B, Hq, max Sq, max Sk].
+    `options` holds a kernel's keywords. `features.AXES` gives the axes of its tensors.
     """
 
     q: Tensor
@@ -45,6 +47,9 @@ class Problem:
     latent: bool = False  # V is the first columns of K
     page: int | None = None  # the size of the pages that KV is stored in, for saying where errors lie
     sample: int | None = None  # about how many queries of each sequence are judged; None for all
+    fp8: Mapping[str, torch.dtype] = field(default_factory=dict)  # the tensors that the kernel takes or gives in fp8
+    appends: bool = False  # the call writes each sequence's last Sq keys to a cache
+    learned: str | None = None  # the option that requires grad
 
     @property
     def heads(self) -> int:
@@ -68,3 +73,11 @@ class Problem:
         new = follow(recipe, self.variables)
         fields = {name: new[name] for name in ("q", "k", "v", "q_lens", "kv_lens", "dout", "dlse")}
         return replace(self, **fields, options={name: new[name] for name in self.options})
+
+
+def share_of(keyword: str, x: Any, **index: Any) -> Any:
+    """An option for some sequences, heads, queries or keys, each given under its letter in `features.AXES`."""
+    for axis, letter in reversed([*enumerate(features.AXES[keyword])]) if isinstance(x, Tensor) and x.ndim else ():
+        if letter in index and x.shape[axis] > 1:
+            x = x[(slice(None),) * axis + (index[letter],)]
+    return x

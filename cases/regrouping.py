@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attn_conformance.cases import features
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe
@@ -27,13 +28,19 @@ def planes_of(x: Tensor, q_lens: tuple[int, ...], kv_lens: tuple[int, ...], *, r
     return (x if len(x) == 1 else x[list(requests)])[:, :, : max(q_lens), : max(kv_lens)].contiguous()
 
 
+def lists_of(x: Tensor, q_lens: tuple[int, ...], *, requests: tuple[int, ...]) -> Tensor:
+    return x[list(requests), : max(q_lens)].contiguous()
+
+
 def batch(problem: Problem, requests: tuple[int, ...]) -> Recipe:
     yield Assignment("q", chosen, "q", "q_lens", requests=requests)
     yield from (Assignment(name, chosen, name, "kv_lens", requests=requests) for name in "kv")
     yield from (Assignment(name, lengths_of, name, requests=requests) for name in ("q_lens", "kv_lens"))
     for name, x in problem.options.items():
-        if isinstance(x, Tensor) and x.ndim == 4:
+        if isinstance(x, Tensor) and features.AXES[name] == "bhqk":
             yield Assignment(name, planes_of, name, "q_lens", "kv_lens", requests=requests)
+        elif isinstance(x, Tensor) and features.AXES[name] == "bq.":
+            yield Assignment(name, lists_of, name, "q_lens", requests=requests)
 
 
 def batch_case(case: Case, requests: tuple[int, ...]) -> Case:

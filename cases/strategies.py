@@ -1,12 +1,17 @@
 """A Hypothesis strategy for valid cases, aimed at the edges. It draws a shape, and each feature draws its own value."""
 
+from contextlib import suppress
+
 from hypothesis import strategies as st
 
 from attn_conformance.cases import features, stretching
 from attn_conformance.cases.capabilities import FEATURES, Capabilities
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.drawing import Draw
+from attn_conformance.cases.words import InputError
 
+_FIRST_PICKY = features.ALL.index(features.BY_KEYWORD["k_scale"])
+_PICKY = {feature.key: feature for feature in features.ALL[_FIRST_PICKY:] if feature.key != "latent"}
 EVERYTHING = Capabilities(frozenset(FEATURES))
 _MAIN_HEAD_DIM = {"bf16": 128, "fp16": 64, "fp32": 32}
 # The commoner ones are listed more often.
@@ -33,10 +38,20 @@ def cases(
     for feature in features.ALL:
         value = feature.draw(draw)
         draw.fields[feature.key] = feature.default if value is None else value
-    case = Case(**draw.fields)
+    case = _what_fits(draw, capabilities)
     if limit and (sizes := stretching.draw_sizes(draw)):
         large = stretching.stretched(case, sizes, limit)
         return case if capabilities.why_not(large) else large
+    return case
+
+
+def _what_fits(draw: Draw, capabilities: Capabilities) -> Case:
+    """The later features have many rules on what they go with, so each is left out if it breaks one."""
+    case = Case(**{name: value for name, value in draw.fields.items() if name not in _PICKY})
+    for feature in (feature for key, feature in _PICKY.items() if draw.fields[key] != feature.default):
+        with suppress(InputError):
+            more = case.but(**{feature.key: draw.fields[feature.key]})
+            case = case if capabilities.why_not(more) else more
     return case
 
 

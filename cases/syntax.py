@@ -71,5 +71,6 @@ def spell_runs(lengths: tuple[int, ...]) -> str:
 
 WHOLE = Syntax(integer, "a whole number")
 NUMBER = Syntax(lambda text: float(text) + 0.0, "a number")  # -0.0 and 0.0 are one case
-SWITCH = Syntax(lambda text: one_of("switch", text, _ON + _OFF) in _ON, "1 or 0")
+SWITCH_WORDS = _ON + _OFF
+SWITCH = Syntax(lambda text: one_of("switch", text, SWITCH_WORDS) in _ON, "1 or 0")
 LENGTHS = Syntax(_lengths, f"up to {MAX_BATCH:,} whole numbers joined by +, with 7x3 for 7+7+7")

@@ -1,6 +1,7 @@
 """From a case to its problem."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from attn_conformance.cases import features
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.features import fp8
 from attn_conformance.cases.noise import noise
 from attn_conformance.cases.problem import Data, Problem
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
@@ -32,7 +34,7 @@ def _shapes(case: Case) -> dict[str, tuple[int, int, int]]:
 
 
 def _feature_lines(case: Case) -> list[Assignment]:
-    return [line for feature in features.ALL if feature.is_on(case) for line in feature.tensors(case)]
+    return [line for feature in case.in_use for line in feature.tensors(case)]
 
 
 def recipe(case: Case) -> Iterator[Assignment]:
@@ -65,7 +67,9 @@ def _problem(case: Case, made: dict[str, Any]) -> Problem:
     data = Data.INDEPENDENT if plain else Data.OFFSET if case.values == "offset" else Data.SHAPED
     options = {name: made.get(name, value) for name, value in arguments(case).items()}
     q, k, v, dout, dlse = (made[name] for name in _shapes(case))
-    return Problem(q, k, v, case.q, case.kv, options, dout, dlse, data, case.parts, case.latent, case.page)
+    narrow = dict.fromkeys(fp8.stored(case), torch.float8_e5m2 if case.e5m2 else torch.float8_e4m3fn)
+    problem = Problem(q, k, v, case.q, case.kv, options, dout, dlse, data, case.parts, case.latent, case.page)
+    return replace(problem, fp8=narrow, appends=case.append, learned=case.learned)
 
 
 def build(case: Case, device: torch.device | str = "cpu") -> Problem:
@@ -75,12 +79,13 @@ def build(case: Case, device: torch.device | str = "cpu") -> Problem:
 def outline(case: Case) -> Problem:
     """The problem with Q, K and V left blank, which is enough to tell which queries see which keys.
 
-    A mask too large to make twice is taken to keep every key.
+    A mask too large to make twice is taken to keep every key, and lists as large to hold the first.
     """
     shapes, blank = _shapes(case), torch.zeros(())
     lines = [line for line in _feature_lines(case) if shapes.keys().isdisjoint(line.targets)]
     made = {name: blank.expand(shape) for name, shape in shapes.items()}
     if case.mask_elements > 2**26:
-        huge = [feature for feature in features.ALL if feature.is_on(case) and feature.elements(case)]
+        huge = [feature for feature in case.in_use if feature.elements(case)]
         made |= {line.targets[0]: (blank == 0).view(1, 1, 1, 1) for feature in huge for line in feature.tensors(case)}
+        made |= {"indices": torch.zeros(1, 1, 1, dtype=torch.int32)} if case.topk else {}
     return _problem(case, made | _follow(case, (line for line in lines if line.targets[0] not in made), "cpu"))

@@ -4,14 +4,16 @@ It walks the queries in blocks and visits only the keys that a block can reach, 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_conformance.blocks import Block, add_per_key, per_query, share
+from attn_conformance.features.meaning import Inputs
 from attn_conformance.visibility import Visibility
 
 
@@ -30,6 +32,18 @@ class Attention:
     visibility: Visibility
     hidden_logit: float | None = None  # for a hypothesis: hidden keys are attended to, with this logit
     dots: Callable[[Tensor, Tensor], Tensor] | None = None  # for a hypothesis: the scaled product of Q and K.mT
+    given: Inputs | None = None  # before features such as fp8 scales made q, k and v of them
+
+    @classmethod
+    def of(cls, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> "Attention":
+        inputs = given = q, k, v
+        for meaning in visibility.meanings:
+            inputs = meaning.inputs(inputs, visibility.position, visibility.queries)
+        return cls(*inputs, visibility, given=given)
+
+    def but(self, options: Mapping[str, Any], hidden_logit: float | None = None) -> "Attention":
+        assert self.given is not None
+        return replace(Attention.of(*self.given, self.visibility.but(**options)), hidden_logit=hidden_logit)
 
     @property
     def scale(self) -> float:
@@ -51,9 +65,10 @@ class Attention:
             block = self.block(rows, keys)
             v = self.v[:, :, keys]
             if block.visible is None or self._finite:
-                block.out = per_query(block.probs, v)
+                block.out = per_query(block.weights, v)
             else:
-                block.out = per_query(block.probs.masked_fill_(~block.visible, 0), _finite_part(v))
+                block.probs.masked_fill_(~block.visible, 0)
+                block.out = per_query(block.weights, _finite_part(v))
                 seen = block.visible.expand_as(block.probs).double()
                 for special, where in ((math.nan, v.isnan()), (math.inf, v.isposinf()), (-math.inf, v.isneginf())):
                     block.out += torch.where(per_query(seen, where.double()) > 0, special, 0)
@@ -63,6 +78,8 @@ class Attention:
         """With its softmax over these keys alone, and no output yet."""
         block = self.visibility.block(rows, keys)
         self._softmax(block)
+        gains = (meaning.gain(block) for meaning in self.visibility.meanings)
+        block.gain = next((gain for gain in gains if gain is not None), None)
         return block
 
     def _softmax(self, block: Block) -> None:
@@ -112,9 +129,10 @@ class Attention:
         else:
             delta = (dout * block.out).sum(-1, keepdim=True)
             dprobs = per_query(dout, self.v[:, :, keys].mT)
+            dprobs = dprobs if block.gain is None else dprobs.mul_(block.gain)
             dlogits = dprobs.sub_(delta if dlse is None else delta - dlse).mul_(block.probs)
             assert dv is not None
-            add_per_key(dv[:, :, keys], block.probs, dout)
+            add_per_key(dv[:, :, keys], block.weights, dout)
         ddots, q, k = dlogits, self.q[:, :, rows], self.k[:, :, keys]
         for meaning in reversed(self.visibility.meanings):
             ddots = meaning.backward(block, ddots)

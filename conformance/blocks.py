@@ -19,7 +19,13 @@ class Block:
     probs: Tensor = field(init=False)
     out: Tensor = field(init=False)
     lse: Tensor = field(init=False)
+    gain: Tensor | None = None  # a factor on each probability
     saved: dict[Any, Tensor] = field(default_factory=dict)  # what features keep for the backward pass
+
+    @property
+    def weights(self) -> Tensor:
+        """Of the values, in the output."""
+        return self.probs if self.gain is None else self.probs * self.gain
 
     def crop(self, x: Tensor) -> Tensor:
         """This block's share of a 4-D mask or bias, leaving alone the axes that broadcast."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from attn_conformance.cases.problem import Problem
-from attn_conformance.clauses import RULES, STEP_NAMED, STEPS
+from attn_conformance.clauses import RULES, STEP_NAMED, STEPS, dropout
 from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure import pictures
 from attn_conformance.measure.answer import Answer
@@ -33,6 +33,7 @@ from attn_conformance.reports.records import (
 
 _LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
 _BLUNT = f"on these inputs the budget is too wide to show an error of {SMALL_ERROR:.0%}"
+_FOR_ANY_SET = (Clause.COMPLETES, Clause.MASK, Clause.DROPOUT, Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE, Clause.LSE)
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -54,6 +55,24 @@ def judge_all(
 ) -> list[Findings]:
     """`judge` for several answers, which share the reference. `clauses` saves finding out which are exercised."""
     clauses = clauses or exercised(problem)
+    if not dropout.awaits_kept_set(problem):
+        return _judge(problem, answers, clauses, only)
+    only = None if only is None else [*only]
+    return [_judge_with_dropout(problem, answer, clauses, only) for answer in answers]
+
+
+def _judge_with_dropout(
+    problem: Problem, answer: Answer, clauses: Collection[Clause], only: Iterable[Section] | None
+) -> Findings:
+    """Each kernel draws a problem of its own. If that cannot be told, the clauses on values get no finding."""
+    if own := dropout.with_kept_set(problem, answer):
+        return _judge(own, [answer], clauses, only and [replace(section, problem=own) for section in only])[0]
+    return unmeasured(answer, clauses) | _judge(problem, [answer], [c for c in clauses if c in _FOR_ANY_SET], only)[0]
+
+
+def _judge(
+    problem: Problem, answers: Sequence[Answer], clauses: Collection[Clause], only: Iterable[Section] | None
+) -> list[Findings]:
     tallies = [_Tally(answer, clauses) for answer in answers]
     # A reference with gradients also serves the answers that have none.
     waiting = sorted((tally for tally in tallies if tally.to_measure), key=lambda tally: -tally.answer.losses)

@@ -10,6 +10,7 @@ from torch import Tensor
 from attn_conformance import features
 from attn_conformance.attention import Attention, widened
 from attn_conformance.cases.case import Window
+from attn_conformance.cases.features import AXES, BY_KEYWORD
 from attn_conformance.cases.words import InputError, one_of
 from attn_conformance.features.meaning import Shape
 from attn_conformance.visibility import Visibility
@@ -71,35 +72,48 @@ def reference_attention(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    q_scale: float | Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    out_scale: float | None = None,
+    indices: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool | None = None,
+    dropout_p: float | None = None,
+    dropout_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention in float64: `(out [B, Sq, Hq, Dv], lse [B, Hq, Sq])`, differentiable once through both.
 
     q is [B, Sq, Hq, D], k is [B, Sk, Hkv, D] and v is [B, Sk, Hkv, Dv]. mask (True keeps) and bias broadcast to
     [B, Hq, Sq, Sk]; alibi_slopes and sinks are [Hq]. A row with no visible key gives output 0 and LSE -inf.
+    docs/contract.md gives the meaning of each keyword.
     """
     given = locals()
     _check_shapes(q, k, v)
     (batch, queries, heads, d), keys = q.shape, k.shape[1]
-    options = checked_options(given, (batch, heads, queries, keys), d)
+    options = checked_options(given, (batch, heads, queries, keys), d, k.shape[2])
     visibility = Visibility(options, queries, keys, range(queries), q.device)
-    attention = Attention(widened(q), widened(k), widened(v), visibility)
+    attention = Attention.of(widened(q), widened(k), widened(v), visibility)
     values = (meaning.value for meaning in attention.visibility.meanings)
     out, lse = _Differentiable.apply(attention, attention.q, attention.k, attention.v, *values)
     return out.transpose(1, 2).contiguous(), lse[..., 0]
 
 
-def checked_options(given: dict[str, Any], shape: Shape, d: int) -> dict[str, Any]:
+def checked_options(given: dict[str, Any], shape: Shape, d: int, kv_heads: int) -> dict[str, Any]:
     """A user's keywords as a problem holds them: with a scale, and with four axes to a mask or bias."""
-    options = {keyword: given.get(keyword) for keyword in features.MEANINGS}
+    options = {keyword: given.get(keyword) for keyword in (*BY_KEYWORD, *AXES)}
     options["align"] = one_of("align", options["align"], ("br", "tl"))
     options["causal"] = options["causal"] or False
     options["scale"] = 1 / math.sqrt(d) if options["scale"] is None else options["scale"]
-    for keyword, value in options.items():
-        if value is not None:
-            meaning = features.MEANINGS[keyword](value)
-            meaning.validate(shape)
-            if meaning.per_score:
-                options[keyword] = value[(None,) * (4 - value.ndim)]
+    for meaning in features.in_use(options):
+        meaning.validate(shape)
+        meaning.validate_heads(d, kv_heads)
+    if options["dropout_mask"] is not None and options["dropout_p"] is None:
+        raise InputError("dropout_mask needs dropout_p, which says how the kept probabilities are scaled")
+    for keyword, x in options.items():
+        if AXES.get(keyword) == "bhqk" and x is not None:
+            options[keyword] = x[(None,) * (4 - x.ndim)]
     return options
 
 

@@ -23,6 +23,9 @@ class Arithmetic:
     tanh: float
     operands: float = 0.0  # what each term of a product loses before it is summed
     lined_up: bool = False  # the terms of a sum may be equal, so that each addition rounds the same way
+    flush: float = 0.0  # what underflow can take from a weight in fp8, as a share of its row's largest
+    out_floor: float = 0.0  # what it can take from an output in fp8
+    narrow_q: bool = False  # all the keys of a row may meet the same rounded Q
 
     @classmethod
     def of(cls, dtype: torch.dtype, precision: str) -> "Arithmetic":
@@ -30,9 +33,10 @@ class Arithmetic:
         # 2^-60 stands in for 2^-126, whose square would vanish in float32.
         eta = 2.0**-25 if dtype == torch.float16 else 2.0**-60
         if dtype != torch.float32:
-            return cls(u, u if precision == "scores16" else 0.0, eta, _APPROXIMATE_TANH)
+            narrow = precision == "scores16"
+            return cls(u, u * narrow, eta, _APPROXIMATE_TANH, narrow_q=narrow)
         if precision == "tf32":  # both operands of each product are truncated to 10 bits
-            return cls(2.0**-10, 2.0**-9, eta, _APPROXIMATE_TANH, operands=2.0**-9)
+            return cls(2.0**-10, 2.0**-9, eta, _APPROXIMATE_TANH, operands=2.0**-9, narrow_q=True)
         return cls(u, 0.0, eta, g(0))
 
 
@@ -45,8 +49,9 @@ class Terms:
 
     def __init__(self, arithmetic: Arithmetic, power: int, length: int) -> None:
         self.power, self.length = power, length  # max(Sq, Sk)
-        *constants, self._lined_up = vars(arithmetic).values()
-        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in constants)
+        self._lined_up, a = arithmetic.lined_up, arithmetic
+        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in (a.u, a.us, a.eta, a.tanh, a.operands))
+        self.flush, self.out_floor = a.flush**power, a.out_floor**power
 
     def size(self, x: Tensor) -> Tensor:
         return x.float().abs() if self.power == 1 else x.float().square()

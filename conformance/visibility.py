@@ -23,11 +23,12 @@ class Visibility:
         self.meanings = features.in_use(options)
         self.shift = shift(options["align"], queries, keys)
         # Without an explicit mask, each query sees one range of keys.
-        self.masks = [meaning for meaning in self.meanings if meaning.per_score]
+        self.masks = [meaning for meaning in self.meanings if meaning.hides]
         self._banded = any(meaning.reach(0) != (None, None) for meaning in self.meanings)
 
     def but(self, **options: Any) -> "Visibility":
-        return Visibility({**self.options, **options}, self.queries, self.keys, self.rows, self.device)
+        made = {name: x(self) if callable(x) else x for name, x in options.items()}
+        return Visibility({**self.options, **made}, self.queries, self.keys, self.rows, self.device)
 
     def unmasked(self) -> "Visibility":
         return Visibility({"align": "tl"}, self.queries, self.keys, self.rows, self.device)
@@ -84,7 +85,7 @@ class Visibility:
         """How many keys each query sees, and how many queries see each key, as [B or 1, Hq or 1, S, 1]."""
         if not self.masks:
             return self._band_counts()
-        shape = torch.broadcast_shapes(*(meaning.value.shape[:2] for meaning in self.masks))
+        shape = torch.broadcast_shapes(*(meaning.planes() for meaning in self.masks))
         per_row, per_key = (self.position.new_zeros(*shape, size, 1) for size in (len(self.rows), self.keys))
         for rows, keys in self.spans(2**25 // shape.numel()):
             visible = self.grid(rows, keys)

@@ -17,7 +17,10 @@ class Clause(StrEnum):
     LSE = "lse"
     GRAD = "grad"
     LSE_GRAD = "lse-grad"
+    LEARNED_GRAD = "learned-grad"
     MASK = "mask"
+    DROPOUT = "dropout"
+    CACHE = "cache"
     MERGE = "merge"
     ISOLATION = "isolation"
     COMPLETES = "completes"
@@ -67,6 +70,7 @@ def overrun_id(access: str, side: str, tensor: str) -> str:
 
 
 _TENSORS = "q k v dout out lse dq dk dv scratch cu_seqlens_q cu_seqlens_k kv_lens block_table"
+_TENSORS += " k_new v_new cache_leftpad seqused_q seqused_k"
 SPOT_DIAGNOSES = (
     "overrun", "race", "wrong-stream", "not-in-graph", "baked-length", "forward-varies", "backward-varies",
     "batch-dependent", "decode-differs",
@@ -204,6 +208,7 @@ class ModelInfo:
     layers: tuple[LayerInfo, ...]
     notes: tuple[str, ...] = ()  # what the cases leave out
     teams: tuple[tuple[str, ...], ...] = ()  # for each `--backend`, those it chose: they answer for the model together
+    kv_dtype: str = "model"  # or "fp8" or "fp8_e5m2"
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from math import inf
 
 import torch
 
-from planted import sizes
+from planted import features, sizes
 from planted.declare import Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put, rounded, unwritten
 from planted.tiled import LOG2E, Style
@@ -279,6 +279,7 @@ FAMILIES = {
               {"dk": lambda x, s: unwritten(x, slice(-(-s.sq // 64) * 64, None))}, lambda s: s.causal and s.sk > s.sq),
     ],
     **sizes.FAMILIES,
+    **features.FAMILIES,
     "reuse": [
         Fault("stale-workspace", "isolation", "stale-state", SERVING, {"out": _stale_workspace()},
               lambda s: s.batch == 1 and s.sq == 1 and not s.causal),
@@ -286,10 +287,6 @@ FAMILIES = {
     "index-overflow": [
         Fault("key-index-16-bit", "mask", None, replace(FLASH, style=Style((128, 512))),
               {"tiles": lambda tiles, s: [keys for keys in tiles if keys.start < 2**15]}, lambda s: s.sk > 2**15),
-    ],
-    "fp8": [
-        Fault("v-scale-unused", "output", None, replace(SERVING, keywords="scale causal k_scale v_scale"),
-              {"fp8": lambda scales, s: (scales[0], 1)}),
     ],
 }
 # fmt: on

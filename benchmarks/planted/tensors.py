@@ -13,6 +13,8 @@ from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import follow
+from attn_conformance.clauses import dropout, learned_grad
+from attn_conformance.measure.answer import Answer
 from planted.fault import put
 
 
@@ -21,14 +23,20 @@ def in_hand(kernel: Kernel, case: Case, problem: Problem | None = None, loss: st
     problem = problem or tensors.build(case)
     caller, untouched = Caller(kernel, case, problem), Call(kernel, case, problem)
     call, given = caller.attend(problem), dict(zip("qkv", untouched.tensors, strict=True))
+    given |= dict(zip("kv", call.tensors[1:], strict=True)) if case.append else {}
     given |= {"out": call.out, "lse": call.lse, "align": case.align}
     given |= {name: getattr(kernel, name) for name in ("layout", "lse_base", "precision")}
     given |= {name: untouched.options[name] for name in kernel.keywords}
     if call.backward:
         recipe = [*placing_dout(call.layout, case, 0.0), call.layout.put_lse("dlse_in", "dlse", case)]
-        given[f"d{loss}"] = upstream = follow(recipe, problem.variables)[f"d{loss}_in"]
+        given[f"d{loss}"] = upstream = follow([*call.layout.indices(case), *recipe], problem.variables)[f"d{loss}_in"]
         with caller.free_memory(backward=True):
             given["grads"] = torch.autograd.grad(given[loss], call.tensors, upstream.to(given[loss].dtype))
+    if case.learned and loss == "out":
+        given[f"d{case.learned}"] = learned_grad.STEP.run(caller)[f"d{case.learned}"]
+    if case.dropout:
+        drawn = dropout.with_kept_set(problem, Answer(further={dropout.STEP.name: dropout.STEP.run(caller)}))
+        given["dropout_mask"] = drawn.options["dropout_mask"]
     return given
 
 

@@ -25,6 +25,7 @@ class Style:
     round_p: bool = False  # P and dS are rounded to the input dtype before each product
     precision: str = "fp32"
     scale_first: bool = False  # Q is scaled and rounded to the input dtype before the product
+    narrow_steps: bool = False  # dequantising, rotating and scaling by 1 / (1 - p) are done in the input dtype
 
 
 @dataclass
@@ -51,6 +52,11 @@ class Sequence:
     alibi_slopes: Any = None
     sinks: Any = None
     splits: int | None = None
+    listed: Any = None  # [Sq, Sk]: how often each query lists each key
+    dropout_p: float | None = None
+    kept: Any = None  # [H, Sq, Sk]
+    p_dtype: torch.dtype | None = None  # an fp8 dtype that P is rounded to
+    out_dtype: torch.dtype | None = None
     style: Style = Style()
     hooks: Hooks = field(default_factory=dict)
     rows: slice | None = None
@@ -107,7 +113,15 @@ class Sequence:
         return a @ b
 
     def narrow(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype).float() if self.style.round_p else x
+        return x.to(self.p_dtype or self.dtype).float() if self.style.round_p or self.p_dtype else x
+
+    def dropped(self, x: Tensor) -> Tensor:
+        """The current tile's share of something that dropout thins."""
+        if self.kept is None:
+            return x
+        gain = self.at("gain", 1 / (1 - self.dropout_p))
+        x = x.to(self.dtype) * torch.tensor(gain, dtype=self.dtype) if self.style.narrow_steps else x * gain
+        return x.float() * self.at("kept", self.kept[:, self.rows, self.keys])
 
     def exp(self, x: Tensor) -> Tensor:
         return x.exp2() if self.style.exp2 else x.exp()
@@ -155,6 +169,9 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
     if s.mask is not None:
         dropped = ~s.at("mask", s.mask[:, s.rows, s.keys])
         hidden = dropped if hidden is None else hidden | dropped
+    if s.listed is not None:
+        times = s.listed[s.rows, s.keys]
+        x, hidden = x + times.clamp(min=1).log(), times == 0 if hidden is None else hidden | (times == 0)
     s.unmasked = x
     if hidden is not None:
         x = x.masked_fill(hidden, s.at("minus_inf", -math.inf))
@@ -172,7 +189,7 @@ def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> 
         base = s.at("base", (new_top, new_top.masked_fill(new_top == -math.inf, 0)))[-1]
         p, decay = s.at("p", s.exp(x - base)), s.exp(top - base)
         total = s.at("total", total * decay + p.sum(2, keepdim=True))
-        acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.narrow(p), v[:, s.keys]))
+        acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.narrow(s.dropped(p)), v[:, s.keys]))
         top = new_top
     return top, total, acc
 
@@ -198,10 +215,11 @@ def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
             total, acc = (weights * totals).sum(0), (weights * accs).sum(0)
         out[:, rows] = acc / s.at("divisor", total.masked_fill(total == 0, 1))
         lse[:, rows] = top + s.log(total)
-    return out.transpose(0, 1).to(s.dtype, memory_format=torch.contiguous_format), lse[..., 0]
+    return out.transpose(0, 1).to(s.out_dtype or s.dtype, memory_format=torch.contiguous_format), lse[..., 0]
 
 
-def backward(s: Sequence, saved: tuple[Tensor, ...], dout: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
+def backward(s: Sequence, saved: tuple[Tensor, ...], dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+    """dQ, dK, dV, and the gradients of the bias and the sinks."""
     s = s.with_changes("options", "backward_options")
     s.hooks = {**s.hooks, **{name.removeprefix("backward_"): hook for name, hook in s.hooks.items()}}
     q, k, v, owner = _widen(s, *saved[:3])
@@ -209,23 +227,30 @@ def backward(s: Sequence, saved: tuple[Tensor, ...], dout: Tensor, dlse: Tensor)
     lse = s.at("saved_lse", saved[4].masked_fill(saved[4] == -math.inf, math.inf))[..., None]
     delta = (out * dout).sum(2, keepdim=True) - s.at("dlse", dlse)[..., None] * s.unit
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    dbias = None if s.bias is None or not s.bias.requires_grad else torch.zeros(s.bias.shape)
     for rows in s.row_tiles():
         tiles = s.key_tiles()
         for s.keys in tiles:
             x, slope = _scores(s, q, k)
             p = s.exp(x - lse[:, rows])
-            ds = p * (s.product(dout[:, rows], v[:, s.keys].mT) - delta[:, rows])
+            ds = p * (s.dropped(s.product(dout[:, rows], v[:, s.keys].mT)) - delta[:, rows])
+            if dbias is not None:
+                dbias[:, rows, s.keys] = ds
             ds = s.narrow(ds if slope is None else ds * s.at("slope", slope))
-            dv[:, s.keys] += s.product(s.narrow(p).mT, dout[:, rows])
+            dv[:, s.keys] += s.product(s.narrow(s.dropped(p)).mT, dout[:, rows])
             dk[:, s.keys] += s.product(ds.mT, q[:, rows]) * s.at("dk_scale", s.scale)
             dq[:, rows] = s.at("dq_acc", dq[:, rows] + s.product(ds, k[:, s.keys]) * s.scale)
     dk, dv = (x.new_zeros(s.kv_heads, *x.shape[1:]).index_add_(0, owner, s.at("shares", x)) for x in (dk, dv))
-    return tuple(s.at(n, x.transpose(0, 1).to(s.dtype)) for n, x in (("dq", dq), ("dk", dk), ("dv", dv)))
+    dbias = None if dbias is None else s.at("dbias", dbias.to(s.dtype))
+    dsinks = None
+    if s.sinks is not None and s.sinks.requires_grad:
+        dsinks = s.at("sink_terms", -s.exp(s.sinks[:, None, None] * s.unit - lse) * delta).sum((1, 2))
+    return *(s.at(n, x.transpose(0, 1).to(s.dtype)) for n, x in (("dq", dq), ("dk", dk), ("dv", dv))), dbias, dsinks
 
 
 class Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, s: Sequence, q: Tensor, k: Tensor, v: Tensor, *learned: Any) -> tuple[Tensor, Tensor]:
         out, lse = forward(s, q, k, v)
         ctx.sequence, ctx.saved = s, (q.detach(), k.detach(), v.detach(), out, lse)
         s.inputs, s.lse = ctx.saved[:3], lse
@@ -234,3 +259,7 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         return None, *backward(ctx.sequence, ctx.saved, dout, dlse)
+
+
+def attend(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return Attend.apply(s, q, k, v, s.bias, s.sinks)

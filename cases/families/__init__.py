@@ -3,7 +3,7 @@
 Case ids are public: add cases, and never change or drop one. Any change to them needs a new `corpus.REVISION`.
 """
 
-from attn_conformance.cases.families import deep, edges, kinds, sizes
+from attn_conformance.cases.families import deep, edges, kinds, serving, sizes, training
 from attn_conformance.cases.families.edges import FEATURES, REPORTS
 from attn_conformance.cases.families.pieces import Family
 from attn_conformance.cases.families.smoke import SMOKE
@@ -46,9 +46,16 @@ STANDARD = _named(
     sizes.long_queries,
     sizes.waves,
     sizes.full_size,
+    serving.fp8,
+    serving.append,
+    serving.placement,
+    serving.structured_masks,
+    serving.top_k,
+    training.dropout,
+    training.learned,
     kinds.kinds,
     sizes.races,
 )
-DEEP = _named(deep.reuse, deep.index_overflow, deep.fp8, deep.huge)
+DEEP = _named(deep.reuse, deep.index_overflow, deep.huge)
 # These would take a CPU many minutes, so kernels that run there are not given them.
 FOR_GPUS = _named(sizes.full_size, sizes.races, deep.huge)

@@ -1,5 +1,6 @@
 """The cases of `smoke`."""
 
+from attn_conformance.cases.families import serving, training
 from attn_conformance.cases.families.edges import REPORTS
 from attn_conformance.cases.families.kinds import kinds
 from attn_conformance.cases.families.pieces import CAUSAL, RAGGED, cross
@@ -23,5 +24,7 @@ SMOKE = [
     *cross(["q=150,kv=150,causal=br,chunk=64", "q=20,kv=45,causal=br,chunk=16"]),
     *cross("q=1,kv=70,b=2,h=14/2"),
     *kinds(),
+    *serving.SMOKE,
+    *training.SMOKE,
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
 ]

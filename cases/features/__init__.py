@@ -13,3 +13,4 @@ ALL: tuple[Feature, ...] = tuple(
     import_module(f"{__name__}.{field.name}").FEATURE for field in fields(Fields) if field.default is not MISSING
 )
 BY_KEYWORD = {keyword: feature for feature in ALL for keyword in feature.keywords}
+AXES = {keyword: axes for feature in ALL for keyword, axes in feature.axes.items()}

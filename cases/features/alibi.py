@@ -30,6 +30,7 @@ FEATURE = Feature(
     keywords=("alibi_slopes",),
     other_names=("alibi",),
     tensors=lambda case: [Assignment("alibi_slopes", slopes, "device", heads=case.heads)],
+    axes={"alibi_slopes": "h"},
     neutral=flat_slopes,
     positional=True,
     diagnoses=("alibi-ignored", "lse-alibi-shift"),

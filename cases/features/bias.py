@@ -15,7 +15,7 @@ from attn_conformance.cases.syntax import choice
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BIASES = ("dense", "keys", "low", *PATTERNS)
+_BIASES = ("dense", "keys", "per-head", "common", "low", *PATTERNS)
 
 
 def random_bias(device: Any, dtype: Any, *, shape: tuple[int, ...], stream: int, mean: int) -> Tensor:
@@ -31,7 +31,9 @@ def flat_bias(bias: Tensor) -> Tensor:
 
 
 def _shape(case: Fields) -> tuple[int, ...]:
-    return case.batch, case.heads, 1 if case.bias == "keys" else max(case.q), max(case.kv)
+    batch, heads, queries, keys = case.score_shape
+    planes = {"per-head": (1, heads), "common": (1, 1)}.get(case.bias or "", (batch, heads))
+    return *planes, 1 if case.bias == "keys" else queries, keys
 
 
 def _tensors(case: Fields) -> Recipe:
@@ -51,6 +53,7 @@ FEATURE = Feature(
     other_names=("attn_bias",),
     tensors=_tensors,
     elements=lambda case: math.prod(_shape(case)),
+    axes={"bias": "bhqk"},
     neutral=flat_bias,
     diagnoses=("bias-ignored",),
 )

@@ -28,8 +28,8 @@ def _tensors(case: Fields) -> Recipe:
 
 
 def _check(case: Fields) -> None:
-    if case.dv > case.d or case.fp8 or "broadcast" in case.views:
-        raise InputError("latent takes V from K, so it needs dv <= d, and neither fp8 nor a broadcast view")
+    if case.dv > case.d or "broadcast" in case.views:
+        raise InputError("latent takes V from K, so it needs dv <= d, and no broadcast view")
 
 
 FEATURE = Feature("latent", SWITCH, check=_check, draw=lambda draw: draw.fields["latent"], tensors=_tensors)

@@ -13,5 +13,6 @@ FEATURE = Feature(
     other_names=("attn_mask", "attention_mask"),
     tensors=lambda case: [pattern("mask", str(case.mask), case, case.stream(5))],
     elements=lambda case: elements(case.mask, case),
-    diagnoses=("mask-ignored",),
+    axes={"mask": "bhqk"},
+    diagnoses=("mask-ignored", "mask-as-causal", "mask-by-tiles"),
 )

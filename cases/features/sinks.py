@@ -30,6 +30,7 @@ FEATURE = Feature(
     words={"sinks": "sinks"},
     keywords=("sinks",),
     tensors=lambda case: [Assignment("sinks", sink_logits, "device", heads=case.heads, keys=max(case.kv))],
+    axes={"sinks": "h"},
     neutral=faint_sinks,
     last_part_only=True,
     diagnoses=("sinks-ignored", "lse-without-sink"),

@@ -14,7 +14,7 @@ from attn_conformance.cases.words import InputError, one_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-ORDINARY_VIEWS = ("plain", "permuted", "packed", "strided", "padded", "offset")
+ORDINARY_VIEWS = ("plain", "permuted", "packed", "strided", "padded", "offset", "longer", "longer-permuted")
 ODD_VIEWS = ("broadcast", "inner", "unaligned")
 
 

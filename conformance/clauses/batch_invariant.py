@@ -53,7 +53,7 @@ def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
     return Replay(changes, regrouping.batch_case(case, requests), same_bits="changes")
 
 
-_STEP = Step("regrouped", _call, Turn.SPOT_CHECK, during="in another batch", replay=_replay)
+_STEP = Step("regrouped", _call, Turn.SPOT_CHECK, lambda c: not c.case.random, "in another batch", replay=_replay)
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,

@@ -4,7 +4,7 @@ import torch
 
 from attn_conformance.backends.call import Miswired, checked, layout_of, log_base
 from attn_conformance.backends.caller import Caller
-from attn_conformance.backends.layouts import to_states
+from attn_conformance.backends.layouts.states import to_states
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn

@@ -10,8 +10,9 @@ from attn_conformance.measure.findings import Diagnosis
 
 
 def _is_prefill(case: Case) -> bool:
-    """One whose last queries sit on their last keys, and need no row of a mask or a bias."""
-    return min(case.q) > 0 and max(case.q) > 1 and not case.mask_elements and "tl" not in case.features
+    """One whose last queries sit on their last keys, need no row of a mask or a bias, and rotate no other key."""
+    alike = not case.mask_elements and not case.rotary and "tl" not in case.features
+    return min(case.q) > 0 and max(case.q) > 1 and alike
 
 
 def _decode(case: Case) -> Case:

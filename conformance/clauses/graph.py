@@ -28,8 +28,8 @@ def _call(caller: Caller, other_lengths: bool) -> Results:
 
 def _step(name: str, other_lengths: bool) -> Step:
     def when(caller: Caller) -> object:
-        lengths = layout_of(caller.backend).other_lengths(caller.case)
-        return not other_lengths or (lengths and "replayed" in caller.further)
+        lengths = layout_of(caller.backend, caller.case).other_lengths(caller.case)
+        return (lengths and "replayed" in caller.further) if other_lengths else not caller.case.random
 
     replay = Replay(graph="lengths" if other_lengths else "values")
     run = partial(_call, other_lengths=other_lengths)

@@ -30,7 +30,8 @@ def _dirty(caller: Caller) -> Results:
     case = caller.case
     q = case.q if max(case.q) == 1 else tuple(2 * n + 3 for n in case.q)
     longer = tuple(kv + n + 3 + (0 if case.q == case.kv else 2048) for n, kv in zip(case.q, case.kv, strict=True))
-    larger = case.but(q=q, kv=longer, parts=None, seed=case.seed ^ 1, values="offset", logits=None)
+    other = {"parts": None, "seed": case.seed ^ 1, "values": "offset", "logits": None, "dropout": None, "learned": None}
+    larger = case.but(q=q, kv=longer, **other)
     caller.whole(tensors.build(larger, caller.problem.q.device), larger)
     return caller.whole(caller.problem)
 
@@ -53,7 +54,7 @@ def _graph(caller: Caller) -> Results:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call.attend()
-    for x, wanted in zip(call.owned().values(), Call(backend, case, caller.problem).owned().values(), strict=True):
+    for x, wanted in zip(call.inputs().values(), Call(backend, case, caller.problem).inputs().values(), strict=True):
         x.copy_(wanted)
     graph.replay()
     return caller.kept(call.results())
@@ -82,7 +83,7 @@ _DIAGNOSES = {
         "gaps",
         lambda caller: caller.whole(caller.problem, fill=variations.poison_value(caller.case)),
         Turn.HOSTILE,
-        when=lambda caller: layout_of(caller.backend).has_gaps or caller.case.views != PLAIN,
+        when=lambda caller: layout_of(caller.backend, caller.case).has_gaps or caller.case.views != PLAIN,
         during="with poison in unowned storage",
         replay=lambda case, *_: Replay(fill=variations.poison_value(case), loss="out"),
     ): Diagnosis("unowned-storage", "the result depends on storage that the call does not own"),

@@ -89,7 +89,8 @@ def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
 
 
 def _replay(case: Case, problem: Problem, keys: tuple[int, ...]) -> Replay:
-    return Replay([*variations.probe(problem, *(keys or variations.probe_slices(problem)[0]))])
+    start, stop = keys or variations.probe_slices(problem)[0]
+    return Replay([*variations.probe(problem, start, stop)])
 
 
 RULE = Rule(

@@ -20,6 +20,8 @@ def _measure(comparison: Comparison) -> Measure:
     measure = comparison.live("out")
     if measure.miss:
         return replace(measure, miss=replace(measure.miss, keys=_misweighted_keys(comparison, measure.miss)))
+    if comparison.problem.options.get("dropout_p") or comparison.arithmetic.flush:  # the weights do not add up to 1
+        return measure
     if comparison.problem.data is Data.UNKNOWN and not measure.sharp:
         return replace(measure, miss=_averages_v(comparison, measure).miss)
     return _averages_v(comparison, measure) if comparison.problem.data is Data.OFFSET else measure
@@ -55,4 +57,9 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     return only(symptoms.fits.forward) if symptoms.fits.forward else symptoms.narrow_scores
 
 
-RULE = Rule(applies=lambda expected: expected.any_live, measure=_measure, diagnose=_diagnose, follows=(Clause.MASK,))
+RULE = Rule(
+    applies=lambda expected: expected.any_live,
+    measure=_measure,
+    diagnose=_diagnose,
+    follows=(Clause.MASK, Clause.DROPOUT),
+)

@@ -41,6 +41,9 @@ class Replay:
     busy_stream: str = ""  # the call is on a side stream, and this one, "side" or "default", is kept busy
     graph: str = ""  # the call is captured with other "values", or other "lengths" too
     same_bits: str = ""  # a plain call comes first, and must agree with "repeats" or with the call after "changes"
+    learned: bool = False  # the gradient of the bias or the sinks is taken too
+    cache: bool = False  # the cache is read back
+    kept_set: str = ""  # the diagnosis to look for in dropout's kept set
 
 
 @dataclass(frozen=True)

@@ -85,8 +85,9 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     add("--chunk", metavar="N", type=int, help="the size of the chunks")
     add("--scale", metavar="X", type=float, help="(default: 1 / sqrt(head dim))")
     add("--softcap", metavar="X", type=float, help="the cap on the logits")
-    for name in "kv":
+    for name in "qkv":
         add(f"--{name}-scale", metavar="X", type=float, help=f"dequantises an fp8 {name}")
+    add("--out-scale", metavar="X", type=float, help="dequantises an fp8 out")
     add("--lse-base", metavar="B", help="e or 2 (default: e)")
     add("--precision", metavar="P", help="of the scores: fp32, tf32 or scores16 (default: fp32)")
     add("--dtype", metavar="D", help="the kernel's, if the file stores the tensors in another")

@@ -62,7 +62,8 @@ class BadInputs:
         bad = x.isnan() | (x.isposinf() if name in ("bias", "sinks") else x.isinf())
         first = [int(n) for n in torch.unravel_index(bad.flatten().byte().argmax(), x.shape)]
         self.notes.append(f"{name}{first} is {x[tuple(first)].item()}; {int(bad.sum()):,} of its elements are as bad")
-        by_head = (bad[None] if x.ndim == 1 else bad.flatten(2).any(2)).expand(-1, self.problem.heads)
+        by_head = bad[None] if x.ndim == 1 else bad.flatten(2).any(2) if x.ndim == 4 else bad.any().view(1, 1)
+        by_head = by_head.repeat_interleave(self.problem.heads // by_head.shape[1], 1)
         self.reached |= by_head.unflatten(1, (self.problem.kv_heads, -1)).any(2).cpu()
         self.only_hidden = False
 
@@ -96,8 +97,11 @@ def overflows(problem: Problem, answer: Answer, parts: list[Section]) -> dict[st
     for section in parts:
         right = Expected(section).reference(answer.precision, answer.losses).right
         # Kernels hold their logits in float32, whether or not they return an LSE.
-        for name, dtype in ({"lse": torch.float32} | {name: x.dtype for name, x in answer.main.items()}).items():
-            past = right[name].isfinite() & right[name].to(dtype).isinf()
+        dtypes = {"lse": torch.float32} | {name: problem.fp8.get(name, x.dtype) for name, x in answer.main.items()}
+        for name, dtype in dtypes.items():
+            # Some casts to fp8 saturate, and some give NaN.
+            past = right[name].abs() > torch.finfo(dtype).max if dtype.itemsize == 1 else right[name].to(dtype).isinf()
+            past &= right[name].isfinite()
             if name not in found and past.any():
                 token, head, column = past.nonzero()[0].tolist()
                 sequence, position = section.place(name, int(section.in_problem(name, torch.tensor(token))))

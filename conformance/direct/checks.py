@@ -11,7 +11,7 @@ from attn_conformance.cases.problem import GRADIENTS
 from attn_conformance.cases.words import InputError
 from attn_conformance.direct.hints import hints
 from attn_conformance.direct.judging import result_of, undisturbed
-from attn_conformance.direct.keywords import Given
+from attn_conformance.direct.keywords import LEARNED_GRADIENTS, Given
 from attn_conformance.direct.reading import read
 from attn_conformance.direct.result import Result, Status
 
@@ -75,7 +75,7 @@ def _named(grads: Any, given: Given) -> dict[str, Tensor | None]:
         raise InputError("grads takes (dq, dk, dv), with None for any that is not to be judged")
     named = {name: x for name, x in zip(GRADIENTS, grads or (), strict=False) if x is not None}
     sent = [name for name in ("dout", "dlse") if given.get(name) is not None]
-    if (sent or grads) and not named and all(given.get(name) is None for name in GRADIENTS):
+    if (sent or grads) and not named and all(given.get(name) is None for name in (*GRADIENTS, *LEARNED_GRADIENTS)):
         raise InputError("there is no gradient to judge; give grads=(dq, dk, dv) from after the backward pass")
     return named
 

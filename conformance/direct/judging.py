@@ -22,8 +22,8 @@ from attn_conformance.measure.sections import Section, sections
 from attn_conformance.reports.records import BROKEN, Clause
 
 # The clauses that one call's tensors can show. The others need calls of their own.
-OF_VALUES = (Clause.OUTPUT, Clause.LSE, Clause.GRAD, Clause.LSE_GRAD)
-CLAUSES = (Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE, Clause.EMPTY_GRAD, *OF_VALUES)
+OF_VALUES = (Clause.OUTPUT, Clause.LSE, Clause.GRAD, Clause.LSE_GRAD, Clause.LEARNED_GRAD)
+CLAUSES = (Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE, Clause.EMPTY_GRAD, *OF_VALUES, Clause.CACHE)
 
 
 @contextmanager
@@ -35,6 +35,7 @@ def undisturbed(device: torch.device) -> Iterator[None]:
 
 def clauses_for(answer: Answer) -> list[Clause]:
     able = [clause for clause in CLAUSES if {"out", *RULES[clause].needs} <= answer.main.keys()]
+    able = [clause for clause in able if RULES[clause].observed(answer)]
     # Beside a loss on the LSE, the gradients of the output's loss are zeros of our own.
     return [c for c in able if c not in (Clause.GRAD, Clause.EMPTY_GRAD)] if Clause.LSE_GRAD in able else able
 
@@ -52,8 +53,12 @@ def result_of(problem: Problem, answer: Answer) -> Result:
     problem = problem if bad.notes else replace(problem, data=data_of(problem))
     parts = [*(bad.untouched() if bad.notes else sections(problem))]
     answer = _completed(problem, answer)
-    too_large = blame.overflows(problem, answer, parts) if blame.at_the_limit(answer.main) else {}
+    too_large = (
+        blame.overflows(problem, answer, parts) if "out" in problem.fp8 or blame.at_the_limit(answer.main) else {}
+    )
     clauses = [clause for clause in clauses_for(answer) if not _spoilt(clause, too_large, answer)]
+    # That gradient sums over the whole problem, so no part of it can be left out.
+    clauses = [clause for clause in clauses if clause != Clause.LEARNED_GRAD or not (bad.notes or too_large)]
     clauses += [Clause.COMPLETES] * bool(answer.stops)
     findings = judge_all(problem, [answer], clauses, parts)[0] if clauses else {}
     notes = [*bad.notes, *too_large.values()]

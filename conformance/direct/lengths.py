@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
+from operator import add, sub
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.layouts import Bshd, Cache, Layout, Paged, key_slots, own_pages
+from attn_conformance.backends.layouts import Layout
+from attn_conformance.backends.layouts.caches import Cache, Paged, after_padding, key_slots, own_pages
+from attn_conformance.backends.layouts.dense import Bshd
+from attn_conformance.backends.layouts.packed import offsets
+from attn_conformance.backends.layouts.varlen import used_slots
 from attn_conformance.cases.words import InputError
 
 Lengths = tuple[int, ...]
@@ -17,6 +22,7 @@ class Sequences(NamedTuple):
     q_lens: Lengths
     kv_lens: Lengths
     slots: Tensor | None = None  # where each key lies in a cache
+    gapped: Mapping[str, Tensor] = {}  # for "q" or "k" if it is packed with gaps: where each token lies
 
 
 def sequences(layout: Layout, given: Mapping[str, Any]) -> Sequences:
@@ -29,16 +35,31 @@ def sequences(layout: Layout, given: Mapping[str, Any]) -> Sequences:
         queries, keys = (x.transpose(-2, layout.head_axis).shape[1] for x in (q, k))
         return Sequences((queries,) * len(q), (keys,) * len(q))
     if isinstance(layout, Cache):
-        kv_lens, slots = _cached(layout, given)
+        kv_lens = tuple(_whole_numbers("kv_lens", given["kv_lens"] if "kv_lens" in given else _full(given), 1).tolist())
     else:
-        kv_lens, slots = _from_offsets("cu_seqlens_k", given["cu_seqlens_k"], "k", len(k)), None
+        kv_lens = _from_offsets("cu_seqlens_k", given["cu_seqlens_k"], "k", len(k))
     if "cu_seqlens_q" in given:
         q_lens = _from_offsets("cu_seqlens_q", given["cu_seqlens_q"], "q", len(q))
     else:
         q_lens = _equal_shares(len(q), kv_lens)
+    table = _table(layout, given, kv_lens) if isinstance(layout, Cache) else None
     if len(q_lens) != len(kv_lens):
         raise InputError(f"cu_seqlens_q gives {len(q_lens)} sequences, but the keys have {len(kv_lens)}")
-    return Sequences(q_lens, kv_lens, slots)
+    if table is not None:
+        return _cached(layout, given, table, q_lens, kv_lens)
+    lengths, gapped = {"q": q_lens, "k": kv_lens}, {}
+    for side in (side for side in "qk" if f"seqused_{side}" in given):
+        rooms = lengths[side]
+        lengths[side] = _within(f"seqused_{side}", given, rooms, f"what cu_seqlens_{side} leaves room for")
+        gapped[side] = used_slots(offsets(rooms, q.device), lengths[side])
+    return Sequences(lengths["q"], lengths["k"], gapped=gapped)
+
+
+def _within(name: str, given: Mapping[str, Any], most: Lengths, what: str) -> Lengths:
+    counts = tuple(_whole_numbers(name, given[name], 1).tolist())
+    if len(counts) != len(most) or not all(0 <= count <= limit for count, limit in zip(counts, most, strict=True)):
+        raise InputError(f"{name} takes a count for each of {len(most):,} sequences, from 0 to {what}")
+    return counts
 
 
 def _whole_numbers(name: str, value: Any, axes: int) -> Tensor:
@@ -52,13 +73,13 @@ def _whole_numbers(name: str, value: Any, axes: int) -> Tensor:
 
 
 def _from_offsets(name: str, value: Any, of: str, tokens: int) -> Lengths:
-    offsets = _whole_numbers(name, value, 1).tolist()
-    lengths = tuple(stop - start for start, stop in pairwise(offsets))
-    if offsets[:1] != [0] or min(lengths, default=0) < 0:
-        raise InputError(f"{name} takes offsets that start at 0 and never fall, not lengths; it starts {offsets[:6]}")
-    if offsets[-1] != tokens:
-        padding = "; cut off the padding" * (offsets[-1] < tokens)
-        raise InputError(f"{name} ends at {offsets[-1]:,}, but {of} has {tokens:,} tokens{padding}")
+    starts = _whole_numbers(name, value, 1).tolist()
+    lengths = tuple(stop - start for start, stop in pairwise(starts))
+    if starts[:1] != [0] or min(lengths, default=0) < 0:
+        raise InputError(f"{name} takes offsets that start at 0 and never fall, not lengths; it starts {starts[:6]}")
+    if starts[-1] != tokens:
+        padding = "; cut off the padding" * (starts[-1] < tokens)
+        raise InputError(f"{name} ends at {starts[-1]:,}, but {of} has {tokens:,} tokens{padding}")
     return lengths
 
 
@@ -71,24 +92,38 @@ def _equal_shares(tokens: int, kv_lens: Lengths) -> Lengths:
     return q_lens
 
 
-def _cached(layout: Cache, given: Mapping[str, Any]) -> tuple[Lengths, Tensor]:
-    (pages, page), device = given["k"].shape[:2], given["k"].device
-    lengths = given.get("kv_lens", [given.get("max_seqlen_k", page)] * pages)
-    kv_lens = tuple(_whole_numbers("kv_lens", lengths, 1).tolist())
+def _full(given: Mapping[str, Any]) -> list[int]:
+    if "k_new" in given:
+        raise InputError("k_new needs kv_lens, the lengths that the cache held before the call")
+    pages, page = given["k"].shape[:2]
+    return [given.get("max_seqlen_k", page)] * pages
+
+
+def _table(layout: Layout, given: Mapping[str, Any], kv_lens: Lengths) -> Tensor:
     if isinstance(layout, Paged):
-        table = _whole_numbers("block_table", given["block_table"], 2).to(device)
+        table = _whole_numbers("block_table", given["block_table"], 2).to(given["k"].device)
         owner, count = "block_table", len(table)
     else:
-        table, owner, count = own_pages(kv_lens, device), "k", pages
+        table, owner, count = own_pages(kv_lens, given["k"].device), "k", len(given["k"])
     if count != len(kv_lens):
         raise InputError(f"kv_lens has {len(kv_lens)} lengths, but {owner} has {count} sequences")
-    if kv_lens and not 0 <= min(kv_lens) <= max(kv_lens) <= table.shape[1] * page:
-        said = f"kv_lens runs from {min(kv_lens):,} to {max(kv_lens):,}"
+    return table
+
+
+def _cached(layout: Layout, given: Mapping[str, Any], table: Tensor, q_lens: Lengths, held: Lengths) -> Sequences:
+    (pages, page), appends = given["k"].shape[:2], "k_new" in given
+    ends = tuple(map(add, held, q_lens)) if appends else held
+    if held and not 0 <= min(held) <= max(ends) <= table.shape[1] * page:
+        said = f"kv_lens runs from {min(held):,} to {max(ends):,}{' with the new keys' * appends}"
+        owner = "block_table" if isinstance(layout, Paged) else "k"
         raise InputError(f"{said}, but {owner} has room for 0 to {table.shape[1] * page:,} keys a sequence")
+    pads = _within("cache_leftpad", given, held, "its kv_lens") if "cache_leftpad" in given else ()
+    kv_lens = tuple(map(sub, ends, pads)) if pads else ends
     if not sum(kv_lens):
-        return kv_lens, table.new_zeros(0, dtype=torch.int64)
+        return Sequences(q_lens, kv_lens, table.new_zeros(0, dtype=torch.int64))
     slots = key_slots(table, kv_lens, page=page)
+    slots = after_padding(slots, slots.new_tensor(pads), kv_lens) if pads else slots
     # On a GPU, an index out of range would take the caller's CUDA context with it.
     if len(outside := slots[(slots < 0) | (slots >= pages * page)]):
         raise InputError(f"block_table names page {int(outside[0]) // page}, but k has pages 0 to {pages - 1}")
-    return kv_lens, slots
+    return Sequences(q_lens, kv_lens, slots)

@@ -2,23 +2,32 @@
 
 import math
 from contextlib import suppress
-from numbers import Real
+from dataclasses import replace
+from operator import gt
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.layouts import LAYOUTS, Bshd, Layout
+from attn_conformance.backends.layouts import LAYOUTS, Layout
+from attn_conformance.backends.layouts.caches import newest_keys
+from attn_conformance.backends.layouts.dense import Bshd
+from attn_conformance.backends.layouts.varlen import Varlen
+from attn_conformance.cases.features import AXES, BY_KEYWORD
 from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Problem, Results
 from attn_conformance.cases.recipes import follow
 from attn_conformance.cases.tensors import TORCH_DTYPES
 from attn_conformance.cases.words import InputError
-from attn_conformance.direct.keywords import INPUTS, RESULTS, Given, tidied
+from attn_conformance.clauses import cache, learned_grad
+from attn_conformance.direct.keywords import INPUTS, LEARNED_GRADIENTS, RESULTS, Given, tidied
 from attn_conformance.direct.lengths import Sequences, sequences
 from attn_conformance.measure.answer import Answer
 from attn_conformance.oracle import checked_options
 
-_WITH_THE_INPUTS = (*INPUTS, *RESULTS, "mask", "bias", "alibi_slopes", "sinks")
+_NEW, _MAY_BE_FP8 = ("k_new", "v_new"), {"q", "k", "v", "out"}
+_FORWARD_ONLY = ("k_new", *(keyword for keyword in BY_KEYWORD if keyword.endswith(("_scale", "_cos"))))
+_TENSOR_OPTIONS = [keyword for keyword in AXES if not keyword.endswith("_scale")]
+_WITH_THE_INPUTS = (*INPUTS, *RESULTS, *_TENSOR_OPTIONS, *_NEW, *LEARNED_GRADIENTS)
 
 
 def read(given: Given) -> tuple[Problem, Answer]:
@@ -34,18 +43,36 @@ def read(given: Given) -> tuple[Problem, Answer]:
         found, options = _fitted(layout, tidy)
     except InputError as error:
         raise InputError(f"{error}{_other_layout(layout, tidy)}") from None
-    options |= {name: unexpanded(x) for name in ("mask", "bias") if (x := options[name]) is not None}
-    packed = _packed(layout, tidy, found)
-    for name in "kv":
-        if f"{name}_scale" in tidy or packed[name].dtype != dtype:
-            packed[name] = _dequantised(name, packed[name], tidy.get(f"{name}_scale", 1.0))
-    inputs = {name: packed.pop(name, None) for name in INPUTS}
+    learned, further = _learned(tidy, options)
+    options |= {name: unexpanded(x) for name in {"mask", "bias"} - {learned} if (x := options[name]) is not None}
+    fp8 = {name: tidy[name].dtype for name in _MAY_BE_FP8 if name in tidy and _is_fp8(tidy[name])}
+    options |= {f"{name}_scale": 1.0 for name in fp8 if options[f"{name}_scale"] is None}
+    packed = _packed(layout, tidy, found, dtype)
+    inputs: dict[str, Any] = {name: packed.pop(name, None) for name in INPUTS}
+    if "k_new" in tidy:
+        further[cache.STEP.name] = {f"cached_{name}": inputs[name] for name in "kv"}
+        newest = newest_keys(found.q_lens, found.kv_lens, tidy["k"].device)
+        inputs |= {name: inputs[name].index_copy(0, newest, tidy[f"{name}_new"]) for name in "kv"}
     if inputs["dlse"] is not None:
         inputs["dlse"] = inputs["dlse"].double() / (math.log(2) if tidy["lse_base"] == "2" else 1)
         inputs["dout"], packed = _as_second_loss(inputs, packed)
     page = tidy["k"].shape[1] if layout.name == "paged" else None
-    problem = Problem(**inputs, q_lens=found.q_lens, kv_lens=found.kv_lens, options=options, page=page)  # type: ignore[arg-type]
-    return problem, Answer(packed, precision=tidy["precision"], lse_base=tidy["lse_base"])
+    problem = Problem(**inputs, q_lens=found.q_lens, kv_lens=found.kv_lens, options=options, page=page)
+    problem = replace(problem, fp8=fp8, appends="k_new" in tidy, learned=learned)
+    return problem, Answer(packed, further, precision=tidy["precision"], lse_base=tidy["lse_base"])
+
+
+def _learned(given: Given, options: dict[str, Any]) -> tuple[str | None, dict[str, Results]]:
+    """The option whose gradient is given, if any, and that gradient as the step's result."""
+    names = [name for name in LEARNED_GRADIENTS if name in given]
+    if not names:
+        return None, {}
+    name, option = names[0], names[0][1:]
+    if names[1:] or "dout" not in given or option not in given:
+        raise InputError(f"{name} needs {option} and dout, and dbias and dsinks each need a call of their own")
+    if given[name].shape != given[option].shape:
+        raise InputError(f"{name} has shape {tuple(given[name].shape)}, but {option} has {tuple(given[option].shape)}")
+    return option, {learned_grad.STEP.name: {name: given[name].view_as(options[option])}}
 
 
 def unexpanded(x: Tensor) -> Tensor:
@@ -77,16 +104,27 @@ def _is_fp8(x: Tensor) -> bool:
 
 def _dtype(given: Given) -> torch.dtype:
     """That in which the kernel computed."""
-    if (dtype := given["q"].dtype) not in TORCH_DTYPES.values():
-        raise InputError(f"q has dtype {dtype}; only kernels that compute in float32, bfloat16 or float16 are judged")
-    for name in (name for name in (*INPUTS, *RESULTS) if name in given):
+    dtype, of = given["q"].dtype, "q"
+    if _is_fp8(given["q"]):  # only the output can tell; bfloat16 holds any fp8 exactly
+        dtype, of = given["out"].dtype if "out" in given and not _is_fp8(given["out"]) else torch.bfloat16, "out"
+    if dtype not in TORCH_DTYPES.values():
+        raise InputError(
+            f"{of} has dtype {dtype}; only kernels that compute in float32, bfloat16 or float16 are judged"
+        )
+    in_fp8 = [f"an fp8 {name}" for name in sorted(_MAY_BE_FP8) if name in given and _is_fp8(given[name])]
+    forward_only = [*in_fp8, *(name for name in _FORWARD_ONLY if name in given)]
+    if forward_only and given.keys() & {"dout", "dlse"}:
+        raise InputError(f"with {forward_only[0]} only the forward pass is judged; leave out dout and the gradients")
+    if "k_new" in given and in_fp8:
+        raise InputError(f"k_new cannot be judged together with {in_fp8[0]}")
+    for name in (name for name in (*INPUTS, *RESULTS, *_NEW) if name in given):
         x = given[name]
         if name in ("lse", "dlse"):
             if not x.is_floating_point() or _is_fp8(x):
                 raise InputError(f"{name} has dtype {x.dtype}, not a floating-point dtype of 16 bits or more")
-        elif x.dtype != dtype and not (name in "kv" and _is_fp8(x)):
+        elif x.dtype != dtype and not (name in _MAY_BE_FP8 and _is_fp8(x)):
             advice = "the budget follows the dtype, so give each tensor as the kernel took or gave it, with no cast"
-            raise InputError(f"{name} has dtype {x.dtype}, but q has {dtype}; {advice}")
+            raise InputError(f"{name} has dtype {x.dtype}, but {of} has {dtype}; {advice}")
     return dtype
 
 
@@ -105,7 +143,12 @@ def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
         raise InputError(f"there must be at least one head, of a head dim of at least 1; {shapes}")
     if heads % kv_heads:
         raise InputError(f'in layout="{layout.name}", {kv_heads} KV heads do not divide {heads} query heads; {shapes}')
+    for name, cached in zip(_NEW, (k, v), strict=True) if given.keys() & {*_NEW} else ():
+        if name not in given or given[name].shape != (len(q), *cached.shape[2:]):
+            raise InputError(f"{name} must be [Tq, Hkv, D] = {(len(q), *cached.shape[2:])}: a row for each query")
     found = sequences(layout, given)
+    if "rotary_cos" in given and any(map(gt, found.q_lens, found.kv_lens)):
+        raise InputError("rotary embedding turns a new key for each query, so it needs as many keys as queries")
     queries = q.transpose(-2, layout.head_axis).shape[-3]
     out, lse = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, queries)
     wanted = {"out": out, "dout": out, "lse": lse, "dlse": lse, "dq": q.shape, "dk": k.shape, "dv": v.shape}
@@ -118,7 +161,7 @@ def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
     scores = (len(found.q_lens), heads, max(found.q_lens, default=queries), max(found.kv_lens, default=0))
     if isinstance(layout, Bshd):
         scores = (*scores[:3], k.transpose(-2, layout.head_axis).shape[1])
-    return found, checked_options(dict(given), scores, q.shape[-1])
+    return found, checked_options(dict(given), scores, q.shape[-1], kv_heads)
 
 
 def _likely_mistake(name: str, shape: tuple[int, ...], should: tuple[int, ...]) -> str:
@@ -142,22 +185,15 @@ def _other_layout(layout: Layout, given: Given) -> str:
     return "; flatten its first two axes, and those of out" * (given["q"].ndim == given["k"].ndim == 4)
 
 
-def _packed(layout: Layout, given: Given, found: Sequences) -> Results:
+def _packed(layout: Layout, given: Given, found: Sequences, dtype: torch.dtype) -> Results:
+    layout = Varlen("".join(found.gapped)) if found.gapped else layout
     own = {name: given[name] for name in (*INPUTS, *RESULTS) if name in given}
     takers = dict.fromkeys(("k", "v", *PER_KEY), layout.take_keys) | dict.fromkeys(("lse", "dlse"), layout.take_lse)
-    # Not every version of torch can index fp8, and float16 holds it exactly.
-    variables = {name: x.half() if _is_fp8(x) else x for name, x in own.items()} | {"slots": found.slots}
+    # Not every version of torch can index fp8, and the wider dtypes hold it exactly.
+    variables = {name: x.to(dtype) if _is_fp8(x) else x for name, x in own.items()} | {"slots": found.slots}
+    variables |= {f"{side}_slots": slots for side, slots in found.gapped.items()}
     taken = follow((takers.get(name, layout.take_queries)(name) for name in own), variables)
     return {name: taken[name] for name in own}
-
-
-def _dequantised(name: str, x: Tensor, scale: Any) -> Tensor:
-    """In float32, because the kernel's dtype may not hold the product."""
-    if isinstance(scale, Tensor) and scale.numel() in (1, x.shape[1]):
-        return x.float() * scale.detach().to(x.device, torch.float32).reshape(-1, 1)
-    if not isinstance(scale, Real):
-        raise InputError(f"{name}_scale takes a number, or a tensor with one for each KV head")
-    return x.float() * float(scale)
 
 
 def _as_second_loss(inputs: dict[str, Any], results: Results) -> tuple[Tensor, Results]:

@@ -64,7 +64,12 @@ def _layouts(given: Given) -> list[str]:
     """Those that fit, the likeliest first."""
     if "layout" in given:
         return [given["layout"]]
-    for keyword, layout in (("block_table", "paged"), ("kv_lens", "cache"), ("cu_seqlens_k", "varlen")):
+    for keyword, layout in (
+        ("block_table", "paged"),
+        ("kv_lens", "cache"),
+        ("cu_seqlens_k", "varlen"),
+        ("seqused_k", "cache"),
+    ):
         if keyword in given:
             return [layout]
     heads, errors = {}, []

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn_conformance.backends.layouts import offsets, to_lse
+from attn_conformance.backends.layouts.packed import offsets, to_lse
 from attn_conformance.cases import Case, features, tensors
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.words import InputError
+from attn_conformance.clauses.dropout import with_kept_set
 from attn_conformance.direct import dumps
 from attn_conformance.direct.judging import result_of, undisturbed
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.direct.shrinking import shrunk
 from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.sections import sections
 from attn_conformance.reports.records import BROKEN, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
@@ -25,6 +28,7 @@ from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
 # A case names a pattern for each of these. The problem's own tensor takes its place.
 _STAND_INS = {"mask": "heads", "bias": "dense", "alibi": True, "sinks": True}
+_OF_THE_INPUTS = (*features.BY_KEYWORD["k_scale"].keywords, *features.BY_KEYWORD["rotary_cos"].keywords)
 
 
 class Run(NamedTuple):
@@ -44,16 +48,19 @@ class Replay:
 
     def adapted(self, problem: Problem) -> Problem:
         """As the suite gives a problem to this backend: in its dtypes, and with no loss on the LSE."""
+        problem = _as_attended(problem)
         dtype, options, takes = problem.q.dtype, dict(problem.options), self.backend.capabilities.features
+        del options["dropout_mask"]  # the backend draws its own
         for name, x in options.items():
             if torch.is_tensor(x):
                 x = x.expand(-1, -1, -1, max(problem.kv_lens, default=0)) if x.ndim == 4 else x
                 options[name] = x.to(dtype if name == "bias" else torch.float32) if x.is_floating_point() else x
+                options[name] = x.int() if name == "indices" else options[name]
         # With as many queries as keys the alignments agree, and only the backend's own lets them be cut apart.
         if problem.q_lens == problem.kv_lens and options["align"] not in takes:
             options["align"] = "br" if "br" in takes else "tl"
         dout = problem.dout if problem.dlse is None else None
-        return replace(problem, k=problem.k.to(dtype), v=problem.v.to(dtype), dout=dout, dlse=None, options=options)
+        return replace(problem, dout=dout, dlse=None, options=options)
 
     def run(self, problem: Problem) -> Run:
         """Raises an InputError, with the reason, if the backend cannot be given this problem."""
@@ -81,7 +88,7 @@ class Replay:
         for keyword, value in problem.options.items():
             if value is not None:
                 key = features.BY_KEYWORD[keyword].key
-                fields[key] = _STAND_INS.get(key, value)
+                fields[key] = value.shape[2] if key == "topk" else _STAND_INS.get(key, value)
         if abs(fields["scale"] * d**0.5 - 1) < 1e-9:
             del fields["scale"]
         if "window" in fields:
@@ -130,6 +137,21 @@ class Replay:
         return f"its script: {shlex.join(['python', str(file.with_suffix('.py'))])}"
 
 
+def _as_attended(problem: Problem) -> Problem:
+    """Plain attention on the tensors once they are dequantised and rotated. A case cannot hold a user's scales."""
+    options = {**problem.options, "out_scale": None}
+    problem = replace(problem, options=options, fp8={}, appends=False, learned=None)
+    if all(options[keyword] is None for keyword in _OF_THE_INPUTS):
+        return problem
+    made: dict[str, Any] = {name: getattr(problem, name).clone() for name in "qkv"}
+    for section in sections(problem):
+        attentions = Expected(section).attentions
+        for name, x in made.items():
+            own = section.pack(f"d{name}", (getattr(each, name) for each in attentions))
+            x[section.tokens(f"d{name}"), section.heads(f"d{name}")] = own.to(x.dtype)
+    return replace(problem, **made, options=options | dict.fromkeys(_OF_THE_INPUTS))
+
+
 def _overrides(problem: Problem) -> dict[str, Any]:
     return {"backward": False, "backward_on": None} if problem.dout is None else {}
 
@@ -141,7 +163,7 @@ def _alike(first: Verdict, again: Verdict) -> bool:
 
 def _as_given(run: Run) -> dict[str, Any]:
     """The problem and the kernel's results, as a file holds them: in `bshd` unless the batch is ragged."""
-    problem, answer = run.problem, run.answer
+    problem, answer = with_kept_set(run.problem, run.answer) or run.problem, run.answer
     batch = () if run.case.ragged else (run.case.batch,)
     packed = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, **answer.main}
     given: dict[str, Any] = {

@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_conformance.cases.problem import Problem
+from attn_conformance.cases.problem import Problem, share_of
 
 _SECONDS = 300.0
 
@@ -93,17 +92,13 @@ def _part(
 
     (rows, q_lens), (columns, kv_lens) = kept(problem.q_lens, queries), kept(problem.kv_lens, keys)
 
-    def option(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        if x.ndim == 1:
-            return x[heads]
-        spans = (
-            slice(cut.start, (cut.start or 0) + max(lengths)) for cut, lengths in ((queries, q_lens), (keys, kv_lens))
-        )
-        for axis, index in enumerate(list[Any]((sequences, heads, *spans))):
-            x = x if x.shape[axis] == 1 else x.movedim(axis, 0)[index].movedim(0, axis)
-        return x.clone(memory_format=torch.contiguous_format)
+    def option(name: str, x: Tensor) -> Tensor:
+        q, k = (slice(cut.start, (cut.start or 0) + max(n)) for cut, n in ((queries, q_lens), (keys, kv_lens)))
+        x = share_of(name, x, b=sequences, h=heads, q=q, k=k).clone(memory_format=torch.contiguous_format)
+        if name == "indices":
+            x -= keys.start or 0
+            x.masked_fill_((x < 0) | (x >= x.new_tensor(kv_lens)[:, None, None]), -1)
+        return x
 
     return replace(
         problem,
@@ -113,5 +108,5 @@ def _part(
         dout=None if problem.dout is None else problem.dout[rows][:, heads],
         q_lens=q_lens,
         kv_lens=kv_lens,
-        options={name: option(x) for name, x in problem.options.items()},
+        options={name: option(name, x) if isinstance(x, Tensor) else x for name, x in problem.options.items()},
     )

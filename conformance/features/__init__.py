@@ -14,8 +14,9 @@ MEANINGS: dict[str, type[Meaning]] = {
     for feature in asked.ALL
     if find_spec(name := f"{__name__}.{feature.key}")
 }
+_KEYWORDS = {first: {*asked.BY_KEYWORD[first].keywords} for first in MEANINGS}
 
 
 def in_use(options: Mapping[str, Any]) -> list[Meaning]:
-    given = ((keyword, options.get(keyword)) for keyword in MEANINGS)
-    return [MEANINGS[keyword](value) for keyword, value in given if value is not None and value is not False]
+    given = {keyword for keyword, value in options.items() if value is not None and value is not False}
+    return [kind(options.get(first), options) for first, kind in MEANINGS.items() if given & _KEYWORDS[first]]

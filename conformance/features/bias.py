@@ -13,7 +13,7 @@ from attn_conformance.rounding import Terms
 
 
 class Bias(Meaning):
-    per_score = True
+    hides = True
 
     def validate(self, shape: Shape) -> None:
         check_tensor("bias", self.value, shape)
@@ -32,6 +32,9 @@ class Bias(Meaning):
 
     def logit_error(self, terms: Terms, block: Block) -> Tensor:
         return terms.size(block.crop(self.value)).nan_to_num_(posinf=0.0).mul_(terms.g(0) + terms.us)
+
+    def add_gradient_error(self, terms: Terms, total: Tensor, block: Block, of_logits: Tensor, of_lse: Tensor) -> None:
+        self.add_gradient(total, block, of_logits)
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         yield Hypothesis("bias-ignored", "bias ignored", {"bias": None})

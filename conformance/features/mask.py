@@ -11,8 +11,16 @@ from attn_conformance.cases.words import InputError
 from attn_conformance.features.meaning import Hypothesis, Meaning, Shape, check_tensor
 
 
+def _whole_tiles(mask: Tensor, tile: int) -> Tensor:
+    if not mask.numel():
+        return mask
+    tiles = torch.nn.functional.max_pool2d(mask.float(), tile, ceil_mode=True).bool()
+    row, key = (torch.arange(size, device=mask.device) // tile for size in mask.shape[2:])
+    return tiles[:, :, row[:, None], key]
+
+
 class Mask(Meaning):
-    per_score = True
+    hides = True
 
     def validate(self, shape: Shape) -> None:
         check_tensor("mask", self.value, shape)
@@ -24,6 +32,13 @@ class Mask(Meaning):
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         yield Hypothesis("mask-ignored", "mask ignored: hidden keys are attended to", {"mask": None})
+        if not problem.options["causal"] and max(problem.q_lens) > 1:
+            causal = {"mask": None, "causal": True, "align": "br"}
+            yield Hypothesis("mask-as-causal", "a causal mask takes the mask's place", causal, unless="mask-ignored")
+        for tile in () if problem.sample else (16, 32, 64, 128):
+            sentence = f"a tile of {tile} by {tile} in which the mask keeps some key is kept whole"
+            coarse = {"mask": lambda own, tile=tile: _whole_tiles(own.options["mask"], tile)}
+            yield Hypothesis("mask-by-tiles", sentence, coarse, unless="mask-ignored")
 
     def script_hidden(self) -> str:
         return "~mine(mask)"

@@ -1,16 +1,25 @@
 """`Meaning`: what one keyword does to attention, to its error budget and to a repro script, and how it goes wrong."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from attn_conformance.blocks import Block
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.words import InputError
-from attn_conformance.rounding import Terms
+from attn_conformance.rounding import Arithmetic, Terms
 
 Shape = tuple[int, int, int, int]  # B, Hq, Sq, Sk
+Inputs = tuple[Tensor, Tensor, Tensor]  # q, k and v, each float64 [B, H, S, D]
+
+
+class Asked(Protocol):
+    """Sequences of one shape, with their share of each option."""
+
+    options: Mapping[str, Any]
+    queries: int
+    keys: int
 
 
 class Hypothesis(NamedTuple):
@@ -18,9 +27,11 @@ class Hypothesis(NamedTuple):
 
     id: str
     sentence: str
-    options: Mapping[str, Any] = {}  # in place of those given
+    options: Mapping[str, Any] = {}  # in place of those given; a function makes one from what is `Asked`
     hidden_logit: float | None = None  # what hidden keys get in place of -inf
     kv_head: Callable[[Tensor], Tensor] | None = None  # the KV head that each query head reads
+    counted: bool = True  # probes count its keys; if not, they give them other weights, or do not show it
+    unless: str = ""  # the id of a plainer hypothesis, which is preferred where both fit
 
 
 class OtherLse(NamedTuple):
@@ -33,25 +44,35 @@ class OtherLse(NamedTuple):
 
 
 class Meaning:
-    """Holds the keyword's value. Each method stands for one way to matter, and by default changes nothing."""
+    """Holds the value of a feature's first keyword. Each method is one way to matter, and by default does nothing."""
 
-    per_score = False  # the value broadcasts to [B, Hq, Sq, Sk], and `keeps` reads it
+    hides = False  # `keeps` says which keys stay visible
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, options: Mapping[str, Any] = {}) -> None:
+        self.value, self.options = value, options
 
     def validate(self, shape: Shape) -> None:
         """Raises an InputError if a user gave a value that means nothing."""
 
+    def validate_heads(self, d: int, kv_heads: int) -> None:
+        """The same, for a value that must fit the head dim or the KV heads."""
+
     # The oracle
+
+    def inputs(self, inputs: Inputs, position: Tensor, queries: int) -> Inputs:
+        """What is attended with, from what is given. `position` is that of each row of q, and `queries` is Sq."""
+        return inputs
 
     def reach(self, position: Any) -> tuple[Any, Any]:
         """The first and last key that a position may see, or None. It gets an int or a tensor, and must not fall."""
         return None, None
 
     def keeps(self, block: Block) -> Tensor:
-        """Which keys stay visible, for a value that is `per_score`."""
         raise NotImplementedError
+
+    def planes(self) -> tuple[int, ...]:
+        """The first two sizes of what `keeps` gives."""
+        return tuple(self.value.shape[:2])
 
     def logits(self, block: Block, logits: Tensor) -> Tensor:
         return logits
@@ -59,6 +80,10 @@ class Meaning:
     def lse(self, lse: Tensor) -> Tensor:
         """The LSE that normalises a row, given that of its keys."""
         return lse
+
+    def gain(self, block: Block) -> Tensor | None:
+        """A factor on each probability, after the softmax."""
+        return None
 
     def backward(self, block: Block, dlogits: Tensor) -> Tensor:
         """The gradient before `logits`, given that after it."""
@@ -71,6 +96,10 @@ class Meaning:
         """Adds the value's own gradient, through `lse`."""
 
     # The budget
+
+    def arithmetic(self, arithmetic: Arithmetic, problem: Problem) -> Arithmetic:
+        """With the roundings that the feature adds."""
+        return arithmetic
 
     def dot_error(self, terms: Terms, block: Block, error: Tensor) -> Tensor:
         """What becomes of the error of the scaled dot product."""
@@ -91,6 +120,9 @@ class Meaning:
         """How many times smaller than scale x dS a kernel may hold that gradient."""
         return 1.0
 
+    def add_gradient_error(self, terms: Terms, total: Tensor, block: Block, of_logits: Tensor, of_lse: Tensor) -> None:
+        """Adds the error of the value's own gradient, given those of the gradients of the logits and the LSE."""
+
     # Diagnoses
 
     def hypotheses(self, problem: Problem) -> Iterable[Hypothesis]:
@@ -100,6 +132,10 @@ class Meaning:
         return ()
 
     # Repro scripts. `s` is [heads, rows, keys]; `position` and `key` broadcast to it, and so does `mine(mask)`.
+
+    def script_inputs(self) -> Iterable[str]:
+        """Statements that change `qs`, which is [rows, heads, D], and `ks` and `vs`, which are [keys, D]."""
+        return ()
 
     def script_logits(self) -> str:
         """An expression for the new `s`."""
@@ -111,6 +147,10 @@ class Meaning:
 
     def script_softmax(self) -> str:
         """An expression for what the softmax is taken over, which starts with `s`."""
+        return ""
+
+    def script_weights(self) -> str:
+        """An expression for the new `p`, which holds the keys' probabilities."""
         return ""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attn_conformance.blocks import share
+from attn_conformance.blocks import Block, share
 from attn_conformance.cases.problem import Problem
 from attn_conformance.features.meaning import Hypothesis, Meaning, OtherLse, Shape, check_tensor
 from attn_conformance.rounding import Terms
@@ -23,6 +23,9 @@ class Sinks(Meaning):
 
     def lse_error(self, terms: Terms, lse: Tensor) -> Tensor:
         return terms.g(0) * (1 + lse + terms.size(self.value).nan_to_num_(posinf=0.0)[:, None, None])
+
+    def add_gradient_error(self, terms: Terms, total: Tensor, block: Block, of_logits: Tensor, of_lse: Tensor) -> None:
+        total += (terms.size(share(self.value[:, None, None], block.lse)) * of_lse).sum((0, 2, 3))
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         yield Hypothesis("sinks-ignored", "sinks ignored", {"sinks": None})

@@ -26,6 +26,7 @@ class Budget(Terms):
         self.s = abs(attention.scale) ** power
         self.q, self.k, self.v = self.size(attention.q), self.size(attention.k), self.size(attention.v)
         self.group = self.q.shape[1] // self.k.shape[1]
+        self.learned: tuple[Meaning, Tensor] | None = None  # an option, and where to add the budget of its gradient
         self._dots_are_negligible = self._are_dots_negligible(arithmetic)
         self.totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in right.items()}
         self.totals["lse"] += self.g(0) * (1 + self.size(right["lse"]).nan_to_num_(posinf=0.0))  # of empty rows
@@ -49,7 +50,7 @@ class Budget(Terms):
         """`dout` and `dlse` are the block's rows, and `dlogits` its dS for a loss on the output."""
         rows, keys, u = block.rows, block.keys, self.u
         probs = self._probs(block)
-        underflow = self._underflow(block)
+        underflow = self.underflow(block, probs)
         e, b_lse = self.probability_errors(block, probs, underflow)
         relative = e.add_(b_lse + self.g(self.length))
         if self.power == 1 and self.us:
@@ -60,6 +61,8 @@ class Budget(Terms):
             reach = (block.logits - block.lse).float().add_(relative).clamp_(max=0).exp_().nan_to_num_(0)
             underflow = reach.mul_(b_lse > 1).add_(underflow)
         b_probs = torch.addcmul(underflow, probs, relative)
+        gain = None if block.gain is None else self.size(block.gain)
+        b_probs = b_probs if gain is None else b_probs.mul_(gain)
         b_out = per_query(b_probs, self.v[:, :, keys])
         self.totals["out"][:, :, rows], self.totals["lse"][:, :, rows] = b_out, b_lse
         if self.power == 2 and self.us:
@@ -71,7 +74,7 @@ class Budget(Terms):
         if dout is None or dlogits is None:
             return
 
-        self._add_shares("dv", block, block.probs, dout)
+        self._add_shares("dv", block, block.weights, dout)
         add_per_key(self.totals["dv"][:, :, keys], b_probs, self.size(dout))
         relative += u
         for meaning in self.meanings:
@@ -80,19 +83,33 @@ class Budget(Terms):
         # P and s dS may each underflow.
         smaller = max(meaning.gradient_underflow() for meaning in self.meanings) ** self.power
         floor = 1 + (smaller / self.s if self.s > 2.0**-60 else 0)
-        dprobs, dout = self.size(per_query(dout.float(), self.attention.v[:, :, keys].float().mT)), self.size(dout)
+        dprobs = self.size(per_query(dout.float(), self.attention.v[:, :, keys].float().mT))
+        signed, dout = dout, self.size(dout)
         b_delta = (dout * (b_out + u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
         per_product = self.g(self.v.shape[3]) + self.operands
-        b_dprobs = per_query(per_product * dout, self.v[:, :, keys].mT).add_(b_delta).add_(dprobs, alpha=self.us)
+        b_dprobs = per_query(per_product * dout, self.v[:, :, keys].mT).add_(dprobs, alpha=self.us)
+        if gain is not None:  # dP may be rounded before it is scaled, and after
+            b_dprobs.mul_(gain).add_(dprobs.mul_(gain), alpha=u)
+        b_dprobs += b_delta
         b_dlogits = b_dprobs.mul_(probs).addcmul_(underflow, dprobs.add_(floor))
         self._add_qk("", block, dlogits, b_dlogits.addcmul_(self.size(dlogits), relative))
+        if self.learned is not None:
+            meaning, total = self.learned
+            b_shift = b_delta + self.size((signed * block.out).sum(-1, keepdim=True)) * (
+                b_lse + u + self.g(self.length)
+            )
+            meaning.add_gradient_error(self, total, block, b_dlogits, b_shift)
         if dlse is not None:
             size = self.size(dlse)
             self._add_qk("_lse", block, block.probs * dlse, (probs * size * relative).addcmul_(underflow, size + floor))
 
-    def _underflow(self, block: Block) -> Tensor:
+    def underflow(self, block: Block, probs: Tensor) -> Tensor:
         lost = self.q.new_full((1, 1, 1, 1), self.eta)
         lost = lost if block.visible is None else lost * block.visible
+        if self.flush:
+            # Weights are rounded before they are normalised, beside the largest, which may be a sink's.
+            largest = torch.maximum(probs.amax(-1, keepdim=True), self.size(1 - block.probs.sum(-1, keepdim=True)))
+            lost = torch.minimum(probs, self.flush * largest).add_(lost)
         return lost.expand(-1, -1, *block.probs.shape[2:])
 
     def probability_errors(
@@ -100,7 +117,7 @@ class Budget(Terms):
     ) -> tuple[Tensor, Tensor]:
         """The relative error of each exponential, and that of their sum, which is the error of the LSE."""
         probs = self._probs(block) if probs is None else probs
-        underflow = self._underflow(block) if underflow is None else underflow
+        underflow = self.underflow(block, probs) if underflow is None else underflow
         lse = self.size(block.lse).nan_to_num_(posinf=0.0)
         e = self._logit_error(block).add_(self.g(0) * (1 + lse) + self.u)
         mean = e * probs.sum(-1, keepdim=True) if self._dots_are_negligible else (probs * e).sum(-1, keepdim=True)
@@ -153,7 +170,7 @@ class Budget(Terms):
         if name == "dq_lse" and self.power == 2 and self.operands:
             # This is a mean of the keys, so what truncation takes from every key alike does not average out.
             total.add_(self.size(right), alpha=self.us + self.operands)
-        total += self.eta * (self.q.shape[1] // total.shape[1])
+        total += self.eta * (self.q.shape[1] // total.shape[1]) + self.out_floor * (name == "out")
         # A term that overflowed float32 can leave NaN, which no error would ever exceed or be the worst beside.
         total.nan_to_num_(nan=_WIDEST, posinf=_WIDEST)
         return total if self.power == 1 else total.sqrt_()

@@ -107,7 +107,7 @@ class Comparison:
             return None
         if name in self.reference.sigma:
             return ROW_LIMITS[name] * _norms(self.budget(name, self.reference.sigma))
-        if name != "out" or self.arithmetic.us:
+        if name != "out" or self.arithmetic.narrow_q:
             return None
         # Without independent errors a row's limit takes a pass over its keys, so only the worst suspects get one.
         least = Row.least_allowance(self.reference)

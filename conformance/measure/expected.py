@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from attn_conformance import features
 from attn_conformance.attention import Attention, widened
 from attn_conformance.blocks import sum_groups
 from attn_conformance.cases import variations
@@ -31,6 +32,14 @@ class Reference:
     sigma: Results  # of the results whose errors are independent
     # By result: whether its budget would catch zeros, and a small error. That is the same for every answer.
     catches: dict[str, tuple[bool, bool]] = field(default_factory=dict)
+
+
+def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
+    lined_up = problem.data in (Data.UNKNOWN, Data.INDEPENDENT_QKV)
+    arithmetic = replace(Arithmetic.of(problem.q.dtype, precision), lined_up=lined_up)
+    for meaning in features.in_use(problem.options):
+        arithmetic = meaning.arithmetic(arithmetic, problem)
+    return arithmetic
 
 
 class Expected:
@@ -110,14 +119,15 @@ class Expected:
     @cached_property
     def attentions(self) -> list[Attention]:
         tensors = self.wide("dq", self.problem.q), self.wide("dk", self.problem.k), self.wide("dv", self.problem.v)
-        return [Attention(*each) for each in zip(*tensors, self.visibilities, strict=True)]
+        return [Attention.of(*each) for each in zip(*tensors, self.visibilities, strict=True)]
 
     def reading(self, kv_head: Callable[[Tensor], Tensor], member: int) -> list[Attention]:
         """The attentions, with each group reading the KV head that `kv_head` gives to one of its members."""
         section = self.section
         heads = kv_head(torch.arange(self.problem.heads)[section.heads()][member :: self.problem.group])
         k, v = (section.split("dk", x[section.tokens("dk")][:, heads]) for x in (self.problem.k, self.problem.v))
-        return [replace(own, k=widened(a), v=widened(b)) for own, a, b in zip(self.attentions, k, v, strict=True)]
+        tensors = self.wide("dq", self.problem.q), map(widened, k), map(widened, v)
+        return [Attention.of(*each) for each in zip(*tensors, self.visibilities, strict=True)]
 
     def forward(self, attentions: list[Attention] | None = None) -> tuple[Tensor, Tensor]:
         outs, lses = zip(*(attention.forward() for attention in attentions or self.attentions), strict=True)
@@ -130,8 +140,7 @@ class Expected:
 
     def reference(self, precision: str, upstream: int) -> Reference:
         """`upstream` says how many losses to differentiate: none, that on the output, or that on the LSE too."""
-        lined_up = self.problem.data in (Data.UNKNOWN, Data.INDEPENDENT_QKV)
-        arithmetic = replace(Arithmetic.of(self.problem.q.dtype, precision), lined_up=lined_up)
+        arithmetic = arithmetic_of(self.problem, precision)
         kept = self._references.get(arithmetic)
         if kept is None or not {"out", *("dq", "dq_lse")[:upstream]} <= kept.right.keys():
             given = [self.wide("out", x) for x in (self.problem.dout, self.problem.dlse)[:upstream] if x is not None]

@@ -29,10 +29,12 @@ _LEFT_OVER = 1 / 3
 def _under(hypothesis: Hypothesis, expected: Expected, member: int = 0) -> list[Attention]:
     """Other KV heads hold for one `member` of each group at a time: a copy for each query head would not fit."""
     attentions = expected.reading(hypothesis.kv_head, member) if hypothesis.kv_head else expected.attentions
-    return [
-        replace(each, visibility=each.visibility.but(**hypothesis.options), hidden_logit=hypothesis.hidden_logit)
-        for each in attentions
-    ]
+    return [each.but(hypothesis.options, hypothesis.hidden_logit) for each in attentions]
+
+
+def _plainest(fitting: list[Hypothesis]) -> list[Hypothesis]:
+    ids = {hypothesis.id for hypothesis in fitting}
+    return [hypothesis for hypothesis in fitting if hypothesis.unless not in ids]
 
 
 def _fits(comparison: Comparison, name: str, other: Tensor, skip: Tensor | None, failing: bool) -> bool:
@@ -47,7 +49,9 @@ def _fits(comparison: Comparison, name: str, other: Tensor, skip: Tensor | None,
     slack = ELEMENT_LIMIT * comparison.budget(name) + share * (apart + apart.mean(2, keepdim=True) + apart.mean())
     if skip is not None:
         residual, error = residual.masked_fill(skip, 0), error.masked_fill(skip, 0)
-    return bool((residual <= slack).all()) and not (failing and residual.norm() >= _LEFT_OVER * error.norm())
+    # An output that is far too small is about as far from the truth as any other that is.
+    at_stake = min(error.norm(), other.norm()) if name == "out" else error.norm()
+    return bool((residual <= slack).all()) and not (failing and residual.norm() >= _LEFT_OVER * at_stake)
 
 
 def _without_lse(expected: Expected) -> Tensor | None:
@@ -85,15 +89,14 @@ class Fits:
     def forward(self) -> list[Hypothesis]:
         if not self.misses.keys() & {*FORWARD}:
             return []
-        return [*filter(None, map(self._fitted_forward, self._hypotheses()))]
+        return _plainest([*filter(None, map(self._fitted_forward, self._hypotheses()))])
 
     @cached_property
     def backward(self) -> list[Hypothesis]:
-        return [
-            hypothesis
-            for hypothesis in self._hypotheses()
-            if any(self._fits_backward(self._gradients(hypothesis, saved)) for saved in (True, False))
-        ]
+        def fits(hypothesis: Hypothesis) -> bool:
+            return any(self._fits_backward(self._gradients(hypothesis, saved)) for saved in (True, False))
+
+        return _plainest([*filter(fits, self._hypotheses())])
 
     @cached_property
     def lse(self) -> list[OtherLse]:
@@ -160,7 +163,7 @@ class Fits:
             if not _fits(self.comparison, "lse", rebased, seen == 0, failing=False):
                 return None
             hypothesis = hypothesis._replace(sentence=f"{hypothesis.sentence}; also, the {base.sentence}")
-        if leaks:
+        if leaks or not hypothesis.counted:
             return hypothesis if failing or self._probes_leak(hypothesis) else None
         for keys, got in probes.outputs(self.comparison).items():
             if probes.miscounted(

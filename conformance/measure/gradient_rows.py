@@ -70,7 +70,9 @@ class GradientRow:
         out, v = self._of_queries(right["out"]), self.attention.v[:, :, block.keys]
         probs, relative, weights = each(block.probs), each(budget.probability_errors(block)[0]), each(self._weights())
         dprobs, delta = each(self.dout @ v.mT), each((self.dout * out).sum(3, keepdim=True))
-        scalars = probs if self.name == "dv" else weights * (dprobs - delta)
+        gain = each(1.0 if block.gain is None else block.gain)
+        dprobs *= gain
+        scalars = probs * gain if self.name == "dv" else weights * (dprobs - delta)
         vectors = {"dq": self.attention.k, "dk": self.attention.q, "dv": self.dout}[self.name][0].flatten(0, 1)
         term, per_head = (
             torch.arange(len(probs), device=probs.device),
@@ -119,9 +121,10 @@ class GradientRow:
         """Each scalar's errors that are too small to be worth a finer account."""
         block, budget = self.block, self.budget
         lost = budget.eta * (1 if block.visible is None else block.visible.double())
+        gain = 1 if block.gain is None else block.gain
         if self.name == "dv":
-            return lost
+            return lost * gain
         slopes = sum(more for meaning in budget.meanings if (more := meaning.gradient_error(budget, block)) is not None)
-        sizes = self.dout.abs() @ v.abs().mT + (self.dout * out).abs().sum(3, keepdim=True)
+        sizes = gain * (self.dout.abs() @ v.abs().mT) + (self.dout * out).abs().sum(3, keepdim=True)
         own = lost * (1 + sizes) + block.probs * sizes * (budget.g(v.shape[3]) + slopes)
         return budget.s * own + lost * max(meaning.gradient_underflow() for meaning in budget.meanings)

@@ -30,7 +30,8 @@ def data_of(problem: Problem) -> Data:
 
 def _logits_are_spread(problem: Problem, product: float) -> bool:
     """Logits that lie close together give equal probabilities, which round alike. Huge ones all lose the same bits."""
-    spread = abs(problem.options["scale"]) * product * math.sqrt(problem.q.shape[2])
+    scales = (x for name in ("scale", "q_scale", "k_scale") if (x := problem.options.get(name)) is not None)
+    spread = math.prod(float(torch.as_tensor(x).abs().max()) for x in scales) * product * math.sqrt(problem.q.shape[2])
     if not 16 * UNIT_ROUNDOFF[problem.q.dtype] < min(spread, problem.options.get("softcap") or math.inf):
         return False
     bias = problem.options.get("bias")

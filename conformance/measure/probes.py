@@ -16,7 +16,9 @@ def outputs(comparison: Comparison) -> dict[tuple[int, int], Tensor]:
 
 def tolerance(arithmetic: Arithmetic, counts: Tensor, keys_seen: Tensor) -> Tensor:
     """A third of a key. In fp16 an output of 1 / keys can be subnormal."""
-    return (4 * arithmetic.u * counts).clamp(min=0.3) + 2 * arithmetic.eta * keys_seen * (1 + counts)
+    return (4 * arithmetic.u * counts).clamp(min=0.3) + 2 * keys_seen * (
+        arithmetic.eta * (1 + counts) + arithmetic.out_floor
+    )
 
 
 def miscounted(arithmetic: Arithmetic, got: Tensor, counts: Tensor, keys_seen: Tensor) -> Tensor:

@@ -46,6 +46,8 @@ class Row:
         (self.block,), self._head = self.attention.blocks(), (0, head % group, 0)
         self.probs, self.out = self.block.probs[self._head], self.block.out[self._head]
         self.values = self.attention.v[0, 0, self.block.keys].nan_to_num(0, 0, 0)
+        if self.block.gain is not None:
+            self.values = self.values * self.block.gain.expand_as(self.block.probs)[self._head][:, None]
 
     @staticmethod
     def least_allowance(reference: Reference) -> Tensor:
@@ -63,11 +65,16 @@ class Row:
         relative, of_sum = (x[self._head].double() for x in budget.probability_errors(block))
         if of_sum > 1:  # the model is of the first order
             return math.inf
-        terms = (self.probs * relative)[:, None] * self.values
+        flushed = budget.underflow(block, block.probs)[self._head] if arithmetic.flush else 0
+        terms = (self.probs * relative + flushed)[:, None] * self.values
         sets = *alike(block.logits[self._head], arithmetic.u), *runs(torch.arange(keys, device=terms.device))
         spread = max(terms.norm(), *(summed_by(each, terms) for each in sets))
         sizes = self.values.abs()
         sums = g(keys) * (self.probs @ sizes).norm() + arithmetic.eta * (1 + sizes.sum(0)).norm()
+        sums += arithmetic.out_floor * math.sqrt(len(self.out))
+        if arithmetic.us:  # dequantising can shrink all the keys alike, which acts as another scale
+            tilt = self.probs * block.logits[self._head].nan_to_num(0, 0, 0)
+            sums += arithmetic.us * (tilt @ (self.values - self.out)).norm()
         whole = 1.5 * (of_sum + arithmetic.u + budget.g(keys)) * self.out.norm()
         return float(DEVIATIONS * spread + sums + whole)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_conformance.cases.problem import PER_KEY, Problem, Results
+from attn_conformance.cases.problem import PER_KEY, Problem, Results, share_of
 from attn_conformance.cases.sampling import sample_rows
 from attn_conformance.visibility import Visibility
 
@@ -118,16 +118,12 @@ class Section:
         return sequence, token - starts[sequence]
 
     def visibility(self, batch: Batch) -> Visibility:
-        def own(x: Any) -> Any:
-            if not isinstance(x, Tensor) or x.ndim == 0:
-                return x
-            if x.ndim == 1:
-                return x[self.heads()]
-            x = x[:, self.heads() if x.shape[1] > 1 else slice(None), : batch.queries, : batch.keys]
-            x = x[:, :, _index(batch.rows)] if x.shape[2] > 1 else x
-            return x[_index(batch.sequences)] if len(x) > 1 else x
+        def own(name: str, x: Any) -> Any:
+            # Slices come first, since they copy nothing.
+            x = share_of(name, x, h=self.heads(), g=self.heads("dk"), q=slice(batch.queries), k=slice(batch.keys))
+            return share_of(name, x, q=_index(batch.rows), b=_index(batch.sequences))
 
-        options = {name: own(x) for name, x in self.problem.options.items()}
+        options = {name: own(name, x) if isinstance(x, Tensor) else x for name, x in self.problem.options.items()}
         return Visibility(options, batch.queries, batch.keys, batch.rows, self.problem.q.device)
 
 
@@ -137,6 +133,8 @@ def _tensor(numbers: Sequence[int]) -> Tensor:
 
 def _index(ascending: Sequence[int]) -> Any:
     """A slice where one will do, since that copies nothing."""
+    if not ascending:
+        return slice(0)
     return slice(ascending[0], ascending[-1] + 1) if ascending[-1] - ascending[0] < len(ascending) else ascending
 
 

@@ -12,13 +12,22 @@ from attn_conformance.measure.findings import Lead
 from attn_conformance.reports.issue import NOT_STANDALONE, WRITTEN_WITH
 from attn_conformance.reports.text import one_line
 from attn_conformance.repro import program, user_code
+from attn_conformance.repro.other_results import CacheWriter, KeptSetWriter, LearnedWriter
 from attn_conformance.repro.spot_checks import GraphWriter, GuardedWriter, SameBitsWriter, StreamWriter
 from attn_conformance.repro.versions import versions_in
 from attn_conformance.repro.writer import Writer
 
 _DOCSTRING = '"""Calls an attention kernel on one case, and fails if the kernel gets it wrong."""'
 # By the field of `Replay` that asks for each.
-_WRITERS = {"sanitizer": GuardedWriter, "busy_stream": StreamWriter, "graph": GraphWriter, "same_bits": SameBitsWriter}
+_WRITERS = {
+    "sanitizer": GuardedWriter,
+    "busy_stream": StreamWriter,
+    "graph": GraphWriter,
+    "same_bits": SameBitsWriter,
+    "learned": LearnedWriter,
+    "cache": CacheWriter,
+    "kept_set": KeptSetWriter,
+}
 
 
 def script(

@@ -16,6 +16,12 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
     shapes.update(dq=q.shape, dk=k.shape, dv=v.shape)
     {% endif %}
     right = {name: q.new_full(shape, math.nan, dtype=torch.float64) for name, shape in shapes.items()}
+    {% if learned %}
+    right["d{{ learned }}"] = torch.zeros_like({{ learned }})
+    {% endif %}
+    {% if cache %}
+    right.update(cached_k=k.double() * math.nan, cached_v=v.double() * math.nan)
+    {% endif %}
     group = q.shape[1] // k.shape[1]
     for n, kv_head in itertools.product(sequences, kv_heads):
         rows = torch.tensor({{ rows }}, dtype=torch.int64, device=device)
@@ -23,14 +29,20 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
         queries = sum(q_lens[:n]) + rows, slice(kv_head * group, (kv_head + 1) * group)
         keys, heads = (sum(kv_lens[:n]) + key, kv_head), queries[1]
         position = rows[:, None]{{ " + kv_lens[n] - q_lens[n]" if align == "br" }}
-        leaves = [x.double().requires_grad_() for x in (q[queries], k[keys], v[keys])]
+        qs, ks, vs = leaves = [x.double().requires_grad_() for x in (q[queries], k[keys], v[keys])]
+        {% for statement in inputs %}
+        {{ statement }}
+        {% endfor %}
+        {% if cache %}
+        right["cached_k"][keys], right["cached_v"][keys] = ks.detach(), vs.detach()
+        {% endif %}
         {% if per_score %}
 
         def mine(x):
             return x.expand(len(q_lens), q.shape[1], max(q_lens), -1)[n, heads, :, : len(key)][:, rows]
 
         {% endif %}
-        s = torch.einsum("qhd,kd->hqk", *leaves[:2])
+        s = torch.einsum("qhd,kd->hqk", qs, ks)
         {% for expression in logits %}
         s = {{ expression }}
         {% endfor %}
@@ -48,10 +60,16 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
         {% endfor %}
         empty = s.isneginf().all(2, keepdim=True)
         lse = s.masked_fill(empty, 0).logsumexp(2, keepdim=True)
-        out = ((s - lse).exp()[..., : len(key)] @ leaves[2]).transpose(0, 1)
+        p = (s - lse).exp()[..., : len(key)]
+        {% for expression in weights %}
+        p = {{ expression }}
+        {% endfor %}
+        out = (p @ vs).transpose(0, 1)
         lse = lse.masked_fill(empty, -math.inf).transpose(0, 1)
         right["out"][queries], right["lse"][queries] = out.detach(), lse.detach()
-        {% if loss %}
+        {% if learned %}
+        right["d{{ learned }}"] += torch.autograd.grad(out, {{ learned }}, dout[queries].double())[0]
+        {% elif loss %}
         gradients = torch.autograd.grad({{ loss }}, leaves, d{{ loss }}[queries].double(), materialize_grads=True)
         right["dq"][queries], right["dk"][keys], right["dv"][keys] = gradients
         {% endif %}
@@ -61,16 +79,33 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
 )
 
 
-def source(options: Mapping[str, Any], loss: str = "", parts: bool = False, rows: str = "range(q_lens[n])") -> str:
-    """`loss` is "out" or "lse" for gradients. With `parts`, the function can be held to some of the keys."""
+def source(
+    options: Mapping[str, Any],
+    loss: str = "",
+    parts: bool = False,
+    rows: str = "range(q_lens[n])",
+    learned: str = "",
+    cache: bool = False,
+) -> str:
+    """`loss` is "out" or "lse" for gradients, or with `learned` for the gradient of that option alone.
+
+    With `parts`, the function can be held to some of the keys. With `cache`, it also gives what the cache must hold.
+    """
     meanings = features.in_use(options)
+    expressions = {
+        "logits": [meaning.script_logits() for meaning in meanings],
+        "hidden": [meaning.script_hidden() for meaning in meanings],
+        "softmax": [meaning.script_softmax() for meaning in meanings],
+        "weights": [meaning.script_weights() for meaning in meanings],
+    }
     return _TEMPLATE.render(
         loss=loss,
+        learned=learned,
+        cache=cache,
         parts=parts,
         rows=rows,
         align=options["align"],
-        per_score=any(meaning.per_score for meaning in meanings),
-        logits=filter(None, [meaning.script_logits() for meaning in meanings]),
-        hidden=filter(None, [meaning.script_hidden() for meaning in meanings]),
-        softmax=filter(None, [meaning.script_softmax() for meaning in meanings]),
+        per_score=any("mine(" in each for group in expressions.values() for each in group),
+        inputs=[statement for meaning in meanings for statement in meaning.script_inputs()],
+        **{name: filter(None, group) for name, group in expressions.items()},
     )

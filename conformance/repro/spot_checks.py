@@ -100,7 +100,7 @@ class SameBitsWriter(Writer):
     def write(self) -> str:
         name, repeats = self.lead.result, self.replay.same_bits == "repeats"
         self.inputs(changed=False)
-        self.options = tensors.outline(self.asked).options
+        self.options = dict(tensors.outline(self.asked).options)
         given = self.place(self.asked)
         self.add(*call.placing_dout(self.layout, self.asked, 0.0) if self.loss else ())
         self.add(self._result("result", given, name), "first = result()")
@@ -109,7 +109,7 @@ class SameBitsWriter(Writer):
             self.add(f'    assert {self.define(same_bits)}(result(), first), "{name} differs between two calls"')
             return self.text()
         self.add("\n# The same queries in another call.", *self.replay.changes)
-        self.options = tensors.outline(self.case).options
+        self.options = dict(tensors.outline(self.case).options)
         self.add(self._result("other_result", self.place(self.case), name))
         self.add(f'assert {self.define(same_bits)}(other_result(), first[tokens]), "{name} differs between the calls"')
         return self.text()

@@ -35,10 +35,31 @@ def reference_attention(
     bias: Any = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out_scale: Any = None,
+    indices: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    rotary_interleaved: Any = None,
+    dropout_p: Any = None,
+    dropout_mask: Any = None,
 ) -> Any:
     """Attention in float64 on [batch, tokens, heads, head dim]. A row with no visible key has 0 and an LSE of -inf."""
     import torch
 
+    def scaled(x: Any, by: Any) -> Any:
+        by = torch.as_tensor(1 if by is None else by, dtype=torch.float64, device=x.device).reshape(-1, 1)
+        return x.double() * by.repeat_interleave(x.shape[2] // len(by), 0)
+
+    q, k, v = scaled(q, q_scale), scaled(k, k_scale), scaled(v, v_scale) / (out_scale or 1)
+    if rotary_cos is not None:
+        held, pairs = k.shape[1] - q.shape[1], torch.arange(rotary_cos.shape[1])
+        a, b = (2 * pairs, 2 * pairs + 1) if rotary_interleaved else (pairs, pairs + len(pairs))
+        cos, sin = (x[held : k.shape[1], None].double() for x in (rotary_cos, rotary_sin))
+        for x in (q, k[:, held:]):
+            x[..., a], x[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., a] * sin + x[..., b] * cos
     k, v = (x.double().repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     s = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * (q.shape[3] ** -0.5 if scale is None else scale)
     key = torch.arange(k.shape[1], device=q.device)
@@ -49,11 +70,13 @@ def reference_attention(
     left, right = (torch.inf if side is None else side for side in window or (None, None))
     hidden = (key < position - left) | (key > position + (0 if causal else right))
     hidden = hidden if chunk is None else hidden | (key // chunk != position // chunk)
+    hidden = hidden if indices is None else hidden | (indices[:, None, :, :, None] != key).all(3)
     s = s.masked_fill(hidden if mask is None else hidden | ~mask, -torch.inf)
     s = s if sinks is None else torch.cat([s, sinks[:, None, None].expand(*s.shape[:3], 1)], 3)
     empty = s.isneginf().all(3, keepdim=True)
     lse = s.masked_fill(empty, 0).logsumexp(3, keepdim=True)
-    out = torch.einsum("bhqk,bkhd->bqhd", (s - lse).exp()[..., : len(key)], v)
+    p = (s - lse).exp()[..., : len(key)]
+    out = torch.einsum("bhqk,bkhd->bqhd", p if dropout_mask is None else p * dropout_mask / (1 - dropout_p), v)
     return out.contiguous(), lse.masked_fill(empty, -torch.inf)[..., 0]
 
 

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from attn_conformance.backends.base import Backend
-from attn_conformance.backends.call import device_of, layout_of
+from attn_conformance.backends.call import device_of, has_backward, layout_of
 from attn_conformance.backends.storage import FAR
 from attn_conformance.cases import Case
 from attn_conformance.reports.records import TOO_LARGE
@@ -33,11 +33,13 @@ def is_large(case: Case, on_gpu: bool) -> bool:
 
 def bytes_needed(backend: Backend, case: Case) -> int:
     """At the peak: the problem, a call's private copies and results, the results kept so far, and the judge's."""
-    width, backward = max(case.d, case.dv), backend.differentiates(case)
+    width, backward = max(case.d, case.dv), has_backward(backend, case)
     queries, keys = sum(case.q) * case.heads * width, sum(case.kv) * case.kv_heads * width
-    stored = math.prod(layout_of(backend).key_shape(case, width))
+    stored = math.prod(layout_of(backend, case).key_shape(case, width))
     count = (7 + 4 * backward) * queries + (3 + 3 * backward) * keys + 4 * stored + 2 * FAR * case.views.count("far")
-    masks = case.mask_elements * (12 if case.bias else 5 if case.mask in ("random", "heads", "rows") else 3)
+    masks = case.mask_elements * (
+        20 if case.topk else 12 if case.bias else 5 if case.mask in ("random", "heads", "rows") else 3
+    )
     return count * (4 if case.dtype == "fp32" else 2) + masks + min(3 * 2**30, 100 * elements(case) + 50 * case.scores)
 
 

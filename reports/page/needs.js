@@ -30,6 +30,7 @@ const RESULTS_JUDGED = {
   "empty-grad": ["backward"],
   grad: ["backward"],
   "lse-grad": ["lse", "backward"],
+  "learned-grad": ["backward"],
 };
 
 const isResult = (need) => Object.hasOwn(RESULTS, need);

@@ -30,7 +30,7 @@ def test_torch_math_passes_everything_that_it_supports(judge_cases):
     assert finished.status == 0 and not finished.failures()
     passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
     assert passed == {
-        *("empty-output", "empty-grad", "output", "grad", "mask", "isolation", "completes"),
+        *("empty-output", "empty-grad", "output", "grad", "learned-grad", "mask", "isolation", "completes"),
         *("bounds", "deterministic", "batch-invariant", "decode-invariant"),
     }
 

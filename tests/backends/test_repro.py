@@ -12,6 +12,7 @@ import torch
 from attn_conformance import Case, repro
 from attn_conformance.backends import discovery
 from attn_conformance.backends.call import Call
+from attn_conformance.backends.limits import why_not
 from attn_conformance.cases import corpus, tensors
 from attn_conformance.cli import main
 from attn_conformance.judge import exercised
@@ -36,12 +37,13 @@ def execute(script):
     return scope
 
 
-def sample(backend, count):
+def sample(backend, count, wanted=lambda case: True):
     cases = [
         case for case in corpus.select("standard") if case.scores < 20_000 and not backend.capabilities.why_not(case)
     ]
     cases = [case for case in cases if case.parts or backend.layout != "states"]
-    return cases[:: max(1, len(cases) // count)]
+    starts = range(0, len(cases), max(1, len(cases) // count))
+    return [*dict.fromkeys(filter(None, (next(filter(wanted, cases[start:]), None) for start in starts)))]
 
 
 def whole_script(backend, case):
@@ -63,24 +65,25 @@ def test_scripts_read_well_and_are_standalone(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("torch-math", 60), ("ort-gqa", 8), ("ort-mha", 8), ("ort-attention", 8), ("jax-xla", 5)]
+    ("name", "count"), [("torch-math", 60), ("ort-gqa", 5), ("ort-mha", 5), ("ort-attention", 5), ("jax-xla", 2)]
 )
 def test_a_script_makes_the_adapters_call_and_passes_where_the_kernel_is_right(name, count):
     backend = BUILT_IN[name]
     pytest.importorskip(backend.about.library.module)
-    ran = 0
-    for case in sample(backend, count):
-        right_here = name == "torch-math" or not (
-            "empty-output" in exercised(tensors.outline(case)) or case.optional or case.batch > 1
-        )
-        if right_here and not backend.declines(case) and (name, case.dtype) != ("jax-xla", "fp16"):
-            call = Call(backend, case, tensors.build(case))
-            call.attend()
-            scope = execute(whole_script(backend, case))
-            assert [x.stride() for x in scope["inputs"]] == [x.stride() for x in call.tensors] or not case.scores
-            assert torch.equal(scope["out"], call.results()["out"]), case
-            ran += 1
-    assert ran
+
+    def is_right_on(case):
+        if why_not(backend, case) or (name, case.dtype) == ("jax-xla", "fp16"):
+            return False
+        odd = case.optional or case.batch > 1 or "empty-output" in exercised(tensors.outline(case))
+        return name == "torch-math" or not odd
+
+    assert (cases := sample(backend, count, is_right_on))
+    for case in cases:
+        call = Call(backend, case, tensors.build(case))
+        call.attend()
+        scope = execute(whole_script(backend, case))
+        assert [x.stride() for x in scope["inputs"]] == [x.stride() for x in call.tensors] or not case.scores
+        assert torch.equal(scope["out"], call.results()["out"]), case
 
 
 FAULTS = {

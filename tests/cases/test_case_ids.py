@@ -82,7 +82,8 @@ def test_kept_noise_is_noise_and_private():
 
 def digest(case):
     made = tensors.build(Case.parse(case)).variables
-    names = ("q", "k", "v", "dout", "dlse", "mask", "bias", "alibi_slopes", "sinks")
+    made |= {x: made[x] * made[f"{x}_scale"] for x in "kv" if made[f"{x}_scale"]}
+    names = ("q", "k", "v", "dout", "dlse", "mask", "bias", "alibi_slopes", "sinks", "indices", "rotary_sin")
     given = [made[name] for name in names if made[name] is not None]
     return hashlib.sha256(b"".join(x.contiguous().view(torch.uint8).numpy().tobytes() for x in given)).hexdigest()[:12]
 
@@ -94,6 +95,8 @@ PINNED = {
     "q=5,kv=70,h=2,d=128,dtype=bf16,values=offset,logits=-60000": "4f2aa66a685d",
     "q=5,kv=70,h=2,d=32,dtype=fp32,values=rising,views=broadcast+plain+plain+plain": "f80b3e9c4005",
     "q=5,kv=9,h=2,d=64,dtype=bf16,fp8=1": "e9a3dd31c736",
+    "q=5,kv=9,h=4/2,d=64,dtype=bf16,fp8=qkv,e5m2=1,topk=4": "4b705a102277",
+    "q=5,kv=9,h=2,d=64,dtype=fp16,b=2,causal=br,mask=documents,append=1,rotary=32,shared=3": "42da701233c3",
 }
 
 

@@ -48,10 +48,14 @@ def _named(fault):
     return "nan" if fault.diagnosis == "uninitialised" else fault.diagnosis
 
 
-# An isolation fault changes no value until the suite poisons memory or calls again.
+def _shows_in_one_call(fault):
+    """The others change no value until the suite poisons memory, calls again or looks at a cache's free slots."""
+    return fault.clause not in ("isolation", "dropout") and fault.name != "write-fills-the-page"
+
+
 @pytest.mark.parametrize(
     ("family", "fault"),
-    [pytest.param(family, f, id=f.name) for family, each in FAMILIES.items() for f in each if f.clause != "isolation"],
+    [pytest.param(family, f, id=f.name) for family, each in FAMILIES.items() for f in each if _shows_in_one_call(f)],
 )
 def test_each_planted_fault_is_caught_and_named(family, fault):
     loss = "lse" if fault.clause == "lse-grad" else "out"

@@ -51,7 +51,8 @@ def test_a_correct_style_passes_a_sample_of_the_corpus(name):
         verdicts = run(kernel, case)
         assert not failures(verdicts)
         passed |= {clause for clause, verdict in verdicts.items() if verdict.outcome == Outcome.PASS}
-    assert passed == set(Clause) - set(SPOT_CHECKS)  # which only the runner asks for
+    # Only the runner asks for the spot checks, and these kernels neither drop nor append.
+    assert passed == set(Clause) - {*SPOT_CHECKS, Clause.DROPOUT, Clause.CACHE}
 
 
 @pytest.mark.parametrize(

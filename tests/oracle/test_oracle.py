@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import mpmath
 import pytest
@@ -169,6 +170,8 @@ def test_key_order_and_a_shift_of_logits_do_not_matter(order, shift):
 def test_the_suites_reference_is_the_plain_definition(case):
     """Covers ragged batches, and the gradients that the checks compute without autograd."""
     problem = tensors.build(case)
+    if case.dropout:
+        problem = replace(problem, options={**problem.options, "dropout_mask": randn(*case.score_shape) > 0})
     section, want = Section.whole(problem), {}
     for loss, suffix in (("out", ""), ("lse", "_lse")):
         scope = {"itertools": itertools, "math": math, "torch": torch, **problem.variables}
@@ -178,7 +181,9 @@ def test_the_suites_reference_is_the_plain_definition(case):
             for n, x in scope["reference"](range(case.batch), range(case.kv_heads)).items()
         }
     want = {name: section.cut(name, x) for name, x in want.items() if name != "dv_lse"}
-    torch.testing.assert_close(Expected(section).reference("fp32", 2).right, want, rtol=1e-6, atol=1e-6)
+    names = ("out", "lse") if case.forward_only else want
+    right = Expected(section).reference("fp32", 2).right
+    torch.testing.assert_close(*({name: x[name] for name in names} for x in (right, want)), rtol=1e-6, atol=1e-6)
 
 
 def test_a_window_visits_only_its_band():

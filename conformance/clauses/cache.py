@@ -1,0 +1,97 @@
+"""`cache`: after a call that appends, the cache holds the new keys and values, and nothing else in it has changed."""
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.call import Call
+from attn_conformance.backends.caller import Caller, as_bits
+from attn_conformance.cases.problem import Results
+from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
+from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.reports.records import Element
+from attn_conformance.rounding import Arithmetic
+
+_STRAY = "stray"
+_ROUNDINGS = 4  # of a key that is turned in its own dtype: two products and their sum, with room
+
+
+def stray_slots(before: Tensor, after: Tensor, slots: Tensor) -> Tensor:
+    """The slots of a cache that changed, though no key belongs there."""
+    changed = (as_bits(before.contiguous()) != as_bits(after.contiguous())).flatten(2).any(2).flatten()
+    return changed.index_fill_(0, slots, False).nonzero()[:, 0]
+
+
+def _read_back(caller: Caller) -> Results:
+    call, before = caller.first, Call(caller.backend, caller.case, caller.problem)
+    strays = (stray_slots(*pair, call.slots()) for pair in zip(before.tensors[1:], call.tensors[1:], strict=True))
+    return caller.kept(call.caches() | {_STRAY: torch.cat([*strays]).unique()})
+
+
+def _packed(comparison: Comparison, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """What the cache holds, what it should hold, and what was given."""
+    section, tensor = comparison.section, name.removeprefix("cached_")
+    right = section.pack(name, (getattr(attention, tensor) for attention in comparison.expected.attentions))
+    got, given = comparison.answer.further[STEP.name][name], getattr(comparison.problem, tensor)
+    return section.cut(name, got), right, section.cut(name, given)
+
+
+def _new(comparison: Comparison) -> Tensor:
+    each = (torch.arange(batch.keys) >= batch.keys - batch.queries for batch in comparison.section.batches)
+    return comparison.section.pack("dk", (x[None, None, :, None] for x in each)).to(comparison.problem.k.device)
+
+
+def _stray(comparison: Comparison) -> Tensor:
+    """A user's tensors do not say what the cache held before."""
+    return comparison.answer.further[STEP.name].get(_STRAY, torch.empty(0))
+
+
+def _miss(comparison: Comparison, name: str) -> Miss | None:
+    got, right, given = _packed(comparison, name)
+    limit = torch.zeros_like(right[..., :1])
+    if name == "cached_k" and comparison.problem.options.get("rotary_cos") is not None and right.numel():
+        plain = Arithmetic.of(comparison.problem.q.dtype, "fp32")
+        limit = _new(comparison) * (_ROUNDINGS * plain.u * given.abs().amax(2, keepdim=True).double() + 2 * plain.eta)
+    bad = ~((got - right).abs() <= limit) & (got != right) & ~right.isnan()
+    return comparison.miss(name, bad, got, "of the cache are wrong after the call", right, limit)
+
+
+def _measure(comparison: Comparison) -> Measure:
+    if miss := _miss(comparison, "cached_k") or _miss(comparison, "cached_v"):
+        return Measure(miss.leading(step=STEP.name))
+    if len(stray := _stray(comparison)):
+        slot = int(stray[0])
+        message = f"{len(stray):,} slots of the cache changed that hold no key of any request; the first is slot {slot}"
+        element = Element(f"cache[slot={slot}]", "unchanged", "changed")
+        return Measure(Miss(_STRAY, torch.ones(1), (), element, message, Lead(STEP.name)))
+    return Measure()
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    comparison = symptoms.comparison
+    if miss.name == _STRAY or (miss.bad & ~_new(comparison)).any():
+        return Diagnosis("cache-stray-write", "the call writes to slots of the cache that are not the new keys'")
+    if symptoms.fits.forward:
+        return only(symptoms.fits.forward)
+    (got, _, given), rows = _packed(comparison, miss.name), miss.bad.any(2)
+    if len(_stray(comparison)):
+        return Diagnosis("cache-stray-write", "new keys are written to other slots of the cache than their own")
+    if not got[rows].any():
+        return Diagnosis("cache-not-written", "new keys or values are not written to the cache")
+    if torch.equal(got[rows], given[rows]):
+        return Diagnosis("cache-unrotated", "the new keys are stored without their rotary embedding")
+    return UNEXPLAINED
+
+
+STEP = Step(
+    "cache", _read_back, Turn.RIGHT_AFTER, when=lambda caller: caller.case.append, replay=lambda *_: Replay(cache=True)
+)
+
+RULE = Rule(
+    applies=lambda expected: expected.problem.appends and expected.section.count("dk"),
+    measure=_measure,
+    diagnose=_diagnose,
+    steps=(STEP,),
+    observed=lambda answer: STEP.name in answer.further,
+)

@@ -1,0 +1,90 @@
+"""`learned-grad`: for a loss on the output, the gradient of a bias or of sinks is within its budget."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attn_conformance.backends.caller import Caller
+from attn_conformance.cases.problem import Results
+from attn_conformance.clauses.rule import Replay, Rule, Step
+from attn_conformance.measure import learned
+from attn_conformance.measure.budget import ELEMENT_LIMIT
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
+from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.fitting import FORWARD
+from attn_conformance.reports.records import Clause, Element
+
+
+def _call(caller: Caller) -> Results:
+    # A call of its own: compiled kernels free their saved tensors and cannot be differentiated twice.
+    call, name = caller.attend(caller.problem), str(caller.case.learned)
+    with caller.free_memory(backward=True):
+        gradient = call.learned_gradient()
+    return caller.kept({f"d{name}": torch.zeros_like(call.options[name]) if gradient is None else gradient})
+
+
+def _applies(expected: Expected) -> object:
+    """The gradient sums over the whole problem, so it is judged once, with the first section."""
+    section = expected.section
+    first = section.sequences.start == section.kv_heads.start == 0
+    return expected.problem.learned and first and not expected.problem.sample
+
+
+def _got(comparison: Comparison) -> tuple[str, Tensor]:
+    ((name, got),) = comparison.answer.further[STEP.name].items()
+    return name, got.double()
+
+
+def _measure(comparison: Comparison) -> Measure:
+    (name, got), problem = _got(comparison), comparison.problem
+    if not got.numel():
+        return Measure(exercised=False)
+    right, limit = learned.gradient(problem, comparison.answer.precision)
+    ratios = ((got - right).abs_() / limit).nan_to_num_(nan=math.inf, posinf=math.inf)
+    worst, bad = ELEMENT_LIMIT * float(ratios.max()), ratios > 1
+    if not bad.any():
+        return Measure(None, worst, exercised=bool((right.abs() > limit).any() or not right.any()))
+    index = tuple(bad.nonzero()[0].tolist())
+    element = Element(f"{name}{[*index]}", f"{right[index].item() + 0.0:.7g}", f"{got[index].item():.7g}")
+    counted = f"{int(bad.sum()):,} of {bad.numel():,} elements are outside the budget"
+    message = f"{element.where}: expected {element.expected}, got {element.actual}; {counted}"
+    lead = Lead(STEP.name, name, index, float(limit[index]))
+    return Measure(Miss(name, bad, (), element, message, lead), worst)
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    comparison = symptoms.comparison
+    (name, got), option = _got(comparison), comparison.problem.learned
+    if got.isnan().any():
+        return Diagnosis("nan", f"{name} is NaN")
+    if symptoms.failed(*FORWARD, Clause.GRAD):
+        return UNEXPLAINED
+    if not got.any():
+        return Diagnosis("learned-grad-dropped", f"{option} requires grad, and gets none")
+    right, limit = learned.gradient(comparison.problem, comparison.answer.precision)
+    factor = float((got * right).sum() / right.square().sum())
+    # Any one number is a multiple of any other.
+    if (right.abs() > 4 * limit).sum() > 1 and ((got - factor * right).abs() <= limit * max(1, abs(factor))).all():
+        return Diagnosis("learned-grad-scaled", f"{name} is {factor:.3g} times what it should be")
+    return UNEXPLAINED
+
+
+STEP = Step(
+    "learned-backward",
+    _call,
+    when=lambda caller: caller.case.learned and "dq" in caller.main,
+    during="in the backward pass of a bias or of sinks",
+    replay=lambda case, problem, which: Replay(loss="out", learned=True),
+)
+
+RULE = Rule(
+    applies=_applies,
+    measure=_measure,
+    diagnose=_diagnose,
+    steps=(STEP,),
+    observed=lambda answer: STEP.name in answer.further,
+    follows=(*FORWARD, Clause.GRAD),
+)

@@ -1,0 +1,92 @@
+"""Correct kernels and planted faults in the features of today's engines, with the scripts that show the faults."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+from planted import features
+from planted.harness import answer, failures, run, why_not
+from planted.styles import FEATURE_STYLES, FOR_FEATURES
+
+from attn_conformance import Case, repro
+from attn_conformance.backends import discovery
+from attn_conformance.cases import corpus, tensors
+from attn_conformance.judge import judge
+from attn_conformance.measure import kept
+from attn_conformance.reports.records import Clause, Outcome
+
+OWN_CLAUSES = {"append": Clause.CACHE, "dropout": Clause.DROPOUT, "learned": Clause.LEARNED_GRAD}
+FAULTS = {fault.name: fault for faults in features.FAMILIES.values() for fault in faults}
+
+
+@pytest.mark.parametrize("feature", FEATURE_STYLES)
+def test_a_correct_kernel_passes_the_features_cases_in_smoke(feature):
+    cases = [case for case in corpus.select("smoke") if FOR_FEATURES[feature][0](case)]
+    runs = [run(kernel, case) for kernel in FEATURE_STYLES[feature] for case in cases if not why_not(kernel, case)]
+    assert runs and not any(map(failures, runs))
+    assert all(verdicts[OWN_CLAUSES.get(feature, Clause.OUTPUT)].outcome == Outcome.PASS for verdicts in runs)
+
+
+@pytest.mark.parametrize(
+    "trigger",
+    [
+        "q=4,kv=40,b=256,h=5/1,d=128,dtype=bf16,causal=br,fp8=qkvo",
+        "q=130,kv=130,h=32/2,d=256,dtype=bf16,causal=br,fp8=qkv",
+        "q=4,kv=3,h=16/1,d=576,dv=512,dtype=bf16,causal=br,latent=1,fp8=qkv",
+        "q=9+8+8,kv=9+8+8,h=2,d=64,dtype=fp16,gaps=3+0+0,qgaps=3+0+0",
+        "q=1,kv=70,b=2,h=4/2,d=64,dtype=fp16,views=plain+longer+longer-permuted+plain",
+    ],
+)
+def test_the_triggers_of_public_reports_are_in_standard(trigger):
+    assert Case.parse(trigger) in corpus.select("standard")
+
+
+BF16, FP16 = "d=128,dtype=bf16", "d=64,dtype=fp16"
+DROPOUT = f"q=30,kv=140,b=2,h=2,{FP16},dropout=0.25"
+APPEND = f"q=5+1,kv=19+4,h=4/2,{FP16},causal=br,append=1,rotary=32,interleaved=1"
+SHOWN_BY = {
+    "out-scale-unused": f"q=3,kv=20,h=2,{BF16},fp8=qkvo",
+    "first-heads-scales": f"q=3,kv=20,h=4/2,{BF16},fp8=qkv,head_scales=1",
+    "gap-is-attended": f"q=9+8,kv=9+8,h=2,{BF16},gaps=9+0,qgaps=1",
+    "left-padding-ignored": f"q=1+1,kv=9+8,h=2,{BF16},leftpad=5+2",
+    "last-page-from-the-rows-end": f"q=1+1,kv=9+40,h=2,{BF16},table=stale",
+    "shared-page-read-once": f"q=1+1,kv=20+40,h=2,{BF16},shared=16",
+    "tree-as-a-chain": f"q=7,kv=20,h=2,{BF16},mask=tree",
+    "padding-wraps-around": f"q=7+2,kv=40+9,h=2,{BF16},topk=16",
+    "dbias-times-scale": f"q=9,kv=9,b=2,h=2,{FP16},bias=per-head,learned=bias",
+    "dbias-dropped": f"q=9,kv=9,b=2,h=2,{FP16},bias=keys,learned=bias",
+    "dsinks-sign": f"q=9,kv=9,h=4/2,{FP16},sinks=1,learned=sinks",
+    **dict.fromkeys(("cache-never-written", "write-fills-the-page", "rotary-always-halves"), APPEND),
+    **{fault.name: DROPOUT for fault in features.FAMILIES["dropout"]},
+}
+
+
+@pytest.mark.parametrize("name", SHOWN_BY)
+def test_a_script_fails_on_its_fault_and_passes_once_that_is_mended(name, monkeypatch):
+    fault, case = FAULTS[name], Case.parse(SHOWN_BY[name])
+    problem = tensors.build(case)
+    finding = judge(problem, answer(fault.kernel, case, problem))[Clause(fault.clause)]
+    script = repro.script(fault.kernel, "planted.py", case, finding.lead)
+    assert max(map(len, script.splitlines())) <= 120
+    with contextlib.redirect_stdout(io.StringIO()):
+        monkeypatch.setattr(discovery, "load", lambda source: [fault.mended])
+        exec(script, {})
+        monkeypatch.setattr(discovery, "load", lambda source: [fault.kernel])
+        with pytest.raises(AssertionError):
+            exec(script, {})
+
+
+def test_a_kernel_with_its_own_generator_is_not_accused_of_wrong_values():
+    verdicts = run(FAULTS["own-generator"].kernel, DROPOUT)
+    assert [verdict.clause for verdict in failures(verdicts)] == [Clause.DROPOUT]
+    assert Clause.OUTPUT not in verdicts and Clause.GRAD not in verdicts
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.95])
+def test_fair_draws_pass_the_tests_on_the_kept_set_even_as_bytes(p):
+    generator = torch.Generator().manual_seed(0)
+    for shape in [(1, 1, 1, 1), (2, 2, 3, 3), (1, 2, 1, 700), (2, 4, 300, 300)]:
+        draws = torch.randint(256, shape, generator=generator) <= int((1 - p) * 255)  # as flash-attn keeps
+        assert not kept.wrong_rate(draws, draws | True, p) and not kept.repetition(draws, draws | True, p)
+    assert kept.wrong_rate(draws, draws | True, p + 0.015)
