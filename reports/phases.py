@@ -58,7 +58,7 @@ def reach_of(verdicts: Iterable[Verdict]) -> dict[str, dict[str, Reach]]:
 
 
 def title(model: ModelInfo) -> str:
-    dtypes = ", ".join(model.dtypes)
+    dtypes = ", ".join(model.dtypes) + f", with KV in {model.kv_dtype}" * (model.kv_dtype != "model")
     return one_line(f"{model.name} at tp {model.tp}, batch {model.batch:,}, context {model.context:,}, in {dtypes}")
 
 

@@ -53,6 +53,7 @@ _QWEN_VISION = {"num_hidden_layers": "depth", "num_attention_heads": "num_heads"
 _QWEN3_VISION = Architecture(_sizes(27, 1152, 16), rules.qwen_vision, spellings=_QWEN_VISION)
 _GEMMA = _sliding(4096, head_dim=256, query_pre_attn_scalar=256)
 _MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_SPARSE_MLA: dict[str, Any] = {**_MLA, "index_topk": 2048, "layer_types": None}
 _NO_ROPE = {"layer_types": None, "no_rope_layer_interval": 4}
 _GPT2 = _sizes(12, 768, 12, 1024, scale_attn_weights=True)
 _GPT2_KEYS = {
@@ -104,6 +105,10 @@ ARCHITECTURES = {
     ),
     "deepseek_v2": Architecture(_sizes(32, 4096, 32, 2048, **_MLA), rules.deepseek),
     "deepseek_v3": Architecture(_sizes(61, 7168, 128, 4096, **_MLA), rules.deepseek),
+    "deepseek_v32": Architecture(_sizes(61, 7168, 128, 163840, **_SPARSE_MLA), rules.deepseek),
+    "glm_moe_dsa": Architecture(
+        _sizes(78, 6144, 64, 202752, **_SPARSE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256}), rules.deepseek
+    ),
     "phi": Architecture(_gqa(24, 2048, 32, None, 2048)),
     "phi3": Architecture(_gqa(32, 3072, 32, None, 4096), schedule=rules.all_sliding),
     "phimoe": Architecture(_gqa(32, 4096, 32, 8, 131072), schedule=rules.all_sliding),

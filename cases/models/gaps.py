@@ -10,7 +10,6 @@ from attn_conformance.cases.words import InputError
 _TELLTALES = {
     "relative_attention_num_buckets": "relative position biases",
     "relative_attention": "relative position biases",
-    "index_topk": "sparse attention",
     "blocksparse_block_size": "sparse attention",
     "state_size": "Mamba layers",
     "ssm_state_size": "Mamba layers",
@@ -33,8 +32,8 @@ def refuse_inexpressible(config: Config) -> None:
     for key in ("per_layer_config", "pruned_heads"):
         if config.values.get(key):
             raise InputError(f"{config.path}{key} gives layers their own sizes, which cannot be read")
-    if config.values.get("index_topk"):
-        raise InputError(f"{config.path}index_topk asks for sparse attention, which no case can express")
+    if config.values.get("index_topk") and "index_topk" not in config.defaults:
+        raise InputError(f"{config.path}index_topk asks for sparse attention, which this model_type does not have")
     if config.flag("use_bidirectional_attention") and "use_bidirectional_attention" not in config.defaults:
         raise InputError(
             f"{config.path}use_bidirectional_attention is set, but transformers still builds a causal mask for this "
@@ -45,6 +44,8 @@ def refuse_inexpressible(config: Config) -> None:
 def left_out(config: Config, layer_types: list[str]) -> Iterator[str]:
     if config.flag("add_cross_attention"):
         yield "cross-attention"
+    if "index_topk" in config.defaults:
+        yield "sparse prefill; the cases list keys in decode and for draft tokens, and prefill sees every key"
     if config.flag("vision_use_head"):
         yield "the vision encoder's pooling head, which attends with one query"
     if config.values.get("dual_chunk_attention_config"):
@@ -56,14 +57,22 @@ def left_out(config: Config, layer_types: list[str]) -> Iterator[str]:
         yield f"{config.path}attn_logit_softcapping, which transformers ignores for this model_type"
 
 
+def has_fp8_cache(config: Config) -> bool:
+    """As compressed-tensors and ModelOpt write it."""
+    quantization = config.nested("quantization_config")
+    scheme, algorithm = (quantization.values.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+    eight_bit_floats = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    return eight_bit_floats or "FP8" in (str(scheme).upper(), str(algorithm).upper())
+
+
 def left_out_of_model(config: Config, model_type: str) -> Iterator[str]:
     if model_type == "gemma3":
         yield "the tokens of one image seeing each other both ways in the text layers"
     if config.values.get("auto_map"):
         yield "the model's own code in auto_map, wherever it differs from the code in transformers"
     quantization = config.nested("quantization_config").values
-    if quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo"):
-        yield "the quantised KV cache"
+    if (quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")) and not has_fp8_cache(config):
+        yield "the quantised KV cache, which is not in fp8"
     read = ("text_config", "vision_config") if model_type in COMPOSITES else ()
     for key in ("text_config", "vision_config", "visual", "audio_config"):
         if config.values.get(key) and key not in read:

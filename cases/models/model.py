@@ -1,13 +1,13 @@
 """`Model` and `Layer`: what a model asks of an attention kernel."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from attn_conformance.cases.words import InputError
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One kind of attention layer. The fields from `heads` to `latent` mean what they mean in a case."""
+    """One kind of attention layer. The fields from `heads` to `topk` mean what they mean in a case."""
 
     name: str
     count: int
@@ -24,6 +24,9 @@ class Layer:
     sinks: bool = False
     alibi: bool = False
     latent: bool = False
+    topk: int | None = None
+    dropout: float | None = field(default=None, compare=False)
+    """In training only."""
     prefills: bool = True
     """Whether prefill and training run this form."""
     decodes: bool = True
@@ -52,6 +55,7 @@ class Layer:
             "alibi": int(self.alibi),
             "sinks": int(self.sinks),
             "latent": int(self.latent),
+            "topk": self.topk,
         }
         return ",".join(f"{key}={value}".removesuffix(".0") for key, value in values.items() if value)
 
@@ -65,6 +69,8 @@ class Model:
     not_covered: tuple[str, ...] = ()
     """What `layers` leaves out, a line for each, to show to the user."""
     dtype_assumed: bool = False
+    kv_dtype: str = "model"
+    """That of the KV cache: the model's own, or `fp8`."""
 
 
 def on_one_rank(layer: Layer, tp: int) -> Layer:

@@ -33,6 +33,8 @@ class Load:
         q, kv = (tuple(min(n, self.context) for n in ([side] * b if isinstance(side, int) else side)) for side in sides)
         if abs(self._base.softmax_scale) < 2**-8:  # too small a scale for inputs to steer the logits
             fields = {name: value for name, value in fields.items() if name not in ("values", "logits")}
+        if self.layer.topk:  # an engine's lists hold no later key, so its kernel takes no causal flag
+            fields |= {"causal": False}
         return self._base.but(q=q, kv=kv, **fields)
 
     @property
@@ -143,12 +145,18 @@ def _training(load: Load) -> Iterator[Case]:
     if not load.layer.length:
         yield load.case(512 if length > 1024 else 128, b=4, seed=1)
         yield load.case([length // 2, 1, length // 3 + 1, 90, length // 8 + 1], seed=1)  # packed documents
+    # The kept set and the gradient of sinks cost more to judge, so these are shorter.
+    short = min(length, 200, math.isqrt(2**23 // load.layer.heads))
+    if load.layer.dropout and load.layer.dropout <= 0.95:
+        yield load.case(min(short, 64 * load.layer.dv), b=2, dropout=load.layer.dropout)
+    if load.layer.sinks:
+        yield load.case(short, b=2, learned="sinks")
 
 
 def _merge(load: Load) -> Iterator[Case]:
     """Split KV, cascades and context parallelism attend to parts of the keys, and merge by the LSE."""
     layer, case, context = load.layer, load.case, load.context
-    if load.positional or not layer.causal or context < 8:
+    if load.positional or layer.topk or not layer.causal or context < 8:
         return
     q, keys = 1 if layer.decodes else 4, min(context, 585)
     for causal in (True, False):

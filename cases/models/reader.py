@@ -38,7 +38,8 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
             layers, notes = layers + tower.layers, [*notes, *tower.not_covered]
         except InputError as error:
             notes.append(f"the vision tower: {error}")
-    return Model(name, layers, model.context, tuple(notes), dtype_assumed=named is None)
+    kv_dtype = "fp8" if gaps.has_fp8_cache(config) else "model"
+    return Model(name, layers, model.context, tuple(notes), dtype_assumed=named is None, kv_dtype=kv_dtype)
 
 
 def _named_dtype(config: Config) -> str | None:

@@ -14,6 +14,8 @@ from attn_conformance.cases.words import InputError
 
 MAX_LAYERS = 1024
 _NAMES = {rules.FULL: "full", rules.SLIDING: "sliding", rules.CHUNKED: "chunked"}
+_ALSO_FULL = ("attention", "indexed_attention", "deepseek_sparse_attention")  # `_forms` gives the last two their lists
+_DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
 
 def read_stack(config: Config, model_type: str, dtype: str, tp: int) -> Model:
@@ -49,7 +51,7 @@ def _layer_types(config: Config, architecture: Architecture) -> list[str]:
     if listed and len(listed) != depth:
         raise InputError(f"{config.path}layer_types has {len(listed)} entries for {depth} layers")
     types = listed or [architecture.schedule(config, index) for index in range(depth)]
-    return [rules.FULL if kind == "attention" else kind for kind in types]  # The older name.
+    return [rules.FULL if kind in _ALSO_FULL else kind for kind in types]
 
 
 def _layer(config: Config, architecture: Architecture, index: int, kind: str, dtype: str) -> Layer:
@@ -62,6 +64,7 @@ def _layer(config: Config, architecture: Architecture, index: int, kind: str, dt
         raise InputError(f"its {heads} heads are more than its hidden size of {config.size('hidden_size')}")
     layer = Layer(_NAMES[kind], 1, heads, size_if_read("num_key_value_heads") or heads, d, d, dtype)
     layer = replace(layer, **architecture.rule(config, index))
+    layer = replace(layer, dropout=next(filter(None, map(config.number, _DROPOUT_KEYS)), None))
     causal = layer.causal and config.flag("is_causal")
     usual_scale = layer.scale is None or math.isclose(layer.scale, layer.d**-0.5)
     layer = replace(layer, causal=causal, decodes=causal, scale=None if usual_scale else layer.scale)
@@ -86,7 +89,8 @@ def _forms(config: Config, layer: Layer) -> list[Layer]:
     rank = config.size("kv_lora_rank")
     d, scale = rank + config.size("qk_rope_head_dim"), layer.scale or layer.d**-0.5
     absorbed = replace(layer, name="latent", kv_heads=1, d=d, dv=rank, scale=scale, latent=True, prefills=False)
-    return [replace(layer, decodes=False), absorbed]
+    topk = config.size("index_topk") if "index_topk" in config.defaults else None
+    return [replace(layer, decodes=False), replace(absorbed, topk=topk)]
 
 
 def _check_limits(layer: Layer) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from attn_conformance.cases.case import Case
 from attn_conformance.cases.corpus import Selection
 from attn_conformance.cases.fields import DTYPES, dtype_name
 from attn_conformance.cases.models.edges import EDGES, edges
@@ -16,6 +17,10 @@ MAX_BATCH = 4096
 # Small enough for a CPU.
 DEFAULT_BATCH, DEFAULT_CONTEXT = 8, 2048
 _LARGEST_IMAGE = 65536  # in patches: Qwen-VL's 16,384 tokens of four each
+KV_DTYPES = ("model", "fp8", "fp8_e5m2")
+_KV_SPELLINGS = dict.fromkeys(("fp8_e4m3", "e4m3", "float8_e4m3fn"), "fp8") | dict.fromkeys(
+    ("e5m2", "float8_e5m2"), "fp8_e5m2"
+)
 _SOURCES = {**PHASES, EDGES: edges}
 
 
@@ -27,19 +32,33 @@ class Workload:
     batch: int
     context: int
     dtypes: tuple[str, ...]
+    kv_dtype: str = "model"
 
     @classmethod
     def of(
-        cls, model: Model, batch: int | None = None, context: int | None = None, dtypes: Sequence[str] = ()
+        cls,
+        model: Model,
+        batch: int | None = None,
+        context: int | None = None,
+        dtypes: Sequence[str] = (),
+        kv_dtype: str | None = None,
     ) -> "Workload":
         bounded("batch", [batch], 1, MAX_BATCH)
         if context is None:  # past every window and chunk, or they would hide nothing
-            spans = (layer.span + 256 for layer in model.layers if layer.span)
+            spans = (span + 256 for layer in model.layers if (span := layer.span or layer.topk))
             context = min(model.context, max([DEFAULT_CONTEXT, *spans]))
         own = model.layers[0].dtype
         # Engines serve an fp32 checkpoint in 16 bits.
         wanted = {*map(dtype_name, dtypes)} or (DTYPES if own == "fp32" else {own})
-        return cls(model, batch or DEFAULT_BATCH, min(context, MAX_LENGTH), tuple(d for d in DTYPES if d in wanted))
+        word = (kv_dtype or model.kv_dtype).strip().lower().removeprefix("torch.")
+        kv_dtype = _KV_SPELLINGS.get(word) or one_of("kv-dtype", word, ("auto", *KV_DTYPES))
+        kv_dtype = model.kv_dtype if kv_dtype == "auto" else kv_dtype
+        if kv_dtype != "model" and not any(layer.decodes for layer in model.layers):
+            raise InputError(f"{model.name} does not decode, so it has no KV cache to store in {kv_dtype}")
+        if kv_dtype != "model" and not (wanted := set(wanted) - {"fp32"}):
+            raise InputError("an fp8 KV cache goes with bf16 or fp16, not with fp32")
+        ordered = tuple(dtype for dtype in DTYPES if dtype in wanted)
+        return cls(model, batch or DEFAULT_BATCH, min(context, MAX_LENGTH), ordered, kv_dtype)
 
     def load(self, layer: Layer) -> Load:
         if not layer.name.startswith("vision"):
@@ -56,12 +75,20 @@ class Workload:
                 for dtype in self.dtypes:
                     try:
                         for case in source(self.load(replace(layer, dtype=dtype))):
-                            selection.setdefault(case, f"{layer.name}/{phase}")
+                            for form in self._forms(case) if layer.causal and phase != "training" else [case]:
+                                selection.setdefault(form, f"{layer.name}/{phase}")
                     except InputError as error:
                         raise InputError(f"{self.model.name}: at this batch and context, {error}") from None
         names = {family: {family, *family.split("/")} for family in selection.values()}
         wanted = {one_of("family", word, sorted(set().union(*names.values()))) for word in only}
         return {case: family for case, family in selection.items() if not wanted or wanted & names[family]}
+
+    def _forms(self, case: Case) -> list[Case]:
+        """On an fp8 cache some kernels take Q as it is, and some take it in fp8 too."""
+        if self.kv_dtype == "model":
+            return [case]
+        plain = case.but(values="normal", logits=None) if case.shapes_logits else case  # fp8 cannot hold those
+        return [plain.but(fp8=kind, e5m2=self.kv_dtype == "fp8_e5m2") for kind in ("kv", "qkv")]
 
     def notes(self) -> Iterator[str]:
         """Where the cases stop short of the model."""

@@ -88,20 +88,19 @@ class Plan:
 def _workload(settings: Settings) -> tuple[Workload, ModelInfo] | tuple[None, None]:
     if settings.model is None:
         for name in (name for name in OF_MODEL if getattr(settings, name)):
-            raise InputError(f"{name} describes a model's run, so it needs --model")
+            raise InputError(f"{name.replace('_', '-')} describes a model's run, so it needs --model")
         return None, None
     if settings.profile:
         raise InputError("model and profile each choose the cases; give one, or make two runs")
     tp, batch = count("tp", settings.tp or "1"), count("batch", settings.batch) if settings.batch else None
     model, text = read_model(settings.model, tp), settings.context
     context = None if text is None else model.context if text.strip().lower() == "max" else length(text)
-    workload = Workload.of(model, batch, context, settings.dtype)
+    workload = Workload.of(model, batch, context, settings.dtype, settings.kv_dtype)
     layers = tuple(
         LayerInfo(
             load.layer.name, load.layer.count, re.sub(r",dtype=\w+", "", load.layer.terms), load.batch, load.context
         )
         for load in map(workload.load, model.layers)
     )
-    return workload, ModelInfo(
-        model.name, tp, workload.batch, workload.context, workload.dtypes, layers, (*workload.notes(),)
-    )
+    sizes, notes = (tp, workload.batch, workload.context), (*workload.notes(),)
+    return workload, ModelInfo(model.name, *sizes, workload.dtypes, layers, notes, kv_dtype=workload.kv_dtype)

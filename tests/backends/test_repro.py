@@ -77,7 +77,8 @@ def test_a_script_makes_the_adapters_call_and_passes_where_the_kernel_is_right(n
         odd = case.optional or case.batch > 1 or "empty-output" in exercised(tensors.outline(case))
         return name == "torch-math" or not odd
 
-    assert (cases := sample(backend, count, is_right_on))
+    cases = sample(backend, count, is_right_on)
+    assert cases
     for case in cases:
         call = Call(backend, case, tensors.build(case))
         call.attend()

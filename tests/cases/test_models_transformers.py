@@ -73,6 +73,7 @@ TINY = [
     ("gemma3_text", SLIDING | {"sliding_window": 6, "use_bidirectional_attention": True}),
     ("cohere2", TEXT | {"num_key_value_heads": 3, "sliding_window": 5, "sliding_window_pattern": 2}),
     ("deepseek_v3", MLA),
+    *((name, MLA | {"index_head_dim": 8, "index_n_heads": 2}) for name in ("deepseek_v32", "glm_moe_dsa")),
     ("deepseek_v3", MLA | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}}),
     ("glm4_moe", GQA | ROUTED),
     ("minimax_m2", GQA | LOCAL),
