@@ -11,6 +11,7 @@ from attn_conformance.gate.ruling import Ruling, Status
 from attn_conformance.reports.causes import Cause, size_of
 from attn_conformance.reports.distinct import Distinct, distinct
 from attn_conformance.reports.issue import mask_drawing
+from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, SANITIZER_SAYS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
@@ -126,7 +127,10 @@ def blocks(
 
 
 def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
-    for each in distinct(ruling.verdicts[Status.KNOWN], run.header.backends):
+    """Bugs come first, though a convention often has more cases."""
+    marks = list(Mark)
+    faults = distinct(ruling.verdicts[Status.KNOWN], run.header.backends)
+    for each in sorted(faults, key=lambda fault: marks.index(mark_of(fault.cause.smallest))):
         causes, verdict = [each.cause, *each.elsewhere], each.cause.smallest
         known = verdict.known
         said = f"{known.kind}: {known.reason} {web_link(known.link) or ''}" if known else verdict.message

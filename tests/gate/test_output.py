@@ -10,6 +10,7 @@ from gate.kit import CASES, EMPTY, EMPTY_TOO, MINE, PLAIN, PLUS_INF, write_kerne
 
 from attn_conformance.gate import expectations
 from attn_conformance.reports import results
+from attn_conformance.reports.records import Kind, Known
 from attn_conformance.reports.text import log_text
 
 from ..reports import samples
@@ -135,3 +136,10 @@ def test_every_field_of_a_results_file_stays_text(cli, monkeypatch, command):
     assert_inert(cli(*arguments[command], "new.jsonl").text)
     if command == "gate":
         assert_inert(Path("summary.md").read_text())
+
+
+def test_a_known_bug_comes_before_a_convention_with_more_cases(cli):
+    habit, bug = Known(Kind.CONVENTION, "A habit."), Known(Kind.BUG, "A bug.")
+    verdicts = [samples.verdict(case, "lse", "fail", known=habit) for case in (PLAIN, EMPTY)]
+    results.write(Path("run.jsonl"), samples.run(*verdicts, samples.verdict(PLAIN, "output", "fail", known=bug)))
+    assert re.findall(r"A \w+\.", cli("report", "run.jsonl").text) == ["A bug.", "A habit."]
