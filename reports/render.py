@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
@@ -23,24 +24,11 @@ _SCRIPTS = (
 
 
 def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -> str:
-    environment = Environment(
-        loader=FunctionLoader(_source), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(number="{:,}".format, plural=plural, web_link=web_link, digest=_digest)
-    environment.globals.update(
-        looks=LOOKS,
-        not_run=NOT_RUN,
-        trouble=TROUBLE,
-        clauses=payload.CLAUSES,
-        conventions=conventions,
-        tiers=TIERS,
-        scope=scope,
-        id=id,
-    )
     cells = dict(zip(rows, matrix.cells(rows), strict=True))
     findings = findings_of(rows)
     changes = {new: upgrade_of(old, new) for old, new in upgrades(rows)}
-    return environment.get_template("index.html").render(
+    template = _environment().get_template("index.html")
+    return template.render(
         runs=runs,
         rows=rows,
         sections=sections_of(rows),
@@ -56,6 +44,26 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         style="\n".join(map(_source, _STYLES)),
         script="\n".join(map(_source, _SCRIPTS)),
     )
+
+
+@cache
+def _environment() -> Environment:
+    """Kept, since compiling the templates takes longer than filling them for a small run."""
+    environment = Environment(
+        loader=FunctionLoader(_source), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(number="{:,}".format, plural=plural, web_link=web_link, digest=_digest)
+    environment.globals.update(
+        looks=LOOKS,
+        not_run=NOT_RUN,
+        trouble=TROUBLE,
+        clauses=payload.CLAUSES,
+        conventions=conventions,
+        tiers=TIERS,
+        scope=scope,
+        id=id,
+    )
+    return environment
 
 
 def _source(name: str) -> str:

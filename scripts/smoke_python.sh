@@ -8,10 +8,10 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 unset PYTHONPATH
 
-micromamba create -q -y --no-pyc -p "$work/env" -c conda-forge "python=$1" pip "pytorch=${2:+$2.}*=cpu_generic*" >/dev/null
+micromamba create -q -y --no-pyc -p "$work/env" -c conda-forge "python=$1" uv "pytorch=${2:+$2.}*=cpu_generic*" >/dev/null
 # From a copy, because a build writes into its source, and other builds may be running.
 mkdir source
 cp -a "$root"/{pyproject.toml,README.md,LICENSE,src,backends,cases,conformance,reports} source
-env/bin/python -m pip install -qq --no-compile ./source
+env/bin/uv pip install -q --python env/bin/python ./source
 env/bin/python -m attn_conformance init
 env/bin/python -m attn_conformance run --backend attn_kernel.py --backend torch-math --profile smoke

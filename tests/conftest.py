@@ -1,3 +1,4 @@
+import gc
 import textwrap
 from dataclasses import dataclass
 
@@ -26,6 +27,10 @@ def right(q, k, v, **options):
 def attend(q, k, v, *, {keywords}):
 {body}
 """
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch, transformers and every test
 
 
 @dataclass

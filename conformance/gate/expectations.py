@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,12 @@ class Entry:
 
 
 def shipped() -> list[Entry]:
-    return [entry for path in sorted(SHIPPED.glob("*.toml")) for entry in read(path)]
+    return [entry for path in sorted(SHIPPED.glob("*.toml")) for entry in _parsed_once(path, read_text(path))]
+
+
+@cache
+def _parsed_once(path: Path, text: str) -> list[Entry]:
+    return parse(path, text)
 
 
 def needs_lock(text: str) -> bool:

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -28,6 +29,8 @@ def their_pytest(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
 
     def call(*arguments):
+        gc.collect()
+        gc.freeze()  # pytest ends with several full collections
         status = pytest.main(["-q", "-p", "no:cacheprovider", "--import-mode=importlib", *arguments])
         return Said(int(status), "".join(capsys.readouterr()))
 

@@ -24,18 +24,18 @@ def test_the_cpu_example_is_green_then_red_with_a_regression_then_green(cli):
     status, text = cli(*run, "--strict", "--out=base")
     assert status == 0 and re.search(r"GREEN: .* known", text)
 
-    run += ("--family=windows", "--family=empty-rows")  # enough to show each change below
+    windows, empty_rows = (*run, "--family=windows"), (*run, "--family=empty-rows")  # enough to show each change
     kernel.write_text(source.replace("ahead < -left", "ahead <= -left"))
-    status, text = cli(*run)
+    status, text = cli(*windows)
     assert status == 1 and "[window-off-by-one]" in text
     status, text = cli("diff", "base", "attn-results")
     assert status == 1 and "window-off-by-one" in text
 
     kernel.write_text(source)
-    assert cli(*run).status == 0
+    assert cli(*windows).status == 0
 
     kernel.write_text(source.replace("(peak + total.log())", "(peak + total.log()).where(peak > FLOOR, -torch.inf)"))
-    status, text = cli(*run, "--strict")
+    status, text = cli(*empty_rows, "--strict")
     assert status == 1 and "Fixed since they were accepted" in text and "Not expected" not in text
 
 

@@ -24,7 +24,8 @@ def call(*command, **options):
 
 
 def files_in(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -35,7 +36,9 @@ def test_an_install_is_whole_and_runs_the_main_job(tmp_path, route):
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=ignore)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    wanted = {Path(home, path) for folder, home in FOLDERS.items() for path in files_in(source / folder)}
+    wanted = {
+        Path(home, path): text for folder, home in FOLDERS.items() for path, text in files_in(source / folder).items()
+    }
     if route == "wheel":
         call(*PIP, "wheel", *OFFLINE, "--wheel-dir=dist", source)
         (origin,) = Path("dist").glob("*.whl")
@@ -55,6 +58,8 @@ def test_an_install_is_whole_and_runs_the_main_job(tmp_path, route):
     assert where.startswith(str(site))
     program = site / "bin/attn-conformance"
     call(program, "init", **installed)
+    if route == "git":  # its files are the wheel's, so they would run alike
+        return
     call(program, "run", "--backend=attn_kernel.py", "--backend=torch-cpu-flash", f"--case={CASE}", **installed)
     verdicts = results.read(empty / "attn-results").verdicts
     assert {verdict.backend for verdict in verdicts if verdict.outcome == "pass"} == {"mine", "torch-cpu-flash"}

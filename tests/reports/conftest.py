@@ -12,9 +12,10 @@ from .samples import mixed, upgraded
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
+    # The shell draws pages as the whole browser does, and opens one in a fraction of the time.
+    if not (chromium := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("chromium is not on PATH; on Debian, apt-get install chromium")
+        stop("chromium is not on PATH; on Debian, apt-get install chromium-headless-shell")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
