@@ -25,6 +25,7 @@ from attn_conformance.reports.traits import WORDS, traits_of
 DETAILED_CASES = 100
 MAX_MESSAGE = 2000
 
+# In the order of `Clause`, which is that of the page's columns.
 CLAUSES = {
     Clause.EMPTY_OUTPUT: "The output of a row with no visible key is exactly 0.",
     Clause.EMPTY_LSE: "The log-sum-exp of a row with no visible key is exactly -inf (with a sink: the sink's logit).",
@@ -34,9 +35,9 @@ CLAUSES = {
     Clause.GRAD: "dQ, dK and dV are within the error budget of a float64 reference.",
     Clause.LSE_GRAD: "A gradient sent into a differentiable LSE reaches Q and K, as ring attention needs.",
     Clause.LEARNED_GRAD: "The gradient of a bias or of sinks is within the error budget of a float64 reference.",
+    Clause.MASK: "The kernel attends to exactly the keys asked for: causal, window and mask are not ignored.",
     Clause.DROPOUT: "Dropout follows torch's generator, has the right rate, and differs between heads and sequences.",
     Clause.CACHE: "A call that appends writes the new keys and values to the cache, and changes nothing else there.",
-    Clause.MASK: "The kernel attends to exactly the keys asked for: causal, window and mask are not ignored.",
     Clause.MERGE: "KV split in parts, some empty, and merged by the kernel's LSE equals one pass.",
     Clause.ISOLATION: "Nothing depends on storage that the call does not own, and inputs come back unchanged.",
     Clause.COMPLETES: "The call returns: no crash, hang or exception on a supported case.",

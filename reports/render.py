@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import pairwise
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
@@ -12,6 +13,7 @@ from attn_conformance.reports import conventions, matrix, payload
 from attn_conformance.reports.changes import upgrade_of
 from attn_conformance.reports.findings import TIERS, findings_of
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
+from attn_conformance.reports.records import Clause
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
 from attn_conformance.reports.text import plural, web_link
@@ -21,6 +23,14 @@ _SCRIPTS = (
     "dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "findings.js", "needs.js", "chooser.js", "backend.js",
     "changes.js", "main.js",
 )  # fmt: skip
+# Each stands over the columns from its clause to the next heading's.
+_HEADINGS = {
+    Clause.EMPTY_OUTPUT: "Rows with no visible key",
+    Clause.OUTPUT: "Accuracy on other rows",
+    Clause.MASK: "Masks, dropout, caches, merging and safety",
+    Clause.BOUNDS: "Memory and streams",
+    Clause.DETERMINISTIC: "Same bits",
+}
 
 
 def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -> str:
@@ -58,12 +68,18 @@ def _environment() -> Environment:
         not_run=NOT_RUN,
         trouble=TROUBLE,
         clauses=payload.CLAUSES,
+        spans=_spans(),
         conventions=conventions,
         tiers=TIERS,
         scope=scope,
         id=id,
     )
     return environment
+
+
+def _spans() -> dict[str, int]:
+    starts = [*map(list(payload.CLAUSES).index, _HEADINGS), len(payload.CLAUSES)]
+    return {heading: end - start for heading, (start, end) in zip(_HEADINGS.values(), pairwise(starts), strict=True)}
 
 
 def _source(name: str) -> str:

@@ -13,6 +13,8 @@ from attn_conformance.reports.shapes import is_judged
 from attn_conformance.reports.text import one_line, plural
 
 WIDTH = 140
+# All the clauses do not fit one table of that width.
+_APART = ((Clause.LEARNED_GRAD, Clause.DROPOUT, Clause.CACHE), SPOT_CHECKS)
 # Worst first.
 _SPOT_WORDS: dict[Mark, str] = {mark: "error" if mark == Mark.ERROR else "broken" for mark in TROUBLE}
 _SPOT_WORDS |= {Mark.VARIES: "varies", Mark.PASS: "held"}
@@ -51,10 +53,11 @@ def _spot_checks(row: Row) -> list[str]:
 
 
 def _tables(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> Iterator[str]:
-    """One for the clauses on values, and one for the spot checks if any were made."""
-    yield _table(rows, [{c: cell for c, cell in line.items() if c not in SPOT_CHECKS} for line in matrix])
-    if any(line[clause].counts for line in matrix for clause in SPOT_CHECKS):
-        yield _table(rows, [{clause: line[clause] for clause in SPOT_CHECKS} for line in matrix])
+    """One for the usual clauses, and one for each of `_APART` that any case exercised."""
+    usual = [clause for clause in Clause if not any(clause in group for group in _APART)]
+    for group in (usual, *_APART):
+        if group is usual or any(line[clause].counts for line in matrix for clause in group):
+            yield _table(rows, [{clause: line[clause] for clause in group} for line in matrix])
 
 
 def _table(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> str:

@@ -12,6 +12,7 @@ from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend,
 def test_matrix_reads_the_same_without_javascript(visit):
     static, live = visit(java_script_enabled=False), visit()
     assert words(static.locator("#matrix")) == words(live.locator("#matrix"))
+    assert static.locator("#matrix thead th[title]").all_inner_texts() == list(Clause)
     assert words(cell(static, ALPHA, "mask")) == "✖ 1 new ✕ 2 of 4"
     assert "The window is dropped." in static.locator("#findings").text_content()
     assert not static.locator("#filters").is_visible()
@@ -169,6 +170,9 @@ def test_every_column_is_in_view_on_a_laptop(visit):
     full = run(*(verdict(case, clause) for case in cases for clause in Clause), backends=(backend(version="2"),))
     page = visit([mixed(), full], viewport={"width": 1400, "height": 900})
     assert page.locator("#matrix-frame").evaluate("frame => frame.scrollWidth <= frame.clientWidth")
+    for heading, clause in [("Memory and streams", "bounds"), ("Same bits", "deterministic")]:
+        above, below = (page.get_by_role("columnheader", name=name, exact=True) for name in (heading, clause))
+        assert above.bounding_box()["x"] == below.bounding_box()["x"]
 
 
 def test_a_narrow_screen_scrolls_only_the_tables(visit):

@@ -9,6 +9,7 @@ from report_size import made_up_run
 
 from attn_conformance.cases.words import InputError
 from attn_conformance.reports.export import markdown, write_report
+from attn_conformance.reports.records import Clause
 from attn_conformance.reports.rows import absent_of, rows_of, upgrades
 from attn_conformance.reports.terminal import backends_text
 from attn_conformance.reports.text import csv_text, markdown_text, one_line, web_link
@@ -53,6 +54,11 @@ def test_terminal_shows_known_failures_and_marks_new_ones():
     assert text.isascii()
 
 
+def test_terminal_has_a_column_for_every_clause_that_was_judged():
+    text = matrix_text([run(*(verdict(PLAIN, clause) for clause in Clause))])
+    assert text.count("1 ok") == len(Clause)
+
+
 def test_terminal_fits_many_backends_and_long_names():
     long = run(backends=(backend("delta-" + "x" * 60),))
     assert max(map(len, matrix_text([made_up_run(4000), long]).splitlines())) <= 140
@@ -86,7 +92,7 @@ def test_csv_holds_no_formula(tmp_path):
 
 
 def test_markdown_matrix():
-    row = "| alpha-flash | 1.9 | H200 | ✓ 2 | ≠ 2 of 2 | · | ✓ 2 | · | ⊘ 1 | · | **✖ 1 new**, ✕ 2 of 4 |"
+    row = "| alpha-flash | 1.9 | H200 | ✓ 2 | ≠ 2 of 2 | · | ✓ 2 | · | ⊘ 1 | · | · | **✖ 1 new**, ✕ 2 of 4 |"
     assert row in markdown([mixed()])
 
 
