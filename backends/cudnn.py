@@ -98,7 +98,17 @@ def _has_backward(case: Case) -> bool:
 
 def _row(function: Any, name: str, entry_point: str, layout: str, **options: Any) -> None:
     about = About(CUDNN, entry_point, "cuDNN", lse_layout="[B, H, Sq, 1]" if layout == "bhsd" else "[T, H, 1]")
-    kernel(function, name=name, device="cuda", dtypes=HALF, layout=layout, refuses=_refuses, about=about, **options)
+    kernel(
+        function,
+        name=name,
+        device="cuda",
+        dtypes=HALF,
+        layout=layout,
+        refuses=_refuses,
+        about=about,
+        lacks=["learned"],
+        **options,
+    )
 
 
 _row(dense, "cudnn-dense", "sdpa_torch", "bhsd", backward=_has_backward)

@@ -68,8 +68,9 @@ def triton_row(
 ) -> None:
     if INTERPRETED:
         about = About(library, entry_point, "Triton's interpreter", lse_layout=lse_layout, caveat=_CAVEAT)
-        # The interpreter multiplies bf16 as if it were integers.
-        options |= {"device": "cpu", "dtypes": "fp16", "graph": False}
+        # The interpreter multiplies bf16 as if it were integers, and rounds 1/33 to 1/64 in fp8.
+        lacks = [*options.get("lacks", ()), "fp8-q", "fp8-out"]
+        options |= {"device": "cpu", "dtypes": "fp16", "graph": False, "lacks": lacks}
         limits += (_too_slow_to_interpret,)
     else:
         about = About(library, entry_point, "Triton", lse_layout=lse_layout)

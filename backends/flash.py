@@ -11,7 +11,17 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, flash_window, with_pages, without_pages
+from attn_conformance.backends.shared import (
+    HALF,
+    Scale,
+    all_or_no_fp8,
+    descales,
+    first_of,
+    flash_window,
+    rotary_in_sixteens,
+    with_pages,
+    without_pages,
+)
 from attn_conformance.cases.case import Case, Window
 
 FLASH_2 = Library(
@@ -44,6 +54,7 @@ def dense_2(
     window: Window | None,
     softcap: float | None,
     alibi_slopes: Tensor | None,
+    dropout_p: float | None,
     deterministic: bool = False,
 ) -> Any:
     from flash_attn import flash_attn_func
@@ -52,6 +63,7 @@ def dense_2(
         q,
         k,
         v,
+        dropout_p=dropout_p or 0.0,
         softmax_scale=scale,
         causal=causal,
         window_size=flash_window(window),
@@ -72,6 +84,7 @@ def varlen_2(
     window: Window | None,
     softcap: float | None,
     alibi_slopes: Tensor | None,
+    dropout_p: float | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
@@ -91,6 +104,7 @@ def varlen_2(
         cu_seqlens_k,
         max_seqlen_q,
         max_seqlen_k,
+        dropout_p=dropout_p or 0.0,
         softmax_scale=scale,
         causal=causal,
         window_size=flash_window(window),
@@ -115,15 +129,27 @@ def kvcache_2(
     kv_lens: Tensor,
     max_seqlen_q: int,
     block_table: Tensor | None,
+    cache_leftpad: Tensor | None,
+    k_new: Tensor | None,
+    v_new: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    rotary_interleaved: bool | None,
 ) -> Any:
     from flash_attn import flash_attn_with_kvcache
 
+    batched, *new = (None if x is None else x.unflatten(0, (len(kv_lens), max_seqlen_q)) for x in (q, k_new, v_new))
     out, lse = flash_attn_with_kvcache(
-        q.unflatten(0, (len(kv_lens), max_seqlen_q)),
+        batched,
         k,
         v,
+        *new,
         cache_seqlens=kv_lens,
         block_table=block_table,
+        cache_leftpad=cache_leftpad,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=bool(rotary_interleaved),
         softmax_scale=scale,
         causal=causal,
         window_size=flash_window(window),
@@ -143,8 +169,12 @@ def dense_3(
     scale: float,
     causal: bool,
     window: Window | None,
+    chunk: int | None,
     softcap: float | None,
     splits: int | None,
+    q_scale: Scale,
+    k_scale: Scale,
+    v_scale: Scale,
 ) -> Any:
     from flash_attn_interface import flash_attn_func
 
@@ -155,9 +185,11 @@ def dense_3(
         softmax_scale=scale,
         causal=causal,
         window_size=flash_window(window),
+        attention_chunk=chunk or 0,
         softcap=softcap or 0.0,
         num_splits=splits or 1,
         return_attn_probs=True,
+        **descales(q, len(q), k.shape[2], q=q_scale, k=k_scale, v=v_scale),
     )
 
 
@@ -169,12 +201,18 @@ def varlen_3(
     scale: float,
     causal: bool,
     window: Window | None,
+    chunk: int | None,
     softcap: float | None,
     splits: int | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    q_scale: Scale,
+    k_scale: Scale,
+    v_scale: Scale,
 ) -> Any:
     from flash_attn_interface import flash_attn_varlen_func
 
@@ -186,12 +224,16 @@ def varlen_3(
         cu_seqlens_k,
         max_seqlen_q,
         max_seqlen_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
         softmax_scale=scale,
         causal=causal,
         window_size=flash_window(window),
+        attention_chunk=chunk or 0,
         softcap=softcap or 0.0,
         num_splits=splits or 1,
         return_attn_probs=True,
+        **descales(q, len(cu_seqlens_q) - 1, k.shape[1], q=q_scale, k=k_scale, v=v_scale),
     )
 
 
@@ -210,6 +252,15 @@ def kvcache_3(
     max_seqlen_q: int,
     kv_lens: Tensor,
     block_table: Tensor | None,
+    cache_leftpad: Tensor | None,
+    k_new: Tensor | None,
+    v_new: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    rotary_interleaved: bool | None,
+    q_scale: Scale,
+    k_scale: Scale,
+    v_scale: Scale,
 ) -> Any:
     from flash_attn_interface import flash_attn_with_kvcache
 
@@ -217,10 +268,17 @@ def kvcache_3(
         q,
         k,
         v,
+        k_new,
+        v_new,
         cache_seqlens=kv_lens,
         page_table=block_table,
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
+        cu_seqlens_k_new=None if k_new is None else cu_seqlens_q,
+        cache_leftpad=cache_leftpad,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=bool(rotary_interleaved),
         softmax_scale=scale,
         causal=causal,
         window_size=flash_window(window),
@@ -228,6 +286,7 @@ def kvcache_3(
         softcap=softcap or 0.0,
         num_splits=splits or 0,
         return_softmax_lse=True,
+        **descales(q, len(kv_lens), k.shape[2], q=q_scale, k=k_scale, v=v_scale),
     )[:2]
 
 
@@ -242,10 +301,22 @@ def _build_3_omits(feature: str) -> bool:
 
 
 def _limits_3(case: Case, paged: bool = False) -> str | None:
-    needs = {"FP16": case.dtype == "fp16", "LOCAL": case.window or case.chunk, "SOFTCAP": case.softcap}
-    needs |= {"SPLIT": case.splits, "PAGEDKV": paged}
+    needs: dict[str, object] = {
+        "FP16": case.dtype == "fp16",
+        "LOCAL": case.window or case.chunk,
+        "SOFTCAP": case.softcap,
+    }
+    needs |= {"SPLIT": case.splits, "PAGEDKV": paged, "FP8": case.fp8, "APPENDKV": case.append}
     omitted = [feature for feature, needed in needs.items() if needed and _build_3_omits(feature)]
-    return f"this build has FLASHATTENTION_DISABLE_{omitted[0]}" if omitted else _head_dim_limit(case)
+    if omitted:
+        return f"this build has FLASHATTENTION_DISABLE_{omitted[0]}"
+    if case.fp8 and (case.d % 16 or case.dv % 16):
+        return "takes fp8 at head dims in steps of 16"
+    return all_or_no_fp8(case) or rotary_in_sixteens(case) or _head_dim_limit(case)
+
+
+def _differentiates_3(case: Case) -> bool:
+    return not (case.chunk or _build_3_omits("BACKWARD"))
 
 
 def dense_4(
@@ -290,6 +361,8 @@ def varlen_4(
     max_seqlen_k: int,
     block_table: Tensor | None,
     kv_lens: Tensor | None,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
 ) -> Any:
     from flash_attn.cute import flash_attn_varlen_func
 
@@ -302,7 +375,8 @@ def varlen_4(
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
         page_table=block_table,
-        seqused_k=kv_lens,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k if kv_lens is None else kv_lens,
         softmax_scale=scale,
         causal=causal,
         window_size=window or (None, None),
@@ -316,6 +390,7 @@ def _variant_4(case: Case) -> Hashable:
     left, right = case.window or (None, None)
     bounded = (left is not None, case.causal or right is not None)
     band = "causal" if left is None and (case.causal or right == 0) else bounded
+    gapped = bool(case.gaps), bool(case.qgaps)
     broadcast = tuple(view == "broadcast" for view in case.views)
     return (
         case.dtype,
@@ -326,6 +401,7 @@ def _variant_4(case: Case) -> Hashable:
         case.softcap,
         case.sinks,
         case.page,
+        gapped,
         broadcast,
     )
 
@@ -340,10 +416,11 @@ def _row(library: Library, function: Any, name: str, entry_point: str, layout: s
     kernel(function, name=f"flash-attn-{name}", device="cuda", dtypes=HALF, layout=layout, about=about, **options)
 
 
-_v2 = partial(_row, FLASH_2, declines=_head_dim_limit, lacks=["dv"], graph=True)
-_v3 = partial(_row, FLASH_3, declines=_limits_3, backward=lambda case: not _build_3_omits("BACKWARD"))
+_limits_2 = first_of(_head_dim_limit, rotary_in_sixteens)
+_v2 = partial(_row, FLASH_2, declines=_limits_2, lacks=["dv"], conflicts=(("dropout", "softcap"),), graph=True)
+_v3 = partial(_row, FLASH_3, declines=_limits_3, head_scales=True, backward=_differentiates_3)
 _v4 = partial(_row, FLASH_4, declines=_head_dim_limit, backward=True, variant=_variant_4)
-_PAGES_2 = range(256, 4097, 256)
+_paged_2 = partial(_v2, layout="paged", page_sizes=range(256, 4097, 256))
 
 _v2(dense_2, "2", "flash_attn_func", "bshd", backward=True)
 _v2(
@@ -355,20 +432,26 @@ _v2(
     deterministic=True,
 )
 _v2(without_pages(varlen_2), "2-varlen", "flash_attn_varlen_func", "varlen", backward=True)
-_v2(with_pages(varlen_2), "2-varlen-paged", "flash_attn_varlen_func(block_table=)", "paged", page_sizes=_PAGES_2)
+_paged_2(with_pages(varlen_2), "2-varlen-paged", "flash_attn_varlen_func(block_table=)", lacks=["dv", "dropout"])
 _v2(partial(kvcache_2, block_table=None), "2-kvcache", "flash_attn_with_kvcache", "cache")
-_v2(kvcache_2, "2-paged", "flash_attn_with_kvcache(block_table=)", "paged", page_sizes=_PAGES_2)
+_paged_2(partial(kvcache_2, cache_leftpad=None), "2-paged", "flash_attn_with_kvcache(block_table=)")
 _v3(dense_3, "3", "flash_attn_func", "bshd")
 _v3(varlen_3, "3-varlen", "flash_attn_varlen_func", "varlen")
-_row(FLASH_3, partial(kvcache_3, block_table=None), "3-kvcache", "flash_attn_with_kvcache", "cache", declines=_limits_3)
-_row(
-    FLASH_3,
-    kvcache_3,
+_v3(partial(kvcache_3, block_table=None), "3-kvcache", "flash_attn_with_kvcache", "cache", backward=False)
+_v3(
+    partial(kvcache_3, cache_leftpad=None),
     "3-paged",
     "flash_attn_with_kvcache(page_table=)",
     "paged",
+    backward=False,
     declines=partial(_limits_3, paged=True),
 )
 _v4(dense_4, "4", "flash_attn_func", "bshd")
 _v4(without_pages(varlen_4), "4-varlen", "flash_attn_varlen_func", "varlen")
-_v4(with_pages(varlen_4), "4-paged", "flash_attn_varlen_func(page_table=)", "paged", backward=False)
+_v4(
+    with_pages(partial(varlen_4, seqused_q=None, seqused_k=None)),
+    "4-paged",
+    "flash_attn_varlen_func(page_table=)",
+    "paged",
+    backward=False,
+)

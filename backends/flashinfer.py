@@ -1,5 +1,6 @@
 """FlashInfer. Every entry point is forward only. Those with an LSE return it in base 2, as [T, H]."""
 
+import inspect
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache, partial
@@ -172,6 +173,8 @@ def decode(
     causal: bool,  # a lone query sits on the last key, where this and the window's right side hide nothing
     window: Window | None,
     softcap: float | None,
+    k_scale: float | None,
+    v_scale: float | None,
     block_table: Tensor,
     kv_lens: Tensor,
     tensor_cores: bool = False,
@@ -196,7 +199,7 @@ def decode(
             q_data_type=q.dtype,
             kv_data_type=k.dtype,
         )
-    out, lse = wrapper.run(q, (k, v), return_lse=True)
+    out, lse = wrapper.run(q, (k, v), k_scale=k_scale, v_scale=v_scale, return_lse=True)
     return out, lse.T
 
 
@@ -268,19 +271,20 @@ def cascade(
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
+    common_prefix_len: int | None,
 ) -> Tensor:
     import flashinfer
 
-    # The first level has no mask, so it gets the whole pages that lie before every request's queries.
-    page = k.shape[1]
-    common = int((kv_lens - cu_seqlens_q.diff().clamp(min=1)).min()) // page
+    # The first level has no mask, so it ends before any request's queries. On shared pages, all queries are one group.
+    page, groups = k.shape[1], cu_seqlens_q[[0, -1]] if common_prefix_len else cu_seqlens_q
+    common = int((kv_lens - cu_seqlens_q.diff().clamp(min=1)).clamp(max=common_prefix_len or 2**30).min()) // page
     if common < 1:
         raise Unsupported("its first level needs a whole page of keys before each request's queries")
-    prefix = page_list(block_table, torch.full_like(kv_lens, common * page), page)
+    prefix = page_list(block_table[: len(groups) - 1], torch.full_like(groups[1:], common * page), page)
     rest = page_list(block_table[:, common:], kv_lens - common * page, page)
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, workspace())
     wrapper.plan(
-        [cu_seqlens_q] * 2,
+        [groups, cu_seqlens_q],
         *map(list, zip(prefix, rest, strict=True)),
         q.shape[1],
         k.shape[2],
@@ -333,7 +337,8 @@ def merge_states(outs: Tensor, lses: Tensor) -> Any:
 
 def _variant(case: Case) -> Hashable:
     windowed = case.window is not None and case.window[0] is not None
-    return case.dtype, case.d, case.dv, windowed, bool(case.softcap), case.fp8, case.views[1] == case.views[2]
+    fp8 = bool(case.fp8), case.e5m2
+    return case.dtype, case.d, case.dv, windowed, bool(case.softcap), fp8, case.views[1] == case.views[2]
 
 
 def _prefill_limits(case: Case) -> str | None:
@@ -371,7 +376,17 @@ def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any =
     library = replace(FLASHINFER, written_for=("0.7",)) if without_lse else FLASHINFER
     about = About(library, entry_point, lse_layout="" if without_lse else "[T, H]")
     common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check}
-    kernel(function, name=f"flashinfer-{name}", layout=layout, variant=variant, about=about, **common, **options)
+    takes_fp8 = "k_scale" in inspect.signature(function).parameters and "fp8" not in options["lacks"]
+    kernel(
+        function,
+        e5m2=takes_fp8,
+        name=f"flashinfer-{name}",
+        layout=layout,
+        variant=variant,
+        about=about,
+        **common,
+        **options,
+    )
 
 
 _fa2 = partial(_row, lacks=["lookahead"], conflicts=(("mask", "causal"),), declines=_prefill_limits, in_graph=_planned)

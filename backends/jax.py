@@ -52,7 +52,7 @@ def to_jax(x: Tensor | None) -> Any:
 
 
 @cache
-def compiled(**options: Any) -> tuple[Any, Any]:
+def compiled(learned: bool, **options: Any) -> tuple[Any, Any]:
     """The forward pass, with the LSE if this release returns one, and the gradients."""
     import jax
 
@@ -63,6 +63,8 @@ def compiled(**options: Any) -> tuple[Any, Any]:
         return attend(*inputs, return_residual=True) if has_lse else (attend(*inputs), None)
 
     def gradients(q: Any, k: Any, v: Any, bias: Any, mask: Any, dout: Any) -> Any:
+        if learned:
+            return jax.vjp(partial(attend, mask=mask), q, k, v, bias)[1](dout)
         return jax.vjp(partial(attend, bias=bias, mask=mask), q, k, v)[1](dout)
 
     # Each shape is compiled for a few small calls, so the quickest way to machine code is the quickest run.
@@ -91,10 +93,12 @@ def dot_product_attention(
         options["local_window_size"] = left, 0 if causal else k.shape[1] if window[1] is None else window[1]
     if implementation == "cudnn":  # which broadcasts over batch and heads only
         bias, mask = (None if x is None else x.expand(-1, -1, q.shape[1], -1) for x in (bias, mask))
-    forward, gradients = compiled(**options)
+    learned = [bias] if bias is not None and bias.requires_grad else []
+    forward, gradients = compiled(bool(learned), **options)
     inputs = [to_jax(x) for x in (q, k, v, bias, mask)]
     out, lse = forward(*inputs)
-    return FromJax.apply(out, partial(gradients, *inputs), q, k, v), None if lse is None else from_dlpack(lse).mT
+    out = FromJax.apply(out, partial(gradients, *inputs), q, k, v, *learned)
+    return out, None if lse is None else from_dlpack(lse).mT
 
 
 def _cudnn_limits(case: Case) -> str | None:

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import every_score, more_queries_than_keys, saying
+from attn_conformance.backends.shared import (
+    every_score,
+    more_queries_than_keys,
+    one_mask_for_all_heads,
+    rotary_in_sixteens,
+    saying,
+)
 from attn_conformance.cases.case import Case, Window
 
 
@@ -68,8 +74,13 @@ def only_on(sdpa_kernel: int, run: Callable[[], Any]) -> Any:
     return result
 
 
-def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | None, **attributes: Any) -> Tensor:
-    """Runs a graph of one node. An input of None is left out, and so is an attribute."""
+def run_node(
+    op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | None, in_place: bool = False, **attributes: Any
+) -> Tensor:
+    """Runs a graph of one node. An input of None is left out, and so is an attribute.
+
+    With `in_place`, the past and the present share their buffers, which are then copied back to the past's tensors.
+    """
     import onnxruntime
     from onnx import helper
 
@@ -95,7 +106,22 @@ def run_node(op: str, inputs: dict[str, Any], opset: int, sdpa_kernel: int | Non
 
     def run() -> Any:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
-        return session.run(None, feed)[0]
+        if not in_place:
+            return session.run(None, feed)[0]
+        binding, caches = session.io_binding(), {"past_k": "pk", "past_v": "pv"}
+        binding.bind_output("y")
+        for name in feed.keys() - caches.keys():
+            binding.bind_cpu_input(name, feed[name])
+        buffers = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(feed[name], inputs["q"].device.type) for name in caches
+        }
+        for name, buffer in buffers.items():
+            binding.bind_ortvalue_input(name, buffer)
+            binding.bind_ortvalue_output(caches[name], buffer)
+        session.run_with_iobinding(binding)
+        for name, buffer in buffers.items():
+            inputs[name].copy_(torch.from_numpy(buffer.numpy()))
+        return binding.copy_outputs_to_cpu()[0]
 
     return torch.from_numpy(only_on(sdpa_kernel, run) if sdpa_kernel else run()).to(inputs["q"].device)
 
@@ -105,6 +131,19 @@ def window_keys(left: int) -> int:
     import onnxruntime
 
     return left + (tuple(map(int, onnxruntime.__version__.split(".")[:2])) > (1, 23))
+
+
+def gqa_attributes(
+    heads: int, kv_heads: int, scale: float, causal: bool, window: Window | None, softcap: float | None
+) -> dict[str, Any]:
+    return {
+        "num_heads": heads,
+        "kv_num_heads": kv_heads,
+        "scale": scale,
+        "softcap": softcap,
+        "causal": None if causal else 0,
+        "local_window_size": None if window is None or window[0] is None else window_keys(window[0]),
+    }
 
 
 def gqa(
@@ -136,18 +175,45 @@ def gqa(
         "bias": None if bias is None else bias.expand(-1, -1, q.shape[1], -1),
         "sinks": None if sinks is None else sinks.to(q.dtype),
     }
-    return run_node(
-        "GroupQueryAttention",
-        inputs,
-        21,
-        sdpa_kernel,
-        num_heads=q.shape[2],
-        kv_num_heads=k.shape[2],
-        scale=scale,
-        softcap=softcap,
-        causal=None if causal else 0,
-        local_window_size=None if window is None or window[0] is None else window_keys(window[0]),
-    ).view(q.shape)
+    options = gqa_attributes(q.shape[2], k.shape[2], scale, causal, window, softcap)
+    return run_node("GroupQueryAttention", inputs, 21, sdpa_kernel, **options).view(q.shape)
+
+
+def gqa_append(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    kv_lens: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    k_new: Tensor,
+    v_new: Tensor,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    rotary_interleaved: bool | None,
+    sdpa_kernel: int | None,
+) -> Tensor:
+    inputs = {
+        **{name: x.reshape(len(k), max_seqlen_q, -1) for name, x in zip("qkv", (q, k_new, v_new), strict=True)},
+        "past_k": k.transpose(1, 2),
+        "past_v": v.transpose(1, 2),
+        "seqlens_k": kv_lens + max_seqlen_q - 1,
+        "total": torch.tensor([max_seqlen_k], dtype=torch.int32),
+        "cos": rotary_cos,
+        "sin": rotary_sin,
+        "positions": None,
+        "bias": None,
+        "sinks": None if sinks is None else sinks.to(q.dtype),
+    }
+    turning = {} if rotary_cos is None else {"do_rotary": 1, "rotary_interleaved": int(bool(rotary_interleaved))}
+    options = gqa_attributes(q.shape[1], k.shape[2], scale, causal or max_seqlen_q == 1, window, softcap)
+    return run_node("GroupQueryAttention", inputs, 21, sdpa_kernel, True, **options, **turning).view(q.shape)
 
 
 def mha(
@@ -242,9 +308,17 @@ def _gqa_limits(case: Case) -> str | None:
     return _NO_PAST if more_queries_than_keys(case) else _ZERO_SCALE if case.scale == 0 else None
 
 
+def _append_limits(case: Case) -> str | None:
+    if not case.append or 0 in case.q:
+        return "runs only with new keys to append"
+    if case.rotary and case.d % 16:
+        return "turns heads of a multiple of 16 columns"
+    return rotary_in_sixteens(case) or _gqa_limits(case)
+
+
 def _mha_limits(case: Case) -> str | None:
-    if case.mask == "heads":
-        return "takes one mask for all heads"
+    if reason := one_mask_for_all_heads(case):
+        return reason
     return _NO_PAST if case.causal and more_queries_than_keys(case) else _ZERO_SCALE if case.scale == 0 else None
 
 
@@ -285,6 +359,17 @@ _rows(
     declines=_gqa_limits,
     conflicts=(("window", "noncausal"),),
     refuses=saying("batch_size must be 1", "attention_bias is not supported"),
+)
+_rows(
+    gqa_append,
+    "ort-gqa-append",
+    "com.microsoft.GroupQueryAttention on a shared cache",
+    ("fp32", "fp16"),
+    layout="cache",
+    lacks=["dv"],
+    declines=_append_limits,
+    conflicts=(("window", "noncausal"),),
+    refuses=saying("batch_size must be 1"),
 )
 _rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, declines=_mha_limits)
 _rows(

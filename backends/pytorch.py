@@ -31,7 +31,14 @@ _UNFUSED_PRECISION = "fp32" if _HAS_GQA else "scores16"
 
 
 def sdpa_call(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, align: str, attn_mask: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    align: str,
+    attn_mask: Tensor | None,
+    dropout_p: float | None,
 ) -> Callable[[], Tensor]:
     if causal and align == "br":
         from torch.nn.attention.bias import causal_lower_right
@@ -39,7 +46,7 @@ def sdpa_call(
         attn_mask = causal_lower_right(q.shape[2], k.shape[2])
     gqa = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     return lambda: torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, attn_mask, is_causal=causal and align == "tl", scale=scale, **gqa
+        q, k, v, attn_mask, dropout_p or 0.0, is_causal=causal and align == "tl", scale=scale, **gqa
     )
 
 
@@ -53,12 +60,13 @@ def sdpa(
     align: str,
     mask: Tensor | None,
     bias: Tensor | None,
+    dropout_p: float | None,
     forced: str,
 ) -> Tensor:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     with sdpa_kernel(getattr(SDPBackend, forced)):
-        return sdpa_call(q, k, v, scale, causal, align, bias if mask is None else mask)()
+        return sdpa_call(q, k, v, scale, causal, align, bias if mask is None else mask, dropout_p)()
 
 
 def chosen_kernel(attend: Callable[[], Tensor]) -> str:
@@ -92,9 +100,10 @@ def unforced(
     align: str,
     mask: Tensor | None,
     bias: Tensor | None,
+    dropout_p: float | None,
     judged: str,
 ) -> Tensor:
-    attend = sdpa_call(q, k, v, scale, causal, align, bias if mask is None else mask)
+    attend = sdpa_call(q, k, v, scale, causal, align, bias if mask is None else mask, dropout_p)
     if (chosen := chosen_kernel(attend)) != judged:
         raise Unsupported(f"PyTorch gives this call to {chosen}")
     return attend()
@@ -104,7 +113,9 @@ def cpu_flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bi
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
 
 
-def cuda_flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, window: Window | None) -> Any:
+def cuda_flash(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, window: Window | None, dropout_p: float | None
+) -> Any:
     left, right = flash_window(window)
     return torch.ops.aten._flash_attention_forward(
         q,
@@ -114,7 +125,7 @@ def cuda_flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, w
         None,
         q.shape[1],
         k.shape[1],
-        0.0,
+        dropout_p or 0.0,
         causal,
         False,
         scale=scale,
@@ -133,6 +144,7 @@ def cuda_efficient(
     align: str,
     window: Window | None,
     bias: Tensor | None,
+    dropout_p: float | None,
 ) -> Any:
     out, lse = torch.ops.aten._efficient_attention_forward(
         q,
@@ -143,7 +155,7 @@ def cuda_efficient(
         None,
         None,
         None,
-        0.0,
+        dropout_p or 0.0,
         (1 if align == "tl" else 2) if causal else 0,
         True,
         scale=scale,
@@ -152,10 +164,13 @@ def cuda_efficient(
     return out, lse[..., : q.shape[1]]
 
 
-def cuda_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None) -> Any:
+def cuda_cudnn(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, bias: Tensor | None, dropout_p: float | None
+) -> Any:
     if bias is not None:
         bias = bias.expand(-1, -1, q.shape[2], -1)
-    out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, bias, True, 0.0, causal, scale=scale)[:2]
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    out, lse = attend(q, k, v, bias, True, dropout_p or 0.0, causal, scale=scale)[:2]
     if out is None:
         raise RuntimeError("the op returned no tensors")
     return out, lse.reshape(q.shape[:3])
@@ -235,7 +250,7 @@ def _flex_variant(case: Case) -> Hashable:
     # torch.compile specialises on sizes of 1, which a length has up to one block of 128.
     sizes = [min(n, 2) + (n > 128) for n in (case.q[0], case.kv[0])]
     options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), bool(case.chunk), case.views)
-    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, *sizes, *options
+    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, case.learned, *sizes, *options
 
 
 def varlen(
@@ -332,7 +347,7 @@ kernel(
     layout="bhsd",
     align="tl",
     backward=True,
-    lacks=["dv"],
+    lacks=["dv", "learned"],
     about=_private("_scaled_dot_product_flash_attention_for_cpu"),
 )
 _on_cuda(
@@ -357,6 +372,7 @@ _on_cuda(
     dtypes=HALF,
     layout="bhsd",
     align="tl",
+    lacks=["learned"],
     conflicts=(("causal", "bias"),),
     refuses=saying("s_q = s_kv = 1 is not supported"),
     about=_private("_scaled_dot_product_cudnn_attention", "[B, H, Sq, 1]", "cuDNN"),

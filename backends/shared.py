@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases.case import Case, Window
+from attn_conformance.cases.patterns import pattern
+
+Scale = float | Tensor | None  # of an fp8 tensor: one number, or one for each KV head
 
 HALF = ("bf16", "fp16")
 TORCH_FLASH = "PyTorch's copy of flash-attn 2"
@@ -29,6 +32,12 @@ def flat_mask(mask: Tensor, q_lens: Tensor, kv_lens: Tensor) -> Tensor:
     """Each request's [Sq, Sk] mask, flattened and laid end to end."""
     full = mask.expand(len(q_lens), 1, int(q_lens.max()), -1)
     return torch.cat([full[n, 0, :sq, :sk].flatten() for n, (sq, sk) in enumerate(zip(q_lens, kv_lens, strict=True))])
+
+
+def descales(like: Tensor, /, batch: int, kv_heads: int, **scales: Scale) -> dict[str, Tensor]:
+    """flash-attn 3's `q_descale` and its like, as [B, Hkv]."""
+    ones = like.new_ones(batch, kv_heads, dtype=torch.float32)
+    return {f"{name}_descale": ones * scale for name, scale in scales.items() if scale is not None}
 
 
 def with_pages(adapter: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,10 +76,21 @@ def mla_shape(case: Case) -> str | None:
     return None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
 
 
+def one_mask_for_all_heads(case: Case) -> str | None:
+    shape: Any = case.mask and pattern("mask", case.mask, case, stream=0).constants.get("shape")
+    return "takes one mask for all heads" if shape and shape[1] > 1 else None
+
+
 def custom_mask_limits(case: Case) -> str | None:
     """For kernels that take a `flat_mask`."""
-    if case.mask == "heads":
-        return "takes one mask for all heads"
     if case.mask and case.window and case.window[1] == 0:
         return "a custom mask replaces causal masking"
-    return None
+    return one_mask_for_all_heads(case)
+
+
+def all_or_no_fp8(case: Case) -> str | None:
+    return "takes fp8 K and V only with an fp8 Q" if case.fp8 and "fp8-q" not in case.features else None
+
+
+def rotary_in_sixteens(case: Case) -> str | None:
+    return "turns a multiple of 16 columns" if (case.rotary or 0) % 16 else None

@@ -3,12 +3,23 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.engines import engine_table, latent_cache
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, first_of, flash_window, mla_shape, saying, uneven
+from attn_conformance.backends.shared import (
+    HALF,
+    Scale,
+    all_or_no_fp8,
+    descales,
+    first_of,
+    flash_window,
+    mla_shape,
+    saying,
+    uneven,
+)
 from attn_conformance.backends.vllm_triton import merge_in_pairs, vllm_module, whole_pages
 from attn_conformance.cases.case import Case, Window
 
@@ -29,8 +40,6 @@ def _has_flashmla() -> None:
 
 
 def _has_merge() -> None:
-    import torch
-
     if not hasattr(torch.ops._C, "merge_attn_states"):
         raise RuntimeError("its compiled ops did not load")
 
@@ -51,6 +60,9 @@ def fa3_paged(
     softcap: float | None,
     sinks: Tensor | None,
     splits: int | None,
+    q_scale: Scale,
+    k_scale: Scale,
+    v_scale: Scale,
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
@@ -94,10 +106,11 @@ def fa3_paged(
         block_table=engine_table(block_table, k.shape[1]),
         softmax_scale=scale,
         softcap=softcap or 0,
-        s_aux=None if sinks is None else sinks.to(q.dtype),
+        s_aux=None if sinks is None else sinks.to(q.dtype if q_scale is None else torch.bfloat16),
         scheduler_metadata=schedule,
         fa_version=3,
         return_softmax_lse=True,
+        **descales(q, len(kv_lens), k.shape[2], q=q_scale, k=k_scale, v=v_scale),
         **shared,
     )
 
@@ -130,23 +143,36 @@ def flashmla(
     *,
     scale: float,
     causal: bool,
+    q_scale: float | None,
+    k_scale: float | None,
     block_table: Tensor,
     kv_lens: Tensor,
     max_seqlen_q: int,
 ) -> Any:
-    from vllm.v1.attention.ops.flashmla import flash_mla_with_kvcache, get_mla_metadata
+    from vllm.v1.attention.ops import flashmla as ops
 
-    out, lse = flash_mla_with_kvcache(
-        q.unflatten(0, (len(kv_lens), max_seqlen_q)),
-        latent_cache(k, v),
-        engine_table(block_table, k.shape[1]),
-        kv_lens,
-        head_dim_v=v.shape[3],
-        tile_scheduler_metadata=get_mla_metadata()[0],
-        softmax_scale=scale,
-        causal=causal,
-    )
+    table, queries = engine_table(block_table, k.shape[1]), q.unflatten(0, (len(kv_lens), max_seqlen_q))
+    given = queries, latent_cache(k, v), table, kv_lens, v.shape[3]
+    if q_scale and k_scale:
+        schedule = ops.get_mla_metadata_dense_fp8(kv_lens, max_seqlen_q * q.shape[1], 1)
+        scales = (q.new_full((1,), x, dtype=torch.float32) for x in (q_scale, k_scale))
+        out, lse = ops.flash_mla_with_kvcache_fp8(*given, *schedule, scale, causal, *scales)
+    else:
+        out, lse = ops.flash_mla_with_kvcache(*given, ops.get_mla_metadata()[0], softmax_scale=scale, causal=causal)
     return out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
+
+
+def flashmla_sparse(q: Tensor, k: Tensor, v: Tensor, *, scale: float, indices: Tensor) -> Any:
+    from vllm.v1.attention.ops.flashmla import flash_mla_sparse_fwd
+
+    # It has no batch, so a list points into all the sequences' keys. It reads lists in steps of 128.
+    starts = k.shape[1] * torch.arange(len(k), dtype=torch.int32, device=k.device)[:, None, None]
+    lists = torch.nn.functional.pad(
+        indices.where(indices < 0, indices + starts), (0, -indices.shape[2] % 128), value=-1
+    )
+    cache = latent_cache(k, v).flatten(0, 1)
+    out, _, lse = flash_mla_sparse_fwd(q.flatten(0, 1), cache, lists.flatten(0, 1)[:, None], scale)
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).mT
 
 
 def cuda_merge(outs: Tensor, lses: Tensor) -> Any:
@@ -156,7 +182,14 @@ def cuda_merge(outs: Tensor, lses: Tensor) -> Any:
 
 
 def _fa3_head_dims(case: Case) -> str | None:
-    return "takes head dims up to 256, in steps of 8" if case.d > 256 or case.d % 8 else None
+    step = 16 if case.fp8 else 8
+    return f"takes head dims up to 256, in steps of {step}" if case.d > 256 or case.d % step else None
+
+
+def _sparse_limits(case: Case) -> str | None:
+    if not case.topk:
+        return "runs only on lists of keys"
+    return None if case.heads in (8, 16, 32, 64, 128) else "takes 8, 16, 32, 64 or 128 heads"
 
 
 def _fits_a_graph(case: Case) -> str | None:
@@ -164,20 +197,29 @@ def _fits_a_graph(case: Case) -> str | None:
 
 
 def _row(function: Any, name: str, library: Library, entry_point: str, *limits: Any, **options: Any) -> None:
-    about = About(library, entry_point, lse_layout="[B, H, Sq]" if library is FLASHMLA else "[H, T]")
+    about = About(library, entry_point, lse_layout=options.pop("lse_layout", "[H, T]"))
     options = {"device": "cuda", "dtypes": HALF, "layout": "paged"} | options
-    kernel(function, name=f"vllm-{name}", about=about, declines=first_of(*limits), **options)
+    kernel(function, name=f"vllm-{name}", about=about, declines=first_of(all_or_no_fp8, *limits), **options)
 
 
 _checks = saying("only support|does not support|must have contiguous last dimension|should be a multiple of")
 _fa3 = partial(_row, refuses=_checks, graph=True)
-_MLA = {
+_MLA: dict[str, Any] = {
     "latent": True,
     "head_dims": (576, 512),
     "lacks": ["views", "window", "lookahead", "softcap", "sinks", "splits"],
 }
 
-_fa3(fa3_paged, "fa3-paged", FA3, "flash_attn_varlen_func(block_table=)", _fa3_head_dims, whole_pages, lacks=["dv"])
+_fa3(
+    fa3_paged,
+    "fa3-paged",
+    FA3,
+    "flash_attn_varlen_func(block_table=)",
+    _fa3_head_dims,
+    whole_pages,
+    lacks=["dv"],
+    head_scales=True,
+)
 _fa3(
     partial(fa3_paged, usual_splits=32),
     "fa3-paged-graph",
@@ -185,6 +227,7 @@ _fa3(
     "flash_attn_varlen_func(block_table=, num_splits=32)",
     *(_fa3_head_dims, whole_pages, _fits_a_graph),
     lacks=["dv", "splits"],
+    head_scales=True,
 )
 _fa3(fa3_varlen, "fa3-varlen", FA3, "flash_attn_varlen_func", _fa3_head_dims, layout="varlen")
 _fa3(
@@ -194,8 +237,8 @@ _fa3(
     "flash_attn_varlen_func(q_v=)",
     mla_shape,
     whole_pages,
-    **_MLA,
     graph=False,
+    **_MLA | {"lacks": [*_MLA["lacks"], "fp8", "fp8-q"]},
 )
 _row(
     flashmla,
@@ -203,7 +246,20 @@ _row(
     FLASHMLA,
     "flash_mla_with_kvcache",
     *(mla_shape, lambda case: uneven(case.q, "queries")),
+    lse_layout="[B, H, Sq]",
     page_sizes=[64],
+    **_MLA,
+)
+_row(
+    flashmla_sparse,
+    "flashmla-sparse",
+    FLASHMLA,
+    "flash_mla_sparse_fwd",
+    mla_shape,
+    _sparse_limits,
+    lse_layout="[T, H]",
+    layout="bshd",
+    dtypes="bf16",
     **_MLA,
 )
 _row(

@@ -53,8 +53,10 @@ def unified(
     softcap: float | None,
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
+    q_scale: float | None,
     k_scale: float | None,
     v_scale: float | None,
+    out_scale: float | None,
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
@@ -66,7 +68,7 @@ def unified(
     from vllm.v1.kv_cache_interface import KVQuantMode
 
     causal, left = causal_and_left(causal, window)
-    descales = [q.new_full((), x or 1.0, dtype=torch.float32) for x in (k_scale, v_scale)]
+    descales = [q.new_full((), x or 1.0, dtype=torch.float32) for x in (k_scale, v_scale, q_scale, out_scale)]
     split = {}
     if segments:  # without this scratch it takes the path that does not split
         peaks = q.new_empty(*q.shape[:2], segments, dtype=torch.float32)
@@ -77,7 +79,7 @@ def unified(
             "softmax_segm_max": peaks,
             "softmax_segm_expsum": torch.empty_like(peaks),
         }
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape, dtype=torch.float16 if q_scale and not out_scale else q.dtype)
     unified_attention(
         q,
         k,
@@ -95,7 +97,8 @@ def unified(
         softcap=softcap or 0,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
-        q_descale=None,
+        q_descale=descales[2] if q_scale else None,
+        output_scale=descales[3] if out_scale else None,
         k_descale=descales[0].expand(len(kv_lens), k.shape[2]),
         v_descale=descales[1].expand(len(kv_lens), k.shape[2]),
         kv_quant_mode=KVQuantMode.NONE if k_scale is None else KVQuantMode.FP8_PER_TENSOR,
@@ -128,6 +131,8 @@ def mla_decode(
     causal: bool,  # a lone query sits on the last key, where this and the window's right side hide nothing
     window: Window | None,
     splits: int | None,
+    k_scale: float | None,
+    v_scale: float | None,
     block_table: Tensor,
     kv_lens: Tensor,
     max_seqlen_k: int,
@@ -152,8 +157,8 @@ def mla_decode(
         splits,
         float(scale),
         k.shape[1],
-        k_scale=lse.new_ones(()),
-        v_scale=lse.new_ones(()),
+        k_scale=lse.new_full((), k_scale or 1.0),
+        v_scale=lse.new_full((), v_scale or 1.0),
         is_mla=True,
         sliding_window=keys,
     )

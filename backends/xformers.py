@@ -29,9 +29,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, scale: float, op: st
         q = q.unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
         k, v = (x[:, :, :, None].expand(-1, -1, -1, q.shape[3], -1) for x in (k, v))
     ops = getattr(fmha, op)
-    out, lse = fmha.memory_efficient_attention_forward_requires_grad(
-        q.detach(), k.detach(), v.detach(), attn_bias, scale=scale, op=ops.FwOp
-    )
+    detached = (x.detach() if isinstance(x, Tensor) else x for x in (q, k, v, attn_bias))
+    out, lse = fmha.memory_efficient_attention_forward_requires_grad(*detached, scale=scale, op=ops.FwOp)
     if q.requires_grad:
         out = fmha.memory_efficient_attention(q, k, v, attn_bias, scale=scale, op=(ops.FwOp, ops.BwOp))
     return out.flatten(2, -2), lse.flatten(1, -2)
@@ -122,6 +121,27 @@ def padded(
     return out[0], lse[0]
 
 
+def gappy(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_k: Tensor | None,
+    op: str,
+) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    kind = masks.BlockDiagonalCausalWithOffsetGappyKeysMask if causal else masks.BlockDiagonalGappyKeysMask
+    used = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+    blocks = kind.from_seqlens(cu_seqlens_q.diff().tolist(), cu_seqlens_k.tolist(), used.tolist(), device=q.device)
+    out, lse = attend(q[None], k[None], v[None], blocks, scale, op)
+    return out[0], lse[0]
+
+
 def paged(
     q: Tensor,
     k: Tensor,
@@ -207,7 +227,9 @@ _CAUSAL_WINDOW = ("window", "noncausal")
 _VARLEN: dict[str, Any] = {"layout": "varlen", "conflicts": (_CAUSAL_WINDOW,), "declines": _varlen_limits}
 _PADDED, _PAGED = "BlockDiagonalPaddedKeysMask", "PagedBlockDiagonalPaddedKeysMask"
 _cutlass = partial(_row, "cutlass", "PyTorch's memory-efficient kernel")
-_flash = partial(_row, "flash", _flash_underneath, dtypes=HALF, backward=_ungrouped, lacks=["tl", "bias", "dv"])
+_flash = partial(
+    _row, "flash", _flash_underneath, dtypes=HALF, backward=_ungrouped, lacks=["tl", "bias", "learned", "dv"]
+)
 _split_k = partial(_row, "triton_splitk", "", dtypes=HALF, head_dims=_HEAD_DIMS, variant=_triton_variant)
 _split_k_cache = partial(_split_k, lacks=["dv", "views"], declines=_split_k_limits)
 
@@ -240,6 +262,7 @@ _flash(
     lacks=["dv", "views"],
     conflicts=(_CAUSAL_WINDOW,),
 )
+_flash(gappy, "flash-gappy", "BlockDiagonalGappyKeysMask", "[1, H, T]", layout="varlen", backward=False)
 _split_k(dense, "splitk", "", "[B, H, Sq]", lacks=["causal", "window", "dv"])
 _split_k_cache(padded, "splitk-padded", _PADDED, "[1, H, T]", layout="cache")
 _split_k_cache(paged, "splitk-paged", _PAGED, "[1, H, T]", layout="paged", page_sizes=(64, 128, 256))

@@ -13,8 +13,10 @@ _ADDED_AT_2 = {
     "torch-auto": "cpu-math cpu-flash math flash efficient cudnn",
     "flash-attn": "2-deterministic 2-varlen-paged 3-kvcache 3-paged 4-paged",
     "flashinfer": "paged-fixed-fa2 paged-auto paged-hnd-fa2 decode-tensor-cores mla-fa3 sinks cascade xqa",
+    "xformers": "flash-gappy",
+    "ort-gqa": "append append-cuda-flash append-cuda-efficient",
     "cudnn": "dense ragged paged",
-    "vllm": "fa3-paged fa3-paged-graph fa3-varlen fa3-mla flashmla cuda-merge",
+    "vllm": "fa3-paged fa3-paged-graph fa3-varlen fa3-mla flashmla flashmla-sparse cuda-merge",
     "vllm-triton": "unified unified-split mla merge",
     "sglang-triton": "extend decode mla prefill merge",
 }

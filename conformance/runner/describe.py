@@ -24,7 +24,7 @@ from attn_conformance.reports.records import BackendInfo, Clause
 # Their results on a GPU carry a warning. A row leaves once its `standard` has run there and its failures are recorded.
 NOT_RUN_ON_A_GPU = re.compile(
     "torch-auto-(?!cpu).*|(cudnn|vllm|sglang)-.*|ort-.*-cuda-.*|flash-attn-(2-varlen-paged|3-kvcache|[34]-paged)"
-    "|flashinfer-(paged-auto|paged-hnd-fa2|decode-tensor-cores|mla-fa3|sinks|cascade|xqa)"
+    "|flashinfer-(paged-auto|paged-hnd-fa2|decode-tensor-cores|mla-fa3|sinks|cascade|xqa)|xformers-flash-gappy"
 )
 _UNTRIED = "this adapter has not run on a GPU yet, so a failure may be the adapter's; confirm it by a direct call"
 

@@ -295,6 +295,7 @@ CALLS = {
             "vllm-triton-mla": engine_calls.vllm_mla,
             "sglang-triton-decode": partial(engine_calls.sglang_decode, False),
             "sglang-triton-mla": partial(engine_calls.sglang_decode, True),
+            "sglang-triton-prefill": engine_calls.sglang_prefill,
             "sglang-triton-merge": engine_calls.sglang_merge_of_empty_states,
         }.items()
     },

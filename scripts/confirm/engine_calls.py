@@ -18,6 +18,11 @@ def paged(k, v):
     return *caches, table, table.new_full((len(k),), k.shape[1])
 
 
+def halved(q):
+    """In fp16, with its strides."""
+    return torch.empty_strided(q.shape, q.stride(), dtype=torch.float16, device=q.device).copy_(q)
+
+
 def starts(x):
     return torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
 
@@ -44,7 +49,7 @@ def vllm_unified(split, q, k, v, causal=False, scale=None, window=(-1, -1), **mo
         more["softmax_segm_output"] = marked(*rows, d, dtype=torch.float32)
     out, sizes = marked(batch * queries, heads, d), (starts(q), queries, lengths, k.shape[1])
     options = scale or d**-0.5, causal, window, table, 0, None, None, None
-    unified_attention(q.half().flatten(0, 1), keys, values, out, *sizes, *options, **more)
+    unified_attention(halved(q).flatten(0, 1), keys, values, out, *sizes, *options, **more)
     return out.view(q.shape), None
 
 
@@ -69,7 +74,7 @@ def sglang_decode(mla, q, k, v, sinks=None):
     slots = F.pad(slots.flatten(), (0, 1))  # with a spare, so that the list is never empty
     out, lse = marked(batch, heads, v.shape[3]), marked(batch, heads, dtype=torch.float32)
     scratch = (marked(batch, heads, 8, *last, dtype=torch.float32) for last in ([v.shape[3]], []))
-    tensors = q[:, 0].half(), keys.flatten(0, 1), values.flatten(0, 1), out, starts(k), slots, *scratch
+    tensors = halved(q)[:, 0], keys.flatten(0, 1), values.flatten(0, 1), out, starts(k), slots, *scratch
     decode_attention_fwd(
         *tensors, torch.ones_like(lengths), 8, d**-0.5, 1.0, 1.0, sinks=sinks, has_mla=mla, lse_out=lse
     )
@@ -82,3 +87,13 @@ def sglang_merge_of_empty_states(q, k, v):
     state = torch.zeros_like(q[0]).half(), torch.full(q.shape[1:3], -math.inf, device=DEVICE)
     out, lse = merge_state_triton(*state, *state)
     return out[None], lse.T[None]
+
+
+def sglang_prefill(q, k, v):
+    from sglang.kernels.ops.attention.prefill_attention import context_attention_fwd
+
+    out, offsets = marked(*q.flatten(0, 1).shape), starts(q)
+    context_attention_fwd(
+        *(halved(x).flatten(0, 1) for x in (q, k, v)), out, offsets, offsets.diff(), q.shape[1], False
+    )
+    return out.view(q.shape), None

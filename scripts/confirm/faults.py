@@ -210,7 +210,8 @@ def unaligned_wrong(b):
 
 
 def inner_stride_wrong(b):
-    q, k, v = b.qkv(20, 37)
+    q, k, v = b.qkv(37 if b.name.endswith("prefill") else 1, 37)
+    assert not far_from(b.call(q, k, v)[0], textbook(q, k, v)[0])[0]
     return far_from(b.call(torch.stack([q, -q], -1)[..., 0], k, v)[0], textbook(q, k, v)[0])
 
 
@@ -389,3 +390,21 @@ def symmetric_window_drops_values(b):
     out, want = b.call(*inputs, window=(2, 2))[0], textbook(*inputs, 2, 2)[0]
     assert not far_from(out[:, 0], want[:, 0])[0]
     return far_from(out, want)
+
+
+def bias_row_gradient_nan(b):
+    import jax
+
+    q, k, v, bias = (x.numpy() for x in (*b.qkv(16, 16), b.hide_first_row(as_bias=True)["bias"]))
+    gradient = jax.grad(lambda bias: jax.nn.dot_product_attention(q, k, v, bias)[:, 1:].sum())(bias)
+    return bool(jax.numpy.isnan(gradient[:, :, 0]).all()), f"dbias {gradient[0, 0, 0, 0]}"
+
+
+def products_rounded(b):
+    """Against the kernel for grouped heads, on the same logits."""
+    q, k, v = (x.half() for x in b.qkv(1, 1))
+    q[..., -1], k[..., -1] = 33, 1001
+    k = k[:, :, :1].repeat(1, 1, 2, 1)
+    want = textbook(q, k, v)[1]
+    apart, grouped = (far_from(b.call(q, k[:, :, :heads], v[:, :, :heads])[1], want) for heads in (2, 1))
+    return apart[0] and not grouped[0], f"LSE {apart[1]}, and {grouped[1]} with grouped heads"

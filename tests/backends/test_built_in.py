@@ -31,7 +31,7 @@ def test_torch_math_passes_everything_that_it_supports(judge_cases):
     passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
     assert passed == {
         *("empty-output", "empty-grad", "output", "grad", "learned-grad", "mask", "isolation", "completes"),
-        *("bounds", "deterministic", "batch-invariant", "decode-invariant"),
+        *("dropout", "learned-grad", "bounds", "deterministic", "batch-invariant", "decode-invariant"),
     }
 
 

@@ -65,7 +65,8 @@ def test_scripts_read_well_and_are_standalone(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("torch-math", 60), ("ort-gqa", 5), ("ort-mha", 5), ("ort-attention", 5), ("jax-xla", 2)]
+    ("name", "count"),
+    [("torch-math", 60), ("ort-gqa", 5), ("ort-gqa-append", 3), ("ort-mha", 5), ("ort-attention", 5), ("jax-xla", 2)],
 )
 def test_a_script_makes_the_adapters_call_and_passes_where_the_kernel_is_right(name, count):
     backend = BUILT_IN[name]

@@ -8,12 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from attn_conformance import Unsupported
+from attn_conformance import Case, Unsupported
 from attn_conformance.backends import discovery, ort, pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.engines import engine_table
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.sglang import slot_list
+from attn_conformance.backends.shared import one_mask_for_all_heads
+from attn_conformance.cases import tensors
+from attn_conformance.cases.patterns import PATTERNS
 from attn_conformance.reports import results
 from attn_conformance.runner.describe import NOT_RUN_ON_A_GPU, describe
 
@@ -26,6 +29,7 @@ INTERPRETED_CASES = [
     "q=5,kv=5,h=1,d=32,dtype=fp16,causal=br",
     "q=1,kv=20,h=2/1,d=576,dtype=fp16,dv=512,latent=1",
     "q=1,kv=9,h=2/1,d=32,dtype=fp16,parts=4+5",
+    "q=2,kv=20,h=2/1,d=32,dtype=fp16,causal=br,fp8=kv",
 ]
 
 
@@ -96,7 +100,7 @@ def test_unforced_sdpa_is_judged_under_the_name_of_the_kernel_that_ran(judge_cas
 @pytest.mark.parametrize(("keys", "width"), [(9, 32), (9, 16), (0, 32), (1, 1)])
 def test_the_chosen_kernel_is_the_one_that_the_profiler_sees(keys, width):
     q, k, v = torch.ones(1, 2, 5, 32), torch.ones(1, 2, keys, 32), torch.ones(1, 2, keys, width)
-    attend = pytorch.sdpa_call(q, k, v, 1.0, False, "tl", None)
+    attend = pytorch.sdpa_call(q, k, v, 1.0, False, "tl", None, None)
     with torch.autograd.profiler.profile() as profile:
         attend()
     fused = any("flash" in event.name for event in profile.function_events)
@@ -138,3 +142,29 @@ def test_an_operator_that_the_provider_lacks_is_unsupported(monkeypatch):
     )
     with pytest.raises(Unsupported, match="has no kernel"):
         ort.run_node("Attention", dict.fromkeys("qkv", torch.ones(1, 2, 3, 8)), 23, 1)
+
+
+def test_no_two_rows_have_one_name():
+    assert len({row.name for row in ROWS}) == len(ROWS)
+
+
+def test_onnx_runtime_appends_to_its_cache_and_turns_the_new_keys(judge_cases):
+    pytest.importorskip("onnxruntime")
+    shapes = ["q=1+1,kv=19+4", "q=5,kv=19,causal=br,rotary=16", "q=3,kv=3,causal=br,rotary=32,interleaved=1"]
+    finished = judge_cases("ort-gqa-append", [f"{shape},h=4/2,d=32,dtype=fp32,append=1" for shape in shapes])
+    assert finished.status == 0
+    assert [*finished.outcomes("cache").values(), *finished.outcomes("output").values()] == ["pass"] * 6
+
+
+def test_jax_gives_a_bias_its_gradient(judge_cases):
+    pytest.importorskip("jax")
+    finished = judge_cases(
+        "jax-xla", ["q=3,kv=5,h=2,d=16,dtype=fp32,b=2,bias=per-head,learned=bias"], "--clause=learned-grad"
+    )
+    assert [*finished.outcomes("learned-grad").values()] == ["pass"]
+
+
+@pytest.mark.parametrize("kind", PATTERNS)
+def test_a_mask_is_declined_exactly_if_it_has_a_plane_for_each_head(kind):
+    case = Case.parse(f"q=5,kv=9,h=2,d=16,dtype=fp32,mask={kind}")
+    assert bool(one_mask_for_all_heads(case)) == (tensors.build(case).options["mask"].shape[1] == 2)
