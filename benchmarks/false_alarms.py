@@ -16,16 +16,22 @@ from attn_conformance.cases import Case, corpus, families, strategies
 from attn_conformance.reports.records import Clause, Verdict
 
 Work = Iterable[tuple[Case, list[Backend]]]
+_FEATURE_LIMIT = 2**18  # of the stretched cases, which take most of the time
 
 
 def draw(
-    kernel: Backend, count: int, first_seed: int, taken: set[Case], wanted: Callable[[Case], object] = lambda case: True
+    kernel: Backend,
+    count: int,
+    first_seed: int,
+    taken: set[Case],
+    wanted: Callable[[Case], object] = lambda case: True,
+    limit: int = strategies.CPU_LIMIT,
 ) -> list[Case]:
     """`count` cases that `kernel` can run, that are `wanted` and that are not yet `taken`."""
     drawn: list[Case] = []
 
     @settings(max_examples=250, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(strategies.cases(kernel.capabilities))
+    @given(strategies.cases(kernel.capabilities, limit=limit))
     def collect(case: Case) -> None:
         if len(drawn) < count and wanted(case) and case not in taken and not why_not(kernel, case):
             taken.add(case)
@@ -48,7 +54,7 @@ def with_feature(feature: str, count: int, first_seed: int) -> Iterator[tuple[Ca
     kernels, wanted = FEATURE_STYLES[feature], FOR_FEATURES[feature][0]
     for number, kernel in enumerate(kernels):
         share = len(range(number, count, len(kernels)))
-        yield from ((case, [kernel]) for case in draw(kernel, share, first_seed, taken, wanted))
+        yield from ((case, [kernel]) for case in draw(kernel, share, first_seed, taken, wanted, _FEATURE_LIMIT))
 
 
 def standard() -> Iterator[tuple[Case, list[Backend]]]:
