@@ -13,6 +13,7 @@ from attn_conformance.backends.guard_pages import cushioned
 from attn_conformance.backends.layouts import LAYOUTS, Layout
 from attn_conformance.backends.layouts.packed import private
 from attn_conformance.cases import Case, features
+from attn_conformance.cases.features import fp8
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
 
@@ -61,7 +62,8 @@ def placing(layout: Layout, case: Case, options: dict[str, Any], fill: float) ->
 def viewing(name: str, layout: Layout, case: Case, fill: float) -> Recipe:
     if (view := case.views[_SLOTS.index(name)]) != "plain":
         shape_of = layout.key_shape if name in "kv" else layout.query_shape
-        strides, offset = storage.geometry(shape_of(case, case.d if name in "qk" else case.dv), view, layout.head_axis)
+        shape = shape_of(case, case.d if name in "qk" else case.dv)
+        strides, offset = storage.geometry(shape, view, layout.head_axis, name in fp8.stored(case))
         yield Assignment(f"{name}_in", storage.strided, f"{name}_in", strides=strides, offset=offset, fill=fill)
 
 

@@ -28,6 +28,10 @@ def engine_table(block_table: Tensor, page: int) -> Tensor:
     return torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % (128 // math.gcd(128, page))))
 
 
+def padded_with_pages(case: Case) -> str | None:
+    return "reads past a request's last page, where its engine never puts -1" if case.table == "negative" else None
+
+
 def latent_cache(k: Tensor, v: Tensor) -> Tensor:
     """The one cache of MLA: V, and then the columns that only K has."""
     return torch.cat([v, k[..., v.shape[-1] :]], -1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library, Unsupported
-from attn_conformance.backends.engines import engine_table
+from attn_conformance.backends.engines import engine_table, padded_with_pages
 from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import HALF, custom_mask_limits, flash_window, flat_mask, mla_shape, saying
 from attn_conformance.cases.case import Case, Window
@@ -446,6 +446,7 @@ _row(
     "xqa_batch_decode_with_kv_cache",
     "paged",
     _xqa_variant,
+    declines=padded_with_pages,
     lacks=["dv"],
     page_sizes=(16, 32, 64, 128),
     graph=True,

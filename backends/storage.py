@@ -6,7 +6,7 @@ from torch import Tensor
 FAR = 2**31
 
 
-def geometry(shape: tuple[int, ...], view: str, head_axis: int) -> tuple[tuple[int, ...], int]:
+def geometry(shape: tuple[int, ...], view: str, head_axis: int, fp8: bool = False) -> tuple[tuple[int, ...], int]:
     """The strides and storage offset that `view` gives a tensor whose last three axes are tokens, heads and D."""
     token_axis = -5 - head_axis
     sizes, order = [max(size, 1) for size in shape], list(range(-len(shape), 0))
@@ -20,7 +20,7 @@ def geometry(shape: tuple[int, ...], view: str, head_axis: int) -> tuple[tuple[i
     elif view == "strided":
         step[token_axis] = 2
     elif view == "padded":
-        sizes[-1] += 8
+        sizes[-1] += 16 if fp8 else 8  # rows stay aligned to 16 bytes
     elif view == "inner":
         step[-1] = 2
     elif view == "broadcast":
@@ -44,7 +44,7 @@ def strided(x: Tensor, *, strides: tuple[int, ...], offset: int, fill: float) ->
     """A copy of `x` with the given strides, in storage that holds `fill` before, between and after its elements."""
     span = offset + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, strides, strict=True))
     # Through a copy, because `fill_` refuses what fp8 cannot hold.
-    view = x.new_empty(span + 1024).copy_(torch.tensor(fill)).as_strided(x.shape, strides, offset)
+    view = x.new_empty(span + 1024).copy_(torch.tensor(fill, device=x.device)).as_strided(x.shape, strides, offset)
     once = tuple(slice(None if stride else 1) for stride in strides)
     view[once] = x[once]
     return view.detach()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.engines import engine_table, latent_cache
+from attn_conformance.backends.engines import engine_table, latent_cache, padded_with_pages
 from attn_conformance.backends.function import kernel
 from attn_conformance.backends.shared import (
     HALF,
@@ -199,7 +199,13 @@ def _fits_a_graph(case: Case) -> str | None:
 def _row(function: Any, name: str, library: Library, entry_point: str, *limits: Any, **options: Any) -> None:
     about = About(library, entry_point, lse_layout=options.pop("lse_layout", "[H, T]"))
     options = {"device": "cuda", "dtypes": HALF, "layout": "paged"} | options
-    kernel(function, name=f"vllm-{name}", about=about, declines=first_of(all_or_no_fp8, *limits), **options)
+    kernel(
+        function,
+        name=f"vllm-{name}",
+        about=about,
+        declines=first_of(all_or_no_fp8, padded_with_pages, *limits),
+        **options,
+    )
 
 
 _checks = saying("only support|does not support|must have contiguous last dimension|should be a multiple of")

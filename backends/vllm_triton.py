@@ -14,6 +14,7 @@ from attn_conformance.backends.engines import (
     latent_cache,
     multiprocessors,
     one_window_size,
+    padded_with_pages,
     triton_row,
 )
 from attn_conformance.backends.shared import mla_shape
@@ -188,7 +189,7 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
         _ops("triton_unified_attention"),
         f"unified_attention, {path}",
         "",
-        *(_unified_limits, whole_pages, one_window_size, *limits),
+        *(_unified_limits, whole_pages, padded_with_pages, one_window_size, *limits),
         layout="paged",
         graph=True,
         lacks=["dv"],

@@ -44,7 +44,9 @@ def batch(problem: Problem, requests: tuple[int, ...]) -> Recipe:
 
 
 def batch_case(case: Case, requests: tuple[int, ...]) -> Case:
-    return case.but(q=lengths_of(case.q, requests=requests), kv=lengths_of(case.kv, requests=requests), parts=None)
+    """Each request keeps its own padding."""
+    each = {key: case.for_each(x) for key in ("q", "kv", "gaps", "qgaps", "leftpad") if (x := getattr(case, key))}
+    return case.but(**{key: lengths_of(x, requests=requests) for key, x in each.items()}, parts=None)
 
 
 def first_tokens(requests: tuple[int, ...]) -> Assignment:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_conformance.cases import features
 from attn_conformance.cases.case import Case
-from attn_conformance.cases.features import fp8
+from attn_conformance.cases.features import fp8, topk
 from attn_conformance.cases.noise import noise
 from attn_conformance.cases.problem import Data, Problem
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
@@ -79,7 +79,7 @@ def build(case: Case, device: torch.device | str = "cpu") -> Problem:
 def outline(case: Case) -> Problem:
     """The problem with Q, K and V left blank, which is enough to tell which queries see which keys.
 
-    A mask too large to make twice is taken to keep every key, and lists as large to hold the first.
+    A mask too large to make twice is taken to keep every key, and lists as large to hold the first or none.
     """
     shapes, blank = _shapes(case), torch.zeros(())
     lines = [line for line in _feature_lines(case) if shapes.keys().isdisjoint(line.targets)]
@@ -87,5 +87,5 @@ def outline(case: Case) -> Problem:
     if case.mask_elements > 2**26:
         huge = [feature for feature in case.in_use if feature.elements(case)]
         made |= {line.targets[0]: (blank == 0).view(1, 1, 1, 1) for feature in huge for line in feature.tensors(case)}
-        made |= {"indices": torch.zeros(1, 1, 1, dtype=torch.int32)} if case.topk else {}
+        made |= {"indices": topk.key_lists("cpu", case.q, (1,) * case.batch, length=1, stream=0)} if case.topk else {}
     return _problem(case, made | _follow(case, (line for line in lines if line.targets[0] not in made), "cpu"))

@@ -20,7 +20,8 @@ MAX_PROBES = 8
 
 def probe_slices(problem: Problem) -> list[tuple[int, int]]:
     """The key ranges to probe: few enough keys to a column of V that one wrong key shows in 16 bits."""
-    keys, width = max(problem.kv_lens), PROBE_KEYS_PER_COLUMN * problem.v.shape[2]
+    per_column = 1 if "q" in problem.fp8 else PROBE_KEYS_PER_COLUMN  # an fp8 P cannot tell 7 keys from 8
+    keys, width = max(problem.kv_lens), per_column * problem.v.shape[2]
     starts = list(range(0, keys, width))
     # Each probe's output is kept until it is judged, so a huge one gets only the first and last keys.
     most = max(2, min(MAX_PROBES, 2**28 // max(1, problem.q.numel())))
@@ -88,7 +89,7 @@ def parts(problem: Problem) -> Iterator[Problem]:
 def part_case(case: Case, number: int) -> Case:
     assert case.parts is not None
     off = {f.key: f.default for f in features.ALL if f.last_part_only and number < len(case.parts) - 1}
-    return case.but(kv=(case.parts[number],) * case.batch, parts=None, **off)
+    return case.but(kv=(case.parts[number],) * case.batch, parts=None, learned=None, **off)
 
 
 def poison_value(case: Case) -> float:

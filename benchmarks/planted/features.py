@@ -34,6 +34,10 @@ def _saturates(p, s):
     return p.clamp(max=448 / 1024) if s.p_dtype else p
 
 
+def _without_last_key(p, s):
+    return put(p, (..., -1), 0) if s.p_dtype and s.keys.stop == s.sk else p
+
+
 def _within_first_page(slots, s):
     return slots[:1] // s.page * s.page + slots % s.page if len(slots) else slots
 
@@ -88,6 +92,8 @@ FAMILIES = {
               {"fp8": lambda x, s: {name: _first_head(each) for name, each in x.items()}}),
         Fault("k-scale-as-power-of-two", "output", None, FP8_KV,
               _scales(k=lambda x: torch.as_tensor(x["k"]).log2().round().exp2())),
+        Fault("fp8-q-loses-the-last-key", "mask", None, FP8_ALL, {"p": _without_last_key},
+              lambda s: s.sq == 1 and s.sk > 256),
         Fault("fp8-p-saturates", "output", None, FP8_ALL, {"p": _saturates}),
     ],
     "append": [

@@ -53,7 +53,12 @@ def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
     return Replay(changes, regrouping.batch_case(case, requests), same_bits="changes")
 
 
-_STEP = Step("regrouped", _call, Turn.SPOT_CHECK, lambda c: not c.case.random, "in another batch", replay=_replay)
+def _can_regroup(caller: Caller) -> bool:
+    """Dropout draws by the place in the batch, and a learned option's cases have a limit that copies would pass."""
+    return not caller.case.random and not caller.case.learned
+
+
+_STEP = Step("regrouped", _call, Turn.SPOT_CHECK, _can_regroup, "in another batch", replay=_replay)
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,

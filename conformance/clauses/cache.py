@@ -6,7 +6,7 @@ from torch import Tensor
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.caller import Caller, as_bits
 from attn_conformance.cases.problem import Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis, Lead
@@ -14,6 +14,7 @@ from attn_conformance.reports.records import Element
 from attn_conformance.rounding import Arithmetic
 
 _STRAY = "stray"
+_FILL = 7.0  # of the free slots; with 0, an unmasked store of a padded tile would not show
 _ROUNDINGS = 4  # of a key that is turned in its own dtype: two products and their sum, with room
 
 
@@ -24,7 +25,7 @@ def stray_slots(before: Tensor, after: Tensor, slots: Tensor) -> Tensor:
 
 
 def _read_back(caller: Caller) -> Results:
-    call, before = caller.first, Call(caller.backend, caller.case, caller.problem)
+    call, before = caller.attend(caller.problem, fill=_FILL), Call(caller.backend, caller.case, caller.problem, _FILL)
     strays = (stray_slots(*pair, call.slots()) for pair in zip(before.tensors[1:], call.tensors[1:], strict=True))
     return caller.kept(call.caches() | {_STRAY: torch.cat([*strays]).unique()})
 
@@ -77,7 +78,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     (got, _, given), rows = _packed(comparison, miss.name), miss.bad.any(2)
     if len(_stray(comparison)):
         return Diagnosis("cache-stray-write", "new keys are written to other slots of the cache than their own")
-    if not got[rows].any():
+    if (got[rows] == got[rows][0, 0]).all():
         return Diagnosis("cache-not-written", "new keys or values are not written to the cache")
     if torch.equal(got[rows], given[rows]):
         return Diagnosis("cache-unrotated", "the new keys are stored without their rotary embedding")
@@ -85,7 +86,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
 
 
 STEP = Step(
-    "cache", _read_back, Turn.RIGHT_AFTER, when=lambda caller: caller.case.append, replay=lambda *_: Replay(cache=True)
+    "cache", _read_back, when=lambda caller: caller.case.append, replay=lambda *_: Replay(cache=True, fill=_FILL)
 )
 
 RULE = Rule(

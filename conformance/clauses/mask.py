@@ -29,7 +29,7 @@ def _call(caller: Caller) -> Results:
 
 
 def _measure(comparison: Comparison) -> Measure:
-    seen = comparison.expected.keys_seen
+    seen, sharp = comparison.expected.keys_seen, True
     for keys, got in probes.outputs(comparison).items():
         counts = comparison.expected.probe_counts(keys)
         if (bad := probes.miscounted(comparison.arithmetic, got, counts, seen)).any():
@@ -40,7 +40,9 @@ def _measure(comparison: Comparison) -> Measure:
             assert miss
             miss = replace(miss, message=f"with Q = 0 and V one-hot, {miss.message}", keys=_wrong_keys(comparison))
             return Measure(miss.leading(step=probes.STEP, which=keys))
-    return Measure()
+        if comparison.arithmetic.out_floor:  # an fp8 output cannot hold the weight of one key among many
+            sharp &= bool((probes.tolerance(comparison.arithmetic, counts, seen) < 1).all())
+    return Measure(exercised=sharp)
 
 
 def _wrong_keys(comparison: Comparison) -> str:

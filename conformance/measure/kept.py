@@ -37,10 +37,13 @@ def wrong_rate(kept: Tensor, visible: Tensor, p: float) -> str:
     return f"{dropped:,} of {count:,} probabilities are dropped, at p = {p:g}" * rate_is_wrong(dropped, count, p)
 
 
-def alike(first: Tensor, second: Tensor, both: Tensor, p: float) -> Tensor:
-    """For each sequence and head, whether two kept sets agree wherever `both` is set, on more than chance explains."""
+def alike(first: Tensor, second: Tensor, both: Tensor, p: float, overlapping: bool = False) -> Tensor:
+    """For each sequence and head, whether two kept sets agree wherever `both` is set, on more than chance explains.
+
+    Two pieces of one set that overlap agree more readily: it is enough that nothing in them was dropped.
+    """
     most = min(max(abs(p - 0.5) + _RATE_STEP, 0), 0.499) + 0.5
-    by_chance = both.sum((2, 3)) * math.log(most**2 + (1 - most) ** 2)
+    by_chance = both.sum((2, 3)) * math.log(most if overlapping else most**2 + (1 - most) ** 2)
     return ~((first != second) & both).flatten(2).any(2) & (by_chance < -_SURPRISE)
 
 
@@ -50,6 +53,6 @@ def repetition(kept: Tensor, visible: Tensor, p: float) -> str:
         for step in (1 << power for power in range((kept.shape[axis] - 1).bit_length())):
             size = kept.shape[axis] - step
             (a, b), (x, y) = ([each.narrow(axis, start, size) for start in (0, step)] for each in (kept, visible))
-            if alike(a, b, x & y, p).any():
+            if alike(a, b, x & y, p, overlapping=axis > 1).any():
                 return f"{noun} that are {step} apart drop the same probabilities"
     return ""

@@ -136,7 +136,8 @@ class Writer(Program):
     def attend(self, given: dict[str, object]) -> None:
         replay = self.replay
         if replay.watch_inputs:
-            self.add(f"watched = [{', '.join(['*inputs', *(x for x in given.values() if isinstance(x, Code))])}]")
+            own = "inputs[0]" if self.case.append else "*inputs"
+            self.add(f"watched = [{', '.join([own, *(x for x in given.values() if isinstance(x, Code))])}]")
             self.add("before = [x.detach().clone() for x in watched]")
         if replay.dirty_memory:
             self.add("# This leaves NaN in free memory.")

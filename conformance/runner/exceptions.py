@@ -72,7 +72,7 @@ def _is_clean(error: BaseException) -> bool:
 
 def _calls_the_kernel(frame: FrameType) -> bool:
     name, ours = frame.f_code.co_name, frame.f_code.co_filename == Caller.attend.__code__.co_filename
-    return name in ("attend", "differentiate", "finish_on_device") and not ours
+    return name in ("attend", "differentiate", "learned_gradient", "finish_on_device") and not ours
 
 
 def _device_is_broken() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from planted.styles import FEATURE_STYLES, FOR_FEATURES
 
 from attn_conformance import Case, repro
 from attn_conformance.backends import discovery
-from attn_conformance.cases import corpus, tensors
-from attn_conformance.judge import judge
+from attn_conformance.backends.call import Call
+from attn_conformance.cases import corpus, regrouping, tensors
+from attn_conformance.judge import exercised, judge
 from attn_conformance.measure import kept
 from attn_conformance.reports.records import Clause, Outcome
 
@@ -75,6 +77,65 @@ def test_a_script_fails_on_its_fault_and_passes_once_that_is_mended(name, monkey
         monkeypatch.setattr(discovery, "load", lambda source: [fault.kernel])
         with pytest.raises(AssertionError):
             exec(script, {})
+
+
+def test_a_probe_sees_one_key_in_fp8_or_gives_no_verdict():
+    kernel = FAULTS["fp8-q-loses-the-last-key"].kernel
+    for terms in ("kv=300,fp8=qkvo", "kv=1024,fp8=qkv", "kv=9000,fp8=qkv"):
+        assert run(kernel, f"q=1,h=1,{BF16},{terms}")[Clause.MASK].outcome == Outcome.FAIL
+    assert Clause.MASK not in run(kernel, f"q=1,kv=9000,h=1,{BF16},fp8=qkvo")
+
+
+def test_zeros_written_to_free_slots_are_a_stray_write():
+    right = FEATURE_STYLES["append"][0]
+
+    def attend(q, k, v, **keywords):
+        k[0, 9:] = 0
+        return right.function(q, k, v, **keywords)
+
+    attend.__signature__ = right.function.__signature__
+    (verdict,) = failures(run(replace(right, function=attend), f"q=1,kv=9,h=2,{FP16},append=1"))
+    assert verdict.diagnosis == "cache-stray-write"
+
+
+def test_learned_sinks_go_with_parts():
+    assert not failures(run(FEATURE_STYLES["learned"][0], f"q=4,kv=20,h=2,{FP16},sinks=1,parts=10+10,learned=sinks"))
+
+
+def test_a_bias_whose_gradient_is_not_implemented_is_refused(write_kernel, judge_cases):
+    body = """
+class Constant(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    @staticmethod
+    def backward(ctx, gradient):
+        raise NotImplementedError("no gradient for a bias")
+return right(q, k, v, scale=scale, bias=Constant.apply(bias))"""
+    kernel = write_kernel(body.strip(), keywords="scale, bias", options="backward=True")
+    finished = judge_cases(kernel, ["q=4,kv=9,h=2,d=16,dtype=fp32,bias=dense,learned=bias"])
+    outcomes = {verdict.clause: verdict.outcome for verdict in finished.run.verdicts}
+    assert (outcomes[Clause.GRAD], outcomes[Clause.LEARNED_GRAD]) == (Outcome.PASS, Outcome.REFUSED)
+
+
+def test_a_request_keeps_its_padding_in_another_batch():
+    case = Case.parse(f"q=1+1+1,kv=33+257+16,h=2,{FP16},leftpad=5+70")
+    assert regrouping.batch_case(case, (2, 1)).leftpad == (5, 70) and regrouping.batch_case(case, (1,)).leftpad == (70,)
+
+
+def test_padded_rows_of_fp8_stay_aligned():
+    case = Case.parse(f"q=1,kv=37,h=2,{BF16},fp8=kv,views=padded+padded+padded+plain")
+    call = Call(FEATURE_STYLES["fp8"][0], case, tensors.build(case))
+    assert all(x.stride(2) * x.itemsize % 16 == 0 and x.stride(2) > 128 for x in call.tensors)
+
+
+@pytest.mark.parametrize("size", ["q=600,kv=131072", "q=2,kv=1048576,b=33"])
+def test_lists_too_large_to_make_twice_still_have_empty_rows(size):
+    clauses = exercised(tensors.outline(Case.parse(f"{size},h=1,d=16,dtype=bf16,topk=16")))
+    assert {Clause.OUTPUT, Clause.EMPTY_OUTPUT} <= set(clauses)
+
+
+def test_a_row_with_nothing_dropped_is_not_yet_a_repetition():
+    whole = torch.ones(1, 1, 1, 160, dtype=torch.bool)
+    assert not kept.repetition(whole, whole, 0.1)
 
 
 def test_a_kernel_with_its_own_generator_is_not_accused_of_wrong_values():
