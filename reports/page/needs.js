@@ -20,9 +20,16 @@ const NEEDS = {
   mask: "boolean mask",
   bias: "bias",
   latent: "MLA",
+  "fp8-q": "fp8 Q",
+  append: "appending",
+  topk: "top-k",
+  dropout: "dropout",
 };
 // A caller meets these only by asking for them. Paging is not one: a paged kernel runs every case on pages.
-const OPT_IN = ["window", "sinks", "fp8", "softcap", "alibi", "chunk", "mask", "bias"];
+const OPT_IN = [
+  ...["window", "sinks", "fp8", "softcap", "alibi", "chunk", "mask", "bias"],
+  ...["fp8-q", "append", "topk", "dropout"],
+];
 const RESULTS_JUDGED = {
   "empty-lse": ["lse"],
   lse: ["lse"],
