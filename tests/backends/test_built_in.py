@@ -26,7 +26,7 @@ EMPTY_ROWS = "q=9,kv=9,h=2,d=32,dtype=fp32,bias=rows,values=offset"
 
 
 def test_torch_math_passes_everything_that_it_supports(judge_cases):
-    finished = judge_cases("torch-math", [], "--no-known", "--shard=1/3")  # `make report` runs all of it
+    finished = judge_cases("torch-math", [], "--no-known", "--shard=1/8")  # `make report` runs all of it
     assert finished.status == 0 and not finished.failures()
     passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
     assert passed == {

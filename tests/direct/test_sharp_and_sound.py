@@ -49,8 +49,9 @@ def _named(fault):
 
 
 def _shows_in_one_call(fault):
-    """The others change no value until the suite poisons memory, calls again or looks at a cache's free slots."""
-    return fault.clause not in ("isolation", "dropout") and fault.name != "write-fills-the-page"
+    """The others show only when the suite poisons memory, calls again, probes, or knows what a cache held before."""
+    needs_the_suite = fault.diagnosis == "cache-stray-write" or fault.name == "fp8-q-loses-the-last-key"
+    return fault.clause not in ("isolation", "dropout") and not needs_the_suite
 
 
 @pytest.mark.parametrize(
