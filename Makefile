@@ -3,7 +3,7 @@ PYTHON ?= $(shell python3 -c 'import importlib.util as u; print("python3" if u.f
 PYTHON := $(PYTHON)
 PINS = $(if $(filter .venv/%,$(PYTHON)),-c constraints.txt)
 
-.PHONY: report test lint install generated mutants confirm history bench matrix
+.PHONY: report test test-slow lint install generated mutants confirm history bench matrix
 
 report: | $(filter .venv/%,$(PYTHON))
 	$(PYTHON) scripts/install.py report $(PINS)
@@ -15,7 +15,7 @@ install: | $(filter .venv/%,$(PYTHON))
 .venv/bin/python:
 	python3 -m venv .venv
 
-test lint generated mutants confirm history bench matrix: install
+test test-slow lint generated mutants confirm history bench matrix: install
 
 lint:
 	$(PYTHON) -m ruff check .
@@ -24,7 +24,10 @@ lint:
 
 test:
 	$(PYTHON) -m pytest -q -m conformance --attn-backend torch-sdpa-cpu-flash --attn-profile smoke --attn-out build/smoke
-	$(PYTHON) -m pytest -q -n 2 -m "not conformance"
+	$(PYTHON) -m pytest -q -n 2 -m "not conformance and not slow"
+
+test-slow:
+	$(PYTHON) -m pytest -q -n 2 -m slow
 
 generated:
 	$(PYTHON) scripts/draw_generated.py 150 0

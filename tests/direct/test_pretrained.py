@@ -13,6 +13,7 @@ SHAPES = {"SmolLM2": (30, "h=9/3"), "MiniLM": (6, "mask="), "T5": (18, "bias=")}
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_every_call_passes_and_fails_with_a_5_percent_fault(name):
     (model, tokenizer), (count, term), calls = load(name), SHAPES[name], []
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
