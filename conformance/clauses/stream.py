@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -15,6 +16,7 @@ from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
 _LONGEST_WAIT = 0.1
+_waits = WeakKeyDictionary[Caller, float]()  # a case's two steps share one
 
 
 def _launch_seconds(caller: Caller) -> float:
@@ -34,7 +36,9 @@ def _launch_seconds(caller: Caller) -> float:
 
 def _call(caller: Caller, busy: str) -> Results:
     caller.require_gpu()
-    delayed = partial(on_side_stream, busy=busy, seconds=_launch_seconds(caller))
+    if caller not in _waits:
+        _waits[caller] = _launch_seconds(caller)
+    delayed = partial(on_side_stream, busy=busy, seconds=_waits[caller])
     call = Call(caller.backend, caller.case, caller.problem)
     with caller.free_memory():
         call.out, call.lse = delayed(call.attend, call.tensors)
