@@ -177,6 +177,7 @@ class BackendInfo:
     precision: str = ""  # the arithmetic that it declares, which sets its budget; revision 1 did not record it
     unpicked: tuple[str, ...] = ()  # the kernels of its file that `--backend FILE.py:NAME` left out
     claims: tuple[Clause, ...] = ()  # the properties that it promises
+    layout: str = ""  # as in `@kernel`; revision 1 did not record it
 
     @property
     def built_in(self) -> bool:

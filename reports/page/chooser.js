@@ -38,12 +38,12 @@ function layersOf(model, chosen) {
   const isReplaced = (need) => need.includes("=") && chosen.some((own) => own.split("=")[0] === need.split("=")[0]);
   return Object.entries(data.models[model] ?? { "": [] }).map(([name, own]) => {
     const needs = [...new Set([...chosen, ...own.filter((need) => !isReplaced(need))])];
-    return { name, needs, matching: casesWith(needs), alone: needs.map((need) => [need, casesWith([need])]) };
+    return { name, needs };
   });
 }
 
-function standingOn(row, { needs, matching, alone }) {
-  const { passed, judged } = evidence(row, needs, matching);
+function standingOn(row, { needs }) {
+  const { passed, judged } = evidence(row, needs);
   if (passed.length) {
     const decodeOnly = !needs.includes("decode") && passed.every((place) => data.cases[place].terms.has("decode"));
     return [
@@ -52,10 +52,11 @@ function standingOn(row, { needs, matching, alone }) {
     ];
   }
   if (judged) return ["wrong", `Failed ${plural(judged, "case")} of ${number(judged)}.`];
-  for (const [need, cases] of alone) {
-    const reason = refusal(row, need, cases);
+  for (const need of needs) {
+    const reason = refusal(row, need);
     if (reason) return ["declined", `Needs ${needWords(need)}, and it says: ${reason}`];
   }
+  const matching = casesWith(row, needs);
   const declined = declines(row, "output").find(({ cases }) => cases.some((place) => matching[place]));
   return ["untested", `No such case was judged.${declined ? ` It declined some: ${declined.reason}` : ""}`];
 }
@@ -65,9 +66,10 @@ function assess(row, layers) {
   const has = (standing) => answers.some((answer) => answer[1] === standing);
   const everywhere = answers.every((answer) => answer[1] === "tested");
   const standing = everywhere ? "tested" : has("tested") ? "partly" : ["wrong", "declined", "untested"].find(has);
+  const matchings = layers.map((layer) => casesWith(row, layer.needs));
   const faults = faultsOf(row).map(({ finding, buckets }) => {
     const reasons = layers.map((layer) => ruledOut(buckets, layer.needs));
-    const seen = [...placesIn(buckets)].some((place) => layers.some((layer) => layer.matching[place]));
+    const seen = [...placesIn(buckets)].some((place) => matchings.some((matching) => matching[place]));
     return { finding, seen, onlyWith: reasons.every(Boolean) ? reasons[0] : "" };
   });
   return { row, standing, answers, faults };

@@ -47,13 +47,21 @@ const fieldValues = (key) => {
   return [...fields].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
 };
 
-function casesWith(needs) {
-  const terms = needs.filter((need) => !isResult(need));
-  return Uint8Array.from(data.cases, (item) => terms.every((term) => item.terms.has(term)));
+const matchesByTerms = new Map();
+
+// A paged kernel runs every case on pages, whether or not its id gives a page size.
+function casesWith(row, needs) {
+  const terms = needs.filter((need) => !isResult(need) && !(need === "page" && row.layout === "paged"));
+  if (!matchesByTerms.has(`${terms}`)) {
+    const matches = Uint8Array.from(data.cases, (item) => terms.every((term) => item.terms.has(term)));
+    matchesByTerms.set(`${terms}`, matches);
+  }
+  return matchesByTerms.get(`${terms}`);
 }
 
 // Of the cases that have all the needs: those that passed, and how many were judged on every result.
-function evidence(row, needs, matching = casesWith(needs)) {
+function evidence(row, needs) {
+  const matching = casesWith(row, needs);
   const clauses = ["output", ...needs.filter(isResult).map((need) => RESULTS[need])];
   const judgements = new Uint8Array(matching.length);
   const passes = new Uint8Array(matching.length);
@@ -81,8 +89,9 @@ const declines = (row, clause) =>
 
 // The reason that a row gives for declining a need, if it was never judged on it. A reason that it also gives for cases
 // without the need is about something else, such as the dtype that those cases happen to have.
-function refusal(row, need, matching = casesWith([need])) {
-  if (evidence(row, [need], matching).judged) return null;
+function refusal(row, need) {
+  if (evidence(row, [need]).judged) return null;
+  const matching = casesWith(row, [need]);
   const general = declines(row, "output");
   const bucket = isResult(need)
     ? declines(row, RESULTS[need]).find(({ reason }) => !general.some((other) => other.reason === reason))

@@ -94,6 +94,13 @@ def test_chooser_keeps_untested_apart_from_safe(visit):
     assert "Wrong dQ." in page.locator(".applying a").all_inner_texts()
 
 
+def test_every_case_of_a_paged_kernel_speaks_for_paging(visit):
+    rows = backend("on-pages", layout="paged"), backend("dense", layout="bshd")
+    verdicts = (verdict(WINDOW, "output", backend=row.name) for row in rows)
+    page = visit([run(*verdicts, backends=rows)], view="view=choose&needs=page,window")
+    assert standings(page) == {"on-pages": "tested", "dense": "untested"}
+
+
 def test_search_knows_features_and_backends(visit):
     page = visit([kernels()])
     for query, names in [("paged", "abcd"), ("gqa", "ab"), ("c-dense", "c"), ("apart window", "b")]:
