@@ -45,6 +45,15 @@ def sdpa(kernel, q, k, v, causal=False, scale=None, mask=None, bias=None):
     return out.transpose(1, 2), None
 
 
+def unforced(kernel, *inputs, **options):
+    """Fails unless PyTorch, left alone, takes `kernel`."""
+    with torch.autograd.profiler.profile() as trace:
+        out = sdpa(None, *inputs, **options)
+    ops = {event.name for event in trace.function_events if "_attention" in event.name}
+    assert any(f"{kernel}_attention" in op for op in ops), ops
+    return out
+
+
 def cpu_flash(q, k, v, causal=False, scale=None, bias=None):
     op = aten._scaled_dot_product_flash_attention_for_cpu
     out, lse = op(*heads_first(q, k, v), is_causal=causal, attn_mask=bias, scale=scale)
@@ -90,17 +99,21 @@ def flash(version, entry, q, k, v, causal=False, scale=None, window=None, length
         return module.flash_attn_func(
             q, k, v, **options, **{"return_lse" if version == 4 else "return_attn_probs": True}
         )[:2]
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    varlen = dict(zip(names, offsets(q, k, lengths), strict=True))
+    varlen["return_lse" if version == 4 else "return_attn_probs"] = True
     if entry == "varlen":
-        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-        options |= dict(zip(names, offsets(q, k, lengths), strict=True))
-        options["return_lse" if version == 4 else "return_attn_probs"] = True
-        return unpacked(q, *module.flash_attn_varlen_func(*packed(q, k, v), **options)[:2])
+        return unpacked(q, *module.flash_attn_varlen_func(*packed(q, k, v), **options, **varlen)[:2])
     used = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device)
-    if entry == "paged" or not k.shape[1]:
-        k, v = (F.pad(x, (0, 0, 0, 0, 0, 256 - k.shape[1])) for x in (k, v))
-    if entry == "paged":
-        options["block_table"] = torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
-    return module.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, return_softmax_lse=True, **options)
+    if "paged" in entry:
+        k, v, options["block_table" if version == 2 else "page_table"], used = engine_calls.paged(k, v, 256)
+    elif not k.shape[1]:
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, 256)) for x in (k, v))
+    if version == 4:
+        varlen |= {"cu_seqlens_k": None, "seqused_k": used}
+    if entry == "varlen-paged" or version == 4:
+        return unpacked(q, *module.flash_attn_varlen_func(q.flatten(0, 1), k, v, **options, **varlen)[:2])
+    return module.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, return_softmax_lse=True, **options)[:2]
 
 
 def flashinfer_call(
@@ -118,8 +131,8 @@ def flashinfer_call(
     cache = tuple((x if len(x) else x.new_zeros(1, *x.shape[1:]))[:, None] for x in (ks, vs))
     if entry == "single":
         out, lse = flashinfer.single_prefill_with_kv_cache(qs, ks, vs, backend=backend, return_lse=True, **options)
-    elif entry == "decode":
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(space)
+    elif entry in ("decode", "tensor-cores"):
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(space, use_tensor_cores=entry != "decode")
         wrapper.plan(*pages, *heads, 1, sm_scale=scale, q_data_type=q.dtype)
         out, lse = wrapper.run(qs, cache, return_lse=True)
     elif entry == "mla":  # the last 64 coordinates give the logits, and V is the latent
@@ -134,11 +147,56 @@ def flashinfer_call(
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(space, backend=backend)
         wrapper.plan(q_starts, k_starts, *heads, q_data_type=q.dtype, **options)
         out, lse = wrapper.run(qs, ks, vs, return_lse=True)
+    elif entry == "sinks":  # with sinks too low to take any weight
+        compiled_in = {"head_dim_qk": heads[2], "head_dim_vo": heads[2], "window_left": options["window_left"]}
+        wrapper = flashinfer.BatchAttentionWithAttentionSinkWrapper(space, **compiled_in)
+        wrapper.plan(q_starts, *pages, *heads, 1, q_data_type=q.dtype, **options)
+        sinks = run.get("sinks", torch.full(heads[:1], -30.0, device="cuda"))
+        return wrapper.run(qs, cache, sinks, heads[2] ** -0.5 if scale is None else scale).view(q.shape), None
+    elif entry == "cascade":  # each request's first key is its first level
+        wrapper, each = flashinfer.MultiLevelCascadeAttentionWrapper(2, space), torch.arange(len(k_starts)).int().cuda()
+        later = pages[1][~torch.isin(pages[1], k_starts)]
+        levels = [each, k_starts - each], [k_starts[:-1], later], [pages[2]] * 2
+        wrapper.plan([q_starts] * 2, *levels, *heads, 1, causal=causal, sm_scale=scale, q_data_type=q.dtype)
+        return wrapper.run(qs, cache).view(q.shape), None
     else:
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend=backend)
+        layout, cache = (
+            ("HND", tuple(x.transpose(1, 2).contiguous() for x in cache)) if entry == "hnd" else ("NHD", cache)
+        )
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, layout, backend=backend)
         wrapper.plan(q_starts, *pages, *heads, 1, q_data_type=q.dtype, **options)
         out, lse = wrapper.run(qs, cache, return_lse=True, **run)
     return unpacked(q, out, lse.T * math.log(2))
+
+
+def xqa(q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None):
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache
+
+    *cache, table, used = engine_calls.paged(k, v)
+    space, scale = torch.zeros(2**28, dtype=torch.uint8, device="cuda"), q.shape[3] ** -0.5 if scale is None else scale
+    options = {"bmm1_scale": scale, "window_left": window[0], "sinks": sinks}
+    return xqa_batch_decode_with_kv_cache(q[:, 0], tuple(cache), space, table, used, k.shape[1], **options)[
+        :, None
+    ], None
+
+
+def cudnn_frontend(entry, q, k, v, causal=False, scale=None, window=None, lengths=None, **more):
+    import cudnn
+
+    options = {"scale": scale, "is_causal": causal, "causal_bottom_right": bool(causal or window), **more}
+    options |= {"window_left": window[0] + 1, "window_right": window[1]} if window else {}
+    if entry == "dense":
+        out, lse = cudnn.sdpa_torch(*heads_first(q, k, v), return_lse=True, **options)
+        return out.transpose(1, 2), lse[..., 0]
+    names = ("cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv")
+    options |= dict(zip(names, offsets(q, k, lengths), strict=True))
+    if entry == "paged":
+        k, v, table, used = engine_calls.paged(k, v)
+        options |= {"cu_seqlens_kv": None, "block_table": table, "seq_len_kv": used}
+    out, lse = cudnn.sdpa_torch(
+        q.flatten(0, 1), *((k, v) if entry == "paged" else packed(k, v)), return_lse=True, **options
+    )
+    return unpacked(q, out, lse[..., 0].T)
 
 
 def merge_of_empty_states(entry, q, k, v):
@@ -175,12 +233,15 @@ def xformers_call(op, blocks, q, k, v, causal=False, scale=None, window=None, bi
     return unpacked(torch.empty(shape), out[0], lse[0]) if blocks else (out, lse[..., : shape[1]])
 
 
-def xformers_padded(q, k, v, causal=False, scale=None):
+def xformers_padded(gappy, q, k, v, causal=False, scale=None):
     from xformers.ops import fmha
 
     masks = fmha.attn_bias
     kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
     bias = kind.from_seqlens([q.shape[1]] * len(q), 256, [k.shape[1]] * len(k))
+    if gappy:
+        kind = masks.BlockDiagonalCausalWithOffsetGappyKeysMask if causal else masks.BlockDiagonalGappyKeysMask
+        bias = kind.from_seqlens([q.shape[1]] * len(q), [*range(0, 256 * len(k) + 1, 256)], [k.shape[1]] * len(k))
     k, v = (F.pad(x, (0, 0, 0, 0, 0, 256 - x.shape[1])) for x in (k, v))
     inputs = (x[None] for x in packed(q, k, v))
     out, lse = fmha.memory_efficient_attention_forward_requires_grad(*inputs, bias, scale=scale, op=fmha.flash.FwOp)
@@ -258,6 +319,9 @@ CALLS = {
     "torch-sdpa-flash": ("torch", "cuda", partial(sdpa, "FLASH_ATTENTION")),
     "torch-sdpa-efficient": ("torch", "cuda", partial(sdpa, "EFFICIENT_ATTENTION")),
     "torch-sdpa-cudnn": ("torch", "cuda", partial(sdpa, "CUDNN_ATTENTION")),
+    "torch-auto-flash": ("torch", "cuda", partial(unforced, "flash")),
+    "torch-auto-efficient": ("torch", "cuda", partial(unforced, "efficient")),
+    "torch-auto-cudnn": ("torch", "cuda", partial(unforced, "cudnn")),
     "torch-cuda-flash": ("torch", "cuda", cuda_flash),
     "torch-cuda-efficient": ("torch", "cuda", cuda_efficient),
     "torch-cuda-cudnn": ("torch", "cuda", cuda_cudnn),
@@ -266,12 +330,17 @@ CALLS = {
     **{
         f"flash-attn-{version}{suffix}": (distribution, "cuda", partial(flash, version, suffix[1:] or "dense"))
         for version, distribution in ((2, "flash-attn"), (3, "flash_attn_3 fa3-fwd"), (4, "flash-attn-4"))
-        for suffix in ("", "-varlen", *(("-kvcache", "-paged") if version == 2 else ()))
+        for suffix in ("", "-varlen", "-paged", *{2: ("-kvcache", "-varlen-paged"), 3: ("-kvcache",), 4: ()}[version])
     },
     **{
         f"flashinfer-{name}": ("flashinfer-python", "cuda", partial(flashinfer_call, *name.split("-")))
-        for name in ("paged-fa2", "paged-fa3", "ragged-fa2", "ragged-fa3", "single-fa2")
+        for name in ("paged-fa2", "paged-fa3", "paged-auto", "ragged-fa2", "ragged-fa3", "single-fa2", "mla-fa3")
     },
+    "flashinfer-paged-hnd-fa2": ("flashinfer-python", "cuda", partial(flashinfer_call, "hnd", "fa2")),
+    "flashinfer-decode-tensor-cores": ("flashinfer-python", "cuda", partial(flashinfer_call, "tensor-cores", "fa2")),
+    "flashinfer-sinks": ("flashinfer-python", "cuda", partial(flashinfer_call, "sinks", "auto")),
+    "flashinfer-cascade": ("flashinfer-python", "cuda", partial(flashinfer_call, "cascade", "auto")),
+    "flashinfer-xqa": ("flashinfer-python", "cuda", xqa),
     "flash-attn-2-deterministic": ("flash-attn", "cuda", partial(flash, 2, "dense", deterministic=True)),
     "flashinfer-paged-fixed-fa2": (
         "flashinfer-python",
@@ -286,13 +355,33 @@ CALLS = {
     "xformers-cutlass-varlen": ("xformers", "cuda", partial(xformers_call, "cutlass", "varlen")),
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
-    "xformers-flash-padded": ("xformers", "cuda", xformers_padded),
+    "xformers-flash-padded": ("xformers", "cuda", partial(xformers_padded, False)),
+    "xformers-flash-gappy": ("xformers", "cuda", partial(xformers_padded, True)),
+    **{
+        f"cudnn-{entry}": ("nvidia-cudnn-frontend", "cuda", partial(cudnn_frontend, entry))
+        for entry in ("dense", "ragged", "paged")
+    },
+    **{
+        f"vllm-{name}": ("vllm", "cuda", call)
+        for name, call in {
+            "fa3-paged": partial(engine_calls.vllm_fa3, "paged", num_splits=0),
+            "fa3-paged-graph": partial(engine_calls.vllm_fa3, "paged", num_splits=32),
+            "fa3-varlen": partial(engine_calls.vllm_fa3, "varlen"),
+            "fa3-mla": partial(engine_calls.vllm_fa3, "mla"),
+            "flashmla": engine_calls.flashmla,
+            "cuda-merge": partial(engine_calls.vllm_merge_of_empty_states, "_custom_ops"),
+        }.items()
+    },
     **{
         name: (name.partition("-")[0], engine_calls.DEVICE, call)
         for name, call in {
             "vllm-triton-unified": partial(engine_calls.vllm_unified, False),
             "vllm-triton-unified-split": partial(engine_calls.vllm_unified, True),
             "vllm-triton-mla": engine_calls.vllm_mla,
+            "vllm-triton-merge": partial(
+                engine_calls.vllm_merge_of_empty_states, "v1.attention.ops.triton_merge_attn_states"
+            ),
+            "sglang-triton-extend": engine_calls.sglang_extend,
             "sglang-triton-decode": partial(engine_calls.sglang_decode, False),
             "sglang-triton-mla": partial(engine_calls.sglang_decode, True),
             "sglang-triton-prefill": engine_calls.sglang_prefill,

@@ -1,5 +1,6 @@
-"""The serving engines' Triton kernels, called as in calls.py. Each request owns a row of 16 pages of 16 keys."""
+"""The serving engines' kernels, called as in calls.py. The Triton ones get fp16, which the interpreter can run."""
 
+import importlib
 import math
 import os
 
@@ -11,10 +12,11 @@ if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM turns Triton off
 
 
-def paged(k, v):
-    """The two caches, the block table and the lengths."""
-    caches = (F.pad(x.half(), (0, 0, 0, 0, 0, 256 - x.shape[1])).view(-1, 16, *x.shape[2:]) for x in (k, v))
-    table = torch.arange(16 * len(k), dtype=torch.int32, device=k.device).view(-1, 16)
+def paged(k, v, page=16, unused=0.0):
+    """The two caches, the block table and the lengths. Each request owns whole pages for a multiple of 256 keys."""
+    spare = -k.shape[1] % 256 if k.shape[1] else 256
+    caches = [F.pad(x, (0, 0, 0, 0, 0, spare), value=unused).view(-1, page, *x.shape[2:]) for x in (k, v)]
+    table = torch.arange(len(caches[0]), dtype=torch.int32, device=k.device).view(len(k), -1)
     return *caches, table, table.new_full((len(k),), k.shape[1])
 
 
@@ -41,7 +43,7 @@ def as_latent(q, k, v):
 def vllm_unified(split, q, k, v, causal=False, scale=None, window=(-1, -1), **more):
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-    (batch, queries, heads, d), (keys, values, table, lengths) = q.shape, paged(k, v)
+    (batch, queries, heads, d), (keys, values, table, lengths) = q.shape, paged(k.half(), v.half())
     if split:
         rows = batch * queries, heads, 16
         more |= {"seq_threshold_3D": 64, "num_par_softmax_segments": 16}
@@ -57,7 +59,7 @@ def vllm_mla(q, k, v):
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
     q, k, v = as_latent(q, k, v)
-    cache, _, table, lengths = paged(k, v)
+    cache, _, table, lengths = paged(k.half(), v.half())
     out, lse = marked(len(q), q.shape[2], 512), marked(len(q), q.shape[2], dtype=torch.float32)
     scratch = marked(*lse.shape, 1, 513, dtype=torch.float32)
     tensors = q[:, 0].half(), cache, cache[..., :512], out, lse, table, lengths, scratch
@@ -65,11 +67,59 @@ def vllm_mla(q, k, v):
     return out[:, None], lse[..., None]
 
 
+def vllm_fa3(entry, q, k, v, causal=False, scale=None, window=(-1, -1), unused=0.0, **more):
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    more |= {"max_seqlen_q": q.shape[1], "cu_seqlens_q": starts(q), "max_seqlen_k": k.shape[1]}
+    if entry == "mla":
+        q, k, v = as_latent(q, k, v)
+        more["q_v"], q, k = q[..., :512].flatten(0, 1), q[..., 512:], k[..., 512:]
+    if entry == "varlen":
+        more["cu_seqlens_k"], k, v = starts(k), k.flatten(0, 1), v.flatten(0, 1)
+    else:
+        k, v, more["block_table"], more["seqused_k"] = paged(k, v, unused=unused)
+    options = {"softmax_scale": scale, "causal": causal, "window_size": window, "return_softmax_lse": True}
+    out, lse = flash_attn_varlen_func(q.flatten(0, 1), k, v, fa_version=3, **options, **more)
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+
+
+def flashmla(q, k, v, causal=False, scale=0.125, unused=0.0):
+    from vllm.v1.attention.ops.flashmla import flash_mla_with_kvcache, get_mla_metadata
+
+    q, k, v = as_latent(q, k, v)
+    cache, _, table, lengths = paged(k, v, 64, unused)
+    return flash_mla_with_kvcache(q, cache, table, lengths, 512, get_mla_metadata()[0], None, scale, causal)
+
+
+def vllm_merge_of_empty_states(module, q, k, v):
+    state = torch.zeros_like(q[0]).half(), torch.full(q.shape[2:0:-1], -math.inf, device=DEVICE)
+    out, lse = map(torch.ones_like, state)
+    importlib.import_module(f"vllm.{module}").merge_attn_states(out, *state, *state, output_lse=lse)
+    return out[None], lse[None]
+
+
+def sglang_extend(q, k, v, causal=False, scale=None, window=(-1, -1), **more):
+    from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
+
+    (batch, queries, heads, _), earlier = q.shape, k.shape[1] - q.shape[1]
+    own, cached = (
+        [x[:, part].half().flatten(0, 1).contiguous() for x in (k, v)] for part in (slice(earlier, None), slice(None))
+    )
+    slots = F.pad((torch.arange(earlier) + k.shape[1] * torch.arange(batch)[:, None]).flatten(), (0, 1)).to(DEVICE)
+    out, lse = marked(batch * queries, heads, v.shape[3]), marked(batch * queries, heads, dtype=torch.float32)
+    more |= {"custom_mask": None, "mask_indptr": None, "is_causal": causal, "max_len_extend": queries}
+    more |= {"k_scale": 1.0, "v_scale": 1.0, "sm_scale": scale, "sliding_window_size": window[0], "lse_extend": lse}
+    extend_attention_fwd(
+        q.half().flatten(0, 1), *own, out, *cached, starts(q).long(), starts(k[:, :earlier]), slots, **more
+    )
+    return out.unflatten(0, (batch, queries)), lse.unflatten(0, (batch, queries)).mT
+
+
 def sglang_decode(mla, q, k, v, sinks=None):
     from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
 
     q, k, v = as_latent(q, k, v) if mla else (q, k, v)
-    (batch, _, heads, d), (keys, values, _, lengths) = q.shape, paged(k, v)
+    (batch, _, heads, d), (keys, values, _, lengths) = q.shape, paged(k.half(), v.half())
     slots = (torch.arange(k.shape[1]) + 256 * torch.arange(batch)[:, None]).to(DEVICE)
     slots = F.pad(slots.flatten(), (0, 1))  # with a spare, so that the list is never empty
     out, lse = marked(batch, heads, v.shape[3]), marked(batch, heads, dtype=torch.float32)
