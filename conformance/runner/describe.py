@@ -55,6 +55,7 @@ def describe(backend: Backend, source: str) -> Description:
         private=about.private,
         precision=backend.precision,
         claims=claims_of(backend),
+        layout=backend.layout,
     )
     try:
         device = device_of(backend)
