@@ -80,8 +80,10 @@ def chosen_kernel(attend: Callable[[], Tensor]) -> str:
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if found := re.search("(flash|efficient|cudnn|fused)_attention|bmm", str(op)):
                 raise Chosen(found[0].upper() if found[1] else "MATH")
-            return op(*args, **kwargs or {})
+            made.append(op(*args, **kwargs or {}))
+            return made[-1]
 
+    made: list[Any] = []  # guard pages cannot free a tensor while an exception unwinds through C++
     try:
         with Watch():
             attend()
