@@ -294,9 +294,10 @@ def _build_3_omits(feature: str) -> bool:
     """flash-attn 3 can be built without some features, and records which."""
     for module in ("flash_attn_config", "fa3_fwd_config"):
         try:
-            return bool(importlib.import_module(module).CONFIG["build_flags"].get(f"FLASHATTENTION_DISABLE_{feature}"))
+            flags = importlib.import_module(module).CONFIG["build_flags"]
         except ImportError:
             continue
+        return any(on for flag, on in flags.items() if flag.endswith(f"_DISABLE_{feature}"))
     return False
 
 
@@ -307,9 +308,13 @@ def _limits_3(case: Case, paged: bool = False) -> str | None:
         "SOFTCAP": case.softcap,
     }
     needs |= {"SPLIT": case.splits, "PAGEDKV": paged, "FP8": case.fp8, "APPENDKV": case.append}
+    needs |= {"HDIMDIFF64": case.d <= 64 < case.dv, "HDIMDIFF192": case.dv <= 128 < case.d}
+    # A head dim is served by the narrowest kernel that holds it.
+    holding = [f"HDIM{width}" for width in (64, 96, 128, 192, 256) if case.d <= width]
+    needs |= dict.fromkeys(holding, all(map(_build_3_omits, holding)))
     omitted = [feature for feature, needed in needs.items() if needed and _build_3_omits(feature)]
     if omitted:
-        return f"this build has FLASHATTENTION_DISABLE_{omitted[0]}"
+        return f"this build was made with DISABLE_{omitted[0]}"
     if case.fp8 and (case.d % 16 or case.dv % 16):
         return "takes fp8 at head dims in steps of 16"
     return all_or_no_fp8(case) or rotary_in_sixteens(case) or _head_dim_limit(case)

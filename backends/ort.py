@@ -358,7 +358,7 @@ _rows(
     lacks=["dv"],
     declines=_gqa_limits,
     conflicts=(("window", "noncausal"),),
-    refuses=saying("batch_size must be 1", "attention_bias is not supported"),
+    refuses=saying("batch_size must be 1", "attention_bias is not supported", "head_sink is not implemented"),
 )
 _rows(
     gqa_append,
