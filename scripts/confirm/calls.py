@@ -4,34 +4,17 @@ Each takes [B, S, H, D] tensors and returns `(out, lse)`: out as q is, and the n
 Entry points for packed sequences read `lengths`, the lists of query and key lengths, when B is 1.
 """
 
-import math
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate
 
 import engine_calls
+import ort_calls
 import torch
 import torch.nn.functional as F
+from flashinfer_calls import flashinfer_call, merge_of_empty_states, xqa
+from packing import heads_first, offsets, packed, paged, unpacked
 
 aten = torch.ops.aten
-
-
-def heads_first(*tensors):
-    return [x.transpose(1, 2) for x in tensors]
-
-
-def offsets(q, k, lengths):
-    lengths = lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
-    starts = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=q.device) for each in lengths]
-    return *starts, *map(max, lengths)
-
-
-def packed(*tensors):
-    return [x.flatten(0, 1) for x in tensors]
-
-
-def unpacked(q, out, lse):
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
 
 def sdpa(kernel, q, k, v, causal=False, scale=None, mask=None, bias=None):
@@ -46,7 +29,9 @@ def sdpa(kernel, q, k, v, causal=False, scale=None, mask=None, bias=None):
 
 
 def unforced(kernel, *inputs, **options):
-    """Fails unless PyTorch, left alone, takes `kernel`."""
+    """Fails unless PyTorch takes `kernel`. The kernels that it would prefer on these inputs are turned off."""
+    torch.backends.cuda.enable_cudnn_sdp(kernel == "cudnn")
+    torch.backends.cuda.enable_flash_sdp(kernel != "efficient")
     with torch.autograd.profiler.profile() as trace:
         out = sdpa(None, *inputs, **options)
     ops = {event.name for event in trace.function_events if "_attention" in event.name}
@@ -92,7 +77,7 @@ def torch_varlen(q, k, v, causal=False, scale=None, window=(-1, -1), lengths=Non
     return unpacked(q, *varlen_attn(*packed(q, k, v), *offsets(q, k, lengths), **options))
 
 
-def flash(version, entry, q, k, v, causal=False, scale=None, window=None, lengths=None, **more):
+def flash(version, entry, q, k, v, causal=False, scale=None, window=None, lengths=None, unused=0.0, **more):
     module = __import__({2: "flash_attn", 3: "flash_attn_interface", 4: "flash_attn.cute"}[version], fromlist=["*"])
     options = {"softmax_scale": scale, "causal": causal, **more, **({"window_size": window} if window else {})}
     if entry == "dense":
@@ -106,7 +91,8 @@ def flash(version, entry, q, k, v, causal=False, scale=None, window=None, length
         return unpacked(q, *module.flash_attn_varlen_func(*packed(q, k, v), **options, **varlen)[:2])
     used = torch.full((len(q),), k.shape[1], dtype=torch.int32, device=q.device)
     if "paged" in entry:
-        k, v, options["block_table" if version == 2 else "page_table"], used = engine_calls.paged(k, v, 256)
+        k, v, table, used = paged(k, v, 128 if version == 4 else 256, unused, lengths)
+        options["block_table" if version == 2 else "page_table"] = table
     elif not k.shape[1]:
         k, v = (F.pad(x, (0, 0, 0, 0, 0, 256)) for x in (k, v))
     if version == 4:
@@ -116,71 +102,7 @@ def flash(version, entry, q, k, v, causal=False, scale=None, window=None, length
     return module.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, return_softmax_lse=True, **options)[:2]
 
 
-def flashinfer_call(
-    entry, backend, q, k, v, causal=False, scale=None, window=None, lengths=None, mask=None, plan=None, **run
-):
-    import flashinfer
-
-    options = {"sm_scale": scale, "window_left": window[0] if window else -1}
-    options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten(), **(plan or {})}
-    space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
-    q_starts, k_starts, _, _ = offsets(q, k, lengths)
-    heads, (qs, ks, vs) = (q.shape[2], k.shape[2], q.shape[3]), packed(q, k, v)
-    # Pages of one key, and one spare, so that the cache is never empty.
-    pages = k_starts, torch.arange(len(ks), dtype=torch.int32, device="cuda"), k_starts.diff().clamp(max=1)
-    cache = tuple((x if len(x) else x.new_zeros(1, *x.shape[1:]))[:, None] for x in (ks, vs))
-    if entry == "single":
-        out, lse = flashinfer.single_prefill_with_kv_cache(qs, ks, vs, backend=backend, return_lse=True, **options)
-    elif entry in ("decode", "tensor-cores"):
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(space, use_tensor_cores=entry != "decode")
-        wrapper.plan(*pages, *heads, 1, sm_scale=scale, q_data_type=q.dtype)
-        out, lse = wrapper.run(qs, cache, return_lse=True)
-    elif entry == "mla":  # the last 64 coordinates give the logits, and V is the latent
-        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(space, backend=backend)
-        sizes = k_starts.diff(), heads[0], 512, 64, 1
-        wrapper.plan(q_starts, *pages[:2], *sizes, causal, scale or 0.125, q.dtype, q.dtype)
-        rotary = qs[..., -64:].contiguous(), cache[0][:, :, 0, -64:].contiguous()
-        latent = F.pad(cache[1][:, :, 0], (0, 512 - heads[2]))
-        out, lse = wrapper.run(qs.new_zeros(len(qs), heads[0], 512), rotary[0], latent, rotary[1], return_lse=True)
-        out = out[..., : heads[2]]
-    elif entry == "ragged":
-        wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(space, backend=backend)
-        wrapper.plan(q_starts, k_starts, *heads, q_data_type=q.dtype, **options)
-        out, lse = wrapper.run(qs, ks, vs, return_lse=True)
-    elif entry == "sinks":  # with sinks too low to take any weight
-        compiled_in = {"head_dim_qk": heads[2], "head_dim_vo": heads[2], "window_left": options["window_left"]}
-        wrapper = flashinfer.BatchAttentionWithAttentionSinkWrapper(space, **compiled_in)
-        wrapper.plan(q_starts, *pages, *heads, 1, q_data_type=q.dtype, **options)
-        sinks = run.get("sinks", torch.full(heads[:1], -30.0, device="cuda"))
-        return wrapper.run(qs, cache, sinks, heads[2] ** -0.5 if scale is None else scale).view(q.shape), None
-    elif entry == "cascade":  # each request's first key is its first level
-        wrapper, each = flashinfer.MultiLevelCascadeAttentionWrapper(2, space), torch.arange(len(k_starts)).int().cuda()
-        later = pages[1][~torch.isin(pages[1], k_starts)]
-        levels = [each, k_starts - each], [k_starts[:-1], later], [pages[2]] * 2
-        wrapper.plan([q_starts] * 2, *levels, *heads, 1, causal=causal, sm_scale=scale, q_data_type=q.dtype)
-        return wrapper.run(qs, cache).view(q.shape), None
-    else:
-        layout, cache = (
-            ("HND", tuple(x.transpose(1, 2).contiguous() for x in cache)) if entry == "hnd" else ("NHD", cache)
-        )
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, layout, backend=backend)
-        wrapper.plan(q_starts, *pages, *heads, 1, q_data_type=q.dtype, **options)
-        out, lse = wrapper.run(qs, cache, return_lse=True, **run)
-    return unpacked(q, out, lse.T * math.log(2))
-
-
-def xqa(q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None):
-    from flashinfer.decode import xqa_batch_decode_with_kv_cache
-
-    *cache, table, used = engine_calls.paged(k, v)
-    space, scale = torch.zeros(2**28, dtype=torch.uint8, device="cuda"), q.shape[3] ** -0.5 if scale is None else scale
-    options = {"bmm1_scale": scale, "window_left": window[0], "sinks": sinks}
-    return xqa_batch_decode_with_kv_cache(q[:, 0], tuple(cache), space, table, used, k.shape[1], **options)[
-        :, None
-    ], None
-
-
-def cudnn_frontend(entry, q, k, v, causal=False, scale=None, window=None, lengths=None, **more):
+def cudnn_frontend(entry, q, k, v, causal=False, scale=None, window=None, lengths=None, unused=0.0, **more):
     import cudnn
 
     options = {"scale": scale, "is_causal": causal, "causal_bottom_right": bool(causal or window), **more}
@@ -191,23 +113,12 @@ def cudnn_frontend(entry, q, k, v, causal=False, scale=None, window=None, length
     names = ("cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv")
     options |= dict(zip(names, offsets(q, k, lengths), strict=True))
     if entry == "paged":
-        k, v, table, used = engine_calls.paged(k, v)
+        k, v, table, used = paged(k, v, 16, unused, lengths)
         options |= {"cu_seqlens_kv": None, "block_table": table, "seq_len_kv": used}
     out, lse = cudnn.sdpa_torch(
         q.flatten(0, 1), *((k, v) if entry == "paged" else packed(k, v)), return_lse=True, **options
     )
     return unpacked(q, out, lse[..., 0].T)
-
-
-def merge_of_empty_states(entry, q, k, v):
-    import flashinfer
-
-    out, lse = torch.zeros_like(q[0]), torch.full(q.shape[1:3], -math.inf, device="cuda")
-    if entry == "merge_state":
-        out, lse = flashinfer.merge_state(out, lse, out, lse)
-    else:
-        out, lse = flashinfer.merge_states(torch.stack([out, out], 1), torch.stack([lse, lse], 1))
-    return out[None], lse.T[None]
 
 
 def xformers_call(op, blocks, q, k, v, causal=False, scale=None, window=None, bias=None, lengths=None):
@@ -233,50 +144,29 @@ def xformers_call(op, blocks, q, k, v, causal=False, scale=None, window=None, bi
     return unpacked(torch.empty(shape), out[0], lse[0]) if blocks else (out, lse[..., : shape[1]])
 
 
-def xformers_padded(gappy, q, k, v, causal=False, scale=None):
+def xformers_packed(q, k, v, bias, scale):
     from xformers.ops import fmha
 
-    masks = fmha.attn_bias
-    kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
-    bias = kind.from_seqlens([q.shape[1]] * len(q), 256, [k.shape[1]] * len(k))
-    if gappy:
-        kind = masks.BlockDiagonalCausalWithOffsetGappyKeysMask if causal else masks.BlockDiagonalGappyKeysMask
-        bias = kind.from_seqlens([q.shape[1]] * len(q), [*range(0, 256 * len(k) + 1, 256)], [k.shape[1]] * len(k))
-    k, v = (F.pad(x, (0, 0, 0, 0, 0, 256 - x.shape[1])) for x in (k, v))
     inputs = (x[None] for x in packed(q, k, v))
     out, lse = fmha.memory_efficient_attention_forward_requires_grad(*inputs, bias, scale=scale, op=fmha.flash.FwOp)
     return unpacked(q, out[0], lse[0])
 
 
-def ort(op, q, k, v, causal=False, bias=None, mask=None):
-    import onnxruntime
-    from onnx import TensorProto, helper
+def xformers_padded(q, k, v, causal=False, scale=None):
+    from xformers.ops.fmha import attn_bias as masks
 
-    heads, keys = q.shape[2], torch.tensor([k.shape[1]], dtype=torch.int32)
-    feed = {"q": q.flatten(2), "k": k.flatten(2), "v": v.flatten(2)}
-    extra, options = {
-        "GroupQueryAttention": ([None, None, keys - 1, keys, None, None, None, bias], {"kv_num_heads": heads}),
-        "MultiHeadAttention": (
-            [None, None if mask is None else mask[:, 0].int(), bias],
-            {"unidirectional": int(causal)},
-        ),
-        "Attention": ([bias if mask is None else mask], {"kv_num_heads": heads}),
-    }[op]
-    feed |= {f"x{n}": x for n, x in enumerate(extra) if x is not None}
-    names = ["q", "k", "v", *("" if x is None else f"x{n}" for n, x in enumerate(extra))]
-    if op == "GroupQueryAttention":
-        options["causal"] = int(causal)
-    options["q_num_heads" if op == "Attention" else "num_heads"] = heads
-    outputs = ["y", "present_k", "present_v"] if op == "GroupQueryAttention" else ["y"]
-    node = helper.make_node(op, names, outputs, domain="" if op == "Attention" else "com.microsoft", **options)
-    types = {torch.float32: TensorProto.FLOAT, torch.int32: TensorProto.INT32, torch.bool: TensorProto.BOOL}
-    inputs = [helper.make_tensor_value_info(name, types[x.dtype], None) for name, x in feed.items()]
-    graph = helper.make_graph([node], "g", inputs, [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)])
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    session = onnxruntime.InferenceSession(
-        helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
-    )
-    return torch.tensor(session.run(None, {name: x.numpy() for name, x in feed.items()})[0]).view(q.shape), None
+    kind = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
+    bias = kind.from_seqlens([q.shape[1]] * len(q), 256, [k.shape[1]] * len(k))
+    return xformers_packed(q, *(F.pad(x, (0, 0, 0, 0, 0, 256 - x.shape[1])) for x in (k, v)), bias, scale)
+
+
+def xformers_gappy(q, k, v, causal=False, scale=None, lengths=None):
+    from xformers.ops.fmha import attn_bias as masks
+
+    kind = masks.BlockDiagonalCausalWithOffsetGappyKeysMask if causal else masks.BlockDiagonalGappyKeysMask
+    queries, keys = offsets(q, k, lengths)[:2]
+    bias = kind.from_seqlens(queries.diff().tolist(), keys.tolist(), keys.diff().tolist())
+    return xformers_packed(q, k, v, bias, scale)
 
 
 def jax_call(implementation, q, k, v, causal=False, scale=None, window=None, bias=None, mask=None, gradients=False):
@@ -355,8 +245,8 @@ CALLS = {
     "xformers-cutlass-varlen": ("xformers", "cuda", partial(xformers_call, "cutlass", "varlen")),
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
-    "xformers-flash-padded": ("xformers", "cuda", partial(xformers_padded, False)),
-    "xformers-flash-gappy": ("xformers", "cuda", partial(xformers_padded, True)),
+    "xformers-flash-padded": ("xformers", "cuda", xformers_padded),
+    "xformers-flash-gappy": ("xformers", "cuda", xformers_gappy),
     **{
         f"cudnn-{entry}": ("nvidia-cudnn-frontend", "cuda", partial(cudnn_frontend, entry))
         for entry in ("dense", "ragged", "paged")
@@ -369,6 +259,7 @@ CALLS = {
             "fa3-varlen": partial(engine_calls.vllm_fa3, "varlen"),
             "fa3-mla": partial(engine_calls.vllm_fa3, "mla"),
             "flashmla": engine_calls.flashmla,
+            "flashmla-sparse": engine_calls.flashmla_sparse,
             "cuda-merge": partial(engine_calls.vllm_merge_of_empty_states, "_custom_ops"),
         }.items()
     },
@@ -388,9 +279,20 @@ CALLS = {
             "sglang-triton-merge": engine_calls.sglang_merge_of_empty_states,
         }.items()
     },
-    "ort-gqa": ("onnxruntime", "cpu", partial(ort, "GroupQueryAttention")),
-    "ort-mha": ("onnxruntime", "cpu", partial(ort, "MultiHeadAttention")),
-    "ort-attention": ("onnxruntime", "cpu", partial(ort, "Attention")),
+    **{
+        f"ort-{name}{suffix}": (distribution, "cuda" if kernel else "cpu", partial(call, kernel))
+        for name, call in {
+            "gqa": partial(ort_calls.gqa, False),
+            "gqa-append": partial(ort_calls.gqa, True),
+            "mha": ort_calls.mha,
+            "attention": ort_calls.attention,
+        }.items()
+        for suffix, distribution, kernel in (
+            ("", "onnxruntime onnxruntime-gpu", None),
+            ("-cuda-flash", "onnxruntime-gpu", 1),
+            ("-cuda-efficient", "onnxruntime-gpu", 2),
+        )
+    },
     "jax-xla": ("jax", "cpu", partial(jax_call, "xla")),
     "jax-cudnn": ("jax", "cuda", partial(jax_call, "cudnn")),
 }

@@ -6,18 +6,11 @@ import os
 
 import torch
 import torch.nn.functional as F
+from packing import paged
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM turns Triton off
-
-
-def paged(k, v, page=16, unused=0.0):
-    """The two caches, the block table and the lengths. Each request owns whole pages for a multiple of 256 keys."""
-    spare = -k.shape[1] % 256 if k.shape[1] else 256
-    caches = [F.pad(x, (0, 0, 0, 0, 0, spare), value=unused).view(-1, page, *x.shape[2:]) for x in (k, v)]
-    table = torch.arange(len(caches[0]), dtype=torch.int32, device=k.device).view(len(k), -1)
-    return *caches, table, table.new_full((len(k),), k.shape[1])
 
 
 def halved(q):
@@ -67,7 +60,7 @@ def vllm_mla(q, k, v):
     return out[:, None], lse[..., None]
 
 
-def vllm_fa3(entry, q, k, v, causal=False, scale=None, window=(-1, -1), unused=0.0, **more):
+def vllm_fa3(entry, q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None, unused=0.0, **more):
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     more |= {"max_seqlen_q": q.shape[1], "cu_seqlens_q": starts(q), "max_seqlen_k": k.shape[1]}
@@ -77,7 +70,8 @@ def vllm_fa3(entry, q, k, v, causal=False, scale=None, window=(-1, -1), unused=0
     if entry == "varlen":
         more["cu_seqlens_k"], k, v = starts(k), k.flatten(0, 1), v.flatten(0, 1)
     else:
-        k, v, more["block_table"], more["seqused_k"] = paged(k, v, unused=unused)
+        k, v, more["block_table"], more["seqused_k"] = paged(k, v, 64 if entry == "mla" else 256, unused)
+    more["s_aux"] = None if sinks is None else sinks.to(q.dtype)
     options = {"softmax_scale": scale, "causal": causal, "window_size": window, "return_softmax_lse": True}
     out, lse = flash_attn_varlen_func(q.flatten(0, 1), k, v, fa_version=3, **options, **more)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
@@ -91,6 +85,16 @@ def flashmla(q, k, v, causal=False, scale=0.125, unused=0.0):
     return flash_mla_with_kvcache(q, cache, table, lengths, 512, get_mla_metadata()[0], None, scale, causal)
 
 
+def flashmla_sparse(q, k, v, scale=0.125):
+    """Every query lists every key. The kernel wants 64 heads, lists in steps of 128, and a cache that is not empty."""
+    from vllm.v1.attention.ops.flashmla import flash_mla_sparse_fwd
+
+    queries, cache, _ = as_latent(q[:, :, :1].repeat(1, 1, 64, 1), k, v)
+    listed = F.pad(torch.arange(k.shape[1]), (0, 128 - k.shape[1]), value=-1).int().cuda().repeat(q.shape[1], 1, 1)
+    out, _, lse = flash_mla_sparse_fwd(queries[0], F.pad(cache[0], (0, 0, 0, 0, 0, 1)), listed, scale)
+    return out[None], lse.T[None]
+
+
 def vllm_merge_of_empty_states(module, q, k, v):
     state = torch.zeros_like(q[0]).half(), torch.full(q.shape[2:0:-1], -math.inf, device=DEVICE)
     out, lse = map(torch.ones_like, state)
@@ -98,7 +102,7 @@ def vllm_merge_of_empty_states(module, q, k, v):
     return out[None], lse[None]
 
 
-def sglang_extend(q, k, v, causal=False, scale=None, window=(-1, -1), **more):
+def sglang_extend(q, k, v, causal=False, scale=None, window=(-1, -1), mask=None, **more):
     from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 
     (batch, queries, heads, _), earlier = q.shape, k.shape[1] - q.shape[1]
@@ -107,7 +111,8 @@ def sglang_extend(q, k, v, causal=False, scale=None, window=(-1, -1), **more):
     )
     slots = F.pad((torch.arange(earlier) + k.shape[1] * torch.arange(batch)[:, None]).flatten(), (0, 1)).to(DEVICE)
     out, lse = marked(batch * queries, heads, v.shape[3]), marked(batch * queries, heads, dtype=torch.float32)
-    more |= {"custom_mask": None, "mask_indptr": None, "is_causal": causal, "max_len_extend": queries}
+    more |= {"custom_mask": None if mask is None else mask.flatten(), "is_causal": causal, "max_len_extend": queries}
+    more["mask_indptr"] = None if mask is None else starts(q).long() * k.shape[1]
     more |= {"k_scale": 1.0, "v_scale": 1.0, "sm_scale": scale, "sliding_window_size": window[0], "lse_extend": lse}
     extend_attention_fwd(
         q.half().flatten(0, 1), *own, out, *cached, starts(q).long(), starts(k[:, :earlier]), slots, **more

@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import faults
 import torch
+from bench import Bench
 from calls import CALLS
+from faults import empty, memory, values
 from packaging.specifiers import SpecifierSet
 
 try:
@@ -25,6 +26,7 @@ except ImportError:
     import tomli as tomllib
 
 KNOWN = Path(__file__).parents[2] / "backends" / "known"
+EXPERIMENTS = vars(empty) | vars(memory) | vars(values)
 
 
 def experiments():
@@ -48,7 +50,7 @@ def installed(distributions):
 
 def attempt(backend, experiment, answer):
     try:
-        answer.send(getattr(faults, experiment)(faults.Bench(backend, *CALLS[backend][1:])))
+        answer.send(EXPERIMENTS[experiment](Bench(backend, *CALLS[backend][1:])))
     except Exception as error:
         answer.send((False, f"the experiment itself failed: {error!r}"[:300]))
 
@@ -61,7 +63,9 @@ def confirm(backend, experiment):
     process.kill()
     # An experiment whose name ends in a signal is confirmed by dying of it.
     expected = getattr(signal, experiment.rpartition("_")[2].upper(), None)
-    died = expected is not None and process.exitcode == -expected, f"exit status {process.exitcode}"
+    # flash-attn 3 answers a fault on the device by ending the process.
+    fatal = -expected if expected else 1 if experiment.endswith("_faults") else None
+    died = process.exitcode == fatal, f"exit status {process.exitcode}"
     seen, what = ours.recv() if ours.poll() else died
     version = installed(CALLS[backend][0])
     print(f"{'confirmed' if seen else 'NOT SEEN '}  {backend} {version}  {experiment}: {what}", flush=True)

@@ -92,8 +92,8 @@ def test_a_library_that_does_not_import_names_the_cause(tmp_path, monkeypatch):
 
 
 def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
-    faults = ast.parse((ROOT / "scripts/confirm/faults.py").read_text())
-    experiments = {node.name for node in faults.body if isinstance(node, ast.FunctionDef)}
+    faults = [node for path in ROOT.glob("scripts/confirm/faults/*.py") for node in ast.parse(path.read_text()).body]
+    experiments = {node.name for node in faults if isinstance(node, ast.FunctionDef)}
     for path in expectations.SHIPPED.glob("*.toml"):
         named = re.findall(r"\[\[deviation\]\]\n# confirm: (\w+)", path.read_text())
         assert len(named) == len(expectations.read(path)) and set(named) <= experiments

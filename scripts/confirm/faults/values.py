@@ -1,0 +1,177 @@
+"""Experiments on wrong values and gradients in rows that have keys."""
+
+import torch
+from bench import far_from, lse_is, raises, textbook
+
+
+def lse_gradient_dropped(b):
+    q, k, v = b.qkv(8, 8, grad=True)
+    (dq,) = torch.autograd.grad(b.call(q, k, v)[1].sum(), q)
+    return not dq.any(), f"largest dQ {dq.abs().max()}"
+
+
+def tall_window_wrong(b):
+    inputs = b.qkv(64, 8)
+    return far_from(b.call(*inputs, window=(3, 20))[0], textbook(*inputs, 3, 20)[0])
+
+
+def tall_causal_wrong(b):
+    inputs = b.qkv(5, 3)
+    return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
+
+
+def lone_window_sees_later_keys(b):
+    inputs = b.qkv(8, 8)
+    out = b.call(*inputs, window=(2, 0))[0]
+    assert not far_from(out, textbook(*inputs, left=2)[0])[0]
+    return far_from(out, textbook(*inputs, 2, 0)[0])
+
+
+def window_backward_wrong(b):
+    q, k, v = b.qkv(32, 32, grad=True)
+    out, want = b.call(q, k, v, causal=True, window=(3, 0))[0], textbook(q, k, v, 3, 0)[0]
+    assert not far_from(out, want)[0]
+    return far_from(*(torch.autograd.grad(x, v, torch.ones_like(x))[0] for x in (out, want)))
+
+
+def alibi_lse_shifted(b):
+    inputs, slopes = b.qkv(8, 8), torch.tensor([0.5, 0.5], device=b.device)
+    out, lse = b.call(*inputs, causal=True, alibi_slopes=slopes)
+    want_out, want_lse = textbook(*inputs, right=0, extra=lambda ahead: -0.5 * ahead.abs())
+    assert not far_from(out, want_out)[0]
+    return not far_from(lse, want_lse + 0.5 * torch.arange(8, device=b.device))[0], far_from(lse, want_lse)[1]
+
+
+def negative_scale_wrong(b):
+    inputs = b.qkv(70, 70)
+    return far_from(b.call(*inputs, scale=-0.25, causal=True)[0], textbook(*inputs, right=0, scale=-0.25)[0])
+
+
+def low_logits_wrong(b):
+    q, k, v = b.qkv(1, 64)
+    q[..., -1], k[..., -1] = 1024, -2048
+    return far_from(b.call(q, k, v / 8 + 3)[0], torch.full((1,), 3.0), by=1)
+
+
+def sinks_ignored(b):
+    inputs = b.qkv(8, 8)
+    out = b.call(*inputs, sinks=b.sinks(10))[0]
+    return not far_from(out, textbook(*inputs)[0])[0], "a sink of 10 changes nothing"
+
+
+def head_dim_72_wrong(b):
+    inputs = [x.half() for x in b.qkv(20, 70, d=72)]
+    return far_from(b.call(*inputs)[0], textbook(*inputs)[0])
+
+
+def tall_causal_full_tile_wrong(b):
+    # The first tile that needs a mask is found from Sk - Sq, unsigned. That wraps, so only a last, partial one gets it.
+    # A tile of queries that passes the last query is masked all the same, so the group's heads must fill one.
+    inputs = b.qkv(100, 70, heads=(8, 2))
+    return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
+
+
+def open_window_wrong(b):
+    inputs = b.qkv(193, 320)
+    return far_from(b.call(*inputs, window=(100, -1))[0], textbook(*inputs, left=100)[0])
+
+
+def key_gradients_summed_in_16_bits(b):
+    """Against the same kernel with V repeated for each head, whose gradient is then summed in float32."""
+    b.dtype = torch.bfloat16
+    q, k, v = b.qkv(37, 37, grad=True, heads=(71, 1))
+    dout, exact = torch.randn_like(q), v.detach().double().requires_grad_()
+    (want,) = torch.autograd.grad(textbook(q, k, exact)[0], exact, dout.double())
+    repeated = (x.float().repeat(1, 1, 71, 1).to(b.dtype) for x in (k, v))
+    gradients = (torch.autograd.grad(b.call(q, *kv)[0], v, dout)[0] for kv in ((k, v), repeated))
+    grouped, apart = (((dv - want).norm() / want.norm()).item() for dv in gradients)
+    return grouped > 3 * apart, f"dV off by {grouped:.2%}, and by {apart:.2%} with K and V repeated"
+
+
+def grouped_short_queries_raise(b):
+    return raises(lambda: b.call(*b.qkv(67, 128, heads=(4, 2)), causal=True), ["NoValidChoicesError"])
+
+
+def lse_omits_sink(b):
+    inputs = b.qkv(1, 8)
+    out, lse = b.call(*inputs, sinks=b.sinks(10))
+    assert out.abs().max() < 0.01
+    return not far_from(lse, textbook(*inputs)[1])[0], f"LSE {lse.max():.3g}, with a sink of 10"
+
+
+def products_overflow(b):
+    """Against the kernel for grouped heads, on the same logits."""
+    q, k, v = b.qkv(1, 8)
+    q[..., -1], k[..., -1] = 256, 256
+    assert not b.call(q, k[:, :, :1], v[:, :, :1])[0].isnan().any()
+    out = b.call(q, k, v)[0]
+    return bool(out.isnan().all()), f"out {out.flatten()[0]}"
+
+
+def symmetric_window_drops_values(b):
+    inputs = b.qkv(8, 8)
+    out, want = b.call(*inputs, window=(2, 2))[0], textbook(*inputs, 2, 2)[0]
+    assert not far_from(out[:, 0], want[:, 0])[0]
+    return far_from(out, want)
+
+
+def products_rounded(b):
+    """Against the kernel for grouped heads, on the same logits."""
+    q, k, v = (x.half() for x in b.qkv(1, 1))
+    q[..., -1], k[..., -1] = 33, 1001
+    k = k[:, :, :1].repeat(1, 1, 2, 1)
+    want = textbook(q, k, v)[1]
+    apart, grouped = (far_from(b.call(q, k[:, :, :heads], v[:, :, :heads])[1], want) for heads in (2, 1))
+    return apart[0] and not grouped[0], f"LSE {apart[1]}, and {grouped[1]} with grouped heads"
+
+
+def grouped_decode_lse_wrong(b):
+    inputs = b.qkv(1, 70, batch=2, heads=(4, 2))
+    b.dirty(1234.0)
+    (out, lse), (want_out, want_lse) = b.call(*inputs), textbook(*inputs)
+    assert not far_from(out, want_out)[0]
+    return far_from(lse, want_lse, by=0.02)
+
+
+def split_window_ignored(b):
+    """Only keys that the window hides have values, so the later queries must give 0."""
+    q, k, v = b.qkv(2100, 2100, heads=(1, 1))
+    v[:, 64:] = 0
+    split, whole = (b.call(q, k, v, causal=True, window=(300, 0), num_splits=n)[0][0, 364:] for n in (0, 1))
+    assert not whole.any()
+    return bool(split.any()), f"{int(split.flatten(1).any(1).sum())} queries see hidden keys"
+
+
+def low_logits_with_sink_lse_plus_inf(b):
+    q, k, v = b.qkv(1, 64)
+    q[..., -1], k[..., -1] = 1024, -1024
+    return lse_is(b.call(q, k, v, sinks=b.sinks(1))[1], torch.isposinf)
+
+
+def _with_sink(inputs, sink):
+    out, lse = textbook(*inputs, right=0)
+    return out * (lse - sink).sigmoid().mT[..., None]
+
+
+def sinks_read_as_zero(b):
+    inputs = b.qkv(8, 8)
+    out = b.call(*inputs, causal=True, sinks=b.sinks(10))[0]
+    return not far_from(out, _with_sink(inputs, 0), by=0.02)[0], far_from(out, _with_sink(inputs, 10))[1]
+
+
+def sink_counted_in_each_split(b):
+    def shrunk_by(queries, keys):
+        inputs = b.qkv(queries, keys)
+        out = b.call(*inputs, causal=True, sinks=b.sinks(10))[0]
+        return (_with_sink(inputs, 10)[:, -1].norm() / out[:, -1].double().norm()).item()
+
+    assert abs(shrunk_by(8, 8) - 1) < 0.02
+    shrunk = shrunk_by(257, 257)
+    return shrunk > 1.5, f"the output is {shrunk:.3g} times too small"
+
+
+def narrow_values_wrong(b):
+    q, k, v = b.qkv(20, 70, d=192)
+    assert not far_from(b.call(q, k, v)[0], textbook(q, k, v)[0])[0]
+    v = v[..., :128].contiguous()
+    return far_from(b.call(q, k, v)[0], textbook(q, k, v)[0])
