@@ -84,3 +84,8 @@ def top_k() -> Iterator[str]:
     cases += [f"q=20,kv=70,topk=33,{also}" for also in ("causal=br", "sinks=1", "fp8=kv", "b=3,poison=nan", "page=1")]
     yield from cross([*cases, "q=20,kv=70,topk=16,logits=-100000,values=offset"], formats=_BF16)
     yield from cross("q=5,kv=140,h=64/1,topk=128", ["", "fp8=kv"], formats=_MLA)
+    # FlashMLA's sparse kernel takes only MLA's shape, with many heads.
+    lists = ["q=1,kv=300,b=5,topk=128", "q=5,kv=3,topk=128", "q=5,kv=0,topk=16", "q=3,kv=4099,topk=2048"]
+    lists += [f"q=4,kv=70,topk=33,{also}" for also in ("b=3,poison=nan", "logits=-100000,values=offset", "scale=0.5")]
+    yield from cross(lists, "h=64/1", formats=_MLA)
+    yield from cross("q=3,kv=300,topk=200", ["h=16/1", "h=128/1"], formats=_MLA)
