@@ -37,8 +37,10 @@ def draw(
             taken.add(case)
             drawn.append(case)
 
-    while len(drawn) < count:
-        seed(f"{first_seed} {len(taken)}")(collect)()
+    fruitless = 0  # such a round must not be drawn again
+    while (before := len(drawn)) < count:
+        seed(f"{first_seed} {len(taken)}{'+' * fruitless}")(collect)()
+        fruitless = fruitless + 1 if len(drawn) == before else 0
     return drawn
 
 
