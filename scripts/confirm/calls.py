@@ -93,8 +93,8 @@ def flash(version, entry, q, k, v, causal=False, scale=None, window=None, length
     if "paged" in entry:
         k, v, table, used = paged(k, v, 128 if version == 4 else 256, unused, lengths)
         options["block_table" if version == 2 else "page_table"] = table
-    elif not k.shape[1]:
-        k, v = (F.pad(x, (0, 0, 0, 0, 0, 256)) for x in (k, v))
+    elif unused or not k.shape[1]:
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, 256), value=unused) for x in (k, v))
     if version == 4:
         varlen |= {"cu_seqlens_k": None, "seqused_k": used}
     if entry == "varlen-paged" or version == 4:
