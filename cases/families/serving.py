@@ -16,6 +16,7 @@ SMOKE = [
     *cross(_DECODES, ["leftpad=5+0+70", "shared=16", "table=stale"], formats=_BF16),
     *cross("q=7,kv=40,b=2,mask=tree", formats=_BF16),
     *cross("q=7,kv=70,topk=16", formats=_BF16),
+    *cross(["q=5,kv=0,topk=16", "q=4,kv=70,topk=33,b=3,poison=nan"], "h=64/1", formats=_MLA),
 ]
 
 
