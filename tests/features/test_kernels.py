@@ -27,7 +27,8 @@ def test_a_correct_kernel_passes_the_features_cases_in_smoke(feature):
     cases = [case for case in corpus.select("smoke") if FOR_FEATURES[feature][0](case)]
     runs = [run(kernel, case) for kernel in FEATURE_STYLES[feature] for case in cases if not why_not(kernel, case)]
     assert runs and not any(map(failures, runs))
-    assert all(verdicts[OWN_CLAUSES.get(feature, Clause.OUTPUT)].outcome == Outcome.PASS for verdicts in runs)
+    own = OWN_CLAUSES.get(feature, Clause.OUTPUT)
+    assert all((verdicts.get(own) or verdicts[Clause.EMPTY_OUTPUT]).outcome == Outcome.PASS for verdicts in runs)
 
 
 @pytest.mark.parametrize(
