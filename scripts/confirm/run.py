@@ -1,7 +1,9 @@
 """Confirms each shipped known deviation by a direct call to its library, with none of the suite's code.
 
-Usage: python scripts/confirm/run.py [BACKEND_GLOB ...]. Each entry of backends/known/*.toml names its experiment in a
-`# confirm:` comment. Each experiment runs in a process of its own. Exits 1 if one that ran did not show its fault.
+Usage: python scripts/confirm/run.py [BACKEND_GLOB[=EXPERIMENT] ...]
+
+Each entry of backends/known/*.toml names its experiment in a `# confirm:` comment. With =EXPERIMENT, that one runs
+instead, though it has no entry yet. Each runs in a process of its own. Exits 1 if one that ran did not show its fault.
 """
 
 import importlib.metadata
@@ -37,6 +39,14 @@ def experiments():
             globs = entry["backend"] if isinstance(entry["backend"], list) else [entry["backend"]]
             for backend in (name for name in CALLS if any(fnmatchcase(name, glob) for glob in globs)):
                 yield backend, re.search(r"# confirm: (\w+)", text)[1], entry.get("versions", "")
+
+
+def asked_for(argument):
+    glob, _, experiment = argument.partition("=")
+    if experiment and experiment not in EXPERIMENTS:
+        sys.exit(f"faults/ has no experiment named {experiment!r}")
+    candidates = [(backend, experiment, "") for backend in CALLS] if experiment else experiments()
+    return [candidate for candidate in candidates if fnmatchcase(candidate[0], glob)]
 
 
 def installed(distributions):
@@ -77,9 +87,9 @@ if __name__ == "__main__":
     CONTEXT.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
     todo = {
         (backend, experiment): None
-        for backend, experiment, versions in experiments()
-        if any(fnmatchcase(backend, glob) for glob in sys.argv[1:] or ["*"])
-        and (version := installed(CALLS[backend][0]))
+        for argument in sys.argv[1:] or ["*"]
+        for backend, experiment, versions in asked_for(argument)
+        if (version := installed(CALLS[backend][0]))
         and SpecifierSet(versions).contains(version, prereleases=True)
         and (CALLS[backend][1] == "cpu" or torch.cuda.is_available())
     }
