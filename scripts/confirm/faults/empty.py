@@ -163,10 +163,12 @@ def no_keys_lse_omits_sink(b):
     return lse_is(b.call(*b.qkv(1, 0), sinks=b.sinks(10))[1], torch.isneginf)
 
 
-def masked_row_with_sink_lse_plus_inf(b):
-    lse = b.call(*b.qkv(16, 16), sinks=b.sinks(1), **b.hide_first_row(as_bias=False))[1]
-    assert lse[..., 1:].isfinite().all()
-    return lse_is(lse[..., 0], torch.isposinf)
+def masked_rows_with_sink_lse_not_finite(b):
+    mask = torch.ones(1, 1, 130, 130, dtype=torch.bool, device=b.device)
+    mask[:, :, 0], mask[:, :, 128:] = False, False
+    lse = b.call(*b.qkv(130, 130), sinks=b.sinks(1), mask=mask)[1][0, 0]
+    assert lse[1:128].isfinite().all()
+    return bool(lse[0].isposinf() and lse[128].isnan()), f"LSE {lse[0]} for one row, and {lse[128]} for a whole tile"
 
 
 def empty_request_lse_misplaced(b):
