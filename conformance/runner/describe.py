@@ -22,11 +22,11 @@ from attn_conformance.cases import Capabilities
 from attn_conformance.reports.records import BackendInfo, Clause
 
 # Their results on a GPU carry a warning. A row leaves once its `standard` has run there and its failures are recorded.
-NOT_RUN_ON_A_GPU = re.compile(
-    "torch-auto-(?!cpu).*|(cudnn|vllm|sglang)-.*|ort-.*-cuda-.*|flash-attn-(2-varlen-paged|3-kvcache|[34]-paged)"
+UNCONFIRMED_ON_A_GPU = re.compile(
+    "torch-auto-(?!cpu).*|cudnn-.*|vllm-(?!triton).*|ort-.*-cuda-.*|flash-attn-(2-varlen-paged|3.*|4-paged)"
     "|flashinfer-(paged-auto|paged-hnd-fa2|decode-tensor-cores|mla-fa3|sinks|cascade|xqa)|xformers-flash-gappy"
 )
-_UNTRIED = "this adapter has not run on a GPU yet, so a failure may be the adapter's; confirm it by a direct call"
+_UNCONFIRMED = "this backend's failures on a GPU are not all recorded yet; confirm a new one by a direct call"
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def describe(backend: Backend, source: str) -> Description:
             lse_layout=about.lse_layout,
             lse_dtype=about.lse_dtype if about.lse_layout else "",
         )
-        untried = _UNTRIED if gpu and about.library and NOT_RUN_ON_A_GPU.fullmatch(backend.name) else ""
-        info = replace(info, warnings=(*info.warnings, *filter(None, (about.caveat, untried))))
+        doubt = _UNCONFIRMED if gpu and about.library and UNCONFIRMED_ON_A_GPU.fullmatch(backend.name) else ""
+        info = replace(info, warnings=(*info.warnings, *filter(None, (about.caveat, doubt))))
     except Exception as error:
         info = replace(info, absent=str(error))
     compiles = getattr(backend, "compiles", type(backend).variant is not Backend.variant)

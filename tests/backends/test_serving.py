@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from attn_conformance.backends.shared import one_mask_for_all_heads
 from attn_conformance.cases import tensors
 from attn_conformance.cases.patterns import PATTERNS
 from attn_conformance.reports import results
-from attn_conformance.runner.describe import NOT_RUN_ON_A_GPU, describe
+from attn_conformance.runner.describe import UNCONFIRMED_ON_A_GPU, describe
 
 ROOT = Path(__file__).parents[2]
 ENGINES = ROOT / "build/engines"
@@ -71,18 +72,34 @@ def test_another_release_is_named_beside_the_one_that_the_adapter_is_for(module)
     assert said.startswith("torch 2.") and "is installed, and this adapter is written for 0.1" in said
 
 
-def test_every_gpu_row_is_published_or_said_not_to_have_run():
+def test_every_gpu_row_is_published_or_said_to_be_unconfirmed():
     published = {
         b.name for path in ROOT.glob("docs/matrix/*.xz") for b in next(results.stream(path)).backends if b.arch
     }
-    untried = {row.name for row in ROWS if NOT_RUN_ON_A_GPU.fullmatch(row.name)}
-    ran_unpublished = {
-        "flash-attn-2-deterministic",
-        "flashinfer-paged-fixed-fa2",
-        "flash-attn-3",
-        "flash-attn-3-varlen",
-    }
-    assert {row.name for row in ROWS if row.device == "cuda"} - published - ran_unpublished == untried
+    warned = {row.name for row in ROWS if UNCONFIRMED_ON_A_GPU.fullmatch(row.name)}
+    confirmed_unpublished = {"flash-attn-2-deterministic", "flashinfer-paged-fixed-fa2"}
+    confirmed_unpublished |= {row.name for row in ROWS if "-triton-" in row.name}
+    assert {row.name for row in ROWS if row.device == "cuda"} - published - confirmed_unpublished == warned
+
+
+@pytest.mark.parametrize(
+    ("left_out", "dims", "named"),
+    [
+        ("HDIM96 HDIM192 HDIM256", "d=96", None),
+        ("HDIM96 HDIM192 HDIM256", "d=136", "HDIM192"),
+        ("HDIM192", "d=192", None),
+        ("HDIMDIFF64", "d=64,dv=256", "HDIMDIFF64"),
+        ("HDIMDIFF64", "d=64,dv=32", None),
+        ("HDIMDIFF192", "d=192,dv=128", "HDIMDIFF192"),
+    ],
+)
+def test_flash_attn_3_declines_the_head_dims_that_its_build_left_out(monkeypatch, left_out, dims, named):
+    # Its setup.py spells the two kinds of flag differently.
+    flags = {f"FLASH{'_' * ('DIFF' in flag)}ATTENTION_DISABLE_{flag}": True for flag in left_out.split()}
+    monkeypatch.setitem(sys.modules, "flash_attn_config", SimpleNamespace(CONFIG={"build_flags": flags}))
+    (row,) = (row for row in ROWS if row.name == "flash-attn-3")
+    reason = row.declines(Case.parse(f"q=5,kv=9,h=2,dtype=bf16,{dims}"))
+    assert reason == (named and f"this build was made with DISABLE_{named}")
 
 
 def test_unforced_sdpa_is_judged_under_the_name_of_the_kernel_that_ran(judge_cases):
