@@ -27,6 +27,11 @@ def family(name: str) -> tuple[Case, ...]:
 
 
 @cache
+def _smoke() -> frozenset[Case]:
+    return frozenset(map(Case.parse, families.SMOKE))
+
+
+@cache
 def _everything() -> Selection:
     return {case: name for name in reversed(FAMILIES) for case in family(name)}
 
@@ -34,12 +39,11 @@ def _everything() -> Selection:
 def select(profile: str = "standard", only: Collection[str] = ()) -> Selection:
     """The cases of a profile. A deep family that is asked for by name is included in any profile."""
     profile, only = one_of("profile", profile, PROFILES), [one_of("family", name, FAMILIES) for name in only]
-    smoke = set(map(Case.parse, families.SMOKE))
     selection: Selection = {}
     for name in FAMILIES:
         if name in only or (not only and (profile == "deep" or name not in families.DEEP)):
             for case in family(name):
-                if profile != "smoke" or case in smoke or name in families.DEEP:
+                if profile != "smoke" or case in _smoke() or name in families.DEEP:
                     selection.setdefault(case, name)
     return selection
 

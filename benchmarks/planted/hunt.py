@@ -59,6 +59,8 @@ def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[R
     records = [Record(fault) for fault in faults]
     for_gpus = corpus.select("deep", families.FOR_GPUS)
     for case, profile in cases.items():
+        if all(record.example and record.failing >= enough for record in records):
+            break
         if case.reuse == "graph" or case in for_gpus:
             continue
         # The deep cases are slow, so only faults that are still at large get them.

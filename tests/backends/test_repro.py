@@ -37,10 +37,11 @@ def execute(script):
     return scope
 
 
+SMALL = [case for case in corpus.select("standard") if case.scores < 20_000]
+
+
 def sample(backend, count, wanted=lambda case: True):
-    cases = [
-        case for case in corpus.select("standard") if case.scores < 20_000 and not backend.capabilities.why_not(case)
-    ]
+    cases = [case for case in SMALL if not backend.capabilities.why_not(case)]
     cases = [case for case in cases if case.parts or backend.layout != "states"]
     starts = range(0, len(cases), max(1, len(cases) // count))
     return [*dict.fromkeys(filter(None, (next(filter(wanted, cases[start:]), None) for start in starts)))]
