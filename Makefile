@@ -23,7 +23,7 @@ lint:
 	$(PYTHON) -m mypy
 
 test:
-	$(PYTHON) -m pytest -q -m conformance --attn-backend torch-sdpa-cpu-flash --attn-profile smoke --attn-out build/smoke
+	$(PYTHON) -m pytest -q -m conformance conformance --attn-backend torch-sdpa-cpu-flash --attn-profile smoke --attn-out build/smoke
 	$(PYTHON) -m pytest -q -n 2 -m "not conformance and not slow"
 
 test-slow:
