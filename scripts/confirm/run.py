@@ -74,8 +74,9 @@ def confirm(backend, experiment):
     # An experiment whose name ends in a signal is confirmed by dying of it.
     expected = getattr(signal, experiment.rpartition("_")[2].upper(), None)
     # flash-attn 3 answers a fault on the device by ending the process.
-    fatal = -expected if expected else 1 if experiment.endswith("_faults") else None
-    died = process.exitcode == fatal, f"exit status {process.exitcode}"
+    exits = experiment == "unaligned_faults" and backend.startswith(("flash-attn-3", "vllm-fa3"))
+    fatal = process.exitcode == -expected if expected else exits and process.exitcode == 1
+    died = fatal, f"exit status {process.exitcode}"
     seen, what = ours.recv() if ours.poll() else died
     version = installed(CALLS[backend][0])
     print(f"{'confirmed' if seen else 'NOT SEEN '}  {backend} {version}  {experiment}: {what}", flush=True)

@@ -25,10 +25,11 @@ FAULTS = {fault.name: fault for faults in features.FAMILIES.values() for fault i
 @pytest.mark.parametrize("feature", FEATURE_STYLES)
 def test_a_correct_kernel_passes_the_features_cases_in_smoke(feature):
     cases = [case for case in corpus.select("smoke") if FOR_FEATURES[feature][0](case)]
-    runs = [run(kernel, case) for kernel in FEATURE_STYLES[feature] for case in cases if not why_not(kernel, case)]
-    assert runs and not any(map(failures, runs))
-    own = OWN_CLAUSES.get(feature, Clause.OUTPUT)
-    assert all((verdicts.get(own) or verdicts[Clause.EMPTY_OUTPUT]).outcome == Outcome.PASS for verdicts in runs)
+    runs = [(c, run(kernel, c)) for kernel in FEATURE_STYLES[feature] for c in cases if not why_not(kernel, c)]
+    assert runs
+    for case, verdicts in runs:
+        own = OWN_CLAUSES.get(feature, Clause.OUTPUT if any(case.kv) else Clause.EMPTY_OUTPUT)
+        assert not failures(verdicts) and verdicts[own].outcome == Outcome.PASS
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,9 @@ def no_pages_mask_raises(b):
 
 def no_queries_raises(b):
     b.call(*b.qkv(5, 5))
-    return raises(lambda: b.call(*b.qkv(0, 5)), [""])
+    return raises(
+        lambda: b.call(*b.qkv(0, 5)), ["ONNXRuntimeError" if b.name.startswith("ort-") else "invalid argument"]
+    )
 
 
 def no_queries_sigfpe(b):
