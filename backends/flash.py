@@ -290,18 +290,19 @@ def kvcache_3(
     )[:2]
 
 
-def _build_3_omits(feature: str) -> bool:
+def _left_out_of_3() -> set[str]:
     """flash-attn 3 can be built without some features, and records which."""
     for module in ("flash_attn_config", "fa3_fwd_config"):
         try:
             flags = importlib.import_module(module).CONFIG["build_flags"]
         except ImportError:
             continue
-        return any(on for flag, on in flags.items() if flag.endswith(f"_DISABLE_{feature}"))
-    return False
+        return {flag.partition("_DISABLE_")[2] for flag, on in flags.items() if on and "_DISABLE_" in flag}
+    return set()
 
 
 def _limits_3(case: Case, paged: bool = False) -> str | None:
+    left_out = _left_out_of_3()
     needs: dict[str, object] = {
         "FP16": case.dtype == "fp16",
         "LOCAL": case.window or case.chunk,
@@ -311,8 +312,8 @@ def _limits_3(case: Case, paged: bool = False) -> str | None:
     needs |= {"HDIMDIFF64": case.d <= 64 < case.dv, "HDIMDIFF192": case.dv <= 128 < case.d}
     # A head dim is served by the narrowest kernel that holds it.
     holding = [f"HDIM{width}" for width in (64, 96, 128, 192, 256) if case.d <= width]
-    needs |= dict.fromkeys(holding, all(map(_build_3_omits, holding)))
-    omitted = [feature for feature, needed in needs.items() if needed and _build_3_omits(feature)]
+    needs |= dict.fromkeys(holding, left_out.issuperset(holding))
+    omitted = [feature for feature, needed in needs.items() if needed and feature in left_out]
     if omitted:
         return f"this build was made with DISABLE_{omitted[0]}"
     if case.fp8 and (case.d % 16 or case.dv % 16):
@@ -321,7 +322,7 @@ def _limits_3(case: Case, paged: bool = False) -> str | None:
 
 
 def _differentiates_3(case: Case) -> bool:
-    return not (case.chunk or _build_3_omits("BACKWARD"))
+    return not (case.chunk or "BACKWARD" in _left_out_of_3())
 
 
 def dense_4(

@@ -59,13 +59,13 @@ def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[R
     records = [Record(fault) for fault in faults]
     for_gpus = corpus.select("deep", families.FOR_GPUS)
     for case, profile in cases.items():
-        if all(record.example and record.failing >= enough for record in records):
+        unsettled = [r for r in records if not (r.example and r.failing >= enough)]
+        if not unsettled:
             break
         if case.reuse == "graph" or case in for_gpus:
             continue
         # The deep cases are slow, so only faults that are still at large get them.
-        unsettled = (r for r in records if not (r.example and (r.failing >= enough or profile == "deep")))
-        due = [record for record in unsettled if record.fault.may_show(case)]
+        due = [r for r in unsettled if not (r.example and profile == "deep") and r.fault.may_show(case)]
         for record, verdicts in zip(due, due and run_all([record.fault.kernel for record in due], case), strict=True):
             record.add(profile, case, failures(verdicts))
     return records

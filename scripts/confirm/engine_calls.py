@@ -6,7 +6,7 @@ import os
 
 import torch
 import torch.nn.functional as F
-from packing import paged
+from packing import paged, unpacked
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 if DEVICE == "cpu":
@@ -74,7 +74,7 @@ def vllm_fa3(entry, q, k, v, causal=False, scale=None, window=(-1, -1), sinks=No
     more["s_aux"] = None if sinks is None else sinks.to(q.dtype)
     options = {"softmax_scale": scale, "causal": causal, "window_size": window, "return_softmax_lse": True}
     out, lse = flash_attn_varlen_func(q.flatten(0, 1), k, v, fa_version=3, **options, **more)
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+    return unpacked(q, out, lse)
 
 
 def flashmla(q, k, v, causal=False, scale=0.125, unused=0.0):

@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.nn.functional as F
+from packing import heads_first
 
 
 def run(kernel, op, inputs, shares_cache=False, **attributes):
@@ -55,5 +56,5 @@ def mha(kernel, q, k, v, causal=False, scale=None, bias=None, mask=None):
 
 
 def attention(kernel, q, k, v, causal=False, scale=None, bias=None, mask=None):
-    inputs = [*(x.transpose(1, 2) for x in (q, k, v)), bias if mask is None else mask]
+    inputs = [*heads_first(q, k, v), bias if mask is None else mask]
     return run(kernel, "Attention", inputs, is_causal=int(causal), scale=scale).transpose(1, 2), None
