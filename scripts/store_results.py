@@ -1,12 +1,11 @@
 """Stores a run under docs/matrix/, labelled with today's known deviations and without local paths.
 
-The shipped deviations are held to it from then on, as after scripts/record_seen.py.
-
-Usage: python scripts/store_results.py NAME RESULTS...      The results are one run, or its shards.
+It takes the place of each stored row of the same backend, version and architecture. The shipped deviations are held to
+it from then on, as after scripts/record_seen.py.
 """
 
+import argparse
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,14 +13,44 @@ from attn_conformance.gate import seen
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
+from attn_conformance.reports.records import BackendInfo
 from attn_conformance.settings import Settings
 
-name, *paths = sys.argv[1:]
-(run,) = combine([*map(results.read, paths)])
+MATRIX = Path("docs/matrix")
+
+
+def row(backend: BackendInfo) -> tuple[str, str | None, str]:
+    return backend.name, backend.version, backend.arch
+
+
+def drop_superseded(new: results.Run) -> None:
+    rows = {row(backend) for backend in new.header.backends}
+    for path in MATRIX.glob("*.jsonl.xz"):
+        superseded = {backend.name for backend in next(results.stream(path)).backends if row(backend) in rows}
+        if not superseded:
+            continue
+        old = results.read(path)
+        old.header = replace(old.header, backends=tuple(b for b in old.header.backends if b.name not in superseded))
+        old.verdicts = [verdict for verdict in old.verdicts if verdict.backend not in superseded]
+        if old.verdicts:
+            results.write(path, old)
+        else:
+            path.unlink()
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("name", help="of the stored file, without .jsonl.xz")
+parser.add_argument("results", nargs="+", help="one run, or its shards")
+parser.add_argument("--note", action="append", default=[], help="how the library differed from its release; repeats")
+arguments = parser.parse_args()
+
+(run,) = combine([*map(results.read, arguments.results)])
 if run.partial:
-    print(f"{name} is partial, and the page will say so: {run.why_partial}")
+    parser.error(f"the run is partial: {run.why_partial}")
 seen.record([run])
 run = Gate(Settings()).relabel(run)
-run.header = replace(run.header, backends=tuple(replace(backend, path=None) for backend in run.header.backends))
+backends = (replace(b, path=None, warnings=(*b.warnings, *arguments.note)) for b in run.header.backends)
+run.header = replace(run.header, backends=tuple(backends))
 run.verdicts = [replace(v, message=re.sub(r"(?<![\w:/])(/[\w.+-]+){2,}/", "", v.message)) for v in run.verdicts]
-results.write(Path("docs/matrix") / f"{name}.jsonl.xz", run)
+drop_superseded(run)
+results.write(MATRIX / f"{arguments.name}.jsonl.xz", run)
