@@ -361,6 +361,14 @@ def _xqa_variant(case: Case) -> Hashable:
     return _variant(case), case.page, case.heads // case.kv_heads
 
 
+def _xqa_limits(case: Case) -> str | None:
+    """From the static assertions of its source: a group's heads, padded to 16, are one tile of at most 16 KiB."""
+    rows, width = -(-case.heads // case.kv_heads // 16) * 16, 1 << (case.d - 1).bit_length()
+    if rows not in (16, 32, 64) or rows * width * 2 > 2**14:
+        return "does not compile for groups of this many heads"
+    return padded_with_pages(case)
+
+
 def _planned(case: Case) -> dict[str, Any]:
     if case.mask:
         raise Unsupported("this adapter has no graph buffers for a custom mask")
@@ -446,7 +454,7 @@ _row(
     "xqa_batch_decode_with_kv_cache",
     "paged",
     _xqa_variant,
-    declines=padded_with_pages,
+    declines=_xqa_limits,
     lacks=["dv"],
     page_sizes=(16, 32, 64, 128),
     graph=True,

@@ -185,3 +185,11 @@ def test_jax_gives_a_bias_its_gradient(judge_cases):
 def test_a_mask_is_declined_exactly_if_it_has_a_plane_for_each_head(kind):
     case = Case.parse(f"q=5,kv=9,h=2,d=16,dtype=fp32,mask={kind}")
     assert bool(one_mask_for_all_heads(case)) == (tensors.build(case).options["mask"].shape[1] == 2)
+
+
+@pytest.mark.parametrize(
+    ("group", "d", "compiles"), [(1, 128, True), (29, 128, True), (32, 128, True), (48, 128, False), (71, 64, False)]
+)
+def test_xqa_declines_the_groups_that_its_source_rejects(group, d, compiles):
+    (xqa,) = (row for row in ROWS if row.name == "flashinfer-xqa")
+    assert (xqa.declines(Case.parse(f"q=1,kv=70,h={group}/1,d={d},dtype=bf16")) is None) == compiles
