@@ -5,6 +5,7 @@ it from then on, as after scripts/record_seen.py.
 """
 
 import argparse
+import lzma
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,11 @@ def row(backend: BackendInfo) -> tuple[str, str | None, str]:
     return backend.name, backend.version, backend.arch
 
 
+def store(path: Path, run: results.Run) -> None:
+    """A third smaller than `results.write` makes it, and too slow for a user's run."""
+    path.write_bytes(lzma.compress("".join(map(results.encode, run.records)).encode(), preset=6 | lzma.PRESET_EXTREME))
+
+
 def drop_superseded(new: results.Run) -> None:
     rows = {row(backend) for backend in new.header.backends}
     for path in MATRIX.glob("*.jsonl.xz"):
@@ -33,7 +39,7 @@ def drop_superseded(new: results.Run) -> None:
         old.header = replace(old.header, backends=tuple(b for b in old.header.backends if b.name not in superseded))
         old.verdicts = [verdict for verdict in old.verdicts if verdict.backend not in superseded]
         if old.verdicts:
-            results.write(path, old)
+            store(path, old)
         else:
             path.unlink()
 
@@ -53,4 +59,4 @@ backends = (replace(b, path=None, warnings=(*b.warnings, *arguments.note)) for b
 run.header = replace(run.header, backends=tuple(backends))
 run.verdicts = [replace(v, message=re.sub(r"(?<![\w:/])(/[\w.+-]+){2,}/", "", v.message)) for v in run.verdicts]
 drop_superseded(run)
-results.write(MATRIX / f"{arguments.name}.jsonl.xz", run)
+store(MATRIX / f"{arguments.name}.jsonl.xz", run)
