@@ -23,7 +23,7 @@ from attn_conformance.reports.records import BackendInfo, Clause
 
 # Their results on a GPU carry a warning. A row leaves once its `standard` has run there and its failures are recorded.
 UNCONFIRMED_ON_A_GPU = re.compile(
-    "torch-auto-(?!cpu).*|cudnn-.*|vllm-(?!triton).*|ort-.*-cuda-.*|flash-attn-(2-varlen-paged|3.*|4-paged)"
+    "cudnn-.*|vllm-(?!triton).*|ort-(mha|attention)-cuda-.*|flash-attn-(3.*|4-paged)"
     "|flashinfer-(paged-auto|paged-hnd-fa2|decode-tensor-cores|mla-fa3|sinks|cascade|xqa)|xformers-flash-gappy"
 )
 _UNCONFIRMED = "this backend's failures on a GPU are not all recorded yet; confirm a new one by a direct call"

@@ -78,7 +78,6 @@ def test_every_gpu_row_is_published_or_said_to_be_unconfirmed():
     }
     warned = {row.name for row in ROWS if UNCONFIRMED_ON_A_GPU.fullmatch(row.name)}
     confirmed_unpublished = {"flash-attn-2-deterministic", "flashinfer-paged-fixed-fa2"}
-    confirmed_unpublished |= {row.name for row in ROWS if "-triton-" in row.name}
     assert {row.name for row in ROWS if row.device == "cuda"} - published - confirmed_unpublished == warned
 
 
