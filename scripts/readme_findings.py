@@ -9,7 +9,9 @@ from attn_conformance.reports import results
 
 # The findings to show: a public entry point, its version, and how the known deviation's reason begins.
 HEADLINES = [
-    ("flashinfer-paged-fa2", "0.7", "With causal masking and Sq > Sk"),
+    ("vllm-fa3-paged", "0.35", "With several queries and more keys"),
+    ("ort-gqa-cuda-flash", "1.32", "When KV is split, each split"),
+    ("cudnn-ragged", "1.35", "When Q is not contiguous"),
     ("flashinfer-paged-fa2", "0.7", "With window_left and no causal"),
     ("flash-attn-2", "2.8", "With Sq > Sk, a window"),
     ("flash-attn-2", "2.8", "The LSE of a row with no keys"),

@@ -22,10 +22,7 @@ from attn_conformance.cases import Capabilities
 from attn_conformance.reports.records import BackendInfo, Clause
 
 # Their results on a GPU carry a warning. A row leaves once its `standard` has run there and its failures are recorded.
-UNCONFIRMED_ON_A_GPU = re.compile(
-    "cudnn-.*|vllm-(?!triton).*|ort-(mha|attention)-cuda-.*|flash-attn-(3.*|4-paged)"
-    "|flashinfer-(paged-auto|paged-hnd-fa2|decode-tensor-cores|mla-fa3|sinks|cascade|xqa)|xformers-flash-gappy"
-)
+UNCONFIRMED_ON_A_GPU = re.compile("flashinfer-(cascade|merge-states?)")
 _UNCONFIRMED = "this backend's failures on a GPU are not all recorded yet; confirm a new one by a direct call"
 
 

@@ -52,6 +52,7 @@ def raises(action, words):
     try:
         action()
         if torch.cuda.is_initialized():
+            torch.ones(1, device="cuda")  # a launch that failed unchecked is reported by the next one
             torch.cuda.synchronize()
     except Exception as error:
         return any(word in str(error) for word in words), " ".join(str(error).split())[:90]

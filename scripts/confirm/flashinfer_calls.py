@@ -60,14 +60,15 @@ def flashinfer_call(
     return unpacked(q, out, lse.T * math.log(2))
 
 
-def xqa(q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None, unused=0.0):
+def xqa(q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None, unused=0.0, lengths=None, views=None):
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    *cache, table, used = paged(k, v, unused=unused)
+    *cache, table, used = paged(k, v, unused=unused, lengths=lengths)
+    cache = [view(x) for view, x in zip(views, cache, strict=True)] if views else cache
     space, scale = torch.zeros(2**28, dtype=torch.uint8, device="cuda"), q.shape[3] ** -0.5 if scale is None else scale
     options = {"bmm1_scale": scale, "window_left": window[0], "sinks": sinks}
-    out = xqa_batch_decode_with_kv_cache(q[:, 0], tuple(cache), space, table, used, k.shape[1], **options)
-    return out[:, None], None
+    out = xqa_batch_decode_with_kv_cache(q.flatten(0, 1), tuple(cache), space, table, used, k.shape[1], **options)
+    return out.unflatten(0, q.shape[:2]), None
 
 
 def merge_of_empty_states(entry, q, k, v):

@@ -135,7 +135,7 @@ def test_the_published_matrix_has_every_backend_or_says_that_it_did_not_run():
     names = {name for name in NAMES if ADDED_BACKENDS.get(name, 0) <= revision}
     assert {backend.name for backend in listed} == names
     not_run = names - {backend.name for backend in listed if not backend.absent}
-    assert not_run == {name for name in names if re.match("flash-attn-3|ort-.*-cuda", name)}
+    assert not_run == {"flash-attn-2-deterministic", "flashinfer-paged-fixed-fa2", "flashinfer-cascade"}
 
 
 def test_a_release_that_lacks_a_module_is_not_called_missing():

@@ -18,8 +18,10 @@ from attn_conformance.backends.sglang import slot_list
 from attn_conformance.backends.shared import one_mask_for_all_heads
 from attn_conformance.cases import tensors
 from attn_conformance.cases.patterns import PATTERNS
+from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.reports import results
 from attn_conformance.runner.describe import UNCONFIRMED_ON_A_GPU, describe
+from attn_conformance.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 ENGINES = ROOT / "build/engines"
@@ -78,7 +80,9 @@ def test_every_gpu_row_is_published_or_said_to_be_unconfirmed():
     }
     warned = {row.name for row in ROWS if UNCONFIRMED_ON_A_GPU.fullmatch(row.name)}
     confirmed_unpublished = {"flash-attn-2-deterministic", "flashinfer-paged-fixed-fa2"}
-    assert {row.name for row in ROWS if row.device == "cuda"} - published - confirmed_unpublished == warned
+    assert {row.name for row in ROWS if row.device == "cuda"} - published - warned == confirmed_unpublished
+    waiting = [results.read(path) for path in ROOT.glob("docs/matrix/unconfirmed/*.xz")]
+    assert {verdict.backend for run in waiting for verdict in Gate(Settings()).rule(run).verdicts[Status.NEW]} == warned
 
 
 @pytest.mark.parametrize(

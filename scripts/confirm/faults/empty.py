@@ -57,6 +57,12 @@ def no_keys_sigfpe(b):
     return False, "returned"
 
 
+def no_keys_with_sinks_sigfpe(b):
+    b.call(*b.qkv(5, 5), sinks=b.sinks(1))
+    b.call(*b.qkv(5, 0), sinks=b.sinks(1))
+    return False, "returned"
+
+
 def _one_empty_request(b, grad=False):
     q, k, v = b.qkv(3, 13, grad=grad)
     return q, b.call(q, k, v, lengths=([1, 1, 1], [4, 0, 9]))
@@ -101,7 +107,7 @@ def no_pages_mask_raises(b):
 
     queries, pages, indices, last = (torch.tensor(x, dtype=torch.int32).cuda() for x in ([0, 5], [0, 0], [], [0]))
     space, mask = torch.zeros(2**27, dtype=torch.uint8).cuda(), torch.ones(0, dtype=torch.bool).cuda()
-    plan = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="fa2").plan
+    plan = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="auto" if "auto" in b.name else "fa2").plan
     options = {"custom_mask": mask, "q_data_type": b.dtype}
     return raises(lambda: plan(queries, pages, indices, last, 2, 2, 128, 16, **options), ["negative dimension"])
 
@@ -181,7 +187,14 @@ def empty_request_lse_misplaced(b):
 
 
 def causal_no_keys_unwritten(b):
-    inputs = b.qkv(5, 0)
-    b.dirty(math.nan)
-    out, lse = b.call(*inputs, causal=True)
-    return bool(out.any() or not lse.isneginf().all()), f"out {out.flatten()[:2].tolist()}, LSE {lse.flatten()[0]}"
+    inputs = b.qkv(78, 9)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty is filled with NaN
+    out, lse = b.call(*inputs, causal=True, lengths=([3, 5, 70], [4, 5, 0]))
+    assert not out[0, :8].isnan().any()
+    return bool(out[0, 8:].isnan().all()), f"out {out[0, 8, 0, 0]}, LSE {lse[0, 0, 8]}"
+
+
+def split_empty_request_nan(b):
+    short, long = (b.call(*b.qkv(2, keys, heads=(5, 1)), lengths=([1, 1], [keys, 0]))[0][0, 1] for keys in (9, 100_000))
+    assert not short.any()
+    return bool(long.isnan().all()), f"out {long.flatten()[0]}"

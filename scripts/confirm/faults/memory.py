@@ -1,14 +1,16 @@
-"""Experiments on strides, alignment, overruns, and results that depend on other memory or other calls."""
+"""Experiments on strides, alignment, and results that depend on other memory or other calls."""
 
 import math
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 from bench import far_from, raises, textbook
+
+VIEWS = {
+    "plain": lambda x: x,
+    "padded": lambda x: torch.cat([x, x[..., :8]], 3)[..., :-8],
+    "every other token": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    "part of QKV": lambda x: x.repeat(1, 1, 3, 1).chunk(3, 2)[1],
+}
 
 
 def _offset_by_one(x):
@@ -34,6 +36,16 @@ def inner_stride_wrong(b):
     return far_from(b.call(torch.stack([q, -q], -1)[..., 0], k, v)[0], textbook(q, k, v)[0])
 
 
+def cache_strides_ignored(b):
+    inputs, plain, padded = b.qkv(1, 37), VIEWS["plain"], VIEWS["padded"]
+    neither, v_alone, both = (
+        far_from(b.call(*inputs, views=views)[0], textbook(*inputs)[0])
+        for views in ((plain, plain), (plain, padded), (padded, padded))
+    )
+    assert not neither[0]
+    return v_alone[0] and both[0], f"{v_alone[1]} with padded heads in V, and {both[1]} in K and V"
+
+
 def second_dout_layout_wrong(b):
     q, k, v = b.qkv(20, 37, batch=2, grad=True)
     dout = torch.randn_like(q)
@@ -48,11 +60,39 @@ def other_request_leaks(b):
     return bool(out[0].isnan().any()), f"first request's out {out[0, 0, 0, 0]}"
 
 
-def unused_slots_leak(b):
-    inputs = b.qkv(1, 37)
-    assert not b.call(*inputs)[0].isnan().any()
-    out = b.call(*inputs, unused=math.nan)[0]
+def gap_leaks(b):
+    q, k, v = b.qkv(9, 12)
+    v[:, 9:] = math.nan
+    out = b.call(q, k, v, seqused_k=torch.tensor([9], dtype=torch.int32, device=b.device))[0]
     return bool(out.isnan().any()), f"out {out.flatten()[0]}"
+
+
+def unused_slots_leak(b):
+    """Some kernels load whole pages only for a causal prefill, or for one that fills a tile of queries."""
+    for queries, keys, heads in ((1, 37, (2, 2)), (70, 70, (2, 2)), (300, 330, (4, 1))):
+        inputs, causal = b.qkv(queries, keys, heads=heads), {"causal": True} if queries > 1 else {}
+        assert not b.call(*inputs, **causal)[0].isnan().any()
+        if b.call(*inputs, unused=math.nan, **causal)[0].isnan().any():
+            return True, f"NaN in the output of {queries} queries"
+    return False, "no NaN"
+
+
+def gradient_of_q(b, view):
+    """dQ of two sequences, with Q held as `view` holds it."""
+    torch.manual_seed(0)
+    q, k, v = b.qkv(20, 37, batch=2)
+    q = VIEWS[view](q).requires_grad_()
+    out = b.call(q, k.requires_grad_(), v.requires_grad_())[0]
+    return torch.autograd.grad(out, q, torch.ones_like(out))[0]
+
+
+def strided_q_gradient_wrong(b):
+    return far_from(gradient_of_q(b, "padded"), gradient_of_q(b, "plain"))
+
+
+def strided_q_backward_faults(b):
+    gradient_of_q(b, "plain")
+    return raises(lambda: gradient_of_q(b, "every other token"), ["illegal instruction", "illegal memory access"])
 
 
 def causal_bias_gradient_unwritten(b):
@@ -76,31 +116,6 @@ def second_refused_backward_sigsegv(b):
         out = b.call(q, k, v[..., :512].contiguous())[0]
         raises(lambda out=out: out.backward(torch.ones_like(out)), [])
     return False, "returned"
-
-
-def _under_memcheck(b, call):
-    """What compute-sanitizer first reports of `call`, an expression on the bench `b`."""
-    bench = f"import bench, calls, torch; b = bench.Bench({b.name!r}, *calls.CALLS[{b.name!r}][1:])"
-    command = ["compute-sanitizer", "--padding=4096", "--print-limit=1", "--show-backtrace=no", sys.executable, "-c"]
-    done = subprocess.run(
-        [*command, f"{bench}; {call}; torch.cuda.synchronize()"],
-        capture_output=True,
-        text=True,
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-    )
-    found = re.search(r"(?s)Invalid __global__ (\w+).*? at (?:void )?([\w:]+).*?and is ([^\n]*)", done.stdout)
-    return f"a {found[1]} in {found[2]}, {found[3]}" if found else f"no report: {(done.stdout + done.stderr)[-200:]}"
-
-
-def split_lse_overrun(b):
-    said = _under_memcheck(b, "b.call(*b.qkv(5, 129))")
-    return bool(re.match("a write in .*combine_kernel, .* after .* of size 40 bytes", said)), said
-
-
-def empty_request_lse_overrun(b):
-    said = _under_memcheck(b, "b.call(*b.qkv(78, 9), lengths=([3, 5, 70], [4, 5, 0]))")
-    return bool(re.match("a write in .*splitkv_kernel, .* after .* of size 624 bytes", said)), said
 
 
 def mixed_batch_changes_bits(b):

@@ -133,13 +133,17 @@ def grouped_decode_lse_wrong(b):
     return far_from(lse, want_lse, by=0.02)
 
 
-def split_window_ignored(b):
-    """Only keys that the window hides have values, so the later queries must give 0."""
-    q, k, v = b.qkv(2100, 2100, heads=(1, 1))
-    v[:, 64:] = 0
-    split, whole = (b.call(q, k, v, causal=True, window=(300, 0), num_splits=n)[0][0, 364:] for n in (0, 1))
-    assert not whole.any()
-    return bool(split.any()), f"{int(split.flatten(1).any(1).sum())} queries see hidden keys"
+def window_sees_later_keys(b):
+    """Only the keys after one query have values, so that query must give 0."""
+
+    def leak(queries, keys, d, left, query):
+        q, k, v = b.qkv(queries, keys, d=d, heads=(32, 32))
+        v[:, : keys - queries + query + 1] = 0
+        return b.call(q, k, v, causal=True, window=(left, 0))[0][0, query].abs().max().item()
+
+    assert not leak(1000, 1000, 128, 255, 400)
+    prefill, draft = leak(1000, 1000, 128, 300, 400), leak(4, 2303, 96, 2046, 0)
+    return prefill > 0 and draft > 0, f"out {prefill:.2g} in a prefill, and {draft:.2g} for Phi-3's draft tokens"
 
 
 def low_logits_with_sink_lse_plus_inf(b):
@@ -175,3 +179,8 @@ def narrow_values_wrong(b):
     assert not far_from(b.call(q, k, v)[0], textbook(q, k, v)[0])[0]
     v = v[..., :128].contiguous()
     return far_from(b.call(q, k, v)[0], textbook(q, k, v)[0])
+
+
+def many_heads_raises(b):
+    b.call(*b.qkv(1, 20, heads=(64, 1)))
+    return raises(lambda: b.call(*b.qkv(1, 20, heads=(71, 1))), ["invalid argument"])
