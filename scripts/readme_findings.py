@@ -9,7 +9,7 @@ from attn_conformance.reports import results
 
 # The findings to show: a public entry point, its version, and how the known deviation's reason begins.
 HEADLINES = [
-    ("vllm-fa3-paged", "0.35", "With several queries and more keys"),
+    ("vllm-fa3-varlen", "0.35", "With several queries and more keys"),
     ("ort-gqa-cuda-flash", "1.32", "When KV is split, each split"),
     ("cudnn-ragged", "1.35", "When Q is not contiguous"),
     ("flashinfer-paged-fa2", "0.7", "With window_left and no causal"),
@@ -19,18 +19,23 @@ HEADLINES = [
     ("jax-cudnn", "0.11", "A window (L, 0)"),
 ]
 
-runs = [results.read(path) for path in sorted(Path("docs/matrix").glob("*.jsonl.xz"))]
+headers = {path: next(results.stream(path)) for path in sorted(Path("docs/matrix").glob("*.jsonl.xz"))}
 rows = ["| Backend | Finding | Kind | Smallest case |", "|---|---|---|---|"]
 for name, release, words in HEADLINES:
-    ((run, backend),) = (
-        (r, b) for r in runs for b in r.header.backends if b.name == name and (b.version or "").startswith(release)
+    ((path, backend),) = (
+        (p, b)
+        for p, h in headers.items()
+        for b in h.backends
+        if b.name == name and (b.version or "").startswith(release)
     )
+    run = results.read(path)
     entries = [entry for entry in expectations.shipped() if entry.applies_to(backend)]
     labels = {v: next((e.known for e in entries if e.covers(v)), None) for v in run.verdicts if v.backend == name}
     found = [verdict for verdict, known in labels.items() if known and known.reason.startswith(words)]
     smallest = min(found, key=lambda verdict: Case.parse(verdict.case).size)
     known = labels[smallest]
-    kind = f"[{known.kind}]({known.link})" if known.link else known.kind
+    link = known.link or (known.kind == "bug" and "docs/upstream.md")
+    kind = f"[{known.kind}]({link})" if link else known.kind
     rows.append(f"| `{name}` {backend.version} | {known.reason} | {kind} | `{smallest.case}` |")
 readme = Path("README.md")
 readme.write_text(
