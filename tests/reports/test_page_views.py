@@ -2,7 +2,7 @@
 
 import pytest
 
-from attn_conformance.reports.records import Kind, Known
+from attn_conformance.reports.records import Kind, Known, Picture
 
 from .browsing import ALPHA, cell, open_cell, open_view, visible_rows, words
 from .samples import LINK, PLAIN, SCRIPT, WINDOW, backend, run, verdict
@@ -61,6 +61,14 @@ def test_page_opens_on_each_fault_once_and_gives_its_issue(visit):
     page.get_by_role("link", name="Dispute this").click()
     page.get_by_role("heading", name="Dispute a finding").wait_for()
     assert not page.locator("#panel").is_visible()
+
+
+@pytest.mark.parametrize(("keys", "shown"), [("#.", "Where the errors lie"), ("#+", "attended, not asked")])
+def test_a_finding_is_drawn_by_a_picture_that_shows_it(visit, keys, shown):
+    failing = {"outcome": "fail", "known": Known(Kind.BUG, "Wrong weights.")}
+    mask = verdict(PLAIN, "mask", picture=Picture("mask", "keys", (1, 2), (keys,)), **failing)
+    output = verdict(PLAIN, "output", picture=Picture("errors", "out", (1, 2), ("x.",)), **failing)
+    assert shown in words(visit([run(mask, output)], view="").locator(".finding figure"))
 
 
 def test_what_is_perhaps_the_same_fault_shares_its_card_and_says_so(visit):
