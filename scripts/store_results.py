@@ -14,14 +14,9 @@ from attn_conformance.gate import seen
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
-from attn_conformance.reports.records import BackendInfo
 from attn_conformance.settings import Settings
 
 MATRIX = Path("docs/matrix")
-
-
-def row(backend: BackendInfo) -> tuple[str, str | None, str]:
-    return backend.name, backend.version, backend.arch
 
 
 def store(path: Path, run: results.Run) -> None:
@@ -30,9 +25,9 @@ def store(path: Path, run: results.Run) -> None:
 
 
 def drop_superseded(new: results.Run) -> None:
-    rows = {row(backend) for backend in new.header.backends}
+    rows = set(map(seen.row_of, new.header.backends))
     for path in MATRIX.glob("*.jsonl.xz"):
-        superseded = {backend.name for backend in next(results.stream(path)).backends if row(backend) in rows}
+        superseded = {b.name for b in next(results.stream(path)).backends if seen.row_of(b) in rows}
         if not superseded:
             continue
         old = results.read(path)

@@ -20,7 +20,7 @@ PATH = expectations.SHIPPED / "seen.xz"
 
 def sightings(backend: BackendInfo, case: str) -> list[lock.Locked]:
     """The runs of this release on this architecture that had the case, at the latest revision that did."""
-    found = [each for each in _recorded(PATH, _row(backend)) if each.outcomes(case)]
+    found = [each for each in _recorded(PATH, row_of(backend)) if each.outcomes(case)]
     return [each for each in found if each.revision == max(other.revision for other in found)]
 
 
@@ -56,7 +56,7 @@ def record(runs: Iterable[Run]) -> None:
                 if (key := lock.case_key(verdict.case)) in lock.corpus_ids() and verdict.clause not in SPOT_CHECKS:
                     locked.cases.setdefault(key, {})[verdict.clause] = lock.signature(verdict)
             if backend.built_in and locked.cases:
-                new.setdefault(_row(backend), []).append(locked)
+                new.setdefault(row_of(backend), []).append(locked)
     lines = {line for line in _lines(PATH) if line.partition("\t")[0] not in new}
     for row, added in new.items():
         kept = [
@@ -70,7 +70,7 @@ def record(runs: Iterable[Run]) -> None:
     _recorded.cache_clear()
 
 
-def _row(backend: BackendInfo) -> str:
+def row_of(backend: BackendInfo) -> str:
     return f"{backend.name} {backend.version} {backend.arch}"
 
 
