@@ -347,6 +347,11 @@ def _prefill_limits(case: Case) -> str | None:
     return custom_mask_limits(case)
 
 
+def _fa3_limits(case: Case) -> str | None:
+    """From the static assertions of its source."""
+    return "does not compile for a V of head dim 192" if case.dv == 192 else _prefill_limits(case)
+
+
 _is_argument_check = saying(
     "does not support sinks",
     "must be positive multiples of 64",
@@ -398,7 +403,7 @@ def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any =
 
 
 _fa2 = partial(_row, lacks=["lookahead"], conflicts=(("mask", "causal"),), declines=_prefill_limits, in_graph=_planned)
-_fa3 = partial(_fa2, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256))
+_fa3 = partial(_fa2, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256), declines=_fa3_limits)
 _HEAD_DIMS = (64, 128, 256, 512)
 
 _fa2(partial(paged, backend="fa2"), "paged-fa2", "BatchPrefillWithPagedKVCacheWrapper(backend='fa2')", "paged")

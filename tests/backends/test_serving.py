@@ -196,3 +196,10 @@ def test_a_mask_is_declined_exactly_if_it_has_a_plane_for_each_head(kind):
 def test_xqa_declines_the_groups_that_its_source_rejects(group, d, compiles):
     (xqa,) = (row for row in ROWS if row.name == "flashinfer-xqa")
     assert (xqa.declines(Case.parse(f"q=1,kv=70,h={group}/1,d={d},dtype=bf16")) is None) == compiles
+
+
+@pytest.mark.parametrize("name", ["flashinfer-paged-fa3", "flashinfer-ragged-fa3"])
+@pytest.mark.parametrize(("dims", "compiles"), [("d=192,dv=128", True), ("d=256", True), ("d=192", False)])
+def test_flashinfers_fa3_declines_the_head_dims_that_its_source_rejects(name, dims, compiles):
+    (row,) = (row for row in ROWS if row.name == name)
+    assert (row.declines(Case.parse(f"q=20,kv=70,h=2,{dims},dtype=bf16")) is None) == compiles
