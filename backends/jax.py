@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ _ENVIRONMENT = (
     ("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0"),
 )
 ON_CPU = Library("jax", "jax", install="pip install jax", environment=_ENVIRONMENT, compiles_each_shape=True)
-ON_CUDA = Library("jax", "jax", install="pip install 'jax[cuda13]'", check=_has_cuda, environment=_ENVIRONMENT)
+ON_CUDA = replace(ON_CPU, install="pip install 'jax[cuda13]'", check=_has_cuda)
 
 
 class FromJax(torch.autograd.Function):

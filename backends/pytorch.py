@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -308,6 +309,10 @@ def _lower_right_mask(case: Case) -> int:
     return 6 * case.q[0] * case.kv[0] if "br" in case.features else 0
 
 
+def _torch_over(underneath: str) -> Library:
+    return replace(TORCH, compiles_each_shape=underneath == "cuDNN")
+
+
 def _public(name: str, unforced_name: str, device: str, forced: str, underneath: str = "", **options: Any) -> None:
     """A row forced to one kernel, and a row for the calls that PyTorch gives that kernel when left alone."""
     row = partial(
@@ -322,14 +327,15 @@ def _public(name: str, unforced_name: str, device: str, forced: str, underneath:
         refuses=saying("No available kernel", "No viable backend"),
         **options,
     )
-    about = About(TORCH, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath)
+    library = _torch_over(underneath)
+    about = About(library, f"scaled_dot_product_attention under SDPBackend.{forced}", underneath)
     row(partial(sdpa, forced=forced), name=name, about=about)
-    about = About(TORCH, f"scaled_dot_product_attention, where it chooses {forced}", underneath)
+    about = About(library, f"scaled_dot_product_attention, where it chooses {forced}", underneath)
     row(partial(unforced, judged=forced), name=f"torch-auto-{unforced_name}", about=about)
 
 
 def _private(op: str, lse_layout: str = "[B, H, Sq]", underneath: str = "") -> About:
-    return About(TORCH, f"aten.{op}", underneath, private=True, lse_layout=lse_layout)
+    return About(_torch_over(underneath), f"aten.{op}", underneath, private=True, lse_layout=lse_layout)
 
 
 _on_cuda = partial(kernel, device="cuda", backward=True)

@@ -23,7 +23,7 @@ _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
 _GPU_BYTES_PER_JOB = 3 * 2**30  # a worker takes about 1 GiB; the rest is left for the cases
 _BYTES_PER_SHARER = 2 * 2**30  # it starts no compiler, and gets no large case
 _WARM_SECONDS = 3.0
-_MOST_SHARING, _SHAPES_PER_JOB = 4, 16  # fewer shapes compile in the time that a worker takes to start
+_MOST_SHARING, _SHAPES_PER_JOB = 8, 16  # fewer shapes compile in the time that a worker takes to start
 
 # A backend, and the cases that one of its variants serves, smallest first.
 Variant = tuple[str, list[Case]]
@@ -47,19 +47,24 @@ def precompile(pool: Pool, cases: Iterable[Case], report: Callable[[str, int, in
         queue = deque((name, group) for name in names for group in groups[name])
         if len(queue) > 1 and (jobs := _jobs(worker)) > 1:
             _drain(pool, worker, queue, jobs, report)
-    for backend in pool.usable:
-        if backend.compiles_each_shape:
-            _share_shapes(pool, backend, cases)
+        team = [worker]
+        for backend in pool.usable:
+            if backend.source == source and backend.compiles_each_shape:
+                _share_shapes(pool, backend, cases, team)
 
 
-def _share_shapes(pool: Pool, backend: Description, cases: list[Case]) -> None:
-    """Each shape is compiled when its first case comes, so the workers take the shapes in turn."""
-    main, shapes = pool.workers[backend.source], dict[object, list[Case]]()
+def _share_shapes(pool: Pool, backend: Description, cases: list[Case], team: list[Worker]) -> None:
+    """Each shape is compiled when its first case comes, so the workers take the shapes in turn.
+
+    The backends of one module share a team, which grows here as far as one of them needs.
+    """
+    main, shapes = team[0], dict[object, list[Case]]()
     for case in cases:
         if not (backend.capabilities.why_not(case) or is_large(case, on_gpu=False)):
             shapes.setdefault((case.q, case.kv, case.heads, case.kv_heads, case.d, case.dtype), []).append(case)
     jobs = min(_jobs(main, _BYTES_PER_SHARER), _MOST_SHARING, len(shapes) // _SHAPES_PER_JOB)
-    for worker, alike in zip(cycle([main, *(pool.add_helper(main) for _ in range(jobs - 1))]), shapes.values()):
+    team += [pool.add_helper(main) for _ in range(jobs - len(team))]
+    for worker, alike in zip(cycle(team), shapes.values()):
         pool.assign(worker, backend.info.name, alike)
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from attn_conformance.backends import discovery
 from attn_conformance.runner import precompile
 from attn_conformance.runner.supervisor import Worker
 
@@ -61,3 +62,8 @@ def test_jax_shares_its_shapes_among_workers_and_keeps_what_they_compile(judge_c
     assert finished.outcomes("output") == dict.fromkeys(cases, "pass")
     assert used[cases[0]] is used[cases[2]] is not used[cases[1]]
     assert len([*(tmp_path / "kept").glob("*forward*")]) == 2
+
+
+def test_every_backend_over_cudnn_shares_its_shapes():
+    rows = [row for source in discovery.BUILT_IN for row in discovery.built_in(source) if "cudnn" in row.name]
+    assert len(rows) == 7 and all(row.about.library.compiles_each_shape for row in rows)
