@@ -122,7 +122,7 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) ->
         if any(verdict.ratio is not None for verdict in verdicts):
             data["ratios"] = [_hundredths(verdict.ratio) for verdict in verdicts]
     elif bucket.cause:
-        pictured = next((verdict for verdict in verdicts if verdict.picture), None)
+        pictured = next((verdict for verdict in verdicts if verdict.picture and verdict.picture.shows_a_fault), None)
         scripted = next((verdict for verdict in verdicts if verdict.script), None)
         data |= {
             "fault": faults[id(bucket.cause)],

@@ -127,6 +127,11 @@ class Picture:
     shape: tuple[int, int]  # before shrinking
     rows: tuple[str, ...]
 
+    @property
+    def shows_a_fault(self) -> bool:
+        """A fault can leave the right keys attended with the wrong weights. Its mask picture then shows nothing."""
+        return any(row.strip("#.") for row in self.rows)
+
 
 @dataclass(frozen=True, slots=True)
 class Verdict:

@@ -59,9 +59,7 @@ function findingCard(finding, seen, view) {
     buckets.map((bucket) => bucket.outcome).filter((outcome) => !["fail", "error"].includes(outcome)),
   );
   const pictures = buckets.map((bucket) => bucket.picture).filter((each) => each && isKept(each.case, buckets));
-  // A fault can leave the right keys attended with the wrong weights. Its mask picture then shows nothing.
-  const telling = pictures.filter((each) => each.rows.some((line) => /[-+?x]/.test(line)));
-  const picture = telling.find((each) => each.kind === "mask") ?? telling[0];
+  const picture = pictures.find((each) => each.kind === "mask") ?? pictures[0];
   const text = el(
     "div",
     {},

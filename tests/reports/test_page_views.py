@@ -71,6 +71,13 @@ def test_a_finding_is_drawn_by_a_picture_that_shows_it(visit, keys, shown):
     assert shown in words(visit([run(mask, output)], view="").locator(".finding figure"))
 
 
+def test_a_cell_draws_no_mask_that_is_right(visit):
+    mask = verdict(PLAIN, "mask", "fail", picture=Picture("mask", "keys", (1, 2), ("#.",)), message="wrong weights")
+    page = visit([run(mask)])
+    open_cell(page, ALPHA, "mask")
+    assert "wrong weights" in words(page.locator("#panel")) and not page.locator("#panel figure").count()
+
+
 def test_what_is_perhaps_the_same_fault_shares_its_card_and_says_so(visit):
     unsure = "q=2,kv=2,h=1,d=16,dtype=fp16,window=:20"
     named = verdict(WINDOW, "mask", "fail", "window-ignored", explanation="the window is ignored")
