@@ -5,6 +5,7 @@ it from then on, as after scripts/record_seen.py.
 """
 
 import argparse
+import json
 import lzma
 import re
 from dataclasses import replace
@@ -14,14 +15,30 @@ from attn_conformance.gate import seen
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
+from attn_conformance.reports.records import Verdict
 from attn_conformance.settings import Settings
 
 MATRIX = Path("docs/matrix")
 
 
+def in_columns(record: results.Record) -> str:
+    """The record's line, padded so that what a case's verdicts share always lies the same distance back.
+
+    xz pays for each change of that distance, so the spaces make a stored run about 40% smaller.
+    """
+    line = results.encode(record)
+    if not isinstance(record, Verdict):
+        return line
+    shared = json.loads(line)
+    own = {name: shared.pop(name) for name in ("clause", "ratio", "seconds") if name in shared}
+    left, right = (json.dumps(part, separators=(",", ":"))[1:-1] for part in (shared, own))
+    return f"{{{left + ',':240}{right:28}}}\n"
+
+
 def store(path: Path, run: results.Run) -> None:
-    """A third smaller than `results.write` makes it, and too slow for a user's run."""
-    path.write_bytes(lzma.compress("".join(map(results.encode, run.records)).encode(), preset=6 | lzma.PRESET_EXTREME))
+    """Far smaller than `results.write` makes it, and too slow for a user's run."""
+    tuned = {"id": lzma.FILTER_LZMA2, "preset": 6 | lzma.PRESET_EXTREME, "pb": 0}
+    path.write_bytes(lzma.compress("".join(map(in_columns, run.records)).encode(), filters=[tuned]))
 
 
 def drop_superseded(new: results.Run) -> None:
