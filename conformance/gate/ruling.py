@@ -100,8 +100,9 @@ class Gate:
                 return Status.FINE
             if self.lock and upgrades.explain_backend(backend, max(each.revision for each in self.lock)):
                 return Status.PENDING
-            covered = self.lock is None and self._entry(verdict, backend)
-            return Status.KNOWN if covered and (self.own or seen.allows(verdict, backend, revision)) else Status.NEW
+            entry = self._entry(verdict, backend) if self.lock is None else None
+            known = entry and (self.own or seen.allows(entry, verdict, backend, revision))
+            return Status.KNOWN if known else Status.NEW
         before, changed = locked.outcomes(verdict.case), revisions.changed_between(locked.revision, revision)
         was = before.get(verdict.clause, "").partition("/")[0]
         if verdict.outcome == Outcome.VARIES:  # the lock holds a property only while it is claimed

@@ -24,7 +24,7 @@ def sightings(backend: BackendInfo, case: str) -> list[lock.Locked]:
     return [each for each in found if each.revision == max(other.revision for other in found)]
 
 
-def allows(verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
+def allows(entry: expectations.Entry, verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
     """False only if runs of this very release judged the check, and none of them failed in this way."""
     found = sightings(backend, verdict.case)
     # A fault that comes and goes strikes other cases in each run. Only an entry that names `unstable` covers it.
@@ -37,11 +37,13 @@ def allows(verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
     ):
         return True
     changed = revisions.changed_between(found[0].revision, revision)
-    return any(
+    was_seen = any(
         before.get(verdict.clause) in (lock.signature(verdict), *DECLINED)
         or upgrades.explain_failure(changed, verdict, backend, before)
         for before in (each.outcomes(verdict.case) for each in found)
     )
+    # Memory that a kernel never writes holds something else in each run, which can even be the right answer.
+    return was_seen or any(map(entry.covers, _unwritten(PATH, row_of(backend))))
 
 
 def record(runs: Iterable[Run]) -> None:
@@ -68,6 +70,7 @@ def record(runs: Iterable[Run]) -> None:
     PATH.write_bytes(lzma.compress("\n".join(sorted(lines)).encode(), preset=6 | lzma.PRESET_EXTREME))
     _lines.cache_clear()
     _recorded.cache_clear()
+    _unwritten.cache_clear()
 
 
 def row_of(backend: BackendInfo) -> str:
@@ -82,3 +85,8 @@ def _lines(path: Path) -> list[str]:
 @cache
 def _recorded(path: Path, row: str) -> list[lock.Locked]:
     return [lock.from_table(json.loads(line[len(row) :])) for line in _lines(path) if line.startswith(f"{row}\t")]
+
+
+@cache
+def _unwritten(path: Path, row: str) -> list[Verdict]:
+    return [v for each in _recorded(path, row) for v in each.failures() if v.diagnosis == "uninitialised"]

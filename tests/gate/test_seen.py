@@ -60,6 +60,15 @@ def test_a_broad_entry_excuses_only_what_was_seen_where_anything_was(case, now, 
 
 
 @pytest.mark.usefixtures("shipped")
+@pytest.mark.parametrize(("unwritten", "expected"), [("grad", 0), ("lse", 1)])
+@pytest.mark.parametrize("now", ["fail/uninitialised", "fail/zeros"])
+def test_an_entry_for_unwritten_memory_excuses_whatever_that_memory_holds(unwritten, now, expected):
+    seen.record([run_of(SEEN | {(UNSEEN, unwritten): "fail/uninitialised"})])
+    assert [status(case, now) for case in (FAILED, PASSED)] == [expected] * 2
+    assert status(PASSED, "crash") == 1
+
+
+@pytest.mark.usefixtures("shipped")
 def test_a_new_record_replaces_what_it_ran_again_and_keeps_the_rest():
     other = replace(BUILT_IN, name="other")
     seen.record([run_of(SEEN, other)])
