@@ -74,3 +74,10 @@ def longer_k_cache_overread(b):
     views = "lambda k: torch.cat([k, k], 1)[:, : k.shape[1]], torch.clone"
     said = _under_memcheck(b, f"b.call(*b.qkv(1, 256), views=({views}))")
     return bool(re.match("a read in .*mha.* after .* of size 131,?072 bytes", said)), said
+
+
+def no_queries_backward_reads_before(b):
+    backward = "b.call(*b.qkv(8, 99, d=64, grad=True), lengths=({}, [4, 5, 90]))[0].float().sum().backward()"
+    assert _under_memcheck(b, backward.format([1, 4, 3])).startswith("no report")
+    said = _under_memcheck(b, backward.format([0, 5, 3]))
+    return bool(re.match("a read in .*fmha_cutlassB.* before .* of size 2,?048 bytes", said)), said

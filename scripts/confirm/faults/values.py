@@ -182,5 +182,6 @@ def narrow_values_wrong(b):
 
 
 def many_heads_raises(b):
-    b.call(*b.qkv(1, 20, heads=(64, 1)))
-    return raises(lambda: b.call(*b.qkv(1, 20, heads=(71, 1))), ["invalid argument"])
+    """`merge_states` takes another kernel unless there are more queries than states."""
+    b.call(*b.qkv(5, 20, heads=(64, 1)))
+    return raises(lambda: b.call(*b.qkv(5, 20, heads=(71, 1))), ["invalid argument"])
