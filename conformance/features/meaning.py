@@ -109,7 +109,7 @@ class Meaning:
         """A further error of each logit."""
         return None
 
-    def lse_error(self, terms: Terms, lse: Tensor) -> Tensor | None:
+    def lse_error(self, terms: Terms, block: Block, lse: Tensor) -> Tensor | None:
         return None
 
     def gradient_error(self, terms: Terms, block: Block) -> Tensor | None:

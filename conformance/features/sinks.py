@@ -10,6 +10,8 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.features.meaning import Hypothesis, Meaning, OtherLse, Shape, check_tensor
 from attn_conformance.rounding import Terms
 
+_RANGE_OF_EXP = 89  # in float32: a weight against a logit any further below overflows
+
 
 class Sinks(Meaning):
     def validate(self, shape: Shape) -> None:
@@ -21,8 +23,12 @@ class Sinks(Meaning):
     def add_row_gradient(self, total: Tensor, lse: Tensor, dlse: Tensor) -> None:
         total += (share(self.value[:, None, None], lse) * dlse).sum((0, 2, 3))
 
-    def lse_error(self, terms: Terms, lse: Tensor) -> Tensor:
-        return terms.g(0) * (1 + lse + terms.size(self.value).nan_to_num_(posinf=0.0)[:, None, None])
+    def lse_error(self, terms: Terms, block: Block, lse: Tensor) -> Tensor:
+        """A kernel may weigh the sink against the keys' largest logit, and add that back at the end."""
+        sink = self.value[:, None, None]
+        largest = block.logits.amax(-1, keepdim=True) if block.logits.shape[3] else torch.zeros_like(lse)
+        largest = torch.maximum(largest.nan_to_num(neginf=0.0), sink - _RANGE_OF_EXP)
+        return terms.g(0) * (1 + lse + sum(terms.size(x).nan_to_num_(posinf=0.0) for x in (sink, largest)))
 
     def add_gradient_error(self, terms: Terms, total: Tensor, block: Block, of_logits: Tensor, of_lse: Tensor) -> None:
         total += (terms.size(share(self.value[:, None, None], block.lse)) * of_lse).sum((0, 2, 3))

@@ -123,7 +123,7 @@ class Budget(Terms):
         mean = e * probs.sum(-1, keepdim=True) if self._dots_are_negligible else (probs * e).sum(-1, keepdim=True)
         b_lse = mean + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
         for meaning in self.meanings:
-            if (more := meaning.lse_error(self, lse)) is not None:
+            if (more := meaning.lse_error(self, block, lse)) is not None:
                 b_lse += more
         return e, b_lse
 
