@@ -44,6 +44,14 @@ FLASH_4 = Library(
 )
 
 
+def can_ask_for_lse(dropout_p: float | None, heads: int, queries: int, keys: int) -> bool:
+    """The LSE comes only with an option for testing, which under dropout also fills a matrix of every score.
+
+    That matrix is padded to multiples of 128, and faults past 2^31 elements. No model asks for it.
+    """
+    return not dropout_p or heads * (queries + -queries % 128) * (keys + -keys % 128) < 2**31
+
+
 def dense_2(
     q: Tensor,
     k: Tensor,
@@ -59,7 +67,8 @@ def dense_2(
 ) -> Any:
     from flash_attn import flash_attn_func
 
-    return flash_attn_func(
+    with_lse = can_ask_for_lse(dropout_p, len(q) * q.shape[2], q.shape[1], k.shape[1])
+    returned = flash_attn_func(
         q,
         k,
         v,
@@ -70,8 +79,9 @@ def dense_2(
         softcap=softcap or 0.0,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        return_attn_probs=True,
-    )[:2]
+        return_attn_probs=with_lse,
+    )
+    return returned[:2] if with_lse else returned
 
 
 def varlen_2(
@@ -96,7 +106,8 @@ def varlen_2(
 
     if kv_lens is not None:  # with a block table it still reads the lengths as offsets
         cu_seqlens_k = torch.nn.functional.pad(kv_lens.cumsum(0), (1, 0)).int()
-    return flash_attn_varlen_func(
+    with_lse = can_ask_for_lse(dropout_p, (len(cu_seqlens_q) - 1) * q.shape[1], max_seqlen_q, max_seqlen_k)
+    returned = flash_attn_varlen_func(
         q,
         k,
         v,
@@ -111,8 +122,9 @@ def varlen_2(
         softcap=softcap or 0.0,
         alibi_slopes=alibi_slopes,
         block_table=block_table,
-        return_attn_probs=True,
-    )[:2]
+        return_attn_probs=with_lse,
+    )
+    return returned[:2] if with_lse else returned
 
 
 def kvcache_2(
