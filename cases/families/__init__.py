@@ -56,6 +56,6 @@ STANDARD = _named(
     kinds.kinds,
     sizes.races,
 )
-DEEP = _named(deep.reuse, deep.index_overflow, deep.draft_windows, deep.huge)
+DEEP = _named(deep.reuse, deep.index_overflow, deep.draft_windows, deep.low_logits, deep.huge)
 # These would take a CPU many minutes, so kernels that run there are not given them.
 FOR_GPUS = _named(sizes.full_size, sizes.races, deep.huge)

@@ -24,6 +24,12 @@ def draft_windows() -> Iterator[str]:
         yield from cross(sizes, formats=f"d={d},dtype=bf16")
 
 
+def low_logits() -> Iterator[str]:
+    """A key that pads a tile and scores 0 then has a weight past float32's range, as in pytorch/pytorch#196678."""
+    sizes = shapes((64, 64), (192, 192), (70, 200))
+    yield from cross(sizes, ["mask=random", "bias=dense"], "logits=-120", formats=MAIN[:2])
+
+
 def huge() -> Iterator[str]:
     """Sizes at which a 32-bit index or a 16-bit grid dimension overflows."""
     past_2_31 = ["q=131200,kv=33,h=128", "q=1,kv=131072,b=17,h=8", "q=1,kv=131072,b=17,h=32/8,page=256"]

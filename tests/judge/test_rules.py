@@ -1,5 +1,6 @@
 """Single rules of the judge, each on a case chosen for it."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,8 +11,9 @@ from planted.faults import FAULTS
 from planted.harness import answer, failures, run
 from planted.styles import STYLES
 
+from attn_conformance import check_attention, reference_attention
 from attn_conformance.backends.caller import Caller
-from attn_conformance.cases import Case, tensors
+from attn_conformance.cases import Case, corpus, tensors
 from attn_conformance.clauses import mask
 from attn_conformance.judge import judge
 from attn_conformance.reports.records import Clause, Outcome
@@ -122,6 +124,27 @@ def test_the_range_of_v_holds_where_the_budget_says_nothing():
     assert (verdict.outcome, verdict.diagnosis) == (Outcome.FAIL, "zeros")
     assert verdict.ratio < 2 and "between the least and the greatest visible V" in verdict.message
     assert judged({}, case)[Clause.OUTPUT].outcome == Outcome.PASS
+
+
+@pytest.mark.parametrize(
+    ("logit", "off_by", "ok"), [(-48, 0, True), (-80, 0, True), (-48, 3e-4, False), (-1e6, 3e-4, False)]
+)
+def test_a_sink_may_be_weighed_against_the_largest_logit_of_the_keys(logit, off_by, ok):
+    q, k, v = torch.ones(1, 1, 64, 1), logit + torch.linspace(0, 1, 64).view(1, 1, 64, 1), torch.ones(1, 1, 64, 1)
+    sinks, largest = torch.full((64,), 0.5), k.flatten()
+    total = 1 + (sinks * math.log2(math.e) - largest * math.log2(math.e)).exp2()
+    lse = (largest + total.log()).nan_to_num(posinf=0.5) + off_by
+    result = check_attention(v / total[:, None], q, k, v, lse=lse.view(1, 64, 1), scale=1.0, sinks=sinks, layout="bshd")
+    assert (result.verdicts["lse"].outcome == Outcome.PASS) == ok
+
+
+@pytest.mark.parametrize("case", corpus.family("low-logits"), ids=str)
+def test_low_logits_overflow_the_weight_of_a_padding_key_and_are_still_judged(case):
+    problem = tensors.build(case)
+    hidden = {name: problem.options[name] for name in ("mask", "bias")}
+    assert reference_attention(problem.q[None], problem.k[None], problem.v[None], **hidden)[1].max() < -89
+    judgement = judged({}, case.id)
+    assert not failures(judgement) and judgement[Clause.GRAD].outcome == Outcome.PASS
 
 
 def test_the_rms_rule_catches_what_each_element_allows():
