@@ -57,8 +57,9 @@ def cuda_efficient(q, k, v, causal=False, scale=None, window=None, bias=None):
     return out, lse[..., : q.shape[1]]
 
 
-def cuda_cudnn(q, k, v, causal=False, scale=None, bias=None):
-    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first(q, k, v), bias, True, 0.0, causal, scale=scale)
+def cuda_cudnn(q, k, v, causal=False, scale=None, bias=None, dropout=0.0):
+    op = aten._scaled_dot_product_cudnn_attention
+    out, lse, *_ = op(*heads_first(q, k, v), bias, True, dropout, causal, scale=scale)
     return (None, None) if out is None else (out.transpose(1, 2), lse.flatten(2))
 
 

@@ -124,3 +124,14 @@ def mixed_batch_changes_bits(b):
     beside_a_prefill = b.call(q, k, v, causal=True, lengths=([1, 200], [130, 200]))[0][:, :1]
     differing = int((alone != beside_a_prefill).sum())
     return differing > 0, f"{differing} of {alone.numel()} elements differ"
+
+
+def decode_dropout_faults(b):
+    def train(queries):
+        q, k, v = b.qkv(queries, 300, batch=3, d=64, grad=True)
+        b.call(q, k, v, dropout=0.5)[0].float().sum().backward()
+
+    b.dtype = torch.float16
+    assert not raises(lambda: train(2), [""])[0]
+    raises(lambda: train(1), [])  # cuDNN may say only that it failed
+    return raises(torch.cuda.synchronize, ["illegal memory access"])

@@ -185,3 +185,17 @@ def many_heads_raises(b):
     """`merge_states` takes another kernel unless there are more queries than states."""
     b.call(*b.qkv(5, 20, heads=(64, 1)))
     return raises(lambda: b.call(*b.qkv(5, 20, heads=(71, 1))), ["invalid argument"])
+
+
+def decode_dropout_gradient_wrong(b):
+    """The output is linear in V, so dV times V must give its square back if both passes drop the same keys."""
+
+    def share_given_back(queries):
+        q, k, v = b.qkv(queries, 300, batch=3, grad=True)
+        out = b.call(q, k, v, dropout=0.5)[0]
+        (dv,) = torch.autograd.grad(out, v, out)
+        return ((dv.double() * v).sum() / out.double().square().sum()).item()
+
+    assert abs(share_given_back(2) - 1) < 0.01
+    share = share_given_back(1)
+    return share < 0.9, f"dV accounts for {share:.0%} of the output"
