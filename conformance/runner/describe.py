@@ -5,7 +5,6 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
-import re
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
@@ -20,10 +19,6 @@ from attn_conformance.backends.call import device_of
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Capabilities
 from attn_conformance.reports.records import BackendInfo, Clause
-
-# Their results on a GPU carry a warning. A row leaves once its `standard` has run there and its failures are recorded.
-UNCONFIRMED_ON_A_GPU = re.compile("flashinfer-(cascade|merge-states?)")
-_UNCONFIRMED = "this backend's failures on a GPU are not all recorded yet; confirm a new one by a direct call"
 
 
 @dataclass(frozen=True)
@@ -71,8 +66,8 @@ def describe(backend: Backend, source: str) -> Description:
             lse_layout=about.lse_layout,
             lse_dtype=about.lse_dtype if about.lse_layout else "",
         )
-        doubt = _UNCONFIRMED if gpu and about.library and UNCONFIRMED_ON_A_GPU.fullmatch(backend.name) else ""
-        info = replace(info, warnings=(*info.warnings, *filter(None, (about.caveat, doubt))))
+        if about.caveat:
+            info = replace(info, warnings=(*info.warnings, about.caveat))
     except Exception as error:
         info = replace(info, absent=str(error))
     compiles = getattr(backend, "compiles", type(backend).variant is not Backend.variant)

@@ -12,7 +12,6 @@ from attn_conformance.backends import discovery, pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus
-from attn_conformance.cases.revisions import ADDED_BACKENDS
 from attn_conformance.gate import expectations
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.reports import results
@@ -129,13 +128,13 @@ def test_flex_is_absent_on_a_release_too_old_for_its_adapter(monkeypatch):
         pytorch.FLEX.check()
 
 
-def test_the_published_matrix_has_every_backend_or_says_that_it_did_not_run():
+def test_the_published_matrix_has_a_run_of_every_backend():
     listed = [b for path in (ROOT / "docs/matrix").glob("*.jsonl.xz") for b in next(results.stream(path)).backends]
-    revision = max(next(results.stream(path)).revision for path in (ROOT / "docs/matrix").glob("*.jsonl.xz"))
-    names = {name for name in NAMES if ADDED_BACKENDS.get(name, 0) <= revision}
-    assert {backend.name for backend in listed} == names
-    not_run = names - {backend.name for backend in listed if not backend.absent}
-    assert not_run == {"flash-attn-2-deterministic", "flashinfer-paged-fixed-fa2", "flashinfer-cascade"}
+    assert {backend.name for backend in listed if not backend.absent} == set(NAMES)
+
+
+def test_the_stored_runs_and_the_page_stay_under_15_mb():
+    assert sum(path.stat().st_size for path in (ROOT / "docs/matrix").iterdir()) < 15e6
 
 
 def test_a_release_that_lacks_a_module_is_not_called_missing():

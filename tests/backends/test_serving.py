@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from attn_conformance import Case, Unsupported
-from attn_conformance.backends import discovery, ort, pytorch
+from attn_conformance.backends import discovery, flash, ort, pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.engines import engine_table
 from attn_conformance.backends.function import Kernel
@@ -18,10 +18,8 @@ from attn_conformance.backends.sglang import slot_list
 from attn_conformance.backends.shared import one_mask_for_all_heads
 from attn_conformance.cases import tensors
 from attn_conformance.cases.patterns import PATTERNS
-from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.reports import results
-from attn_conformance.runner.describe import UNCONFIRMED_ON_A_GPU, describe
-from attn_conformance.settings import Settings
+from attn_conformance.runner.describe import describe
 
 ROOT = Path(__file__).parents[2]
 ENGINES = ROOT / "build/engines"
@@ -72,17 +70,6 @@ def test_another_release_is_named_beside_the_one_that_the_adapter_is_for(module)
     info = describe(Kernel(function=lambda q, k, v: q, device="cpu", about=About(library)), "").info
     said = info.absent if module == "torch.moved" else info.warnings[-1]
     assert said.startswith("torch 2.") and "is installed, and this adapter is written for 0.1" in said
-
-
-def test_every_gpu_row_is_published_or_said_to_be_unconfirmed():
-    published = {
-        b.name for path in ROOT.glob("docs/matrix/*.xz") for b in next(results.stream(path)).backends if b.arch
-    }
-    warned = {row.name for row in ROWS if UNCONFIRMED_ON_A_GPU.fullmatch(row.name)}
-    confirmed_unpublished = {"flash-attn-2-deterministic", "flashinfer-paged-fixed-fa2"}
-    assert {row.name for row in ROWS if row.device == "cuda"} - published - warned == confirmed_unpublished
-    waiting = [results.read(path) for path in ROOT.glob("docs/matrix/unconfirmed/*.xz")]
-    assert {verdict.backend for run in waiting for verdict in Gate(Settings()).rule(run).verdicts[Status.NEW]} == warned
 
 
 @pytest.mark.parametrize(
@@ -203,3 +190,11 @@ def test_xqa_declines_the_groups_that_its_source_rejects(group, d, compiles):
 def test_flashinfers_fa3_declines_the_head_dims_that_its_source_rejects(name, dims, compiles):
     (row,) = (row for row in ROWS if row.name == name)
     assert (row.declines(Case.parse(f"q=20,kv=70,h=2,{dims},dtype=bf16")) is None) == compiles
+
+
+@pytest.mark.parametrize(
+    ("dropout", "heads", "keys", "asks"),
+    [(None, 2**17, 1, True), (0.25, 2**17 - 1, 1, True), (0.25, 2**17, 1, False), (0.25, 2**16, 129, False)],
+)
+def test_flash_attn_2_is_not_asked_for_a_matrix_of_scores_that_it_cannot_index(dropout, heads, keys, asks):
+    assert flash.can_ask_for_lse(dropout, heads, 1, keys) == asks
