@@ -26,8 +26,7 @@ class Sinks(Meaning):
     def lse_error(self, terms: Terms, block: Block, lse: Tensor) -> Tensor:
         """A kernel may weigh the sink against the keys' largest logit, and add that back at the end."""
         sink = self.value[:, None, None]
-        largest = block.logits.amax(-1, keepdim=True) if block.logits.shape[3] else torch.zeros_like(lse)
-        largest = torch.maximum(largest.nan_to_num(neginf=0.0), sink - _RANGE_OF_EXP)
+        largest = torch.maximum(block.logits.amax(-1, keepdim=True).nan_to_num(neginf=0.0), sink - _RANGE_OF_EXP)
         return terms.g(0) * (1 + lse + sum(terms.size(x).nan_to_num_(posinf=0.0) for x in (sink, largest)))
 
     def add_gradient_error(self, terms: Terms, total: Tensor, block: Block, of_logits: Tensor, of_lse: Tensor) -> None:
