@@ -1,4 +1,4 @@
-"""Experiments on reads and writes past the end of a tensor."""
+"""Experiments on reads and writes outside a tensor."""
 
 import os
 import re
