@@ -73,11 +73,11 @@ def fenced(text: str, language: str = "text") -> str:
 
 
 def mask_drawing(verdict: Verdict) -> list[str]:
-    """The keys that each query attended to, if the verdict has a picture of them."""
+    """The keys that each query attended to, if a picture shows that they were the wrong ones."""
     picture = verdict.picture
-    return (
-        [*map(one_line, (picture.caption, *picture.rows)), _MASK_LEGEND] if picture and picture.kind == "mask" else []
-    )
+    if not (picture and picture.kind == "mask" and picture.shows_a_fault):
+        return []
+    return [*map(one_line, (picture.caption, *picture.rows)), _MASK_LEGEND]
 
 
 def _diagnosis(verdict: Verdict) -> str:

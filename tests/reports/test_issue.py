@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from attn_conformance.reports.causes import causes_of
 from attn_conformance.reports.issue import NOT_STANDALONE, issue_text
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.records import Clause, Picture
 
 from . import samples
 
@@ -28,6 +28,12 @@ def test_an_issue_has_all_that_a_maintainer_needs():
     assert "any one of these changes: `kv=1`; no `window`." in text and "on 2 cases, all with `window`." in text
     assert all(part in text for part in ("alpha: 1.9", "torch: 2.11.0", "H200 (sm90)", samples.LINK, "++++#-"))
     assert text.endswith(f"```python\n{samples.SCRIPT}```\n") and "not standalone" not in text
+
+
+def test_a_mask_is_drawn_only_if_it_shows_the_fault():
+    for keys, drawn in (("#.", False), ("#+", True)):
+        verdict = samples.verdict(samples.PLAIN, "mask", "fail", picture=Picture("mask", "keys", (1, 2), (keys,)))
+        assert ("attended as asked" in issue(verdict)) == drawn
 
 
 def test_every_clause_says_what_was_expected():
