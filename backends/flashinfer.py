@@ -56,6 +56,11 @@ def wrapper_of(kind: Any, graph: dict[str, Any] | None, buffers: dict[str, Tenso
     return graph["wrapper"]
 
 
+def paged_buffers(cu_seqlens_q: Tensor, block_table: Tensor, kv_lens: Tensor) -> dict[str, Tensor]:
+    offsets = {"qo_indptr_buf": cu_seqlens_q, "paged_kv_indptr_buf": cu_seqlens_q}
+    return offsets | {"paged_kv_indices_buf": block_table.flatten(), "paged_kv_last_page_len_buf": kv_lens}
+
+
 def paged(
     q: Tensor,
     k: Tensor,
@@ -79,9 +84,7 @@ def paged(
 ) -> Any:
     import flashinfer
 
-    buffers = {"qo_indptr_buf": cu_seqlens_q, "paged_kv_indptr_buf": cu_seqlens_q}
-    buffers |= {"paged_kv_indices_buf": block_table.flatten(), "paged_kv_last_page_len_buf": kv_lens}
-    kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+    kind, buffers = flashinfer.BatchPrefillWithPagedKVCacheWrapper, paged_buffers(cu_seqlens_q, block_table, kv_lens)
     wrapper = wrapper_of(kind, graph, buffers, kv_layout=kv_layout, backend=backend)
     if not torch.cuda.is_current_stream_capturing():
         wrapper.plan(
@@ -214,23 +217,16 @@ def mla(
     block_table: Tensor,
     kv_lens: Tensor,
     backend: str = "fa2",
+    graph: dict[str, Any] | None = None,
 ) -> Any:
     import flashinfer
 
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(), backend=backend)
-    wrapper.plan(
-        cu_seqlens_q,
-        *page_list(block_table, kv_lens, k.shape[1])[:2],
-        kv_lens,
-        q.shape[1],
-        512,
-        64,
-        k.shape[1],
-        causal,
-        scale,
-        q.dtype,
-        k.dtype,
-    )
+    buffers = {"qo_indptr": cu_seqlens_q, "kv_indptr": cu_seqlens_q}
+    buffers |= {"kv_indices": block_table.flatten(), "kv_len_arr": kv_lens}
+    wrapper = wrapper_of(flashinfer.mla.BatchMLAPagedAttentionWrapper, graph, buffers, backend=backend)
+    if not torch.cuda.is_current_stream_capturing():
+        pages = page_list(block_table, kv_lens, k.shape[1])[:2]
+        wrapper.plan(cu_seqlens_q, *pages, kv_lens, q.shape[1], 512, 64, k.shape[1], causal, scale, q.dtype, k.dtype)
     q_nope, q_pe, k_pe = (x.contiguous() for x in (q[..., :512], q[..., 512:], k[:, :, 0, 512:]))
     out, lse = wrapper.run(q_nope, q_pe, v[:, :, 0], k_pe, return_lse=True)
     return out, lse.T
@@ -248,15 +244,17 @@ def with_sinks(
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
+    graph: dict[str, Any] | None = None,
 ) -> Tensor:
     import flashinfer
 
     (_, heads, width), (_, page, kv_heads, _) = q.shape, k.shape
     planned = options(scale, causal, window, None) | {"q_data_type": q.dtype, "kv_data_type": k.dtype}
     compiled_in = {name: planned[name] for name in ("q_data_type", "kv_data_type", "window_left")}
-    kind = flashinfer.BatchAttentionWithAttentionSinkWrapper
-    wrapper = kind(workspace(), head_dim_qk=width, head_dim_vo=width, **compiled_in)
-    wrapper.plan(cu_seqlens_q, *page_list(block_table, kv_lens, page), heads, kv_heads, width, page, **planned)
+    kind, buffers = flashinfer.BatchAttentionWithAttentionSinkWrapper, paged_buffers(cu_seqlens_q, block_table, kv_lens)
+    wrapper = wrapper_of(kind, graph, buffers, head_dim_qk=width, head_dim_vo=width, **compiled_in)
+    if not torch.cuda.is_current_stream_capturing():
+        wrapper.plan(cu_seqlens_q, *page_list(block_table, kv_lens, page), heads, kv_heads, width, page, **planned)
     return wrapper.run(q, (k, v), sinks, scale)
 
 
@@ -442,7 +440,9 @@ _decode(
     "decode-tensor-cores",
     "BatchDecodeWithPagedKVCacheWrapper(use_tensor_cores=True)",
 )
-_mla = partial(_row, layout="paged", lacks=["views"], head_dims=(576, 512), latent=True, declines=mla_shape)
+_mla = partial(
+    _row, layout="paged", lacks=["views"], head_dims=(576, 512), latent=True, declines=mla_shape, in_graph=_planned
+)
 _mla(mla, "mla", "BatchMLAPagedAttentionWrapper(backend='fa2')")
 _mla(partial(mla, backend="fa3"), "mla-fa3", "BatchMLAPagedAttentionWrapper(backend='fa3')")
 _equal_dims = partial(_row, layout="paged", lacks=["dv", "lookahead"], head_dims=_HEAD_DIMS[:3])
@@ -451,6 +451,7 @@ _equal_dims(
     "sinks",
     "BatchAttentionWithAttentionSinkWrapper",
     declines=lambda case: None if case.sinks else "runs only with sinks",
+    in_graph=_planned,
 )
 _equal_dims(cascade, "cascade", "MultiLevelCascadeAttentionWrapper")
 _row(

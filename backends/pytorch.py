@@ -214,7 +214,7 @@ def flex(
     left = 2**30 if window is None or window[0] is None else window[0]
     right = 0 if causal else 2**30 if window is None or window[1] is None else window[1]
     shift, low, high, size = (
-        torch.tensor(n, dtype=torch.int32, device=q.device)
+        torch.full((), n, dtype=torch.int32, device=q.device)
         for n in (k.shape[2] - q.shape[2] if align == "br" else 0, -left, right, chunk or 1)
     )
     if mask is not None:
