@@ -25,9 +25,13 @@ def draft_windows() -> Iterator[str]:
 
 
 def low_logits() -> Iterator[str]:
-    """A key that pads a tile and scores 0 then has a weight past float32's range, as in pytorch/pytorch#196678."""
+    """A key or query that pads a tile scores 0, and then has a weight past float32's range.
+
+    This is behind pytorch/pytorch#196678 and NVIDIA/cudnn-frontend#1072.
+    """
     sizes = shapes((64, 64), (192, 192), (70, 200))
     yield from cross(sizes, ["mask=random", "bias=dense"], "logits=-120", formats=MAIN[:2])
+    yield from cross(shapes((1, 128), (64, 64)), "logits=-120", formats=MAIN[:2])
 
 
 def huge() -> Iterator[str]:

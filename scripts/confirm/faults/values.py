@@ -199,3 +199,26 @@ def decode_dropout_gradient_wrong(b):
     assert abs(share_given_back(2) - 1) < 0.01
     share = share_given_back(1)
     return share < 0.9, f"dV accounts for {share:.0%} of the output"
+
+
+def _gradients_at_low_logits(b, queries, keys):
+    q, k, v = b.qkv(queries, keys)
+    q[..., 0], k[..., 0] = 32, -42.5  # every logit is near -120
+    if b.name.startswith("jax"):
+        return b.call(q, k, v, gradients=True)
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    out = b.call(*inputs)[0]
+    assert not far_from(out, textbook(*inputs)[0])[0]
+    return torch.autograd.grad(out, inputs, torch.randn_like(out))
+
+
+def low_logits_dq_nan(b):
+    """Against keys that fill their last tile of 128."""
+    full, half = (_gradients_at_low_logits(b, n, n)[0] for n in (128, 192))
+    assert full.isfinite().all()
+    return bool(half.isnan().any()), f"{int(half.isnan().sum())} of {half.numel()} elements of dQ are NaN"
+
+
+def low_logits_in_decode_dk_nan(b):
+    dk = _gradients_at_low_logits(b, 1, 128)[1]
+    return bool(dk.isnan().any()), f"{int(dk.isnan().sum())} of {dk.numel()} elements of dK are NaN"
