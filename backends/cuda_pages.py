@@ -12,6 +12,7 @@ import torch
 from attn_conformance.backends.guard_pages import CANARIES, GAP, Guards
 
 _PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
+_OUT_OF_MEMORY = 2
 _STAGED_SPANS = 128
 _SIGNATURES: dict[str, list[Any]] = {
     "cuInit": [c_int],
@@ -39,7 +40,8 @@ class DeviceMemory:
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._driver, name)(*arguments):
-            raise RuntimeError(f"{name} gave CUDA error {status}")
+            meaning = " (out of memory)" if status == _OUT_OF_MEMORY else ""
+            raise RuntimeError(f"{name} gave CUDA error {status}{meaning}")
 
     def enter(self, device: int, stream: int | None) -> None:
         """torch allocates from autograd's threads too, which may have no context yet."""

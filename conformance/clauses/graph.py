@@ -5,6 +5,7 @@ from functools import partial
 from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.call import Call, layout_of
 from attn_conformance.backends.caller import Caller
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.backends.streams import NotCapturable, through_graph
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
@@ -22,6 +23,8 @@ def _call(caller: Caller, other_lengths: bool) -> Results:
             call.attend, call.tensors, [(call.options[name], other) for name, other in lengths.items()]
         )
     except NotCapturable as error:
+        if ran_out(str(error)):  # which says nothing of capture, and earns the case another try
+            raise (error.__cause__ or error) from None
         raise Unsupported(f"cannot be captured: {error}") from None
     return caller.differing(call.results())
 

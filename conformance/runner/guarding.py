@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.clauses.bounds import STEP, Edge, Overrun
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
@@ -16,6 +17,7 @@ from attn_conformance.runner.supervisor import Worker, WorkerFailed
 _MEMORY_FAULT = re.compile("illegal memory access|illegal address|CUDA error 700|SIGSEGV|SIGBUS", re.IGNORECASE)
 _MOST_MAPPED = 2**32
 _MOST_PUZZLES = 5
+_MOST_SHORTAGES_IN_A_ROW = 20
 
 
 class _Failed(Exception):
@@ -34,7 +36,7 @@ class Guarding:
         self.name = name
         self._spared: dict[Edge, None] = {}
         self._tight = True
-        self._puzzles = self._autopsies = 0
+        self._puzzles = self._autopsies = self._shortages = 0
         self._given_up = ""
 
     def check(self, worker: Worker, case: Case, backward: bool) -> Finding:
@@ -48,6 +50,8 @@ class Guarding:
             try:
                 found = self._finding(self._locate(worker, replace(request, tight=tight)), request.spared)
             except _Failed as failure:
+                if ran_out(str(failure)):
+                    return self._short_of_memory(failure)
                 last = failure
                 if failure.guarded:
                     break
@@ -108,6 +112,14 @@ class Guarding:
             self._given_up = f"given up after {_MOST_PUZZLES} cases; on the last, {message}"
         return Finding(Outcome.UNSUPPORTED, message)
 
+    def _short_of_memory(self, failure: _Failed) -> Finding:
+        """Another process may hold the memory for a while, so later cases are still tried."""
+        message = f"memory ran out beside guard pages: {failure}"
+        self._shortages += 1
+        if self._shortages >= _MOST_SHORTAGES_IN_A_ROW:
+            self._given_up = f"given up after {_MOST_SHORTAGES_IN_A_ROW} cases in a row; on the last, {message}"
+        return Finding(Outcome.UNSUPPORTED, message)
+
     def _ask(self, worker: Worker, request: messages.Bounds) -> Overrun | None:
         notes: list[messages.Note] = []
         try:
@@ -116,6 +128,7 @@ class Guarding:
             worker.stop(wait=False)
             suspects = [note.overrun for note in notes if isinstance(note, messages.Guarding)]
             raise _Failed(str(failure), len(suspects), suspects[-1] if suspects else None) from None
+        self._shortages = 0
         if answer.mapped_bytes > _MOST_MAPPED:
             worker.stop()
         return answer.write

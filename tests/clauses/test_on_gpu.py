@@ -71,6 +71,20 @@ def test_a_kernel_that_cannot_be_captured_is_unsupported_and_goes_on(write_kerne
     assert set(finished.outcomes("stream").values()) == {"pass"}
 
 
+def test_a_capture_that_ran_out_of_memory_is_tried_again(write_kernel, judge_cases, tmp_path):
+    once = tmp_path / "once"
+    body = f"""
+    import os
+    if torch.cuda.is_current_stream_capturing() and not os.path.exists({str(once)!r}):
+        os.mkdir({str(once)!r})
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    {SDPA}
+    return out
+    """
+    finished = judge_cases(write_kernel(body, "scale", "layout='bhsd'", "cuda"), [DENSE])
+    assert once.exists() and finished.status == 0 and set(finished.outcomes("graph").values()) == {"pass"}
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("tool", "twin", "status"), [("memcheck", "unmasked-load", 1), ("memcheck", "sound", 0), ("initcheck", "sound", 0)]
