@@ -17,10 +17,12 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q>kv>=64": lambda case: any(q > kv >= 64 for q, kv in zip(case.q, case.kv, strict=True)),
     "q<kv": lambda case: any(q < kv for q, kv in zip(case.q, case.kv, strict=True)),
     "q*group>=1024": lambda case: max(case.q) * case.heads >= 1024 * case.kv_heads,
+    "kv%128=64": lambda case: any(kv % 128 == 64 for kv in case.kv),
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),
     "no-queries": lambda case: 0 in case.q,
     "decode": lambda case: max(case.q) == 1,
     "scale<=0": lambda case: case.softmax_scale <= 0,
+    "logits<-88": lambda case: (case.logits or 0) < -88,  # where exp(-logit) overflows float32
     "extreme": lambda case: abs(case.logits or 0) >= 1e4 or case.bias == "low",
     **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},
 }

@@ -168,6 +168,8 @@ def bias_row_gradient_nan(b):
 
 def no_keys_lse_omits_sink(b):
     assert not far_from(b.call(*b.qkv(1, 8), sinks=b.sinks(10))[1], torch.full((1,), 10.0))[0]
+    if b.name == "vllm-fa3-paged":
+        assert b.call(*b.qkv(258, 1), causal=True, sinks=b.sinks(1))[1].flatten()[0].isneginf()
     return lse_is(b.call(*b.qkv(1, 0), sinks=b.sinks(10))[1], torch.isneginf)
 
 
