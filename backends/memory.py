@@ -13,6 +13,9 @@ import torch
 NAN_BYTE = 0xFF  # all ones is NaN in every float format
 _RESERVED = 2**28
 _MOST_SEGMENTS = 64  # each is looked at before every call
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|MemoryError|can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED|ALLOC_FAILED|SIGKILL"
+)
 _M_PERTURB = -6
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)  # only glibc has it
 
@@ -53,12 +56,8 @@ def held_bytes() -> int:
 
 def ran_out(message: str) -> bool:
     """Whether an exception or a death says that memory ran out. The system kills with SIGKILL when it does."""
-    return (
-        re.search(
-            "out of memory|MemoryError|can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED|ALLOC_FAILED|SIGKILL", message
-        )
-        is not None
-    )
+    # Inductor raises OutOfMemoryError also for tiles that exceed a block's shared memory, which no other try changes.
+    return _OUT_OF_MEMORY.search(message) is not None and "out of resource" not in message
 
 
 @cache

@@ -67,6 +67,20 @@ def gap_leaks(b):
     return bool(out.isnan().any()), f"out {out.flatten()[0]}"
 
 
+def query_gap_leaks_into_dk(b):
+    def dk(in_gap):
+        q, k, v = b.qkv(12, 9)
+        q[:, 9:] = in_gap
+        used = torch.tensor([9], dtype=torch.int32, device=b.device)
+        out = b.call(*(x.requires_grad_() for x in (q, k, v)), seqused_q=used)[0][:, :9]
+        assert out.isfinite().all()
+        return torch.autograd.grad(out, k, torch.ones_like(out))[0]
+
+    assert dk(1.0).isfinite().all()
+    leaked = dk(math.nan)
+    return bool(leaked.isnan().any()), f"dK {leaked.flatten()[0]}"
+
+
 def unused_slots_leak(b):
     """Some kernels load whole pages only for a causal prefill, or for one that fills a tile of queries."""
     for queries, keys, heads in ((1, 37, (2, 2)), (70, 70, (2, 2)), (300, 330, (4, 1))):
