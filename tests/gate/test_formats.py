@@ -95,6 +95,15 @@ def test_selectors(text, selected):
     assert [case for case in (EMPTY, PLAIN) if Selector.parse(text).matches(Case.parse(case))] == selected
 
 
+@pytest.mark.parametrize(
+    ("term", "inside", "outside"),
+    [("kv%128=64", "kv=5+192", "kv=128+65"), ("logits<-88", "kv=5+9,logits=-89", "kv=5+9,logits=-88")],
+)
+def test_terms_with_a_threshold(term, inside, outside):
+    cases = (Case.parse(f"q=1+1,h=2,d=16,dtype=fp16,{rest}") for rest in (inside, outside))
+    assert [*map(Selector.parse(term).matches, cases)] == [True, False]
+
+
 def test_every_term_that_accept_could_write_reads_back_as_itself():
     every = set().union(*map(terms, corpus.select("deep")))
     assert [term for term in every if Selector.parse(term).required != {term}] == []

@@ -258,6 +258,7 @@ def test_verdicts_do_not_depend_on_order_or_sharding(write_kernel, judge_cases):
         ("assert q.shape[3] % 16 == 0", "refused"),
         ("raise TypeError('takes no such head dim')", "refused"),
         ("torch._check(False)", "refused"),
+        ("raise RuntimeError('No valid triton configs. OutOfMemoryError: out of resource: shared memory')", "refused"),
         ("no_such_name", "raised"),
         ("q.no_such_attribute", "raised"),
         ("None + 1", "raised"),
