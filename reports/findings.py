@@ -76,7 +76,7 @@ class Finding:
             if bucket.clause in clauses and bucket.smallest.outcome == Outcome.PASS
             for verdict in bucket.verdicts
         } - failed
-        named = telling_words(failed, passed)
+        named = telling_words(failed, passed, self.title)
         words = ["a query that sees no key"] * (clauses <= _ON_EMPTY_ROWS) + named
         alike = len(failed) + sum(trigger_words(case).issuperset(named) for case in passed)
         if not words:

@@ -81,14 +81,17 @@ def trigger_words(case_id: str) -> frozenset[str]:
     return frozenset({*(WORDS[trait] for trait in traits_of(case_id)), f"head dim {case.d}", case.dtype})
 
 
-def telling_words(failed: Collection[str], passed: Collection[str]) -> list[str]:
-    """The few things that every failed case has, and that best set those cases apart from the passed ones."""
+def telling_words(failed: Collection[str], passed: Collection[str], description: str = "") -> list[str]:
+    """The few things that every failed case has, and that best set those cases apart from the passed ones.
+
+    One that the fault's `description` speaks of is named even if the cases are too few to single it out.
+    """
     shared = frozenset.intersection(*map(trigger_words, failed))
     if WORDS["no-keys"] in shared:
         shared -= {WORDS["q>kv"]}  # which follows from it
     candidates = [words for words in WORDS.values() if words in shared] + sorted(shared.difference(WORDS.values()))
-    alike = [*map(trigger_words, passed)]
-    named: list[str] = []
+    named = [words for words in candidates if words.removeprefix("a ") in description][:_MOST_NAMED]
+    alike = [case for case in map(trigger_words, passed) if case.issuperset(named)]
     while candidates and alike and len(named) < _MOST_NAMED:
         best = min(candidates, key=lambda words: sum(words in case for case in alike))
         left = [case for case in alike if best in case]

@@ -65,6 +65,13 @@ def test_a_trigger_names_what_sets_the_failures_apart_and_nothing_by_chance():
     assert trigger(both[:1], others) == "No feature stands out. Seen on 1 of 41 cases judged."
 
 
+def test_a_trigger_names_what_the_description_speaks_of_only_if_every_failure_has_it():
+    failed, *others = cases(10, ",window=3:") + cases(10, ",softcap=5")
+    known = Known(Kind.BUG, "The window is dropped, with or without a softcap.")
+    verdicts = [verdict(failed, "output", "fail", known=known), *(verdict(case, "output") for case in others)]
+    assert findings_of(rows_of([run(*verdicts)]))[0].trigger == "Seen only with a window: on 1 of 10 such cases."
+
+
 def test_only_a_check_that_did_not_fail_before_is_a_regression():
     held, declined, altered, mended, unmended, dropped = cases(6)
     stale = {"known": Known(Kind.BUG, "Stale.")}
