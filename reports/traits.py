@@ -81,7 +81,7 @@ def trigger_words(case_id: str) -> frozenset[str]:
     return frozenset({*(WORDS[trait] for trait in traits_of(case_id)), f"head dim {case.d}", case.dtype})
 
 
-def telling_words(failed: Collection[str], passed: Collection[str], description: str = "") -> list[str]:
+def telling_words(failed: Collection[str], passed: Collection[str], description: str) -> list[str]:
     """The few things that every failed case has, and that best set those cases apart from the passed ones.
 
     One that the fault's `description` speaks of is named even if the cases are too few to single it out.
