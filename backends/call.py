@@ -81,7 +81,10 @@ class Call:
     """`case` says how the problem's tensors are stored, and `fill` is what lies in the storage around them."""
 
     def __init__(self, backend: Backend, case: Case, problem: Problem, fill: float = 0.0) -> None:
-        self.backend, self.case, self.fill, self.layout = backend, case, fill, layout_of(backend, case)
+        self.backend = backend
+        self.case = case
+        self.fill = fill
+        self.layout = layout_of(backend, case)
         self.backward = has_backward(backend, case)
         recipe = placing(self.layout, case, dict(problem.options), fill)
         self._variables = follow(recipe, problem.variables | {"device": device_of(backend)})

@@ -25,7 +25,10 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 class Caller:
     def __init__(self, backend: Backend, case: Case, problem: Problem) -> None:
-        self.backend, self.case, self.problem, self.device = backend, case, problem, device_of(backend)
+        self.backend = backend
+        self.case = case
+        self.problem = problem
+        self.device = device_of(backend)
         self.merges = layout_of(backend).merges
         self.first: Call  # the case's own call, until `release`
         self.lse_differentiable = False
@@ -43,7 +46,9 @@ class Caller:
             raise Unsupported("streams and graphs need a CUDA device")
 
     def free_memory(self, byte: int = NAN_BYTE, backward: bool = False) -> AbstractContextManager[None]:
-        q, k, v = self.problem.q, self.problem.k, self.problem.v
+        q = self.problem.q
+        k = self.problem.k
+        v = self.problem.v
         # dQ is often summed in float32 first.
         elements = 3 * q.numel() + k.numel() + v.numel() if backward else len(q) * q.shape[1] * (v.shape[2] + 2)
         return free_memory_holds(byte, self.device, elements * q.element_size())

@@ -11,7 +11,9 @@ import torch
 
 from attn_conformance.backends.guard_pages import CANARIES, GAP, Guards
 
-_PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
+_PINNED = 1
+_ON_DEVICE = 1
+_READ_WRITE = 3
 _OUT_OF_MEMORY = 2
 _STAGED_SPANS = 128
 _SIGNATURES: dict[str, list[Any]] = {
@@ -56,7 +58,8 @@ class DeviceMemory:
 
     def map(self, size: int) -> int:
         assert self._device is not None
-        start, handle = c_uint64(), c_uint64()
+        start = c_uint64()
+        handle = c_uint64()
         properties = (c_int * 8)(_PINNED, 0, _ON_DEVICE, self._device)  # CUmemAllocationProp
         access = (c_int * 3)(_ON_DEVICE, self._device, _READ_WRITE)  # CUmemAccessDesc
         self._call("cuMemAddressReserve", byref(start), size + 2 * GAP, 0, 0, 0)

@@ -69,7 +69,8 @@ def _check(backend: Backend) -> None:
 
 def shadowed() -> list[str]:
     """Warnings about packages that the current folder holds, and that were imported from somewhere else."""
-    here, warnings = Path.cwd().resolve(), []
+    here = Path.cwd().resolve()
+    warnings = []
     for folder in (here, here / "src", here / "python"):
         for source in sorted(folder.glob("*/__init__.py")):
             name = source.parent.name

@@ -15,7 +15,9 @@ from attn_conformance.cases.case import Case, Window
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 _CAVEAT = "it runs under Triton's interpreter, which shows the kernel's logic and not its compiled code"
-_MOST_SCORES, _MOST_ROWS, _TILE = 2**17, 2**9, 16
+_MOST_SCORES = 2**17
+_MOST_ROWS = 2**9
+_TILE = 16
 
 
 def multiprocessors(x: Tensor) -> int:

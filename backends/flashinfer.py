@@ -84,7 +84,8 @@ def paged(
 ) -> Any:
     import flashinfer
 
-    kind, buffers = flashinfer.BatchPrefillWithPagedKVCacheWrapper, paged_buffers(cu_seqlens_q, block_table, kv_lens)
+    kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+    buffers = paged_buffers(cu_seqlens_q, block_table, kv_lens)
     wrapper = wrapper_of(kind, graph, buffers, kv_layout=kv_layout, backend=backend)
     if not torch.cuda.is_current_stream_capturing():
         wrapper.plan(
@@ -248,10 +249,12 @@ def with_sinks(
 ) -> Tensor:
     import flashinfer
 
-    (_, heads, width), (_, page, kv_heads, _) = q.shape, k.shape
+    _, heads, width = q.shape
+    _, page, kv_heads, _ = k.shape
     planned = options(scale, causal, window, None) | {"q_data_type": q.dtype, "kv_data_type": k.dtype}
     compiled_in = {name: planned[name] for name in ("q_data_type", "kv_data_type", "window_left")}
-    kind, buffers = flashinfer.BatchAttentionWithAttentionSinkWrapper, paged_buffers(cu_seqlens_q, block_table, kv_lens)
+    kind = flashinfer.BatchAttentionWithAttentionSinkWrapper
+    buffers = paged_buffers(cu_seqlens_q, block_table, kv_lens)
     wrapper = wrapper_of(kind, graph, buffers, head_dim_qk=width, head_dim_vo=width, **compiled_in)
     if not torch.cuda.is_current_stream_capturing():
         wrapper.plan(cu_seqlens_q, *page_list(block_table, kv_lens, page), heads, kv_heads, width, page, **planned)
@@ -274,7 +277,8 @@ def cascade(
     import flashinfer
 
     # The first level has no mask, so it ends before any request's queries. On shared pages, all queries are one group.
-    page, groups = k.shape[1], cu_seqlens_q[[0, -1]] if common_prefix_len else cu_seqlens_q
+    page = k.shape[1]
+    groups = cu_seqlens_q[[0, -1]] if common_prefix_len else cu_seqlens_q
     common = int((kv_lens - cu_seqlens_q.diff().clamp(min=1)).clamp(max=common_prefix_len or 2**30).min()) // page
     if common < 1:
         raise Unsupported("its first level needs a whole page of keys before each request's queries")
@@ -310,7 +314,8 @@ def xqa(
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     # Its semaphores must start at zero, so it cannot share the other rows' workspace.
-    scratch, table = q.new_zeros(2**28, dtype=torch.uint8), engine_table(block_table, k.shape[1])
+    scratch = q.new_zeros(2**28, dtype=torch.uint8)
+    table = engine_table(block_table, k.shape[1])
     left = flash_window(window)[0]
     return xqa_batch_decode_with_kv_cache(
         q, (k, v), scratch, table, kv_lens, max_seqlen_k, bmm1_scale=float(scale), window_left=left, sinks=sinks
@@ -320,7 +325,8 @@ def xqa(
 def merge_state(outs: Tensor, lses: Tensor) -> Any:
     import flashinfer
 
-    out, lse = outs[0], lses[0]
+    out = outs[0]
+    lse = lses[0]
     for part in range(1, len(outs)):
         out, lse = flashinfer.merge_state(out, lse, outs[part], lses[part])
     return out, lse.T
@@ -366,7 +372,8 @@ def _xqa_variant(case: Case) -> Hashable:
 
 def _xqa_limits(case: Case) -> str | None:
     """From the static assertions of its source: a group's heads, padded to 16, are one tile of at most 16 KiB."""
-    rows, width = -(-case.heads // case.kv_heads // 16) * 16, 1 << (case.d - 1).bit_length()
+    rows = -(-case.heads // case.kv_heads // 16) * 16
+    width = 1 << (case.d - 1).bit_length()
     if rows not in (16, 32, 64) or rows * width * 2 > 2**14:
         return "does not compile for groups of this many heads"
     return padded_with_pages(case)

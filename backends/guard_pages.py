@@ -22,9 +22,11 @@ TORCH_ROUNDING = 512  # of the size and the address of every CUDA allocation
 CANARIES = 2**15  # bytes on each side of a block
 MARGIN = 2**21  # mapped on each side of a block that has no guard
 # A read past an index tensor must find a valid index, or the kernel would go on to fault somewhere else.
-_INDEX_CANARY, _CANARY = 0, 0xA5
+_INDEX_CANARY = 0
+_CANARY = 0xA5
 _MOST_UNCHECKED = 32
-_CUSHION, _MOST_CUSHIONED = 2**13, 2**22
+_CUSHION = 2**13
+_MOST_CUSHIONED = 2**22
 
 
 class Memory(Protocol):
@@ -106,7 +108,8 @@ class Guards:
     """Places blocks. On a GPU it is torch's allocator, and so it places a kernel's results and scratch too."""
 
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.mapped_bytes = memory, 0
+        self.memory = memory
+        self.mapped_bytes = 0
         self.tight = True  # inputs are aligned only as a slice of a tensor would be
         self.placed: dict[Key, int] = {}  # the addresses given out since `trial` began
         self._plan: Callable[[Key], Guard | None] = lambda key: None
@@ -123,7 +126,8 @@ class Guards:
         """`plan` gives each block its guard. With no plan none has one, and the list then takes the writes seen."""
         self._check([])
         writes = list[Write]()
-        self._plan, self._writes = plan or (lambda key: None), None if plan else writes
+        self._plan = plan or (lambda key: None)
+        self._writes = None if plan else writes
         self._numbers.clear()
         self.placed = {}
         try:
@@ -151,7 +155,8 @@ class Guards:
         return _moved(x, room)
 
     def _on_host(self, size: int) -> Tensor:
-        address, guards = self.allocate(size), self
+        address = self.allocate(size)
+        guards = self
 
         class Room(ctypes.c_uint8 * size):  # type: ignore[misc]
             def __del__(self) -> None:
@@ -166,7 +171,8 @@ class Guards:
         if not self._spare[span]:
             self._spare[span].append(self.memory.map(span))
             self.mapped_bytes += span
-        base, canary = self._spare[span].pop(), _INDEX_CANARY if _holds_indices(self._input) else _CANARY
+        base = self._spare[span].pop()
+        canary = _INDEX_CANARY if _holds_indices(self._input) else _CANARY
         if self._owner is None:
             block = Block(None, (base, span), base + MARGIN, canary)
         else:
@@ -195,7 +201,8 @@ class Guards:
 
     def _check(self, live: list[Block]) -> None:
         """Looks at the canaries of the freed blocks, which can then be used again, and at those of `live`."""
-        freed, self._freed = self._freed, []
+        freed = self._freed
+        self._freed = []
         ours = [(b.key, b) for b in (*freed, *live) if b.key and self.placed.get(b.key) == b.address]
         ours = ours if self._writes is not None else []
         spans = [(at, CANARIES) for key, b in ours for at in (b.address - CANARIES, b.address + key.size)]

@@ -70,7 +70,8 @@ def _reserve() -> None:
 def _fill_cached_blocks(byte: int) -> None:
     _reserve()
     for segment in torch.cuda.memory_snapshot():
-        address, of_a_graph = segment["address"], any(segment.get("segment_pool_id", ()))
+        address = segment["address"]
+        of_a_graph = any(segment.get("segment_pool_id", ()))
         for block in () if of_a_graph else segment["blocks"]:
             if block["state"] == "inactive":
                 interface = {"shape": (block["size"],), "typestr": "|u1", "data": (address, False), "version": 2}

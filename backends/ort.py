@@ -51,7 +51,9 @@ _CUDA_KERNELS = {"flash": 1, "efficient": 2}
 def only_on(sdpa_kernel: int, run: Callable[[], Any]) -> Any:
     """`sdpa_kernel` cannot turn the unfused kernel off. The provider prints which kernel it took, from C++."""
     os.environ["ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO"] = "1"
-    wanted, stdout, failure = {1: "FLASH_ATTENTION", 2: "EFFICIENT_ATTENTION"}[sdpa_kernel], os.dup(1), None
+    wanted = {1: "FLASH_ATTENTION", 2: "EFFICIENT_ATTENTION"}[sdpa_kernel]
+    stdout = os.dup(1)
+    failure = None
     with tempfile.TemporaryFile("w+", errors="replace") as printed:
         os.dup2(printed.fileno(), 1)
         try:
@@ -108,7 +110,8 @@ def run_node(
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
         if not in_place:
             return session.run(None, feed)[0]
-        binding, caches = session.io_binding(), {"past_k": "pk", "past_v": "pv"}
+        binding = session.io_binding()
+        caches = {"past_k": "pk", "past_v": "pv"}
         binding.bind_output("y")
         for name in feed.keys() - caches.keys():
             binding.bind_cpu_input(name, feed[name])
@@ -160,7 +163,8 @@ def gqa(
     sdpa_kernel: int | None,
 ) -> Tensor:
     # The last Sq keys are the new ones and the rest are the past, which aligns the diagonal bottom-right.
-    past, total = k.shape[1] - q.shape[1], torch.tensor([k.shape[1]], dtype=torch.int32)
+    past = k.shape[1] - q.shape[1]
+    total = torch.tensor([k.shape[1]], dtype=torch.int32)
     inputs = {
         "q": q.flatten(2),
         "k": k[:, past:].flatten(2),

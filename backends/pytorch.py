@@ -187,8 +187,11 @@ def compiled_flex() -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
     # Past its recompile limit, torch.compile would fall back to the dense reference without a word.
-    dynamo.recompile_limit, dynamo.accumulated_recompile_limit, dynamo.fail_on_recompile_limit_hit = 2**20, 2**20, True
-    dynamo.specialize_float, shapes.use_duck_shape = True, False
+    dynamo.recompile_limit = 2**20
+    dynamo.accumulated_recompile_limit = 2**20
+    dynamo.fail_on_recompile_limit_hit = True
+    dynamo.specialize_float = True
+    shapes.use_duck_shape = False
     inductor.compile_threads = 1  # variants already compile side by side, and each worker would start a pool
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
@@ -244,7 +247,8 @@ def flex(
     blocks = None if 0 in sizes else create_block_mask(keep, *sizes, q.device)
     # On wide fp32 heads the decoding kernel, which short queries would get, takes minutes to compile.
     pin = {"FORCE_USE_FLEX_ATTENTION": True} if q.dtype == torch.float32 and q.shape[3] >= 128 else None
-    gqa, lse = q.shape[1] != k.shape[1], AuxRequest(lse=True)
+    gqa = q.shape[1] != k.shape[1]
+    lse = AuxRequest(lse=True)
     out, aux = compiled_flex()(q, k, v, modify, blocks, scale, gqa, kernel_options=pin, return_aux=lse)
     return out, aux.lse
 

@@ -51,12 +51,15 @@ def extend(
     from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 
     causal, left = causal_and_left(causal, window)
-    page, k, v = k.shape[1], k.flatten(0, 1), v.flatten(0, 1)
+    page = k.shape[1]
+    k = k.flatten(0, 1)
+    v = v.flatten(0, 1)
     # Each query's own key comes in a tensor apart. Of the earlier keys, the engine lists those that a window reaches.
     earlier = kv_lens - cu_seqlens_q.diff()
     first = torch.zeros_like(earlier) if left < 0 else (earlier - left).clamp(min=0)
     own = slot_list(block_table, page, earlier, kv_lens)[1][: len(q)]
-    out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     mask_starts = torch.nn.functional.pad((cu_seqlens_q.diff().long() * kv_lens).cumsum(0), (1, 0))
     extend_attention_fwd(
         q,
@@ -111,16 +114,20 @@ def decode(
     from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
     from sglang.kernels.ops.attention.metadata import get_num_kv_splits_triton
 
-    (batch, heads, _), (_, page, kv_heads, width), cores = q.shape, v.shape, multiprocessors(q)
+    batch, heads, _ = q.shape
+    _, page, kv_heads, width = v.shape
+    cores = multiprocessors(q)
     most = splits or (1 << (cores - 1).bit_length() if mla else 8)
-    counts, uneven = torch.full_like(kv_lens, most), kv_lens.new_zeros(1)
+    counts = torch.full_like(kv_lens, most)
+    uneven = kv_lens.new_zeros(1)
     if not splits:
         room = max(256, 1 << (batch - 1).bit_length())
         get_num_kv_splits_triton[(1,)](
             counts, kv_lens, batch, 1, heads, kv_heads, most, cores, MAX_NUM_SEQ=room, uneven_batch_ptr=uneven
         )
     keys = (latent_cache(k, v) if mla else k).flatten(0, 1)
-    out, lse = q.new_empty(batch, heads, width), q.new_empty(batch, heads, dtype=torch.float32)
+    out = q.new_empty(batch, heads, width)
+    lse = q.new_empty(batch, heads, dtype=torch.float32)
     decode_attention_fwd(
         q,
         keys,
@@ -155,7 +162,9 @@ def prefill(
 ) -> Tensor:
     from sglang.kernels.ops.attention.prefill_attention import context_attention_fwd
 
-    out, starts, lengths = q.new_empty(q.shape), cu_seqlens_k[:-1], cu_seqlens_k.diff()
+    out = q.new_empty(q.shape)
+    starts = cu_seqlens_k[:-1]
+    lengths = cu_seqlens_k.diff()
     context_attention_fwd(q, k, v, out, starts, lengths, max_seqlen_q, is_causal=causal, sm_scale=float(scale))
     return out
 
@@ -163,7 +172,8 @@ def prefill(
 def merge(outs: Tensor, lses: Tensor) -> Any:
     from sglang.kernels.ops.attention.merge_state import merge_state_triton
 
-    out, lse = outs[0], lses[0]
+    out = outs[0]
+    lse = lses[0]
     for part in range(1, len(outs)):
         out, lse = merge_state_triton(out, lse, outs[part], lses[part])
     return out, lse.T

@@ -9,7 +9,8 @@ FAR = 2**31
 def geometry(shape: tuple[int, ...], view: str, head_axis: int, fp8: bool = False) -> tuple[tuple[int, ...], int]:
     """The strides and storage offset that `view` gives a tensor whose last three axes are tokens, heads and D."""
     token_axis = -5 - head_axis
-    sizes, order = [max(size, 1) for size in shape], list(range(-len(shape), 0))
+    sizes = [max(size, 1) for size in shape]
+    order = list(range(-len(shape), 0))
     step = dict.fromkeys(order, 1)  # how many slots each element of an axis takes
     if view.endswith("permuted"):
         order[-3], order[-2] = order[-2], order[-3]
@@ -25,7 +26,8 @@ def geometry(shape: tuple[int, ...], view: str, head_axis: int, fp8: bool = Fals
         step[-1] = 2
     elif view == "broadcast":
         sizes[head_axis] = 1
-    strides, stride = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    stride = 1
     for axis in reversed(order):
         strides[axis] = stride * step[axis]
         stride = strides[axis] * sizes[axis]

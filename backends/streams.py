@@ -54,7 +54,8 @@ def on_side_stream(call: Callable[[], Any], inputs: list[Tensor], *, busy: str, 
 
 def captured(call: Callable[[], Any]) -> tuple[Any, Any]:
     """The graph, and what the call returned. A capture that fails leaves the process as it was."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
     with torch.cuda.stream(side_stream()), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the graph is empty

@@ -75,8 +75,12 @@ def fa3_paged(
 
     latent_q = None
     if mla:  # the kernel adds the logits of Q's last 64 columns with K's, and of the others with V
-        cache, width = latent_cache(k, v), v.shape[3]
-        latent_q, q, k, v = q[..., :width], q[..., width:], cache[..., width:], cache[..., :width]
+        cache = latent_cache(k, v)
+        width = v.shape[3]
+        latent_q = q[..., :width]
+        q = q[..., width:]
+        k = cache[..., width:]
+        v = cache[..., :width]
     shared = {
         "cu_seqlens_q": cu_seqlens_q,
         "max_seqlen_q": max_seqlen_q,
@@ -151,7 +155,8 @@ def flashmla(
 ) -> Any:
     from vllm.v1.attention.ops import flashmla as ops
 
-    table, queries = engine_table(block_table, k.shape[1]), q.unflatten(0, (len(kv_lens), max_seqlen_q))
+    table = engine_table(block_table, k.shape[1])
+    queries = q.unflatten(0, (len(kv_lens), max_seqlen_q))
     given = queries, latent_cache(k, v), table, kv_lens, v.shape[3]
     if q_scale and k_scale:
         schedule = ops.get_mla_metadata_dense_fp8(kv_lens, max_seqlen_q * q.shape[1], 1)

@@ -116,7 +116,8 @@ def _unified_limits(case: Case) -> str | None:
 
 def _splits(case: Case) -> str | None:
     """The launcher's own conditions. Outside them it would run the other kernel."""
-    longest, per_block = max(case.q), max(1, 16 // (case.heads // case.kv_heads))
+    longest = max(case.q)
+    per_block = max(1, 16 // (case.heads // case.kv_heads))
     if longest > 8 or (longest > 1 and not causal_and_left(case.causal, case.window)[0]):
         return "splits KV only for one query a sequence, or up to 8 causal ones"
     blocks = case.batch * -(-longest // per_block)
@@ -143,9 +144,11 @@ def mla_decode(
     keys = None if window is None or window[0] is None else window[0] + 1
     shares = max(1, min(max_seqlen_k, keys or max_seqlen_k) // 512)
     splits = splits or min(1 << (shares - 1).bit_length(), 2 * multiprocessors(q))
-    cache, width = latent_cache(k, v), v.shape[3]
+    cache = latent_cache(k, v)
+    width = v.shape[3]
     # The engine zeroes both results before the call.
-    out, lse = q.new_zeros(*q.shape[:2], width), q.new_zeros(q.shape[:2], dtype=torch.float32)
+    out = q.new_zeros(*q.shape[:2], width)
+    lse = q.new_zeros(q.shape[:2], dtype=torch.float32)
     decode_attention_fwd(
         q,
         cache,
@@ -168,10 +171,12 @@ def mla_decode(
 
 def merge_in_pairs(merge_attn_states: Any, outs: Tensor, lses: Tensor) -> Any:
     lses = lses.mT.contiguous()
-    out, lse = outs[0], lses[0]
+    out = outs[0]
+    lse = lses[0]
     for part in range(1, len(outs)):
         states = out, lse, outs[part], lses[part]
-        out, lse = torch.empty_like(out), torch.empty_like(lse)
+        out = torch.empty_like(out)
+        lse = torch.empty_like(lse)
         merge_attn_states(out, *states, output_lse=lse)
     return out, lse
 

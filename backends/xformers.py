@@ -225,7 +225,8 @@ _is_argument_check = saying("does not support inputs", "No keys are attended")
 _HEAD_DIMS = (16, 32, 64, 128, 256, 512)
 _CAUSAL_WINDOW = ("window", "noncausal")
 _VARLEN: dict[str, Any] = {"layout": "varlen", "conflicts": (_CAUSAL_WINDOW,), "declines": _varlen_limits}
-_PADDED, _PAGED = "BlockDiagonalPaddedKeysMask", "PagedBlockDiagonalPaddedKeysMask"
+_PADDED = "BlockDiagonalPaddedKeysMask"
+_PAGED = "PagedBlockDiagonalPaddedKeysMask"
 _cutlass = partial(_row, "cutlass", "PyTorch's memory-efficient kernel")
 _flash = partial(
     _row, "flash", _flash_underneath, dtypes=HALF, backward=_ungrouped, lacks=["tl", "bias", "learned", "dv"]

@@ -60,7 +60,8 @@ def run(model, tokenizer, tokens, padded=False):
 
 def recorded(name):
     """Each call's inputs, and the gradient that reaches its output from a loss on the next token's embedding."""
-    (model, tokenizer), calls = load(name), []
+    model, tokenizer = load(name)
+    calls = []
     with SdpaSpy(lambda arguments, out: calls.append((of_sdpa(arguments, out), out))):
         hidden = run(model, tokenizer, 160)
     loss = torch.nn.functional.cosine_similarity(hidden[:, :-1], hidden[:, 1:].detach(), 2).sum()
@@ -143,14 +144,17 @@ class Tally:
 
 
 def check(folder):
-    device, faults, holds = "cuda" if torch.cuda.is_available() else "cpu", ("out", "grads", *RESULTS[1:]), True
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    faults = ("out", "grads", *RESULTS[1:])
+    holds = True
     print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, torch {torch.__version__}")
     print("Calls that are judged, that pass as they are, and that fail with a 5% fault in each result:")
     print(f"{'kernel':13}dtype {'model':8}judged  pass  worst", *(f"{name:>5}" for name in faults), "seconds")
     saved = {name: torch.load(folder / f"{name}.pt", weights_only=True) for name in MODELS}
     for name, (kernel, dtypes, gqa) in KERNELS[device].items():
         for dtype, model in ((dtype, model) for dtype in dtypes for model in MODELS):
-            tally, start = Tally(), time.perf_counter()
+            tally = Tally()
+            start = time.perf_counter()
             for call in saved[model]:
                 try:
                     tally.add(kernel, call, TORCH_DTYPES[dtype], device, gqa)

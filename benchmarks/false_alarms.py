@@ -53,7 +53,8 @@ def generated(count: int, first_seed: int) -> Iterator[tuple[Case, list[Backend]
 
 def with_feature(feature: str, count: int, first_seed: int) -> Iterator[tuple[Case, list[Backend]]]:
     taken: set[Case] = set()
-    kernels, wanted = FEATURE_STYLES[feature], FOR_FEATURES[feature][0]
+    kernels = FEATURE_STYLES[feature]
+    wanted = FOR_FEATURES[feature][0]
     for number, kernel in enumerate(kernels):
         share = len(range(number, count, len(kernels)))
         yield from ((case, [kernel]) for case in draw(kernel, share, first_seed, taken, wanted, _FEATURE_LIMIT))

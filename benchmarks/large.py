@@ -27,7 +27,9 @@ FIRST = Case.parse("q=512,kv=512,h=4/2,d=128,dtype=bf16,causal=br")
 
 def plain(case):
     """Float64 attention with backward on random inputs, one KV head at a time."""
-    (sq, sk), group = (case.q[0], case.kv[0]), case.heads // case.kv_heads
+    sq = case.q[0]
+    sk = case.kv[0]
+    group = case.heads // case.kv_heads
     hidden = torch.ones(sq, sk, dtype=torch.bool, device="cuda").triu(sk - sq + 1).repeat(group, 1)
     for _ in range(case.kv_heads):
         q, k, v = (
@@ -77,13 +79,15 @@ def gpu_memory(name):
         judge(problem, answer(backend, case, problem))
 
     for case in CASES:
-        own, ours = peak(kernel_alone, case, tensors.build(case)), peak(whole, case)
+        own = peak(kernel_alone, case, tensors.build(case))
+        ours = peak(whole, case)
         print(f"{case}: {ours:.2f} GiB at the peak, {ours - own:.2f} GiB beyond the kernel's own {own:.2f}")
 
 
 def cpu_memory(name):
     with Pool([name], 600) as pool:
-        session, case = Session(pool, Gate(Settings())), CASES[2].but(causal=False)
+        session = Session(pool, Gate(Settings()))
+        case = CASES[2].but(causal=False)
         spent = seconds(session.judge, case, "")
         assert not session.red, session.red
         workers = [each for each in psutil.Process().children(recursive=True) if each.is_running()]

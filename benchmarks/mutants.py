@@ -40,7 +40,8 @@ def main() -> int:
     torch.set_num_threads(1)
     records = hunt([FAULTS[name] for name in arguments.faults or FAULTS], ordered(corpus.PROFILES), arguments.enough)
 
-    baselines, caught = Baselines(), {}
+    baselines = Baselines()
+    caught = {}
     line("fault", [*COLUMNS], "diagnosis")
     for record in records:
         profiles = corpus.PROFILES[corpus.PROFILES.index(record.profile) :] if record.profile else ()
@@ -52,7 +53,8 @@ def main() -> int:
         line(f"of {len(names)} {title}", [sum(column in caught[name] for name in names) for column in COLUMNS])
 
     with_id = [record for record in records if record.fault.diagnosis]
-    named, wrong = sum(record.named for record in with_id), sum(len(record.wrong) for record in records)
+    named = sum(record.named for record in with_id)
+    wrong = sum(len(record.wrong) for record in records)
     print(f"right diagnosis: {named} of the {len(with_id)} faults that have one")
     print(f"wrong diagnosis: {wrong} of {sum(len(record.verdicts) for record in records):,} failing verdicts")
     missed = [name for name, by in caught.items() if ("deep" if name in deep else "standard") not in by]

@@ -64,14 +64,17 @@ def smallest_errors(case):
     """By column; None where even an error of 100% passes."""
     keys = case.kv[0]
     problem = replace(tensors.build(case), parts=(keys // 2, keys - keys // 2))
-    before, split = 5 * keys // 16, max(1, keys // 16)
+    before = 5 * keys // 16
+    split = max(1, keys // 16)
     expected = Expected(Section.whole(problem))
     right = expected.reference("fp32", 2).right
     cuts = (problem, replace(problem, parts=(before, split, keys - before - split)))
-    states, found = [states_of(expected, cut) for cut in cuts], {}
+    states = [states_of(expected, cut) for cut in cuts]
+    found = {}
     for column, (clause, name) in COLUMNS.items():
         own = {key: x for key, x in right.items() if key[0] != "d" or (name[0] == "d")}
-        low, high = -1, len(ERRORS)
+        low = -1
+        high = len(ERRORS)
         while high - low > 1:
             middle = (low + high) // 2
             comparison = Comparison(expected, answer_with(clause, name, ERRORS[middle], expected, own, *states))

@@ -87,7 +87,8 @@ def oracle():
                     )
                 torch.autograd.grad(out.sum(), leaves)
 
-            a, b = timed(own, 3), timed(math, 3)
+            a = timed(own, 3)
+            b = timed(math, 3)
             print(
                 f"oracle, {device}, {heads} heads, {name}: {a * 1e3:.1f} ms, math {b * 1e3:.1f} ms, {b / a:.2f} times"
             )
@@ -134,7 +135,9 @@ def cli():
 
 def overhead():
     """What a case costs under pytest, less the same calls and checks made in one process."""
-    file, few, many = kernel_file("light"), 20, 1020
+    file = kernel_file("light")
+    few = 20
+    many = 1020
     cases = [Case.parse(f"q=4,kv=8,h=2,d=16,dtype=fp32,seed={seed}") for seed in range(many)]
     (backend,) = discovery.load(str(file))
 
@@ -149,7 +152,8 @@ def overhead():
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    work, whole = timed(in_process, 2), under_pytest(many) - under_pytest(few)
+    work = timed(in_process, 2)
+    whole = under_pytest(many) - under_pytest(few)
     torch.set_num_threads(threads)
     print(f"a tiny case: {whole:.1f} ms under pytest, {work:.1f} ms in one process, {whole - work:.1f} ms of overhead")
 
@@ -171,7 +175,8 @@ def memory():
         words = ["run", "--backend=torch-math", "--cases=cases.txt", "--out=memory"]
         words += [f"--clause={clause}" for clause in ON_VALUES]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        run, sizes = psutil.Popen([sys.executable, "-m", "attn_conformance", *words], cwd=SCRATCH, **quiet), []
+        run = psutil.Popen([sys.executable, "-m", "attn_conformance", *words], cwd=SCRATCH, **quiet)
+        sizes = []
         while run.poll() is None:
             with contextlib.suppress(psutil.Error):
                 sizes.append(sum(each.memory_info().rss for each in (run, *run.children(recursive=True))) / 2**20)

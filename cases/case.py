@@ -126,7 +126,8 @@ class Case(Fields):
         bounded("a head dim", (self.d, self.dv), 1, 1024)
         if self.heads % self.kv_heads:
             raise InputError(f"{self.kv_heads} KV heads do not divide {self.heads} query heads")
-        keys, width = sum(self.kv) + (self.batch + 2) * (self.page or 0), max(self.d, self.dv)
+        keys = sum(self.kv) + (self.batch + 2) * (self.page or 0)
+        width = max(self.d, self.dv)
         for what, count, limit in (
             ("queries x heads x head dim", sum(self.q) * self.heads * width, 2**35),
             ("keys x KV heads x head dim", keys * self.kv_heads * width, 2**36),

@@ -38,7 +38,8 @@ def _everything() -> Selection:
 
 def select(profile: str = "standard", only: Collection[str] = ()) -> Selection:
     """The cases of a profile. A deep family that is asked for by name is included in any profile."""
-    profile, only = one_of("profile", profile, PROFILES), [one_of("family", name, FAMILIES) for name in only]
+    profile = one_of("profile", profile, PROFILES)
+    only = [one_of("family", name, FAMILIES) for name in only]
     selection: Selection = {}
     for name in FAMILIES:
         if name in only or (not only and (profile == "deep" or name not in families.DEEP)):

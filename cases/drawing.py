@@ -42,7 +42,8 @@ class Draw:
 
     def length(self, longest: int) -> int:
         # The number is drawn on one scale and then folded, so that the shrinker can lower it without changing branch.
-        style, number = self.integer(0, 15), self.integer(1, 300)
+        style = self.integer(0, 15)
+        number = self.integer(1, 300)
         if style < 5:
             return number
         if style < 11:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-_KEPT_STREAMS, _KEPT_LENGTH = 48, 2**21
+_KEPT_STREAMS = 48
+_KEPT_LENGTH = 2**21
 
 
 def _from_kept_prefixes(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -41,7 +42,8 @@ def noise(device: Any, dtype: Any, *, stream: int, shape: tuple[int, ...]) -> Te
     numbers = torch.empty(shape, dtype=dtype or torch.float32, device=device)
     step = 2**22 if numbers.is_cuda else 2**15
     for start in range(0, numbers.numel(), step):
-        piece, first = numbers.view(-1)[start : start + step], (stream << 32) + start
+        piece = numbers.view(-1)[start : start + step]
+        first = (stream << 32) + start
         x = torch.arange(first, first + len(piece), device=device) * (0x9E3779B97F4A7C15 - 2**64)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
             x = (x ^ (x >> shift & 2 ** (64 - shift) - 1)) * factor

@@ -79,7 +79,8 @@ def documents(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
     sequence, row, key, first = grid(device, q_lens, kv_lens)
 
     def document(position: Tensor) -> Tensor:
-        turns, place = (position + 11 * sequence) // 253, (position + 11 * sequence) % 253
+        turns = (position + 11 * sequence) // 253
+        place = (position + 11 * sequence) % 253
         return 6 * turns + sum(place >= end for end in (5, 6, 43, 59, 123))
 
     return document(key) == document(row + first)

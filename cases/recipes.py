@@ -11,7 +11,10 @@ class Assignment:
     """
 
     def __init__(self, targets: str, function: Callable[..., Any], /, *variables: str, **constants: object) -> None:
-        self.targets, self.function, self.variables, self.constants = targets.split(), function, variables, constants
+        self.targets = targets.split()
+        self.function = function
+        self.variables = variables
+        self.constants = constants
 
 
 Recipe = Iterable[Assignment]

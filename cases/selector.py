@@ -51,7 +51,8 @@ def terms(case: Case) -> frozenset[str]:
 
 def _canonical(word: str) -> tuple[str, bool]:
     """The term that a selector's word stands for, and whether it must hold."""
-    term, holds = word.removeprefix("!"), not word.startswith("!")
+    term = word.removeprefix("!")
+    holds = not word.startswith("!")
     name, equals, text = term.partition("=")
     if term in _SHAPES or not equals:
         return one_of("selector term", term, {**_SHAPES, **FEATURES, **ids.KEYS}), holds

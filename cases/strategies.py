@@ -17,7 +17,8 @@ _MAIN_HEAD_DIM = {"bf16": 128, "fp16": 64, "fp32": 32}
 # The commoner ones are listed more often.
 _HEAD_DIMS = (16, 32, 64, 128, 8, 72, 96, 256) * 4 + (192, 192, 80, 88, 40, 104, 112, 120, 160)
 # What a stretched case may cost, in elements of its largest tensor. The first is 131,072 keys at head dim 32.
-CPU_LIMIT, GPU_LIMIT = 2**22, 2**26
+CPU_LIMIT = 2**22
+GPU_LIMIT = 2**26
 
 
 @st.composite
@@ -56,10 +57,14 @@ def _what_fits(draw: Draw, capabilities: Capabilities) -> Case:
 
 
 def _draw_heads(draw: Draw, capabilities: Capabilities) -> None:
-    few, dtype = draw.few_variants, draw.pick(*capabilities.dtypes)
+    few = draw.few_variants
+    dtype = draw.pick(*capabilities.dtypes)
     dims = capabilities.head_dims or _HEAD_DIMS
     if capabilities.latent:
-        d, dv, kv_heads, group = max(dims), min(dims), 1, 16
+        d = max(dims)
+        dv = min(dims)
+        kv_heads = 1
+        group = 16
     else:
         usual = _MAIN_HEAD_DIM[dtype] if _MAIN_HEAD_DIM[dtype] in dims else dims[0]
         d = usual if few else draw.pick(*dims)

@@ -77,7 +77,9 @@ def draw_sizes(draw: Draw) -> dict[str, int]:
     sizes = {}
     for _ in range(draw.pick(*[0] * 7, 1, 1, 2)):
         # Hypothesis favours small numbers in a wide range, so the size is a step of a narrow one, plus a little.
-        name, step, more = draw.pick(*names), draw.integer(1, 100), draw.integer(0, 15)
+        name = draw.pick(*names)
+        step = draw.integer(1, 100)
+        more = draw.integer(0, 15)
         sizes[name] = min(AXES[name].most, math.ceil(AXES[name].most * (step / 100) ** 2) + more)
     if draw.few_variants and "group" in sizes:
         sizes["group"] = 7  # some kernels compile for each group

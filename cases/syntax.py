@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from attn_conformance.cases.words import InputError, one_of
 
 MAX_BATCH = 2**17
-_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "none")
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off", "none")
 
 
 def spell(value: object) -> str:

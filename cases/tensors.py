@@ -23,7 +23,8 @@ def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _shapes(case: Case) -> dict[str, tuple[int, int, int]]:
     """In the order of their streams of noise."""
-    rows, keys = (sum(case.q), case.heads), (sum(case.kv), case.kv_heads)
+    rows = (sum(case.q), case.heads)
+    keys = (sum(case.kv), case.kv_heads)
     return {
         "q": (*rows, case.d),
         "k": (*keys, case.d),
@@ -39,7 +40,8 @@ def _feature_lines(case: Case) -> list[Assignment]:
 
 def recipe(case: Case) -> Iterator[Assignment]:
     """Noise, then what each feature does to it. A tensor that a feature reshapes stays in float32 until then."""
-    shapes, lines = _shapes(case), _feature_lines(case)
+    shapes = _shapes(case)
+    lines = _feature_lines(case)
     reshaped = [name for name in shapes if any(name in line.targets for line in lines)]
     for number, (name, shape) in enumerate(shapes.items()):
         dtype = "float32" if name in reshaped else "dtype"
@@ -81,7 +83,8 @@ def outline(case: Case) -> Problem:
 
     A mask too large to make twice is taken to keep every key, and lists as large to hold the first or none.
     """
-    shapes, blank = _shapes(case), torch.zeros(())
+    shapes = _shapes(case)
+    blank = torch.zeros(())
     lines = [line for line in _feature_lines(case) if shapes.keys().isdisjoint(line.targets)]
     made = {name: blank.expand(shape) for name, shape in shapes.items()}
     if case.mask_elements > 2**26:

@@ -21,7 +21,8 @@ MAX_PROBES = 8
 def probe_slices(problem: Problem) -> list[tuple[int, int]]:
     """The key ranges to probe: few enough keys to a column of V that one wrong key shows in 16 bits."""
     per_column = 1 if "q" in problem.fp8 else PROBE_KEYS_PER_COLUMN  # an fp8 P cannot tell 7 keys from 8
-    keys, width = max(problem.kv_lens), per_column * problem.v.shape[2]
+    keys = max(problem.kv_lens)
+    width = per_column * problem.v.shape[2]
     starts = list(range(0, keys, width))
     # Each probe's output is kept until it is judged, so a huge one gets only the first and last keys.
     most = max(2, min(MAX_PROBES, 2**28 // max(1, problem.q.numel())))
@@ -32,7 +33,8 @@ def probe_slices(problem: Problem) -> list[tuple[int, int]]:
 
 def one_hot(keys: int, columns: int, device: torch.device) -> Tensor:
     """Past one key a column the spread is uneven: an even one would hide the loss of a whole run of keys."""
-    key, column = torch.arange(keys, device=device)[:, None], torch.arange(columns, device=device)
+    key = torch.arange(keys, device=device)[:, None]
+    column = torch.arange(columns, device=device)
     return torch.where(key < columns, key, key * key * 40503 // 64 % 65521 % columns) == column
 
 

@@ -83,7 +83,8 @@ class Attention:
         return block
 
     def _softmax(self, block: Block) -> None:
-        q, k = self.q[:, :, block.rows], self.k[:, :, block.keys].mT
+        q = self.q[:, :, block.rows]
+        k = self.k[:, :, block.keys].mT
         logits = self.dots(q, k) if self.dots else per_query(self.scale * q, k)
         for meaning in self.visibility.meanings:
             logits = meaning.logits(block, logits)
@@ -99,7 +100,8 @@ class Attention:
             empty = ~block.visible.any(-1, keepdim=True)
             probs.masked_fill_(empty, 0)
             lse.masked_fill_(empty, -math.inf)
-        block.logits, block.lse = logits, self._normaliser(lse)
+        block.logits = logits
+        block.lse = self._normaliser(lse)
         block.probs = probs if block.lse is lse else probs.mul_(share(lse, block.lse))
 
     def _normaliser(self, lse: Tensor) -> Tensor:
@@ -122,7 +124,8 @@ class Attention:
         self, block: Block, dout: Tensor | None, dlse: Tensor | None, dq: Tensor, dk: Tensor, dv: Tensor | None = None
     ) -> Tensor:
         """Adds a block's share to dq, dk and dv, from its rows of dO and dLSE. Returns the gradient of its logits."""
-        rows, keys = block.rows, block.keys
+        rows = block.rows
+        keys = block.keys
         if dout is None:
             assert dlse is not None
             dlogits = block.probs * dlse
@@ -133,13 +136,16 @@ class Attention:
             dlogits = dprobs.sub_(delta if dlse is None else delta - dlse).mul_(block.probs)
             assert dv is not None
             add_per_key(dv[:, :, keys], block.weights, dout)
-        ddots, q, k = dlogits, self.q[:, :, rows], self.k[:, :, keys]
+        ddots = dlogits
+        q = self.q[:, :, rows]
+        k = self.k[:, :, keys]
         for meaning in reversed(self.visibility.meanings):
             ddots = meaning.backward(block, ddots)
         if block.visible is not None and not self._finite:
             # Where a visible q or k is not finite, the gradient of its logit is NaN already.
             ddots, dlogits = (x.masked_fill(~block.visible, 0) for x in (ddots, dlogits))
-            q, k = _finite_part(q), _finite_part(k)
+            q = _finite_part(q)
+            k = _finite_part(k)
         dq[:, :, rows].add_(per_query(ddots, k), alpha=self.scale)
         add_per_key(dk[:, :, keys], ddots, q, self.scale)
         return dlogits

@@ -44,7 +44,10 @@ class Fuzzer:
     def __init__(
         self, session: Session, backend: Description, seed: int, record: Callable[[list[Verdict]], None]
     ) -> None:
-        self.session, self.backend, self.seed, self.record = session, backend, seed, record
+        self.session = session
+        self.backend = backend
+        self.seed = seed
+        self.record = record
         self.name = backend.info.name
         limit = strategies.CPU_LIMIT if backend.info.arch == "cpu" else strategies.GPU_LIMIT
         self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles, limit=limit)
@@ -99,7 +102,8 @@ class Fuzzer:
 
     def _allowance(self) -> Callable[[Case], bool]:
         """For one finding: a function that has a case judged, unless that takes a compilation too many."""
-        calls, compiles = 0, len(self._compiled) + SHRINK_COMPILES
+        calls = 0
+        compiles = len(self._compiled) + SHRINK_COMPILES
         costs: dict[object, int] = {Outcome.TIMEOUT: TIMEOUT_COST}
         if self.backend.info.arch != "cpu":
             costs[Outcome.CRASH] = GPU_CRASH_COST
@@ -166,10 +170,12 @@ def fuzz(
     """Takes the backends in turn, a batch at a time. Shrinking that has begun is finished past the deadline."""
     if not Path(".hypothesis").exists():
         set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "attn-conformance-hypothesis")
-    fuzzers, start = [Fuzzer(session, backend, seed, record) for backend in session.backends.values()], time.monotonic()
+    fuzzers = [Fuzzer(session, backend, seed, record) for backend in session.backends.values()]
+    start = time.monotonic()
 
     def enough(fuzzer: Fuzzer) -> bool:
-        spent, judged = time.monotonic() - start, sum(each.judged for each in fuzzers)
+        spent = time.monotonic() - start
+        judged = sum(each.judged for each in fuzzers)
         note = f"; {judged:,} cases, {sum(len(each.findings) for each in fuzzers)} kinds of failure"
         if examples:
             report("fuzzing, cases", min(judged, examples * len(fuzzers) - 1), examples * len(fuzzers), note)
@@ -200,7 +206,8 @@ def shrink_cases(
 ) -> list[Fuzzer]:
     """In place of a search. After Ctrl-C, the smallest cases so far stand."""
     fuzzers = [Fuzzer(session, backend, 0, record) for backend in session.backends.values()]
-    turns, done = [*product(fuzzers, cases)], 0
+    turns = [*product(fuzzers, cases)]
+    done = 0
 
     def at(case: Case) -> None:
         report("shrinking", done, len(turns), f"at {case.id:.100}")

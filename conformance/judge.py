@@ -119,7 +119,8 @@ def _observed(clause: Clause, answer: Answer) -> bool:
         return True
     # The spot checks run last, so a death in one loses nothing of the others.
     earlier = {name: stop for name, stop in answer.stops.items() if STEPS[STEP_NAMED[name]] not in SPOT_CHECKS}
-    rule, answer = RULES[clause], replace(answer, stops=earlier)
+    rule = RULES[clause]
+    answer = replace(answer, stops=earlier)
     lost_gradients = "dq" in rule.needs and BACKWARD_STEP.name in answer.stops
     return bool(answer.main and not lost_gradients and rule.observed(answer))
 
@@ -128,7 +129,8 @@ class _Tally:
     """The findings on one answer, as its sections come in. The first section to break a clause speaks for it."""
 
     def __init__(self, answer: Answer, clauses: Collection[Clause]) -> None:
-        self.answer, self.clauses = answer, clauses
+        self.answer = answer
+        self.clauses = clauses
         self._settled = unmeasured(answer, clauses)
         self.to_measure = [clause for clause in clauses if clause not in self._settled and _observed(clause, answer)]
         self._ratios: dict[Clause, float] = {}
@@ -172,7 +174,8 @@ class _Tally:
 
 
 def _failure(clause: Clause, measure: Measure, symptoms: Symptoms) -> Finding:
-    miss, diagnosis = symptoms.misses[clause], _diagnose(clause, symptoms)
+    miss = symptoms.misses[clause]
+    diagnosis = _diagnose(clause, symptoms)
     lead = replace(
         miss.lead, step=miss.lead.step or (REFILL if diagnosis.id == UNINITIALISED.id else FORWARD_STEP.name)
     )
@@ -183,7 +186,8 @@ def _failure(clause: Clause, measure: Measure, symptoms: Symptoms) -> Finding:
 
 
 def _diagnose(clause: Clause, symptoms: Symptoms) -> Diagnosis:
-    rule, miss = RULES[clause], symptoms.misses[clause]
+    rule = RULES[clause]
+    miss = symptoms.misses[clause]
     earlier = next(filter(symptoms.failed, rule.follows), None)
     if earlier is None:
         return rule.diagnose(symptoms, miss)

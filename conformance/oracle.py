@@ -27,7 +27,8 @@ class _Differentiable(torch.autograd.Function):
         """`leaves` are q, k, v and the value of each feature in use."""
         visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in attention.spans())
         keep = any(ctx.needs_input_grad) and attention.q.shape[:2].numel() * visited <= _KEPT_SCORES
-        ctx.attention, ctx.blocks = attention, [] if keep else None
+        ctx.attention = attention
+        ctx.blocks = [] if keep else None
         for block in attention.blocks(roomy=True) if keep else ():
             del block.logits
             ctx.blocks.append(block)
@@ -39,7 +40,8 @@ class _Differentiable(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         attention: Attention = ctx.attention
-        (out, lse, *_), meanings = ctx.saved_tensors, attention.visibility.meanings
+        out, lse, *_ = ctx.saved_tensors
+        meanings = attention.visibility.meanings
         dq, dk, dv = (x.new_zeros(x.shape) for x in (attention.q, attention.k, attention.v))
         own = {
             meaning: torch.zeros_like(meaning.value, dtype=torch.float64)
@@ -47,7 +49,8 @@ class _Differentiable(torch.autograd.Function):
             if needed
         }
         # Whatever arrives at an empty row, even NaN, has nothing to flow into.
-        dout, dlse = dout.masked_fill(attention.visibility.counts[0] == 0, 0), dlse.masked_fill(lse == -math.inf, 0)
+        dout = dout.masked_fill(attention.visibility.counts[0] == 0, 0)
+        dlse = dlse.masked_fill(lse == -math.inf, 0)
         for block in ctx.blocks or attention.blocks():
             dlogits = attention.backward(block, dout[:, :, block.rows], dlse[:, :, block.rows], dq, dk, dv)
             for meaning, total in own.items():
@@ -91,7 +94,8 @@ def reference_attention(
     """
     given = locals()
     _check_shapes(q, k, v)
-    (batch, queries, heads, d), keys = q.shape, k.shape[1]
+    batch, queries, heads, d = q.shape
+    keys = k.shape[1]
     options = checked_options(given, (batch, heads, queries, keys), d, k.shape[2])
     visibility = Visibility(options, queries, keys, range(queries), q.device)
     attention = Attention.of(widened(q), widened(k), widened(v), visibility)
@@ -122,7 +126,8 @@ def merge_states(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor
 
     Each out is [..., Sq, H, D] and each lse is [..., H, Sq], as `reference_attention` returns them.
     """
-    out, lse = torch.stack([*outs]).double(), torch.stack([*lses]).double().mT[..., None]
+    out = torch.stack([*outs]).double()
+    lse = torch.stack([*lses]).double().mT[..., None]
     if out.shape[:-1] != lse.shape[:-1]:
         raise InputError(f"outputs of shape {tuple(out.shape[1:])} need as many LSEs of shape [..., H, Sq]")
     # Rows that are empty in every part take a detour through 0, which keeps their gradients finite.

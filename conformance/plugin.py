@@ -61,7 +61,9 @@ class SuiteModule(pytest.Module):
 
 class _Hooks:
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.ran, self.summary = config, False, ""
+        self.config = config
+        self.ran = False
+        self.summary = ""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> SuiteModule | None:
@@ -97,7 +99,8 @@ class _Hooks:
             self.summary, status = suite(self.config).finish()
         if not self.ran and exitstatus in (0, 5) and self._was_asked_for():
             suite(self.config).discard_earlier(failed=True)
-            self.summary, status = "nothing was checked: pytest selected none of the suite's tests", 2
+            self.summary = "nothing was checked: pytest selected none of the suite's tests"
+            status = 2
         if status:
             session.exitstatus = status if exitstatus == 5 else max(exitstatus, status)
 

@@ -49,9 +49,11 @@ class Terms:
 
     def __init__(self, arithmetic: Arithmetic, power: int, length: int) -> None:
         self.power, self.length = power, length  # max(Sq, Sk)
-        self._lined_up, a = arithmetic.lined_up, arithmetic
+        self._lined_up = arithmetic.lined_up
+        a = arithmetic
         self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in (a.u, a.us, a.eta, a.tanh, a.operands))
-        self.flush, self.out_floor = a.flush**power, a.out_floor**power
+        self.flush = a.flush**power
+        self.out_floor = a.out_floor**power
 
     def size(self, x: Tensor) -> Tensor:
         return x.float().abs() if self.power == 1 else x.float().square()

@@ -56,7 +56,8 @@ def smallest(case: Case, fails: Callable[[Case], bool]) -> Case:
 
 def _along(axis: Axis, case: Case, fails: Callable[[Case], bool], bisecting: bool) -> Case:
     """Without `bisecting`, only the least value is tried."""
-    (values, changes), failing = axis(case), [case]
+    values, changes = axis(case)
+    failing = [case]
 
     def fails_at(value: object) -> bool:
         try:

@@ -33,7 +33,8 @@ class Suite:
     """Under xdist the workers call `test`, and the controller calls `receive`. Otherwise one process does both."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.folder = config, config.invocation_params.dir
+        self.config = config
+        self.folder = config.invocation_params.dir
         self.verbose = config.getoption("verbose") > 0
         self.error: str | None = None
         self._resources = ExitStack()
@@ -72,7 +73,8 @@ class Suite:
                 self.error = str(error)
         # What cannot run at all fails one test, not each.
         item.stash[RECORDS] = {"error": self.error}
-        told, self._told = self._told, True
+        told = self._told
+        self._told = True
         if told:
             pytest.skip("attn-conformance cannot run")
         pytest.fail(log_text(self.error), pytrace=False)
@@ -117,7 +119,9 @@ class _Tester:
         from attn_conformance.runner.precompile import precompile
         from attn_conformance.runner.session import Session
 
-        self.suite, settings, plan = suite, suite.settings, suite.plan
+        self.suite = suite
+        settings = suite.settings
+        plan = suite.plan
         pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
         pool.require()
         self.session = Session(pool, suite.gate, plan.clauses, plan.named)
@@ -140,7 +144,8 @@ class _Tester:
             self.session.announce({case: plan.cases[case] for case in todo})
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
-        suite, session = self.suite, self.session
+        suite = self.suite
+        session = self.session
         new: list[Verdict] = []
         stopwatch = Stopwatch()
         if suite.fuzz_seconds:
@@ -172,7 +177,8 @@ class _Tester:
 
         found = list(hints(self.session, self.session.red.keys() - self._hinted))
         self._hinted |= self.session.red.keys()
-        lines, abandoned = "".join(map(results.encode, verdicts)), dict(self.session.abandoned)
+        lines = "".join(map(results.encode, verdicts))
+        abandoned = dict(self.session.abandoned)
         item.stash[RECORDS] = {**self._first, "lines": lines, "cases": cases, "abandoned": abandoned, "hints": found}
 
     def _assert_green(self, verdicts: list[Verdict]) -> None:
@@ -195,7 +201,9 @@ class _Writer:
     def __init__(self, suite: Suite, first: dict[str, Any], resources: ExitStack) -> None:
         header = results.decode(json.loads(first["header"]), first=True)
         assert isinstance(header, Header)
-        self.suite, self._tests_left, self._cases = suite, first["tests"], 0
+        self.suite = suite
+        self._tests_left = first["tests"]
+        self._cases = 0
         suite.discard_earlier()
         self._recorder = resources.enter_context(Recorder(Path(suite.settings.out), header, suite.settings.resume))
         self._abandoned: dict[str, str] = {}
@@ -210,7 +218,8 @@ class _Writer:
     def finish(self) -> tuple[str, int]:
         from attn_conformance.gate.publish import conclude
 
-        suite, path = self.suite, self._recorder.path
+        suite = self.suite
+        path = self._recorder.path
         if not self._tests_left:
             self._recorder.finish(self._cases, self._abandoned)
             if suite.plan.cases and suite.config.pluginmanager.has_plugin("dsession"):

@@ -19,7 +19,11 @@ class Visibility:
     def __init__(
         self, options: Mapping[str, Any], queries: int, keys: int, rows: Sequence[int], device: torch.device
     ) -> None:
-        self.options, self.queries, self.keys, self.rows, self.device = options, queries, keys, rows, device
+        self.options = options
+        self.queries = queries
+        self.keys = keys
+        self.rows = rows
+        self.device = device
         self.meanings = features.in_use(options)
         self.shift = shift(options["align"], queries, keys)
         # Without an explicit mask, each query sees one range of keys.
@@ -46,7 +50,8 @@ class Visibility:
 
     def _span(self, start: int, stop: int) -> slice:
         """The keys that some of these rows may see."""
-        firsts, lasts = self._reach(self.rows[start] + self.shift)[0], self._reach(self.rows[stop - 1] + self.shift)[1]
+        firsts = self._reach(self.rows[start] + self.shift)[0]
+        lasts = self._reach(self.rows[stop - 1] + self.shift)[1]
         return slice(max([0, *firsts]), min([self.keys - 1, *lasts]) + 1)
 
     def spans(self, scores: int) -> Iterator[tuple[slice, slice]]:
@@ -67,7 +72,8 @@ class Visibility:
         block = Block(rows, keys, self.position[rows])
         kept = [meaning.keeps(block) for meaning in self.masks]
         if self._banded:
-            key, (firsts, lasts) = torch.arange(keys.start, keys.stop, device=self.device), self._reach(block.position)
+            key = torch.arange(keys.start, keys.stop, device=self.device)
+            firsts, lasts = self._reach(block.position)
             kept = [*(key >= first for first in firsts), *(key <= last for last in lasts), *kept]
         if kept:
             visible = reduce(torch.logical_and, kept)

@@ -42,7 +42,8 @@ def compare(old: Run, new: Run) -> Diff:
     earlier = {(v.backend, v.case, v.clause): v for v in _binding(old)}
     # A right answer gets no verdict where the budget is too wide to prove anything, so a call that ran speaks for
     # every clause that was asked for. Under a clause filter such a call can leave no verdict at all.
-    calls, asked = {(v.backend, v.case) for v in old.verdicts}, old.header.filters.get("clause") or list(Clause)
+    calls = {(v.backend, v.case) for v in old.verdicts}
+    asked = old.header.filters.get("clause") or list(Clause)
     repeated = "clause" in old.header.filters and not old.partial and _selection(old) == _selection(new)
     ran_all = {backend.name for backend in old.header.backends if repeated and not backend.absent}
     for now in _binding(new):

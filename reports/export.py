@@ -21,7 +21,8 @@ _CSV_MARKS = sorted(Mark, key=lambda mark: mark == Mark.VARIES)
 
 def write_report(runs: Sequence[Run], out: Path, *, tables: bool = True) -> None:
     """Writes `index.html` into `out`, and with `tables` also `matrix.csv` and `matrix.md`."""
-    rows, absent = rows_of(runs), absent_of(runs)
+    rows = rows_of(runs)
+    absent = absent_of(runs)
     files = {"index.html": render(runs, rows, absent)}
     if tables:
         files |= {"matrix.csv": _csv(rows, absent), "matrix.md": _markdown(rows, absent)}

@@ -119,7 +119,8 @@ def _trigger(verdict: Verdict, cause: Cause, others: Iterable[Verdict]) -> list[
 
 def _in_words(case: Case) -> str:
     queries, keys = ((f"{min(n):,} to " if min(n) < max(n) else "") for n in (case.q, case.kv))
-    queries, keys = queries + plural(max(case.q), "query", "queries"), keys + plural(max(case.kv), "key")
+    queries = queries + plural(max(case.q), "query", "queries")
+    keys = keys + plural(max(case.kv), "key")
     grouped = f" on {plural(case.kv_heads, 'KV head')}" if case.kv_heads != case.heads else ""
     of_v = f" ({case.dv} for V)" if case.dv != case.d else ""
     options = [_spelt(key, value) for key, value in _terms(case.id).items() if value and key in _FEATURE_KEYS]
@@ -151,7 +152,8 @@ def _shared_terms(case_id: str, failing: set[str], passing: set[str]) -> Iterato
 
 def _passing_changes(case_id: str, passing: set[str]) -> list[str]:
     """For each key, the value of the largest passing case that differs from the failing one in that key alone."""
-    own, changes = _terms(case_id), {}
+    own = _terms(case_id)
+    changes = {}
     for other in sorted(passing, key=size_of):
         differing = [(key, value) for key, value in _terms(other).items() if value != own[key]]
         # Another seed or one more option says nothing of what the fault needs.

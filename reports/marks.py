@@ -76,7 +76,8 @@ def buckets_of(verdicts: Iterable[Verdict], causes: Iterable[Cause]) -> list[Buc
         for v in part.verdicts if part else untroubled:
             groups[v.clause, v.outcome, v.message if v.outcome in DECLINED else v.diagnosis].append(v)
         buckets += [Bucket(vs[0].clause, mark_of(vs[0]), vs, cause, part is not cause) for vs in groups.values()]
-    clauses, marks = list(Clause), list(Mark)
+    clauses = list(Clause)
+    marks = list(Mark)
     return sorted(
         buckets, key=lambda b: (clauses.index(b.clause), marks.index(b.mark), -len(b.verdicts), b.smallest.case)
     )

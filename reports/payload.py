@@ -110,7 +110,8 @@ def _row(row: Row, places: Places, faults: dict[int, str]) -> dict[str, Any]:
 
 
 def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) -> dict[str, Any]:
-    verdicts, first = bucket.verdicts, bucket.smallest
+    verdicts = bucket.verdicts
+    first = bucket.smallest
     positions = [places[verdict.case, verdict.family] for verdict in verdicts]
     data: dict[str, Any] = {
         "clause": bucket.clause,

@@ -22,9 +22,11 @@ _ALSO_SHOWS_IN = {
 }
 # A call whose output is wrong, or that reads what it should not, can get any value wrong.
 _SPOIL_THE_CALL = {Clause.OUTPUT, Clause.MASK, Clause.ISOLATION}
-_BACKWARD, _NAN = (Clause.GRAD, Clause.EMPTY_GRAD), ("nan", "uninitialised")
+_BACKWARD = (Clause.GRAD, Clause.EMPTY_GRAD)
+_NAN = ("nan", "uninitialised")
 # An error in every logit fits these by accident on a few cases: this many times fewer than it breaks.
-_BY_ACCIDENT, _FEWER = ("narrow-scores", "scale-ignored"), 8
+_BY_ACCIDENT = ("narrow-scores", "scale-ignored")
+_FEWER = 8
 # Near the end of exp's range in fp32. A softmax that leaves it gives NaN, zeros or a few lost digits.
 _LARGE_LOGIT = 80
 
@@ -50,8 +52,11 @@ class _Suspect:
     """A wrong result that no known deviation covers."""
 
     def __init__(self, cause: Cause) -> None:
-        self.cause, self.cases, self.clauses = cause, cause.cases, set(cause.clauses)
-        self.backend, self.clause = cause.smallest.backend, cause.smallest.clause
+        self.cause = cause
+        self.cases = cause.cases
+        self.clauses = set(cause.clauses)
+        self.backend = cause.smallest.backend
+        self.clause = cause.smallest.clause
         self.diagnosis = cause.smallest.diagnosis
         self.reach = self.clauses.union(*(_ALSO_SHOWS_IN.get(clause, ()) for clause in self.clauses))
 

@@ -97,7 +97,8 @@ def write(path: Path, run: Run) -> None:
 def read(path: Path | str) -> Run:
     """Reads a results file or the folder that holds one. A later verdict replaces an earlier one for the same check."""
     path = locate(path)
-    header, closing = None, None
+    header = None
+    closing = None
     verdicts: dict[tuple[str, str, str], Verdict] = {}
     for record in stream(path):
         if isinstance(record, Verdict):

@@ -83,7 +83,9 @@ def whole_numbers(device: Any, *, values: tuple[int, ...], count: int) -> Tensor
 class Cache(Layout):
     """One long page for each sequence."""
 
-    name, key_axes, has_gaps = "cache", "[B, capacity, Hkv, D]", True
+    name = "cache"
+    key_axes = "[B, capacity, Hkv, D]"
+    has_gaps = True
     keywords: tuple[str, ...] = ("cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "kv_lens")
     extras: Mapping[str, tuple[str, ...]] = {"append": ("k_new", "v_new"), "leftpad": ("cache_leftpad",)}
 
@@ -136,8 +138,10 @@ class Cache(Layout):
 
 
 class Paged(Cache):
-    name, key_axes = "paged", "[pages, page, Hkv, D]"
-    keywords, required = (*Cache.keywords, "block_table"), ("block_table", "kv_lens")
+    name = "paged"
+    key_axes = "[pages, page, Hkv, D]"
+    keywords = (*Cache.keywords, "block_table")
+    required = ("block_table", "kv_lens")
     extras: Mapping[str, tuple[str, ...]] = {"append": Cache.extras["append"], "shared": ("common_prefix_len",)}
 
     def __init__(self, usual_page: int = 16) -> None:

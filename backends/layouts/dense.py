@@ -20,8 +20,11 @@ def from_batch(x: Tensor, *, head_axis: int) -> Tensor:
 
 
 class Bshd(Layout):
-    name, mistaken_for = "bshd", "bhsd"
-    query_axes, key_axes, lse_axes = "[B, Sq, Hq, D]", "[B, Sk, Hkv, D]", "[B, Hq, Sq]"
+    name = "bshd"
+    mistaken_for = "bhsd"
+    query_axes = "[B, Sq, Hq, D]"
+    key_axes = "[B, Sk, Hkv, D]"
+    lse_axes = "[B, Hq, Sq]"
 
     def features(self, keywords: Collection[str]) -> set[str]:
         return set(BASIC)
@@ -46,5 +49,8 @@ class Bshd(Layout):
 
 
 class Bhsd(Bshd):
-    name, mistaken_for, head_axis = "bhsd", "bshd", -3
-    query_axes, key_axes = "[B, Hq, Sq, D]", "[B, Hkv, Sk, D]"
+    name = "bhsd"
+    mistaken_for = "bshd"
+    head_axis = -3
+    query_axes = "[B, Hq, Sq, D]"
+    key_axes = "[B, Hkv, Sk, D]"

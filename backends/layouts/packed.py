@@ -40,7 +40,9 @@ def from_lse(lse: Tensor) -> Tensor:
 
 class Layout:
     name: str
-    query_axes, key_axes, lse_axes = "[Tq, Hq, D]", "[Tk, Hkv, D]", "[Hq, Tq]"
+    query_axes = "[Tq, Hq, D]"
+    key_axes = "[Tk, Hkv, D]"
+    lse_axes = "[Hq, Tq]"
     keywords: tuple[str, ...] = ()
     required: tuple[str, ...] = ()  # without these a function cannot tell the sequences apart
     # Keywords that are None unless a case asks for them, in groups that go together, by the feature that each takes.

@@ -18,7 +18,8 @@ def to_states(outs: Tensor, lses: Tensor, device: Any, dtype: Any, *, base: floa
 class States(Layout):
     """A merge op is given the right state of each part of a split KV, in place of Q, K and V."""
 
-    name, merges = "states", True
+    name = "states"
+    merges = True
 
     def features(self, keywords: Collection[str]) -> set[str]:
         # The states are finished, so any of these may have produced them.

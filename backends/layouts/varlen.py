@@ -45,12 +45,14 @@ def _rooms(case: Case) -> dict[str, tuple[int, ...]]:
 
 class Varlen(Layout):
     name = "varlen"
-    keywords, required = ("cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "cu_seqlens_k"), ("cu_seqlens_k",)
+    keywords = ("cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "cu_seqlens_k")
+    required = ("cu_seqlens_k",)
     extras: Mapping[str, tuple[str, ...]] = {"qgaps": ("seqused_q",), "gaps": ("seqused_k",)}
 
     def __init__(self, gapped: str = "") -> None:
         """`gapped` holds "q" if Q has gaps, and "k" if K and V have."""
-        self.gapped, self.has_gaps = gapped, bool(gapped)
+        self.gapped = gapped
+        self.has_gaps = bool(gapped)
 
     def for_case(self, case: Case) -> Layout:
         return Varlen("q" * bool(case.qgaps) + "k" * bool(case.gaps))

@@ -29,10 +29,8 @@ def ordinary_cases(fault: Fault) -> Iterator[Case]:
 
 def _references(problem: Problem, dtype: torch.dtype) -> dict[str, Tensor]:
     """Unfused attention and its gradients in `dtype`, as a test file's own reference would compute them."""
-    leaves, options = (
-        [x.to(dtype, copy=True).requires_grad_() for x in (problem.q, problem.k, problem.v)],
-        problem.options,
-    )
+    leaves = [x.to(dtype, copy=True).requires_grad_() for x in (problem.q, problem.k, problem.v)]
+    options = problem.options
     q, k, v, dout = (x.unflatten(0, (len(problem.q_lens), -1)).transpose(1, 2) for x in (*leaves, problem.dout))
     k, v = (x.repeat_interleave(problem.group, 1) for x in (k, v))
     (visibility,) = Expected(Section.whole(problem)).visibilities
@@ -60,7 +58,8 @@ class Baselines:
     def _reference(self, case: Case, problem: Problem) -> tuple[dict[str, Tensor], dict[str, float]]:
         """The float64 results, and the largest error in each of PyTorch in the inputs' dtype."""
         if case not in self._kept:
-            right, same = _references(problem, torch.float64), _references(problem, problem.q.dtype)
+            right = _references(problem, torch.float64)
+            same = _references(problem, problem.q.dtype)
             errors = {name: float((same[name] - x).abs().max()) for name, x in right.items()}
             self._kept[case] = {name: x.float() for name, x in right.items()}, errors
         return self._kept[case]
@@ -69,7 +68,8 @@ class Baselines:
         right, errors = self._reference(case, problem)
         call = Call(kernel, case, problem)
         call.attend()
-        results, failed = {"out": call.results()["out"], **(call.gradients() if call.backward else {})}, set()
+        results = {"out": call.results()["out"], **(call.gradients() if call.backward else {})}
+        failed = set()
         for name, got in results.items():
             if not torch.allclose(got.float(), right[name], rtol=1e-2, atol=1e-2):
                 failed.add("allclose")

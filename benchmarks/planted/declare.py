@@ -20,7 +20,8 @@ ALL = "scale causal window chunk softcap mask bias alibi_slopes sinks"
 _LARGE_BATCH = 16
 _LAYOUT_KEYWORDS = {"varlen": "cu_seqlens_q cu_seqlens_k", "paged": "cu_seqlens_q block_table kv_lens"}
 _LAYOUT_KEYWORDS["cache"] = "cu_seqlens_q kv_lens"
-FP8, APPEND = "k_scale v_scale q_scale out_scale", "k_new v_new rotary_cos rotary_sin rotary_interleaved"
+FP8 = "k_scale v_scale q_scale out_scale"
+APPEND = "k_new v_new rotary_cos rotary_sin rotary_interleaved"
 # The keywords that are dealt with before the tiles are.
 _LOADING = (
     f"{FP8} {APPEND} cu_seqlens_q cu_seqlens_k seqused_q seqused_k block_table kv_lens cache_leftpad indices".split()
@@ -54,8 +55,11 @@ def declare(
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         if design.layout == "bhsd":
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        dense, answers, alike = design.layout in ("bshd", "bhsd"), {}, defaultdict(list)
-        starts, gapped = options.get("cu_seqlens_q"), options.get("seqused_q") is not None
+        dense = design.layout in ("bshd", "bhsd")
+        answers = {}
+        alike = defaultdict(list)
+        starts = options.get("cu_seqlens_q")
+        gapped = options.get("seqused_q") is not None
         for s, tensors in _sequences(design, q, k, v, options):
             s.hooks = hooks if hooks and when(s) else {}
             loaded = tensors()
@@ -93,7 +97,8 @@ def _side_by_side(
     sequences: tuple[Sequence, ...], tensors: tuple[tuple[Tensor, ...], ...]
 ) -> dict[int, tuple[Tensor, Tensor]]:
     """Runs sequences of one shape as the heads of a single one. The arithmetic is the same, and it is far quicker."""
-    first, count = sequences[0], len(sequences)
+    first = sequences[0]
+    count = len(sequences)
     by_head = (name for name in ("mask", "bias", "alibi_slopes", "sinks", "kept") if getattr(first, name) is not None)
     joined = {name: torch.cat([getattr(s, name) for s in sequences]) for name in by_head}
     whole = replace(first, heads=count * first.heads, kv_heads=count * first.kv_heads, **joined)
@@ -113,8 +118,12 @@ def _pieces(x: Tensor, starts: Tensor | None, used: Tensor | None = None) -> tup
 def _sequences(design: Design, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Iterator[Loading]:
     """Each sequence, and how to load its [S, H, D] tensors once its hooks are set."""
     more = SimpleNamespace(**{name: options.pop(name, None) for name in _LOADING})
-    queries, table, cached = _pieces(q, more.cu_seqlens_q, more.seqused_q), more.block_table, more.kv_lens is not None
-    batch, heads, d = len(queries), q.shape[-2], q.shape[-1]
+    queries = _pieces(q, more.cu_seqlens_q, more.seqused_q)
+    table = more.block_table
+    cached = more.kv_lens is not None
+    batch = len(queries)
+    heads = q.shape[-2]
+    d = q.shape[-1]
     if cached:
         new = [None if x is None else _pieces(x, more.cu_seqlens_q) for x in (more.k_new, more.v_new)]
         first = [0] * batch if more.cache_leftpad is None else more.cache_leftpad.tolist()
@@ -139,7 +148,8 @@ def _sequences(design: Design, q: Tensor, k: Tensor, v: Tensor, options: dict[st
                 setattr(s, name, x[n % len(x), :, :sq, :sk].expand(heads, sq, sk))
 
         def load(s: Sequence = s) -> tuple[Tensor, ...]:
-            n, own_q = s.index, queries[s.index]
+            n = s.index
+            own_q = queries[s.index]
             if not cached:
                 own = [s.at("load", (x, pieces[n][: s.sk]))[-1] for x, pieces in ((k, keys), (v, values))]
                 own = [s.at("room", (pieces[n], x))[-1] for x, pieces in zip(own, (keys, values), strict=True)]

@@ -17,7 +17,9 @@ from torch import Tensor
 from attn_conformance import kernel
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-ROWS, KEYS, SPLITS = 4, 32, 2 if INTERPRETED else 8
+ROWS = 4
+KEYS = 32
+SPLITS = 2 if INTERPRETED else 8
 FAULTS = ("unmasked-load", "store-past-result", "read-past-table", "default-stream", "baked-length", "atomics")
 
 
@@ -45,19 +47,27 @@ def _forward(
     DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, FAULT: tl.constexpr,
 ):  # fmt: skip
     """Each program finds the LSE of ROWS queries of one head, and then sums V over its share of the keys."""
-    sequence, head, split = tl.program_id(0) // tiles, tl.program_id(1), tl.program_id(2)
-    first, kv_len = tl.load(starts_ptr + sequence), tl.load(lens_ptr + sequence)
+    sequence = tl.program_id(0) // tiles
+    head = tl.program_id(1)
+    split = tl.program_id(2)
+    first = tl.load(starts_ptr + sequence)
+    kv_len = tl.load(lens_ptr + sequence)
     q_len = tl.load(starts_ptr + sequence + 1) - first
-    rows, dims = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, DIM)
-    real, row_at = rows < q_len, (first + rows).to(tl.int64) * heads + head
+    rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    dims = tl.arange(0, DIM)
+    real = rows < q_len
+    row_at = (first + rows).to(tl.int64) * heads + head
     q_at = row_at[:, None] * DIM + dims[None, :]
     if FAULT == "unmasked-load":
         q = tl.load(q_ptr + q_at).to(tl.float32)
     else:
         q = tl.load(q_ptr + q_at, mask=real[:, None], other=0.0).to(tl.float32)
-    table_row, limit = table_ptr + sequence * table_width, rows + kv_len - q_len + right
-    kv_at, row_stride = head // group * DIM + dims, heads // group * DIM
-    peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    table_row = table_ptr + sequence * table_width
+    limit = rows + kv_len - q_len + right
+    kv_at = head // group * DIM + dims
+    row_stride = heads // group * DIM
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
     for start in range(0, kv_len, KEYS):
         logits, at, present = _logits(
             q, k_ptr, table_row, start, kv_len, limit, kv_at, row_stride, page, scale, KEYS, FAULT
@@ -66,7 +76,8 @@ def _forward(
         origin = tl.where(new_peak == float("-inf"), 0.0, new_peak)
         total = total * tl.exp(peak - origin) + tl.sum(tl.exp(logits - origin[:, None]), 1)
         peak = new_peak
-    origin, divisor = tl.where(total == 0, 0.0, peak), tl.where(total == 0, 1.0, total)
+    origin = tl.where(total == 0, 0.0, peak)
+    divisor = tl.where(total == 0, 1.0, total)
     acc = tl.zeros([ROWS, DIM], tl.float32)
     for start in range(split * KEYS, kv_len, SPLITS * KEYS):
         logits, at, present = _logits(
@@ -98,12 +109,15 @@ def _baked(kv_lens: Tensor) -> Tensor:
 
 
 def attend(q, k, v, *, scale, causal, cu_seqlens_q, max_seqlen_q, kv_lens, block_table, fault):
-    (tokens, heads, dim), (_, page, kv_heads, _) = q.shape, k.shape
+    tokens, heads, dim = q.shape
+    _, page, kv_heads, _ = k.shape
     kv_lens = _baked(kv_lens) if fault == "baked-length" else kv_lens
-    astray, right = fault == "default-stream" and q.is_cuda, 0 if causal else 2**30
+    astray = fault == "default-stream" and q.is_cuda
+    right = 0 if causal else 2**30
     with torch.cuda.stream(torch.cuda.default_stream()) if astray else nullcontext():
         sums = q.new_zeros((SPLITS, *q.shape), dtype=torch.float32)
-        lse, tiles = q.new_empty((tokens, heads), dtype=torch.float32), triton.cdiv(max_seqlen_q, ROWS)
+        lse = q.new_empty((tokens, heads), dtype=torch.float32)
+        tiles = triton.cdiv(max_seqlen_q, ROWS)
         if tokens:
             _forward[len(kv_lens) * tiles, heads, SPLITS](
                 q, k, v, sums, lse, cu_seqlens_q, kv_lens, block_table,

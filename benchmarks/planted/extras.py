@@ -25,8 +25,10 @@ def append(
     """Writes the new keys and values, and gives the Q, K and V to attend with."""
     given = new
     if s.at("rotates", more.rotary_cos is not None):
-        q, new = _rotated(s, q, more), [_rotated(s, new[0], more), new[1]]
-    places, page = first + torch.arange(s.sk - s.sq, s.sk), caches[0].shape[1]
+        q = _rotated(s, q, more)
+        new = [_rotated(s, new[0], more), new[1]]
+    places = first + torch.arange(s.sk - s.sq, s.sk)
+    page = caches[0].shape[1]
     slots = s.at("slots", pages[places // page] * page + places % page)
     for cache, x in zip(caches, s.at("stored", (given, new))[-1], strict=True):
         cache[slots // page, slots % page] = x[torch.arange(len(slots)).clamp(max=s.sq - 1)]
@@ -42,7 +44,9 @@ def dequantised(s: Sequence, more: Any, q: Tensor, k: Tensor, v: Tensor) -> tupl
         by = torch.as_tensor(1.0 if by is None else by).reshape(-1, 1)
         return x.float() * by.repeat_interleave(x.shape[1] // len(by), 0)
 
-    q, k, v = scaled(q, scales["q"]), scaled(k, scales["k"]), scaled(v, scales["v"]) / (scales["out"] or 1)
+    q = scaled(q, scales["q"])
+    k = scaled(k, scales["k"])
+    v = scaled(v, scales["v"]) / (scales["out"] or 1)
     return (q, k.to(s.dtype), v.to(s.dtype)) if s.style.narrow_steps and not s.p_dtype else (q, k, v)
 
 

@@ -48,7 +48,8 @@ def _to_the_pages_end(slots, s):
 
 def _pages_until_zero(loaded, s):
     """Takes a request's last page from the end of its row, where the engine used to pad with 0."""
-    row, pages = loaded[0][s.index], loaded[1]
+    row = loaded[0][s.index]
+    pages = loaded[1]
     return [torch.cat([pages[:-1], row[row != 0][-1:]]) if len(pages) else pages]
 
 

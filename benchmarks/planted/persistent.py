@@ -25,7 +25,9 @@ def _forward(
     DIM: tl.constexpr, BLOCK: tl.constexpr, STALE: tl.constexpr,
 ):  # fmt: skip
     """A tile is BLOCK queries of one head. Each program takes one tile from each wave."""
-    dims, per_head, shift = tl.arange(0, DIM), tl.cdiv(q_len, BLOCK), kv_len - q_len
+    dims = tl.arange(0, DIM)
+    per_head = tl.cdiv(q_len, BLOCK)
+    shift = kv_len - q_len
     total = tl.zeros([BLOCK], tl.float32)
     peak = tl.full([BLOCK], float("-inf"), tl.float32)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
@@ -33,7 +35,9 @@ def _forward(
             total = tl.zeros([BLOCK], tl.float32)
             peak = tl.full([BLOCK], float("-inf"), tl.float32)
         acc = tl.zeros([BLOCK, DIM], tl.float32)
-        first, head, batch = tile % per_head * BLOCK, tile // per_head % heads, tile // per_head // heads
+        first = tile % per_head * BLOCK
+        head = tile // per_head % heads
+        batch = tile // per_head // heads
         rows = (first + tl.arange(0, BLOCK)).to(tl.int64)
         real = rows < q_len
         q_at = ((batch * q_len + rows) * heads + head)[:, None] * DIM + dims[None, :]
@@ -48,7 +52,8 @@ def _forward(
             logits = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             origin = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            weights, decay = tl.exp(logits - origin[:, None]), tl.exp(peak - origin)
+            weights = tl.exp(logits - origin[:, None])
+            decay = tl.exp(peak - origin)
             total = total * decay + tl.sum(weights, 1)
             acc = acc * decay[:, None] + tl.dot(weights.to(v.dtype), v)
             peak = new_peak
@@ -58,9 +63,13 @@ def _forward(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, stale: bool) -> tuple[Tensor, Tensor]:
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    (batch, q_len, heads, dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
-    out, lse = q.new_empty(q.shape), q.new_empty((batch, heads, q_len), dtype=torch.float32)
+    q = q.contiguous()
+    k = k.contiguous()
+    v = v.contiguous()
+    batch, q_len, heads, dim = q.shape
+    _, kv_len, kv_heads, _ = k.shape
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((batch, heads, q_len), dtype=torch.float32)
     if tiles := batch * heads * triton.cdiv(q_len, BLOCK):
         programs = 132 if INTERPRETED else torch.cuda.get_device_properties(q.device).multi_processor_count
         _forward[(programs,)](

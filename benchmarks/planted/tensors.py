@@ -21,8 +21,10 @@ from planted.fault import put
 def in_hand(kernel: Kernel, case: Case, problem: Problem | None = None, loss: str = "out") -> dict[str, Any]:
     """The arguments of `check_attention`, in the kernel's own layout. `loss` is the result that is differentiated."""
     problem = problem or tensors.build(case)
-    caller, untouched = Caller(kernel, case, problem), Call(kernel, case, problem)
-    call, given = caller.attend(problem), dict(zip("qkv", untouched.tensors, strict=True))
+    caller = Caller(kernel, case, problem)
+    untouched = Call(kernel, case, problem)
+    call = caller.attend(problem)
+    given = dict(zip("qkv", untouched.tensors, strict=True))
     given |= dict(zip("kv", call.tensors[1:], strict=True)) if case.append else {}
     given |= {"out": call.out, "lse": call.lse, "align": case.align}
     given |= {name: getattr(kernel, name) for name in ("layout", "lse_base", "precision")}

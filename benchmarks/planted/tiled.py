@@ -102,8 +102,10 @@ class Sequence:
 
     def key_tiles(self) -> list[slice]:
         """The tiles that the current rows can reach."""
-        (left, right), width = self.reach, self.style.tile[1]
-        first, stop = max(0, self.rows.start + self.shift - left), min(self.sk, self.rows.stop + self.shift + right)
+        left, right = self.reach
+        width = self.style.tile[1]
+        first = max(0, self.rows.start + self.shift - left)
+        stop = min(self.sk, self.rows.stop + self.shift + right)
         starts = range(first // width * width, stop, width)
         return self.at("tiles", [slice(start, min(start + width, self.sk)) for start in starts])
 
@@ -143,7 +145,10 @@ def _widen(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor
 
 def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
     """The current tile's masked logits in the exponent's base, and the slope of the softcap."""
-    q, k, slope, (left, right) = q[:, s.rows], k[:, s.keys].mT, None, s.reach
+    q = q[:, s.rows]
+    k = k[:, s.keys].mT
+    slope = None
+    left, right = s.reach
     if s.style.scale_first:
         x = (q * s.scale).to(s.dtype).float() @ k
     elif s.style.precision == "scores16":
@@ -153,7 +158,8 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
     x = s.at("dots", x)
     if s.softcap is not None:
         bent = torch.tanh(x / s.softcap)
-        x, slope = bent * s.softcap, 1 - bent * bent
+        x = bent * s.softcap
+        slope = 1 - bent * bent
     if s.bias is not None:
         x = x + s.at("bias", s.bias[:, s.rows, s.keys].float())
     if s.alibi_slopes is not None:
@@ -163,7 +169,8 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
         ahead = s.ahead
         hidden = (ahead < -left) | (ahead > right)
     if s.chunk is not None:
-        key, origin = torch.arange(s.keys.start, s.keys.stop), s.at("chunk_origin", 0)
+        key = torch.arange(s.keys.start, s.keys.stop)
+        origin = s.at("chunk_origin", 0)
         apart = (key - origin) // s.chunk != (key - s.ahead - origin) // s.chunk
         hidden = apart if hidden is None else hidden | apart
     if s.mask is not None:
@@ -171,7 +178,8 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = dropped if hidden is None else hidden | dropped
     if s.listed is not None:
         times = s.listed[s.rows, s.keys]
-        x, hidden = x + times.clamp(min=1).log(), times == 0 if hidden is None else hidden | (times == 0)
+        x = x + times.clamp(min=1).log()
+        hidden = times == 0 if hidden is None else hidden | (times == 0)
     s.unmasked = x
     if hidden is not None:
         x = x.masked_fill(hidden, s.at("minus_inf", -math.inf))
@@ -182,12 +190,14 @@ def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> 
     """The running maximum, sum and weighted values of the current rows over `tiles`."""
     shape = (s.heads, s.rows.stop - s.rows.start)
     top = torch.full((*shape, 1), s.at("first_max", -math.inf))
-    total, acc = torch.zeros(*shape, 1), torch.zeros(*shape, v.shape[2])
+    total = torch.zeros(*shape, 1)
+    acc = torch.zeros(*shape, v.shape[2])
     for s.keys in tiles:
         x, _ = _scores(s, q, k)
         new_top = torch.maximum(top, s.at("tile_max", x.amax(2, keepdim=True)))
         base = s.at("base", (new_top, new_top.masked_fill(new_top == -math.inf, 0)))[-1]
-        p, decay = s.at("p", s.exp(x - base)), s.exp(top - base)
+        p = s.at("p", s.exp(x - base))
+        decay = s.exp(top - base)
         total = s.at("total", total * decay + p.sum(2, keepdim=True))
         acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.narrow(s.dropped(p)), v[:, s.keys]))
         top = new_top
@@ -198,7 +208,8 @@ def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
     """The output [Sq, Hq, Dv] and the LSE [Hq, Sq]."""
     s = s.with_changes("options")
     q, k, v, _ = _widen(s, q, k, v)
-    out, lse = torch.empty(s.heads, s.sq, v.shape[2]), torch.empty(s.heads, s.sq, 1)
+    out = torch.empty(s.heads, s.sq, v.shape[2])
+    lse = torch.empty(s.heads, s.sq, 1)
     for rows in s.row_tiles():
         tiles = s.key_tiles()
         each = max(1, -(-len(tiles) // (s.splits or s.style.splits)))
@@ -212,7 +223,8 @@ def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
             tops, totals, accs = map(torch.stack, zip(*states, strict=True))
             top = tops.amax(0)
             weights = s.at("weights", s.exp(tops - top.masked_fill(top == -math.inf, 0)))
-            total, acc = (weights * totals).sum(0), (weights * accs).sum(0)
+            total = (weights * totals).sum(0)
+            acc = (weights * accs).sum(0)
         out[:, rows] = acc / s.at("divisor", total.masked_fill(total == 0, 1))
         lse[:, rows] = top + s.log(total)
     return out.transpose(0, 1).to(s.out_dtype or s.dtype, memory_format=torch.contiguous_format), lse[..., 0]
@@ -252,8 +264,10 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, s: Sequence, q: Tensor, k: Tensor, v: Tensor, *learned: Any) -> tuple[Tensor, Tensor]:
         out, lse = forward(s, q, k, v)
-        ctx.sequence, ctx.saved = s, (q.detach(), k.detach(), v.detach(), out, lse)
-        s.inputs, s.lse = ctx.saved[:3], lse
+        ctx.sequence = s
+        ctx.saved = (q.detach(), k.detach(), v.detach(), out, lse)
+        s.inputs = ctx.saved[:3]
+        s.lse = lse
         return s.at("out", out.clone()), s.at("lse", lse.clone())
 
     @staticmethod

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 
 from attn_conformance.cases.families.pieces import EITHER, LATENT, MAIN, RAGGED, cross, each
 
-_BF16, _16_BITS, _MLA = MAIN[:1], MAIN[:2], f"{LATENT},dtype=bf16"
-_DECODE, _PREFILL, _MIXED = "q=1,kv=300,h=4/2", "q=70,kv=70,h=4/2,causal=br", f"{RAGGED},h=4/2,causal=br"
+_BF16 = MAIN[:1]
+_16_BITS = MAIN[:2]
+_MLA = f"{LATENT},dtype=bf16"
+_DECODE = "q=1,kv=300,h=4/2"
+_PREFILL = "q=70,kv=70,h=4/2,causal=br"
+_MIXED = f"{RAGGED},h=4/2,causal=br"
 _DECODES = "q=1+1+1,kv=33+257+16,h=4/2"
 
 SMOKE = [

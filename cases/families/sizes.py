@@ -29,7 +29,8 @@ def head_groups() -> Iterator[str]:
 
 
 def many_heads() -> Iterator[str]:
-    decode, prefill = "q=1,kv=20", "q=9,kv=9,causal=br"
+    decode = "q=1,kv=20"
+    prefill = "q=9,kv=9,causal=br"
     phases = [decode, "q=3,kv=20,causal=br", "q=17,kv=33,causal=br,window=9:,page=16", prefill]
     yield from cross(phases, each("h", "96/8", "128/8", 130), formats=SERVED)
     yield from cross([decode, prefill], each("h", "128/8", 130), formats=MAIN[1:])
@@ -46,7 +47,9 @@ def many_heads() -> Iterator[str]:
 
 def head_dims() -> Iterator[str]:
     """Both 16-bit dtypes at each head dim of public models."""
-    decode, prefill, window = "q=1,kv=140", "q=70,kv=70,causal=br", "causal=br,window=20:"
+    decode = "q=1,kv=140"
+    prefill = "q=70,kv=70,causal=br"
+    window = "causal=br,window=20:"
     for dtype in ("bf16", "fp16"):
         for dims in (*each("d", 32, 64, 72, 80, 88, 96, 128, 256), "d=192,dv=128"):
             # FlashInfer compiles a module for each of window and softcap, on and off. So softcap comes with a window,

@@ -6,7 +6,9 @@ from attn_conformance.cases.syntax import NUMBER
 from attn_conformance.cases.words import InputError
 
 # Recovering what was kept takes a call for each dv keys, and a byte for each logit.
-_MOST_CALLS, _MOST_KEYS, _MOST_SCORES = 64, 4096, 2**24
+_MOST_CALLS = 64
+_MOST_KEYS = 4096
+_MOST_SCORES = 2**24
 
 
 def no_dropout(dropout_p: float) -> None:

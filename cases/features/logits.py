@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 
 def first_coordinates(q: Tensor, k: Tensor, *, of_q: float, of_k: float) -> tuple[Tensor, Tensor]:
-    q[..., 0], k[..., 0] = of_q, of_k
+    q[..., 0] = of_q
+    k[..., 0] = of_k
     return q, k
 
 

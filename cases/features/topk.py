@@ -19,7 +19,8 @@ def key_lists(device: Any, q_lens: tuple[int, ...], kv_lens: tuple[int, ...], *,
     import torch
 
     lengths = torch.tensor(kv_lens, device=device)[:, None, None]
-    key, slot = torch.arange(max(*kv_lens, length), device=device), torch.arange(length, device=device)
+    key = torch.arange(max(*kv_lens, length), device=device)
+    slot = torch.arange(length, device=device)
     ranks = noise(device, None, stream=stream, shape=(len(q_lens), max(q_lens), len(key))) + 100 * (key >= lengths)
     lists = ranks.argsort(dim=2, stable=True)[..., :length]
     turn = (torch.arange(len(q_lens))[:, None] + torch.arange(max(q_lens))).to(device) % 5

@@ -28,12 +28,14 @@ def peaked(q: Tensor) -> Tensor:
 def rising(q: Tensor, k: Tensor, kv_lens: tuple[int, ...], *, last: float) -> tuple[Tensor, Tensor]:
     import torch
 
-    q[..., 0], k[..., 0] = 32, (torch.cat([(torch.arange(n) + 1) / n for n in kv_lens])[:, None] * last).to(k.device)
+    q[..., 0] = 32
+    k[..., 0] = (torch.cat([(torch.arange(n) + 1) / n for n in kv_lens])[:, None] * last).to(k.device)
     return q, k
 
 
 def spike(q: Tensor, k: Tensor, kv_lens: tuple[int, ...], *, key: int, height: float) -> tuple[Tensor, Tensor]:
-    q[..., 0], k[..., 0] = 32, 0 * height
+    q[..., 0] = 32
+    k[..., 0] = 0 * height
     for sequence in filter(len, k.split(kv_lens)):
         sequence[key, :, 0] = height
     return q, k
@@ -45,7 +47,8 @@ def segments(q: Tensor, k: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, step:
 
     runs = min(64, v.shape[2])
     run = torch.cat([torch.arange(n) * runs // max(n, 1) for n in kv_lens]).to(k.device)[:, None]
-    q[..., 0], k[..., 0] = 8, run * 5 % 7 * step
+    q[..., 0] = 8
+    k[..., 0] = run * 5 % 7 * step
     return q, k, v.div_(4).add_(3).mul_(run[..., None] == torch.arange(v.shape[2], device=v.device) % runs)
 
 

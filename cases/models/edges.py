@@ -21,7 +21,8 @@ def edges(load: Load) -> Iterator[Case]:
 
 
 def _of_prefill(load: Load) -> Iterator[Case]:
-    case, length = load.case, min(load.layer.length or 130, 257)
+    case = load.case
+    length = min(load.layer.length or 130, 257)
     yield from (case(length, logits=logits) for logits in _LOGITS)
     yield from (case(length, values=values) for values in _SPIKES)
     yield case(length, b=3, poison="nan")
@@ -53,7 +54,8 @@ def _of_decode(load: Load, causal: bool) -> Iterator[Case]:
 
 def _of_span(load: Load, span: int) -> Iterator[Case]:
     """Around the first key that a window or a chunk hides."""
-    layer, case = load.layer, load.case
+    layer = load.layer
+    case = load.case
     around = [max(1, span - 1), span, span + 1, span + 2, 2 * span, 2 * span + 1]
     if layer.prefills:
         yield case(min(span + 65, load.longest_prefill))

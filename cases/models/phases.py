@@ -65,7 +65,9 @@ class Load:
 
 
 def _prefill(load: Load) -> Iterator[Case]:
-    layer, case, longest = load.layer, load.case, load.longest_prefill
+    layer = load.layer
+    case = load.case
+    longest = load.longest_prefill
     if not layer.prefills:
         return
     if not layer.causal:
@@ -85,7 +87,9 @@ def _prefill(load: Load) -> Iterator[Case]:
 def _chunked_prefill(load: Load) -> Iterator[Case]:
     if not (load.layer.prefills and load.layer.causal):
         return
-    case, context, chunk = load.case, load.context, load.part(8, 512)
+    case = load.case
+    context = load.context
+    chunk = load.part(8, 512)
     yield case(load.part(4, 8192), context)
     for page in (None, 16):
         yield case(chunk, load.part(2, 8192) + 3, b=2, page=page)
@@ -94,7 +98,9 @@ def _chunked_prefill(load: Load) -> Iterator[Case]:
 
 
 def _decode(load: Load) -> Iterator[Case]:
-    layer, case, context = load.layer, load.case, load.context
+    layer = load.layer
+    case = load.case
+    context = load.context
     if not layer.decodes:
         return
     requests = load.among_short(context, context - context // 3)
@@ -116,7 +122,8 @@ def _decode(load: Load) -> Iterator[Case]:
 def _draft(load: Load) -> Iterator[Case]:
     if not load.layer.decodes:
         return
-    case, requests = load.case, load.among_short(load.context)
+    case = load.case
+    requests = load.among_short(load.context)
     yield case(4, load.context, values="segments")
     yield from (case(q, 585, b=2) for q in (2, 3, 8))
     yield case(5, min(load.keys_in_full_batch, 1031), b=load.batch)
@@ -133,7 +140,8 @@ def _mixed(load: Load) -> Iterator[Case]:
     # The first also fits a cache that pads each request to the longest.
     for keys, page in ((load.keys_in_full_batch, None), *((load.context, page) for page in (None, 16, 256))):
         decodes = load.among_short(keys)[: max(1, load.batch - 2)]
-        chunk, prompt = max(2, min(keys // 8, 2048)), max(2, min(keys // 4, 700))
+        chunk = max(2, min(keys // 8, 2048))
+        prompt = max(2, min(keys // 4, 700))
         yield load.case([*[1] * len(decodes), chunk, prompt], [*decodes, keys, prompt], page=page)
 
 
@@ -155,10 +163,13 @@ def _training(load: Load) -> Iterator[Case]:
 
 def _merge(load: Load) -> Iterator[Case]:
     """Split KV, cascades and context parallelism attend to parts of the keys, and merge by the LSE."""
-    layer, case, context = load.layer, load.case, load.context
+    layer = load.layer
+    case = load.case
+    context = load.context
     if load.positional or layer.topk or not layer.causal or context < 8:
         return
-    q, keys = 1 if layer.decodes else 4, min(context, 585)
+    q = 1 if layer.decodes else 4
+    keys = min(context, 585)
     for causal in (True, False):
         parts = (context // 2, context // 8, context - context // 2 - context // 8)
         yield case(min(q, parts[-1]), context, causal=causal, parts=parts, values="segments")

@@ -28,14 +28,16 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
     named = _named_dtype(config) or _named_dtype(text)
     dtype = named or ("bf16" if model_type == "gpt_oss" or values.get("quantization_config") else "fp32")
     model = read_stack(text, _part_type(text, model_type, composite.text) if composite else model_type, dtype, tp)
-    layers, notes = model.layers, [*model.not_covered, *notes]
+    layers = model.layers
+    notes = [*model.not_covered, *notes]
     if composite:
         try:
             vision = config.nested("vision_config")
             if not vision.values:
                 raise InputError("the config has no vision_config")
             tower = read_stack(vision, _part_type(vision, model_type, composite.vision), dtype, tp)
-            layers, notes = layers + tower.layers, [*notes, *tower.not_covered]
+            layers = layers + tower.layers
+            notes = [*notes, *tower.not_covered]
         except InputError as error:
             notes.append(f"the vision tower: {error}")
     kv_dtype = "fp8" if gaps.has_fp8_cache(config) else "model"

@@ -10,7 +10,10 @@ from typing import Any
 from attn_conformance.cases.models.config import Config
 from attn_conformance.cases.words import InputError
 
-FULL, SLIDING, CHUNKED, LINEAR = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+CHUNKED = "chunked_attention"
+LINEAR = "linear_attention"
 
 Fields = dict[str, Any]
 Schedule = Callable[[Config, int], str]
@@ -135,7 +138,8 @@ def patches(extra_tokens: int) -> Rule:
     """A vision encoder whose sequence is an image's patches and `extra_tokens` class tokens."""
 
     def rule(config: Config, index: int) -> Fields:
-        (height, width), (down, across) = config.sides("image_size"), config.sides("patch_size")
+        height, width = config.sides("image_size")
+        down, across = config.sides("patch_size")
         if height < down or width < across:
             raise InputError(f"{config.path}image_size is smaller than patch_size")
         return {"name": "vision", "causal": False, "length": (height // down) * (width // across) + extra_tokens}

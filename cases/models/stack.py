@@ -87,7 +87,8 @@ def _forms(config: Config, layer: Layer) -> list[Layer]:
     if "kv_lora_rank" not in config.defaults or not layer.decodes:
         return [layer]
     rank = config.size("kv_lora_rank")
-    d, scale = rank + config.size("qk_rope_head_dim"), layer.scale or layer.d**-0.5
+    d = rank + config.size("qk_rope_head_dim")
+    scale = layer.scale or layer.d**-0.5
     absorbed = replace(layer, name="latent", kv_heads=1, d=d, dv=rank, scale=scale, latent=True, prefills=False)
     topk = config.size("index_topk") if "index_topk" in config.defaults else None
     return [replace(layer, decodes=False), replace(absorbed, topk=topk)]

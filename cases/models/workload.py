@@ -15,7 +15,8 @@ from attn_conformance.cases.words import InputError, one_of
 
 MAX_BATCH = 4096
 # Small enough for a CPU.
-DEFAULT_BATCH, DEFAULT_CONTEXT = 8, 2048
+DEFAULT_BATCH = 8
+DEFAULT_CONTEXT = 2048
 _LARGEST_IMAGE = 65536  # in patches: Qwen-VL's 16,384 tokens of four each
 KV_DTYPES = ("model", "fp8", "fp8_e5m2")
 _KV_SPELLINGS = dict.fromkeys(("fp8_e4m3", "e4m3", "float8_e4m3fn"), "fp8") | dict.fromkeys(
@@ -92,7 +93,8 @@ class Workload:
 
     def notes(self) -> Iterator[str]:
         """Where the cases stop short of the model."""
-        model, context = self.model, self.context
+        model = self.model
+        context = self.context
         yield from (f"not covered: {gap}" for gap in model.not_covered)
         if model.dtype_assumed:
             yield f"the config names no dtype, so the cases are in {', '.join(self.dtypes)}; --dtype chooses"

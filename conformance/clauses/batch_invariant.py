@@ -9,7 +9,8 @@ from attn_conformance.measure import bits
 from attn_conformance.measure.compare import Comparison, Measure
 from attn_conformance.measure.findings import Diagnosis
 
-_COPIES, _MOST_ELEMENTS = 48, 2**22
+_COPIES = 48
+_MOST_ELEMENTS = 2**22
 _WHEN = ("when its request is alone", "when the batch is in reverse order", "in a batch of copies of its request")
 
 
@@ -25,7 +26,8 @@ def _batches(case: Case) -> dict[int, tuple[int, ...]]:
 
 
 def _call(caller: Caller) -> Results:
-    problem, reasons = caller.problem, []
+    problem = caller.problem
+    reasons = []
     for number, requests in _batches(caller.case).items():
         case = regrouping.batch_case(caller.case, requests)
         if reason := caller.why_not_compare(case, caller.backend.batch_invariant):

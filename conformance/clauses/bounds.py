@@ -56,7 +56,9 @@ class Trials:
     """The calls on one case. `announce` hears of each with guards, and of what it means if it does not return."""
 
     def __init__(self, guards: Guards, call: Call, backward: bool, announce: Callable[[Overrun | None], None]) -> None:
-        self.guards, self.call, self.announce = guards, call, announce
+        self.guards = guards
+        self.call = call
+        self.announce = announce
         self.dout = call.dout() if backward else None
         self.on_gpu = call.tensors[0].is_cuda
         self.names: dict[Key, str] = {}

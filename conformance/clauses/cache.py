@@ -25,16 +25,19 @@ def stray_slots(before: Tensor, after: Tensor, slots: Tensor) -> Tensor:
 
 
 def _read_back(caller: Caller) -> Results:
-    call, before = caller.attend(caller.problem, fill=_FILL), Call(caller.backend, caller.case, caller.problem, _FILL)
+    call = caller.attend(caller.problem, fill=_FILL)
+    before = Call(caller.backend, caller.case, caller.problem, _FILL)
     strays = (stray_slots(*pair, call.slots()) for pair in zip(before.tensors[1:], call.tensors[1:], strict=True))
     return caller.kept(call.caches() | {_STRAY: torch.cat([*strays]).unique()})
 
 
 def _packed(comparison: Comparison, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """What the cache holds, what it should hold, and what was given."""
-    section, tensor = comparison.section, name.removeprefix("cached_")
+    section = comparison.section
+    tensor = name.removeprefix("cached_")
     right = section.pack(name, (getattr(attention, tensor) for attention in comparison.expected.attentions))
-    got, given = comparison.answer.further[STEP.name][name], getattr(comparison.problem, tensor)
+    got = comparison.answer.further[STEP.name][name]
+    given = getattr(comparison.problem, tensor)
     return section.cut(name, got), right, section.cut(name, given)
 
 
@@ -75,7 +78,8 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
         return Diagnosis("cache-stray-write", "the call writes to slots of the cache that are not the new keys'")
     if symptoms.fits.forward:
         return only(symptoms.fits.forward)
-    (got, _, given), rows = _packed(comparison, miss.name), miss.bad.any(2)
+    got, _, given = _packed(comparison, miss.name)
+    rows = miss.bad.any(2)
     if len(_stray(comparison)):
         return Diagnosis("cache-stray-write", "new keys are written to other slots of the cache than their own")
     if (got[rows] == got[rows][0, 0]).all():

@@ -22,7 +22,8 @@ def _decode(case: Case) -> Case:
 
 
 def _call(caller: Caller) -> Results:
-    problem, decode = caller.problem, _decode(caller.case)
+    problem = caller.problem
+    decode = _decode(caller.case)
     if reason := caller.why_not_compare(decode):
         raise Unsupported(reason)
     again = caller.kept(caller.attend(problem.changed(regrouping.last_queries(decode)), decode).results())

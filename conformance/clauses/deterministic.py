@@ -8,7 +8,8 @@ from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
-_REPEATS, _REPEATS_FOR_RACES = 2, 8
+_REPEATS = 2
+_REPEATS_FOR_RACES = 8
 
 
 def _call(caller: Caller) -> Results:

@@ -36,7 +36,8 @@ def _probe(caller: Caller, start: int, stop: int, seeded: bool = True) -> Tensor
 
 def _recover(caller: Caller) -> Results:
     """The whole set; and its first keys again under the same seed, and then with the generator left to run on."""
-    keys, columns = max(caller.problem.kv_lens), caller.problem.v.shape[2]
+    keys = max(caller.problem.kv_lens)
+    columns = caller.problem.v.shape[2]
     found = {"kept": key_weights(partial(_probe, caller), keys, columns)}
     for name, seeded in (("again", True), ("next", False)):
         found[name] = key_weights(partial(_probe, caller, seeded=seeded), min(keys, columns), columns)
@@ -67,7 +68,8 @@ def _visible(comparison: Comparison, keys: int) -> Tensor:
 
 
 def _measure(comparison: Comparison) -> Measure:
-    found, p = comparison.further(STEP.name), comparison.problem.options["dropout_p"]
+    found = comparison.further(STEP.name)
+    p = comparison.problem.options["dropout_p"]
     q_lens = tuple(len(batch.rows) for batch in comparison.section.batches for _ in batch.sequences)
     visible = as_planes(_visible(comparison, found["kept"].shape[2]) & (found["kept"] < 2), q_lens)
     kept, following = (as_planes(found[name], q_lens) != 0 for name in ("kept", "next"))

@@ -17,7 +17,8 @@ from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.reports.records import Element
 
 _REPEATS = 8
-_CHANGED, _NEIGHBOURS = "changed", "neighbours"
+_CHANGED = "changed"
+_NEIGHBOURS = "neighbours"
 
 
 def _changed(caller: Caller) -> Results:
@@ -41,7 +42,8 @@ def _repeat(caller: Caller) -> Results:
     furthest: Results = {}
     for _ in range(_REPEATS):
         for name, again in caller.whole(caller.problem).items():
-            first, so_far = caller.main[name].float(), furthest.get(name, caller.main[name])
+            first = caller.main[name].float()
+            so_far = furthest.get(name, caller.main[name])
             strayed = [(x - first).abs().nan_to_num(math.inf).masked_fill(x == first, 0) for x in (again, so_far)]
             furthest[name] = torch.where(strayed[0] > strayed[1], again, so_far)
     return furthest
@@ -49,7 +51,8 @@ def _repeat(caller: Caller) -> Results:
 
 def _graph(caller: Caller) -> Results:
     """Captures the call on other values, then replays it on the problem's."""
-    backend, case = caller.backend, caller.case
+    backend = caller.backend
+    case = caller.case
     call = Call(backend, case, tensors.build(case.but(seed=case.seed ^ 1), caller.problem.q.device))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -108,7 +111,8 @@ _DIAGNOSES = {
 def _measure(comparison: Comparison) -> Measure:
     problem = comparison.problem
     for name in comparison.answer.further[_CHANGED]:
-        element, message = Element(name, "unchanged", "changed"), f"the call changed its input {name}"
+        element = Element(name, "unchanged", "changed")
+        message = f"the call changed its input {name}"
         return Measure(Miss(name, torch.ones(1), (), element, message, Lead(_CHANGED)))
     for name, bad in unwritten(comparison).items():
         miss = comparison.miss(name, bad, comparison.got[name], "hold what free memory held")

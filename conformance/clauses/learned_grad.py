@@ -20,7 +20,8 @@ from attn_conformance.reports.records import Clause, Element
 
 def _call(caller: Caller) -> Results:
     # A call of its own: compiled kernels free their saved tensors and cannot be differentiated twice.
-    call, name = caller.attend(caller.problem), str(caller.case.learned)
+    call = caller.attend(caller.problem)
+    name = str(caller.case.learned)
     with caller.free_memory(backward=True):
         gradient = call.learned_gradient()
     return caller.kept({f"d{name}": torch.zeros_like(call.options[name]) if gradient is None else gradient})
@@ -39,12 +40,14 @@ def _got(comparison: Comparison) -> tuple[str, Tensor]:
 
 
 def _measure(comparison: Comparison) -> Measure:
-    (name, got), problem = _got(comparison), comparison.problem
+    name, got = _got(comparison)
+    problem = comparison.problem
     if not got.numel():
         return Measure(exercised=False)
     right, limit = learned.gradient(problem, comparison.answer.precision)
     ratios = ((got - right).abs_() / limit).nan_to_num_(nan=math.inf, posinf=math.inf)
-    worst, bad = ELEMENT_LIMIT * float(ratios.max()), ratios > 1
+    worst = ELEMENT_LIMIT * float(ratios.max())
+    bad = ratios > 1
     if not bad.any():
         return Measure(None, worst, exercised=bool((right.abs() > limit).any() or not right.any()))
     index = tuple(bad.nonzero()[0].tolist())
@@ -57,7 +60,8 @@ def _measure(comparison: Comparison) -> Measure:
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     comparison = symptoms.comparison
-    (name, got), option = _got(comparison), comparison.problem.learned
+    name, got = _got(comparison)
+    option = comparison.problem.learned
     if got.isnan().any():
         return Diagnosis("nan", f"{name} is NaN")
     if symptoms.failed(*FORWARD, Clause.GRAD):

@@ -16,7 +16,8 @@ from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.measure.spread import edge
 from attn_conformance.reports.records import Picture
 
-_MAX_RECOVERY_CALLS, _MAX_RECOVERY_ROWS = 64, 2048
+_MAX_RECOVERY_CALLS = 64
+_MAX_RECOVERY_ROWS = 2048
 
 
 def _probe(caller: Caller, keys: tuple[int, int]) -> Tensor:
@@ -29,7 +30,8 @@ def _call(caller: Caller) -> Results:
 
 
 def _measure(comparison: Comparison) -> Measure:
-    seen, sharp = comparison.expected.keys_seen, True
+    seen = comparison.expected.keys_seen
+    sharp = True
     for keys, got in probes.outputs(comparison).items():
         counts = comparison.expected.probe_counts(keys)
         if (bad := probes.miscounted(comparison.arithmetic, got, counts, seen)).any():
@@ -68,7 +70,8 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
 
 def recover(caller: Caller, lead: Lead) -> Picture:
     """Of a long sequence, the first probed range that holds a wrong key. The lead's may only have felt the others."""
-    problem, (sequence,) = caller.problem, lead.sequences
+    problem = caller.problem
+    (sequence,) = lead.sequences
     keys = problem.kv_lens[sequence]
     if keys <= _MAX_RECOVERY_CALLS * problem.v.shape[2]:
         return _recovered(caller, lead, 0, keys)
@@ -81,8 +84,10 @@ def recover(caller: Caller, lead: Lead) -> Picture:
 
 def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
     """Reads the attended keys off probes that give each key a column of its own, for the queries near the lead's."""
-    problem, (sequence,) = caller.problem, lead.sequences
-    first, width = sum(problem.q_lens[:sequence]), problem.v.shape[2]
+    problem = caller.problem
+    (sequence,) = lead.sequences
+    first = sum(problem.q_lens[:sequence])
+    width = problem.v.shape[2]
     top = (lead.index[0] - first) // _MAX_RECOVERY_ROWS * _MAX_RECOVERY_ROWS
     own = slice(first + top, first + min(top + _MAX_RECOVERY_ROWS, problem.q_lens[sequence])), lead.index[1]
     ranges = ((start, min(start + width, right)) for start in range(left, right, width))

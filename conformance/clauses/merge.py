@@ -21,7 +21,8 @@ from attn_conformance.oracle import merge_states
 from attn_conformance.reports.records import NONE_IS_ENOUGH, Clause
 from attn_conformance.rounding import UNIT_ROUNDOFF
 
-_PARTS, _REFILLED = "parts", "refill-parts"
+_PARTS = "parts"
+_REFILLED = "refill-parts"
 # Changes to an LSE that callers make before merging. A failed merge records the first that would have saved it.
 _FIXUPS: dict[str, Callable[[Tensor], Tensor]] = {
     "+inf to -inf": lambda lse: lse.masked_fill(lse == math.inf, -math.inf),
@@ -71,7 +72,8 @@ def _merged(comparison: Comparison, outs: Tensor, lses: Tensor) -> Measure:
             weights = UNIT_ROUNDOFF[comparison.lse_dtype] * lses.abs().nan_to_num(0, 0, 0).amax(0)
             budget = budget + 2 * weights * outs.double().abs().nan_to_num(0).amax(0)
         error = comparison.error(name, got)
-        ratios, why = error / budget, "differ from one pass once the parts are merged"
+        ratios = error / budget
+        why = "differ from one pass once the parts are merged"
         miss = comparison.miss(name, ratios > ELEMENT_LIMIT, got, why, limit=ELEMENT_LIMIT * budget)
         if not miss and comparison.lse_dtype.itemsize > 2:
             limits = comparison.row_limits(name, error)
@@ -83,7 +85,8 @@ def _merged(comparison: Comparison, outs: Tensor, lses: Tensor) -> Measure:
 
 def _worst_part(comparison: Comparison) -> Lead:
     """A merge fails because some part's state is wrong, so a script shows that part."""
-    right, candidates = _part_states(comparison), []
+    right = _part_states(comparison)
+    candidates = []
     for name, states in _states(comparison).items():
         limit = 2 * ELEMENT_LIMIT * comparison.budget(name).max()
         for number, state in enumerate(states):
@@ -95,7 +98,8 @@ def _worst_part(comparison: Comparison) -> Lead:
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     comparison = symptoms.comparison
-    states, refilled = _states(comparison), comparison.further(_REFILLED)
+    states = _states(comparison)
+    refilled = comparison.further(_REFILLED)
     if _has_nan(states):
         return UNINITIALISED if refilled and not _has_nan(refilled) else Diagnosis("nan", "a state is NaN")
     if _PARTS not in comparison.answer.further:

@@ -38,9 +38,13 @@ def _misweighted_keys(comparison: Comparison, miss: Miss) -> str:
 
 def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
     """Where logits are so large that the budget says little, the output must still be an average of V."""
-    (low, high), live = comparison.expected.value_range, ~comparison.expected.empty
-    got, right, arithmetic = comparison.got["out"], comparison.right["out"], comparison.arithmetic
-    lse, keys = comparison.right["lse"].abs().nan_to_num(posinf=0), max(comparison.problem.kv_lens)
+    low, high = comparison.expected.value_range
+    live = ~comparison.expected.empty
+    got = comparison.got["out"]
+    right = comparison.right["out"]
+    arithmetic = comparison.arithmetic
+    lse = comparison.right["lse"].abs().nan_to_num(posinf=0)
+    keys = max(comparison.problem.kv_lens)
     rounding = 3 * arithmetic.u + Terms(arithmetic, 1, keys).g(keys) + g(0) * lse + keys * arithmetic.eta
     slack = ELEMENT_LIMIT * rounding * torch.maximum(low.abs(), high.abs())
     outside = ((got < low - slack) | (got > high + slack)) & live

@@ -51,7 +51,8 @@ def diff(arguments: Namespace) -> int:
     from attn_conformance.reports.changes import changes_text
     from attn_conformance.reports.diff import compare
 
-    old, new = results.read(arguments.old), results.read(arguments.new)
+    old = results.read(arguments.old)
+    new = results.read(arguments.new)
     if not {verdict.backend for verdict in old.verdicts} & {verdict.backend for verdict in new.verdicts}:
         raise InputError("nothing was compared: the runs have no backend in common")
     changes = compare(old, new)

@@ -41,7 +41,8 @@ def backends(arguments: Namespace) -> int:
 def run(arguments: Namespace) -> int:
     with ExitStack() as resources:
         with outputs.afresh(vars(arguments)) as settings:
-            plan, gate = Plan.of(settings), Gate(settings)
+            plan = Plan.of(settings)
+            gate = Gate(settings)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
             pool.require()
             header = plan.header(pool.infos, teams=pool.teams)
@@ -73,7 +74,9 @@ def run(arguments: Namespace) -> int:
 def fuzz(arguments: Namespace) -> int:
     from attn_conformance import fuzz as fuzzing
 
-    examples, seed, save = arguments.examples, arguments.seed, arguments.save and Path(arguments.save)
+    examples = arguments.examples
+    seed = arguments.seed
+    save = arguments.save and Path(arguments.save)
     with ExitStack() as resources:
         with outputs.afresh(vars(arguments) | {"resume": False}) as settings:
             limit = math.inf if examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
@@ -83,11 +86,13 @@ def fuzz(arguments: Namespace) -> int:
             if given and (examples or arguments.seconds):
                 raise InputError("--shrink makes no search, so it takes neither --seconds nor --examples")
             saved = corpus.read_cases(save) if save and save.exists() else []
-            gate, out = Gate(settings, exact=False), Path(settings.out)
+            gate = Gate(settings, exact=False)
+            out = Path(settings.out)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout))
             pool.require()
             recorder = resources.enter_context(Recorder(out, Plan.for_fuzzing(seed).header(pool.infos, "fuzz")))
-        session, stopwatch = Session(pool, gate), Stopwatch()
+        session = Session(pool, gate)
+        stopwatch = Stopwatch()
 
         def record(verdicts: list[Verdict]) -> None:
             recorder.add(stopwatch.stamp(verdicts))

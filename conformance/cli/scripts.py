@@ -59,7 +59,8 @@ def _session(pool: Pool, clause: Clause | None, standalone: bool) -> Session:
 
 
 def _issue(pool: Pool, failure: Verdict) -> str:
-    (backend,), seen = pool.infos, list[Verdict]()
+    (backend,) = pool.infos
+    seen = list[Verdict]()
     least = Gate(Settings()).label(_shrunk(pool, failure, seen), backend)
     pool.close()  # the script needs the device's memory
     text = issue_text(Cause([least]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
@@ -69,7 +70,8 @@ def _issue(pool: Pool, failure: Verdict) -> str:
 
 def _shrunk(pool: Pool, failure: Verdict, seen: list[Verdict]) -> Verdict:
     """The same fault on the smallest case that is found in time. Adds every verdict on the way to `seen`."""
-    deadline, found = time.monotonic() + _SHRINK_SECONDS, {failure.case: failure}
+    deadline = time.monotonic() + _SHRINK_SECONDS
+    found = {failure.case: failure}
     family = "" if failure.clause in SPOT_CHECKS else "fuzz"  # which gets no spot checks
 
     @cache

@@ -62,11 +62,13 @@ def _replay(problem: Problem, path: Path, arguments: Namespace) -> list[Status]:
     from attn_conformance.direct.replay import Replay
     from attn_conformance.runner.pool import Pool
 
-    settings, statuses = resolve(vars(arguments), Path.cwd()), []
+    settings = resolve(vars(arguments), Path.cwd())
+    statuses = []
     with Pool(arguments.backend, settings.timeout) as pool:
         pool.require()
         for backend in pool.usable:
-            replay, name = Replay(backend, pool.workers[backend.source]), one_line(backend.info.name)
+            replay = Replay(backend, pool.workers[backend.source])
+            name = one_line(backend.info.name)
             try:
                 run = replay.run(replay.adapted(problem))
             except InputError as error:

@@ -29,7 +29,8 @@ class BadInputs:
     """NaN and infinities in a problem's tensors. Only a bias or a sink may be -inf."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.notes = problem, list[str]()
+        self.problem = problem
+        self.notes = list[str]()
         # The pairs of a sequence and a KV head that they can reach.
         self.reached = torch.zeros(len(problem.q_lens), problem.kv_heads, dtype=torch.bool, device="cpu")
         self.only_hidden = True  # all lie in keys that no query sees
@@ -43,10 +44,14 @@ class BadInputs:
                 self._add_option(name, x)
 
     def _add_input(self, name: str, x: Tensor) -> None:
-        problem, like, bad = self.problem, _LIKE[name], ~x.isfinite()
-        whole, rows = Section.whole(problem), bad.any(2)
+        problem = self.problem
+        like = _LIKE[name]
+        bad = ~x.isfinite()
+        whole = Section.whole(problem)
+        rows = bad.any(2)
         token, head = divmod(int(rows.flatten().byte().argmax()), x.shape[1])
-        (sequence, position), column = whole.place(like, token), int(bad[token, head].byte().argmax())
+        sequence, position = whole.place(like, token)
+        column = int(bad[token, head].byte().argmax())
         noun = "key" if like in PER_KEY else "query"
         where = f"{name}[seq={sequence}, {noun}={position}, head={head}, dim={column}]"
         spread = Spread(like)
@@ -107,6 +112,7 @@ def overflows(problem: Problem, answer: Answer, parts: list[Section]) -> dict[st
                 sequence, position = section.place(name, int(section.in_problem(name, torch.tensor(token))))
                 place = f"seq={sequence}, {'key' if name in PER_KEY else 'query'}={position}"
                 where = f"{name}[{place}, head={head + section.heads(name).start}{f', dim={column}' * (name != 'lse')}]"
-                value, most = right[name][token, head, column].item(), torch.finfo(dtype).max
+                value = right[name][token, head, column].item()
+                most = torch.finfo(dtype).max
                 found[name] = f"the right {where} is {value:.7g}, and {dtype} holds at most {most:.7g}"
     return found

@@ -40,7 +40,8 @@ def of_sdpa(arguments: Mapping[str, Any], out: Tensor) -> Given:
         return x.expand(*batch, heads or x.shape[-3], -1, -1).flatten(0, -4)
 
     # K and V may each have a count of heads of its own.
-    k, v = four_axes(k), four_axes(v)
+    k = four_axes(k)
+    v = four_axes(v)
     kv_heads = math.lcm(k.shape[1], v.shape[1])
     k, v = (x if x.shape[1] == kv_heads else x.repeat_interleave(kv_heads // x.shape[1], 1) for x in (k, v))
     given |= {"q": four_axes(q, out.shape[-3]), "k": k, "v": v, "out": four_axes(out)}

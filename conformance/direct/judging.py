@@ -63,9 +63,11 @@ def result_of(problem: Problem, answer: Answer) -> Result:
     findings = judge_all(problem, [answer], clauses, parts)[0] if clauses else {}
     notes = [*bad.notes, *too_large.values()]
     if any(finding.outcome in BROKEN for finding in findings.values()):
-        status, notes = Status.WRONG, [f"apart from that failure: {note}" for note in notes]
+        status = Status.WRONG
+        notes = [f"apart from that failure: {note}" for note in notes]
     elif notes:
-        status, findings = Status.BAD_INPUTS if bad.notes else Status.OVERFLOW, {}
+        status = Status.BAD_INPUTS if bad.notes else Status.OVERFLOW
+        findings = {}
     else:
         notes = [*_too_wide(problem, clauses, findings)]
         status = Status.UNPROVEN if notes else Status.RIGHT
@@ -115,7 +117,9 @@ def terms(problem: Problem) -> str:
             return ":".join("" if side is None else str(side) for side in x)
         return f"{x:g}"
 
-    d, dv, options = problem.q.shape[2], problem.v.shape[2], dict(problem.options)
+    d = problem.q.shape[2]
+    dv = problem.v.shape[2]
+    options = dict(problem.options)
     words = {"q": lengths(problem.q_lens), "kv": lengths(problem.kv_lens)}
     words["h"] = f"{problem.heads}{f'/{problem.kv_heads}' * (problem.group > 1)}"
     words |= {"d": str(d), **({"dv": str(dv)} if dv != d else {}), "dtype": dtype_name(problem.q.dtype)}

@@ -26,7 +26,8 @@ class Sequences(NamedTuple):
 
 
 def sequences(layout: Layout, given: Mapping[str, Any]) -> Sequences:
-    q, k = given["q"], given["k"]
+    q = given["q"]
+    k = given["k"]
     for keyword in (keyword for keyword in layout.required if keyword not in given):
         raise InputError(f'layout="{layout.name}" needs {keyword}')
     if isinstance(layout, Bshd):
@@ -47,7 +48,8 @@ def sequences(layout: Layout, given: Mapping[str, Any]) -> Sequences:
         raise InputError(f"cu_seqlens_q gives {len(q_lens)} sequences, but the keys have {len(kv_lens)}")
     if table is not None:
         return _cached(layout, given, table, q_lens, kv_lens)
-    lengths, gapped = {"q": q_lens, "k": kv_lens}, {}
+    lengths = {"q": q_lens, "k": kv_lens}
+    gapped = {}
     for side in (side for side in "qk" if f"seqused_{side}" in given):
         rooms = lengths[side]
         lengths[side] = _within(f"seqused_{side}", given, rooms, f"what cu_seqlens_{side} leaves room for")
@@ -102,16 +104,20 @@ def _full(given: Mapping[str, Any]) -> list[int]:
 def _table(layout: Layout, given: Mapping[str, Any], kv_lens: Lengths) -> Tensor:
     if isinstance(layout, Paged):
         table = _whole_numbers("block_table", given["block_table"], 2).to(given["k"].device)
-        owner, count = "block_table", len(table)
+        owner = "block_table"
+        count = len(table)
     else:
-        table, owner, count = own_pages(kv_lens, given["k"].device), "k", len(given["k"])
+        table = own_pages(kv_lens, given["k"].device)
+        owner = "k"
+        count = len(given["k"])
     if count != len(kv_lens):
         raise InputError(f"kv_lens has {len(kv_lens)} lengths, but {owner} has {count} sequences")
     return table
 
 
 def _cached(layout: Layout, given: Mapping[str, Any], table: Tensor, q_lens: Lengths, held: Lengths) -> Sequences:
-    (pages, page), appends = given["k"].shape[:2], "k_new" in given
+    pages, page = given["k"].shape[:2]
+    appends = "k_new" in given
     ends = tuple(map(add, held, q_lens)) if appends else held
     if held and not 0 <= min(held) <= max(ends) <= table.shape[1] * page:
         said = f"kv_lens runs from {min(held):,} to {max(ends):,}{' with the new keys' * appends}"

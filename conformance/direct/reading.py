@@ -24,7 +24,8 @@ from attn_conformance.direct.lengths import Sequences, sequences
 from attn_conformance.measure.answer import Answer
 from attn_conformance.oracle import checked_options
 
-_NEW, _MAY_BE_FP8 = ("k_new", "v_new"), {"q", "k", "v", "out"}
+_NEW = ("k_new", "v_new")
+_MAY_BE_FP8 = {"q", "k", "v", "out"}
 _FORWARD_ONLY = ("k_new", *(keyword for keyword in BY_KEYWORD if keyword.endswith(("_scale", "_cos"))))
 _TENSOR_OPTIONS = [keyword for keyword in AXES if not keyword.endswith("_scale")]
 _WITH_THE_INPUTS = (*INPUTS, *RESULTS, *_TENSOR_OPTIONS, *_NEW, *LEARNED_GRADIENTS)
@@ -38,7 +39,8 @@ def read(given: Given) -> tuple[Problem, Answer]:
             raise InputError("with latent=True and no v, out must say how many columns of k are v")
         tidy["v"] = tidy["k"][..., : tidy["out"].shape[-1]]
     _check_tensors(tidy)
-    layout, dtype = LAYOUTS[tidy["layout"]], _dtype(tidy)
+    layout = LAYOUTS[tidy["layout"]]
+    dtype = _dtype(tidy)
     try:
         found, options = _fitted(layout, tidy)
     except InputError as error:
@@ -67,7 +69,8 @@ def _learned(given: Given, options: dict[str, Any]) -> tuple[str | None, dict[st
     names = [name for name in LEARNED_GRADIENTS if name in given]
     if not names:
         return None, {}
-    name, option = names[0], names[0][1:]
+    name = names[0]
+    option = names[0][1:]
     if names[1:] or "dout" not in given or option not in given:
         raise InputError(f"{name} needs {option} and dout, and dbias and dsinks each need a call of their own")
     if given[name].shape != given[option].shape:
@@ -91,7 +94,8 @@ def _check_tensors(given: dict[str, Any]) -> None:
         if x.device != given["q"].device:
             raise InputError(f"{name} is on {x.device}, but q is on {given['q'].device}; move them to one device")
         given[name] = x.detach()
-    losses, gradients = given.keys() & {"dout", "dlse"}, given.keys() & {*GRADIENTS}
+    losses = given.keys() & {"dout", "dlse"}
+    gradients = given.keys() & {*GRADIENTS}
     if len(losses) > 1:
         raise InputError("the gradients must be those of one loss: give dout or dlse, not both")
     if gradients and not losses:
@@ -104,9 +108,11 @@ def _is_fp8(x: Tensor) -> bool:
 
 def _dtype(given: Given) -> torch.dtype:
     """That in which the kernel computed."""
-    dtype, of = given["q"].dtype, "q"
+    dtype = given["q"].dtype
+    of = "q"
     if _is_fp8(given["q"]):  # only the output can tell; bfloat16 holds any fp8 exactly
-        dtype, of = given["out"].dtype if "out" in given and not _is_fp8(given["out"]) else torch.bfloat16, "out"
+        dtype = given["out"].dtype if "out" in given and not _is_fp8(given["out"]) else torch.bfloat16
+        of = "out"
     if dtype not in TORCH_DTYPES.values():
         raise InputError(
             f"{of} has dtype {dtype}; only kernels that compute in float32, bfloat16 or float16 are judged"
@@ -130,7 +136,9 @@ def _dtype(given: Given) -> torch.dtype:
 
 def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
     """Checks every shape, and gives the sequences and the problem's options."""
-    q, k, v = given["q"], given["k"], given["v"]
+    q = given["q"]
+    k = given["k"]
+    v = given["v"]
     for name, x, axes in (("q", q, layout.query_axes), ("k", k, layout.key_axes), ("v", v, layout.key_axes)):
         if x.ndim != axes.count(",") + 1:
             raise InputError(f'{name} has shape {tuple(x.shape)}, but in layout="{layout.name}" it is {axes}')
@@ -138,7 +146,8 @@ def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
     if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
         order = "; the order is out, q, k, v" * (q.shape[:-1] == v.shape[:-1] or "out" in given)
         raise InputError(f"q and k must share their head dim, and k and v all their other axes; {shapes}{order}")
-    heads, kv_heads = q.shape[layout.head_axis], k.shape[layout.head_axis]
+    heads = q.shape[layout.head_axis]
+    kv_heads = k.shape[layout.head_axis]
     if not (heads and kv_heads and q.shape[-1] and v.shape[-1]):
         raise InputError(f"there must be at least one head, of a head dim of at least 1; {shapes}")
     if heads % kv_heads:
@@ -150,11 +159,13 @@ def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
     if "rotary_cos" in given and any(map(gt, found.q_lens, found.kv_lens)):
         raise InputError("rotary embedding turns a new key for each query, so it needs as many keys as queries")
     queries = q.transpose(-2, layout.head_axis).shape[-3]
-    out, lse = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, queries)
+    out = (*q.shape[:-1], v.shape[-1])
+    lse = (*q.shape[:-3], heads, queries)
     wanted = {"out": out, "dout": out, "lse": lse, "dlse": lse, "dq": q.shape, "dk": k.shape, "dv": v.shape}
     for name in (name for name in wanted if name in given and given[name].shape != wanted[name]):
         axes = layout.lse_axes if "lse" in name else layout.key_axes if name in PER_KEY else layout.query_axes
-        shape, should = tuple(given[name].shape), tuple(wanted[name])
+        shape = tuple(given[name].shape)
+        should = tuple(wanted[name])
         raise InputError(f"{name} has shape {shape}, not {axes} = {should}{_likely_mistake(name, shape, should)}")
     if found.slots is not None and given.keys() & {"dk", "dv"} and len(found.slots.unique()) < len(found.slots):
         raise InputError("block_table shares pages between sequences, so dk and dv cannot be told apart by sequence")

@@ -22,7 +22,8 @@ class Reading(NamedTuple):
 
 def in_dtype(given: Given, word: object) -> dict[str, Any]:
     """NumPy has no bfloat16, so people store it widened, or as the bits of 16-bit integers."""
-    dtype, narrowed = TORCH_DTYPES[dtype_name(word)], {}
+    dtype = TORCH_DTYPES[dtype_name(word)]
+    narrowed = {}
     for name, x in given.items():
         if name not in IN_THE_DTYPE or not isinstance(x, Tensor) or x.itemsize == 1:
             continue
@@ -43,8 +44,10 @@ def judged(given: Given) -> Reading:
     if result is not None and result.status == Status.WRONG:
         other = _result(others[0])
         if other is not None and _fits_better(other, result):
-            reading, result = others[0], other
-    layout, ambiguous = reading["layout"], "the layout is ambiguous: the shapes fit bshd and bhsd"
+            reading = others[0]
+            result = other
+    layout = reading["layout"]
+    ambiguous = "the layout is ambiguous: the shapes fit bshd and bhsd"
     if result is not None and result.ok and layout != "bshd":
         raise InputError(f"{ambiguous}, and the results are right as {layout}; give --layout")
     if result is not None and result.status == Status.WRONG:
@@ -72,7 +75,8 @@ def _layouts(given: Given) -> list[str]:
     ):
         if keyword in given:
             return [layout]
-    heads, errors = {}, []
+    heads = {}
+    errors = []
     for layout in ("bshd", "bhsd"):
         try:
             heads[layout] = read({**given, "layout": layout})[0].heads

@@ -44,12 +44,16 @@ class Run(NamedTuple):
 
 class Replay:
     def __init__(self, backend: Description, worker: Worker) -> None:
-        self.backend, self.worker, self.name = backend, worker, backend.info.name
+        self.backend = backend
+        self.worker = worker
+        self.name = backend.info.name
 
     def adapted(self, problem: Problem) -> Problem:
         """As the suite gives a problem to this backend: in its dtypes, and with no loss on the LSE."""
         problem = _as_attended(problem)
-        dtype, options, takes = problem.q.dtype, dict(problem.options), self.backend.capabilities.features
+        dtype = problem.q.dtype
+        options = dict(problem.options)
+        takes = self.backend.capabilities.features
         del options["dropout_mask"]  # the backend draws its own
         for name, x in options.items():
             if torch.is_tensor(x):
@@ -71,7 +75,8 @@ class Replay:
         if problem.dout is None and not self.backend.is_function:  # it cannot be told to leave out its backward pass
             sent = replace(problem, dout=problem.q.new_zeros(*problem.q.shape[:2], case.dv))
         answer = self.worker.attempt(messages.Attempt(self.name, case, (), _overrides(problem), problem=sent)).answer
-        answer.precision, answer.lse_base = self.backend.info.precision, self.backend.lse_base
+        answer.precision = self.backend.info.precision
+        answer.lse_base = self.backend.lse_base
         for step, stop in [*answer.stops.items()]:
             if stop.outcome not in BROKEN:
                 if not answer.main:
@@ -84,7 +89,10 @@ class Replay:
 
     def _case(self, problem: Problem) -> Case:
         """Tells the backend's limits and layout the shape of the problem."""
-        can, d, dv, fields = self.backend.capabilities, problem.q.shape[2], problem.v.shape[2], dict[str, Any]()
+        can = self.backend.capabilities
+        d = problem.q.shape[2]
+        dv = problem.v.shape[2]
+        fields = dict[str, Any]()
         for keyword, value in problem.options.items():
             if value is not None:
                 key = features.BY_KEYWORD[keyword].key
@@ -101,7 +109,8 @@ class Replay:
 
     def shrink(self, run: Run, stem: Path) -> list[str]:
         """Writes the smallest problem that fails as `run` does, and a script for it. Gives the lines that say so."""
-        smallest, first = run, run.failure
+        smallest = run
+        first = run.failure
 
         def fails(problem: Problem) -> bool:
             nonlocal smallest
@@ -163,7 +172,8 @@ def _alike(first: Verdict, again: Verdict) -> bool:
 
 def _as_given(run: Run) -> dict[str, Any]:
     """The problem and the kernel's results, as a file holds them: in `bshd` unless the batch is ragged."""
-    problem, answer = with_kept_set(run.problem, run.answer) or run.problem, run.answer
+    problem = with_kept_set(run.problem, run.answer) or run.problem
+    answer = run.answer
     batch = () if run.case.ragged else (run.case.batch,)
     packed = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, **answer.main}
     given: dict[str, Any] = {

@@ -15,7 +15,8 @@ _SECONDS = 300.0
 
 def shrunk(problem: Problem, fails: Callable[[Problem], bool]) -> tuple[Problem, bool]:
     """Also says whether it got to the end, where no cut that it knows leaves a failure, before its time was up."""
-    deadline, smaller = time.monotonic() + _SECONDS, True
+    deadline = time.monotonic() + _SECONDS
+    smaller = True
     while smaller:
         smaller = False
         for count, cuts in _AXES:
@@ -82,7 +83,8 @@ def _part(
     keys: slice = slice(None),
 ) -> Problem:
     """What is not named is kept whole. `queries` and `keys` cut each sequence."""
-    sequences, kv_heads = [*(sequences or range(len(problem.q_lens)))], [*(kv_heads or range(problem.kv_heads))]
+    sequences = [*(sequences or range(len(problem.q_lens)))]
+    kv_heads = [*(kv_heads or range(problem.kv_heads))]
     heads = [kv_head * problem.group + n for kv_head in kv_heads for n in group or range(problem.group)]
 
     def kept(lengths: tuple[int, ...], cut: slice) -> tuple[Tensor, tuple[int, ...]]:
@@ -90,7 +92,8 @@ def _part(
         each = [torch.arange(starts[n], starts[n + 1])[cut] for n in sequences]
         return torch.cat(each), tuple(map(len, each))
 
-    (rows, q_lens), (columns, kv_lens) = kept(problem.q_lens, queries), kept(problem.kv_lens, keys)
+    rows, q_lens = kept(problem.q_lens, queries)
+    columns, kv_lens = kept(problem.kv_lens, keys)
 
     def option(name: str, x: Tensor) -> Tensor:
         q, k = (slice(cut.start, (cut.start or 0) + max(n)) for cut, n in ((queries, q_lens), (keys, kv_lens)))

@@ -35,8 +35,12 @@ class Seen(Sequence[Result]):
     """A result for each call that was judged. `skipped` counts the others by the reason."""
 
     def __init__(self, name: str) -> None:
-        self.calls, self.skipped = 0, Counter[str]()
-        self._name, self._results, self._places, self._saved = name, list[Result](), list[_Place](), ""
+        self.calls = 0
+        self.skipped = Counter[str]()
+        self._name = name
+        self._results = list[Result]()
+        self._places = list[_Place]()
+        self._saved = ""
 
     def __len__(self) -> int:
         return len(self._results)
@@ -67,7 +71,10 @@ class Seen(Sequence[Result]):
 
 class _Watcher:
     def __init__(self, signature: calls.Signature | None, every: int, save: Path | None, keywords: Given) -> None:
-        self.signature, self.every, self.save, self.keywords = signature, every, save, keywords
+        self.signature = signature
+        self.every = every
+        self.save = save
+        self.keywords = keywords
         self.seen = Seen(signature.body.__name__ if signature else "scaled_dot_product_attention")
 
     def observe(self, arguments: dict[str, Any], returned: Any) -> None:
@@ -91,7 +98,8 @@ class _Watcher:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise InputError("a CUDA graph was being captured")
         if self.signature is None:
-            given, strange = calls.of_sdpa(arguments, returned), list[str]()
+            given = calls.of_sdpa(arguments, returned)
+            strange = list[str]()
         else:
             given, strange = self.signature.read(arguments, returned)
         result = check(given := {**given, **self.keywords})

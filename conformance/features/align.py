@@ -15,7 +15,8 @@ class Align(Meaning):
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         positional = (problem.options.get(keyword) for keyword, each in asked.BY_KEYWORD.items() if each.positional)
         if problem.q_lens != problem.kv_lens and any(x is not None and x is not False for x in positional):
-            words, other = {"br": "bottom-right", "tl": "top-left"}, "tl" if self.value == "br" else "br"
+            words = {"br": "bottom-right", "tl": "top-left"}
+            other = "tl" if self.value == "br" else "br"
             yield Hypothesis("causal-alignment", f"aligned {words[other]}, {words[self.value]} asked", {"align": other})
 
 

@@ -27,7 +27,8 @@ class Chunk(Meaning):
         return first, first + size - 1
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
-        size, options = self.value, problem.options
+        size = self.value
+        options = problem.options
         yield Hypothesis("chunk-ignored", "chunk ignored: keys of other chunks are attended to", {"chunk": None})
         if options.get("window") is None:
             sentence = f"the chunk is taken for a sliding window of {size} keys"

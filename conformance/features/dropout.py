@@ -15,7 +15,8 @@ from attn_conformance.rounding import Arithmetic
 
 
 def _kept_and_visible(own: Asked) -> Tensor:
-    kept, mask = own.options["dropout_mask"], own.options.get("mask")
+    kept = own.options["dropout_mask"]
+    mask = own.options.get("mask")
     return kept if mask is None else kept & mask
 
 

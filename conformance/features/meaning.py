@@ -49,7 +49,8 @@ class Meaning:
     hides = False  # `keeps` says which keys stay visible
 
     def __init__(self, value: Any, options: Mapping[str, Any] = {}) -> None:
-        self.value, self.options = value, options
+        self.value = value
+        self.options = options
 
     def validate(self, shape: Shape) -> None:
         """Raises an InputError if a user gave a value that means nothing."""

@@ -31,7 +31,8 @@ class Rotary(Meaning):
 
     def turned(self, x: Tensor, position: Tensor) -> Tensor:
         cos, sin = (self.options[name][position].to(x) for name in _TABLES)
-        pairs, interleaved = cos.shape[1], self.options.get("rotary_interleaved")
+        pairs = cos.shape[1]
+        interleaved = self.options.get("rotary_interleaved")
         shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
         a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
         return torch.cat(
@@ -39,7 +40,8 @@ class Rotary(Meaning):
         )
 
     def inputs(self, inputs: Inputs, position: Tensor, queries: int) -> Inputs:
-        (q, k, v), held = inputs, inputs[1].shape[2] - queries
+        q, k, v = inputs
+        held = inputs[1].shape[2] - queries
         new = torch.arange(held, held + queries, device=k.device)
         position = position[:, 0] + held * (self.options["align"] == "tl")
         return self.turned(q, position), torch.cat([k[:, :, :held], self.turned(k[:, :, held:], new)], 2), v

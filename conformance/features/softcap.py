@@ -26,7 +26,8 @@ class Softcap(Meaning):
         return dlogits * (1 - block.saved["tanh"] ** 2)
 
     def dot_error(self, terms: Terms, block: Block, error: Tensor) -> Tensor:
-        cap, tanh = self.value**terms.power, block.saved["tanh"]
+        cap = self.value**terms.power
+        tanh = block.saved["tanh"]
         # Past the knee of tanh an error in the dot product no longer matters, unless it can reach back to the knee.
         slope = torch.where(error < cap / 4, 2 * terms.size(1 - tanh**2), 1).clamp_(max=1)
         error.mul_(slope / cap).add_(terms.size(tanh), alpha=terms.tanh + terms.us).add_(terms.g(0))

@@ -24,7 +24,8 @@ def _padding_read_as(key: int) -> dict[str, Any]:
     """A key that is read several times has that many times its weight."""
 
     def bias(own: Asked) -> Tensor:
-        lists, given = own.options["indices"], own.options.get("bias")
+        lists = own.options["indices"]
+        given = own.options.get("bias")
         weights = _counts(lists.masked_fill(lists < 0, key % max(1, own.keys)), slice(0, own.keys)).log()
         return weights if given is None else weights + given
 
@@ -40,7 +41,8 @@ class Topk(Meaning):
     hides = True
 
     def validate(self, shape: Shape) -> None:
-        x, (batch, _, queries, keys) = self.value, shape
+        x = self.value
+        batch, _, queries, keys = shape
         if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
             raise InputError(f"indices must be a tensor of int32 or int64, not {getattr(x, 'dtype', type(x).__name__)}")
         if x.ndim != 3 or x.shape[:2] != (batch, queries):

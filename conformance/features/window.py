@@ -20,8 +20,10 @@ class Window(Meaning):
         return None if left is None else position - left, None if right is None else position + right
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
-        causal, keys = problem.options.get("causal"), max(problem.kv_lens)
-        left, right = self.value[0], None if causal else self.value[1]
+        causal = problem.options.get("causal")
+        keys = max(problem.kv_lens)
+        left = self.value[0]
+        right = None if causal else self.value[1]
         rest = "causal attention" if causal else "full attention"
         yield Hypothesis("window-ignored", f"window ignored: matches {rest}", {"window": None})
         if left is not None and right is not None:

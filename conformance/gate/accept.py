@@ -28,7 +28,8 @@ def accept(runs: list[Run], path: Path) -> str:
         raise InputError(f"{path}: give the expectations file; its lock is written beside it")
     for run in runs:
         _check(run)
-    text, lock_path = read_text(path) if path.exists() else editing.PREAMBLE, lock.path_for(path)
+    text = read_text(path) if path.exists() else editing.PREAMBLE
+    lock_path = lock.path_for(path)
     entries = expectations.parse(path, text)
     locked = lock.read(lock_path) if lock_path.exists() else []
     backends = [backend for run in runs for backend in run.header.backends if not backend.absent]
@@ -40,7 +41,8 @@ def accept(runs: list[Run], path: Path) -> str:
     locked = [each for each in locked if each not in gone]
     stale = needed_before - _needed(entries, locked, backends)
 
-    failures, uncovered = 0, []
+    failures = 0
+    uncovered = []
     for backend, verdicts in (pair for run in runs for pair in run.by_backend()):
         index = Index(entry for entry in entries if entry.applies_to(backend))
         broken = [verdict for verdict in verdicts if verdict.outcome in BROKEN]
@@ -82,14 +84,16 @@ def _check(run: Run) -> None:
 
 def _relock(locked: list[lock.Locked], run: Run) -> list[str]:
     """What the run did not cover keeps its locked outcome, so accepting a narrow run loses nothing."""
-    clauses, remarks = set(run.header.filters.get("clause") or Clause), []
+    clauses = set(run.header.filters.get("clause") or Clause)
+    remarks = []
     for backend, verdicts in (pair for pair in run.by_backend() if pair[1]):
         own = next((each for each in locked if (each.name, each.arch) == (backend.name, backend.arch)), None)
         if own is None:
             locked.append(own := lock.Locked(backend.name, backend.arch, backend.library, revisions.REVISION))
         if own.revision > revisions.REVISION:
             raise InputError(f"{own.name} was accepted with a newer suite; upgrade attn-conformance")
-        judged_before, ran = own.judged(), {lock.case_key(verdict.case): verdict.case for verdict in verdicts}
+        judged_before = own.judged()
+        ran = {lock.case_key(verdict.case): verdict.case for verdict in verdicts}
         own.library = backend.library
         own.ids = {key: case for key, case in (own.ids | ran).items() if key not in lock.corpus_ids()}
         # Cases that the corpus has retired can never run again.
@@ -121,8 +125,10 @@ def _needed(entries: list[Entry], locked: list[lock.Locked], backends: list[Back
 
 def _table(cause: Cause) -> dict[str, Any]:
     """The entry that covers a cause."""
-    first, verdicts = cause.smallest, cause.verdicts
-    outcomes, diagnoses = sorted({str(v.outcome) for v in verdicts}), {v.diagnosis or "" for v in verdicts}
+    first = cause.smallest
+    verdicts = cause.verdicts
+    outcomes = sorted({str(v.outcome) for v in verdicts})
+    diagnoses = {v.diagnosis or "" for v in verdicts}
     shared = frozenset.intersection(*(terms(case_of(case)) for case in cause.cases))
     # What nearly every case has says nothing, and a bare key says less than its key=value.
     dull = {"q", "kv", "h", "d", "dtype", "dv", "b", "seed", "align", "values", "prefill", "noncausal"}

@@ -18,7 +18,9 @@ from attn_conformance.reports.text import plural
 
 # The exit status that a remark calls for, and its words.
 Remark = tuple[int, str]
-NOTE, RED, NO_VERDICT = 0, 1, 2
+NOTE = 0
+RED = 1
+NO_VERDICT = 2
 
 
 def is_miswired(verdict: Verdict, backend: BackendInfo) -> bool:
@@ -50,7 +52,8 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
 
 
 def _of_sizes(verdicts: list[Verdict]) -> Iterator[Remark]:
-    too_large, sampled = defaultdict[str, dict[str, str]](dict), defaultdict[str, set[str]](set)
+    too_large = defaultdict[str, dict[str, str]](dict)
+    sampled = defaultdict[str, set[str]](set)
     for verdict in (verdict for verdict in verdicts if verdict.message):
         if verdict.outcome in DECLINED and verdict.message.startswith(TOO_LARGE):
             too_large[verdict.backend][verdict.case] = verdict.message
@@ -64,7 +67,8 @@ def _of_sizes(verdicts: list[Verdict]) -> Iterator[Remark]:
 
 
 def _unchecked(run: Run) -> Iterator[Remark]:
-    header, judged = run.header, defaultdict(set)
+    header = run.header
+    judged = defaultdict(set)
     for verdict in run.verdicts:
         if verdict.outcome not in DECLINED:
             judged[verdict.backend].add(verdict.case)
@@ -72,7 +76,8 @@ def _unchecked(run: Run) -> Iterator[Remark]:
         yield NO_VERDICT, f"nothing was checked: {_why(run.verdicts)}"
     if not judged or header.model:  # a model's run has stricter rules of its own
         return
-    whole, skipped = header.profile and not header.filters, []
+    whole = header.profile and not header.filters
+    skipped = []
     for backend in (backend for backend in header.backends if not backend.absent):
         own = whole and not backend.built_in
         if backend.name not in judged and own:
@@ -124,7 +129,9 @@ def of_lock(run: Run, locks: list[lock.Locked], asked: Sequence[str]) -> Iterato
 def _of_backend(
     run: Run, backend: BackendInfo, locked: lock.Locked | None, verdicts: list[Verdict]
 ) -> Iterator[Remark]:
-    name, header, cases = backend.name, run.header, len({verdict.case for verdict in verdicts})
+    name = backend.name
+    header = run.header
+    cases = len({verdict.case for verdict in verdicts})
     if locked is None:
         yield NOTE, f"{name} is not in the lock, so nothing guards its coverage until you `accept`"
         return

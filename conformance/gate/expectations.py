@@ -102,7 +102,8 @@ def load_toml(path: Path, text: str, newest: int, what: str) -> dict[str, Any]:
     try:
         data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        lines, place = text.split("\n"), re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        place = re.search(r"at line (\d+)", str(error))
         number = int(place[1]) if place else len(lines)
         cause = next((f"; {words}" for mark, words in _PASTED.items() if re.search(mark, lines[number - 1])), "")
         raise InputError(f"{path}:{number}: not valid TOML: {error}{cause}") from None
@@ -119,7 +120,8 @@ def read(path: Path) -> list[Entry]:
 
 
 def parse(path: Path, text: str) -> list[Entry]:
-    data, lines = load_toml(path, text, FORMAT, "expectations"), text.split("\n")
+    data = load_toml(path, text, FORMAT, "expectations")
+    lines = text.split("\n")
 
     def line_of(pattern: str, start: int = 0) -> int:
         return next((n for n in range(start, len(lines)) if re.match(rf"[\s\[\"']*{pattern}", lines[n])), start) + 1
@@ -134,7 +136,8 @@ def parse(path: Path, text: str) -> list[Entry]:
         raise InputError(f"{path}:{line_of('deviation')}: each entry starts with [[deviation]], in double brackets")
     if len(tables) > MAX_ENTRIES:
         raise InputError(f"{path}: the file is past the limit of {MAX_ENTRIES:,} entries")
-    entries, start = [], 0
+    entries = []
+    start = 0
     for table in tables:
         start = line_of(r"deviation\s*\]\]", start)
         try:

@@ -21,7 +21,8 @@ def junit(ruled: Sequence[tuple[Ruling, Run]]) -> str:
 
 
 def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
-    red, tests = defaultdict(list), defaultdict(list)
+    red = defaultdict(list)
+    tests = defaultdict(list)
     for verdict in run.verdicts:
         tests[verdict.backend, verdict.case].append(verdict)
     for verdict in (verdict for cause in faults_of(ruling.red) for part in cause.parts for verdict in part.verdicts):

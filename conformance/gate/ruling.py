@@ -71,7 +71,8 @@ class Gate:
             if not path.exists():
                 raise InputError(f"{path}: no such file; to write it, {_FIRST_RUN.format(path)}")
             text = read_text(path)
-            self.entries, lock_path = expectations.parse(path, text), lock.path_for(path)
+            self.entries = expectations.parse(path, text)
+            lock_path = lock.path_for(path)
             if exact and lock_path.exists():
                 self.lock = lock.read(lock_path)
             elif exact and expectations.needs_lock(text):
@@ -94,7 +95,8 @@ class Gate:
 
     def status(self, verdict: Verdict, backend: BackendInfo, revision: int = revisions.REVISION) -> Status:
         """`revision` is the one at which the verdict was given."""
-        bad, locked = verdict.outcome in (*BROKEN, Outcome.ERROR), self._for(backend)[1]
+        bad = verdict.outcome in (*BROKEN, Outcome.ERROR)
+        locked = self._for(backend)[1]
         if locked is None:
             if not bad:
                 return Status.FINE
@@ -103,7 +105,8 @@ class Gate:
             entry = self._entry(verdict, backend) if self.lock is None else None
             known = entry and (self.own or seen.allows(entry, verdict, backend, revision))
             return Status.KNOWN if known else Status.NEW
-        before, changed = locked.outcomes(verdict.case), revisions.changed_between(locked.revision, revision)
+        before = locked.outcomes(verdict.case)
+        changed = revisions.changed_between(locked.revision, revision)
         was = before.get(verdict.clause, "").partition("/")[0]
         if verdict.outcome == Outcome.VARIES:  # the lock holds a property only while it is claimed
             return Status.LOST if was == Outcome.PASS else Status.FINE
@@ -139,7 +142,8 @@ class Gate:
         return verdict if known == verdict.known else replace(verdict, known=known)
 
     def relabel(self, run: Run) -> Run:
-        backends, revision = {backend.name: backend for backend in run.header.backends}, run.header.revision
+        backends = {backend.name: backend for backend in run.header.backends}
+        revision = run.header.revision
         return replace(run, verdicts=[self.label(v, backends[v.backend], revision) for v in run.verdicts])
 
     def sort(
@@ -150,7 +154,8 @@ class Gate:
         revision: int = revisions.REVISION,
     ) -> Ruling:
         """Gives each verdict its status. `clauses` are those that were asked for; none means all."""
-        ruling, infos = Ruling(self.red_statuses), {backend.name: backend for backend in backends}
+        ruling = Ruling(self.red_statuses)
+        infos = {backend.name: backend for backend in backends}
         calls = defaultdict(list)
         for verdict in verdicts:
             calls[verdict.backend, verdict.case].append(verdict)
@@ -199,7 +204,8 @@ class Gate:
 
     def _fixed_entries(self, run: Run) -> Iterator[str]:
         """Without a lock, a deviation counts as fixed when it selects checks that pass and none that fails."""
-        passing, needed = set[Entry](), set[Entry]()
+        passing = set[Entry]()
+        needed = set[Entry]()
         for backend, verdicts in run.by_backend():
             entries = self._for(backend)[0]
             for verdict in verdicts:
@@ -215,7 +221,8 @@ def _vanished(
     given: list[Verdict], backend: BackendInfo, locked: lock.Locked, clauses: Collection[str], revision: int
 ) -> Iterator[tuple[Verdict, Status]]:
     """Stand-ins for the checks of one call that had a verdict when accepted, and have none now."""
-    case, present = given[0].case, {verdict.clause for verdict in given}
+    case = given[0].case
+    present = {verdict.clause for verdict in given}
     # A lock too old to hold allowances can still show a new one, by the verdicts that the wider budget costs.
     widened = locked.revision < RECORDED_SINCE and not backend.built_in and allowances(backend, given)
     excused = "budget" in revisions.changed_between(locked.revision, revision) and not widened

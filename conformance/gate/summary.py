@@ -68,7 +68,8 @@ def _symptom(verdict: Verdict, verbose: bool) -> Iterator[str]:
 
 def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> Iterator[str]:
     """Where else the fault shows, and what was known of it."""
-    cause, verdict = problem.cause, problem.cause.smallest
+    cause = problem.cause
+    verdict = problem.cause.smallest
     if len(cause.verdicts) > 1:
         counted = len(cause.cases) > 1 and len(cause.clauses) > 1
         clauses = ", ".join(f"`{c}` ({n:,})" if counted else f"`{c}`" for c, n in cause.clauses.items())
@@ -87,7 +88,8 @@ def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> 
 
 def _shortened(message: str) -> str:
     """Keeps the end, which says where an exception was raised."""
-    start, end = message[: _SHORT_MESSAGE // 2].rsplit(" ", 1)[0], message[-_SHORT_MESSAGE // 4 :].split(" ", 1)[-1]
+    start = message[: _SHORT_MESSAGE // 2].rsplit(" ", 1)[0]
+    end = message[-_SHORT_MESSAGE // 4 :].split(" ", 1)[-1]
     return f"{start} ... {end}" if len(message) > _SHORT_MESSAGE else message
 
 
@@ -131,7 +133,8 @@ def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
     marks = list(Mark)
     faults = distinct(ruling.verdicts[Status.KNOWN], run.header.backends)
     for each in sorted(faults, key=lambda fault: marks.index(mark_of(fault.cause.smallest))):
-        causes, verdict = [each.cause, *each.elsewhere], each.cause.smallest
+        causes = [each.cause, *each.elsewhere]
+        verdict = each.cause.smallest
         known = verdict.known
         said = f"{known.kind}: {known.reason} {web_link(known.link) or ''}" if known else verdict.message
         yield f"  {one_line(f'{_who(causes)}: {said}')}"
@@ -139,7 +142,8 @@ def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
 
 def verdict_line(ruling: Ruling, run: Run) -> str:
     """Such as `RED: 1 new cause on 3 cases, 2 known causes on 40 cases; 310 of 350 cases judged`."""
-    verdicts, counts = ruling.verdicts, []
+    verdicts = ruling.verdicts
+    counts = []
     for noun, nouns, members in (
         ("new cause", "", [v for v in verdicts[Status.NEW] if v.outcome != Outcome.ERROR]),
         ("error", "", [v for v in verdicts[Status.NEW] if v.outcome == Outcome.ERROR]),
@@ -154,7 +158,8 @@ def verdict_line(ruling: Ruling, run: Run) -> str:
         counts.append(f"{plural(len({v.case for v in verdicts[Status.FIXED]}), 'case')} fixed")
     if ruling.problems:
         counts.append(f"{plural(len(ruling.problems), 'problem')} with the run")
-    given, judged = len({v.case for v in run.verdicts}), len({v.case for v in run.verdicts if is_judged(v)})
+    given = len({v.case for v in run.verdicts})
+    judged = len({v.case for v in run.verdicts if is_judged(v)})
     reach = f"{f'{judged:,} of ' * (judged < given)}{plural(given, 'case')} judged"
     return (
         f"{('GREEN', 'RED', 'NO VERDICT')[ruling.exit_status]}: {'; '.join(filter(None, [', '.join(counts), reach]))}"
@@ -163,7 +168,8 @@ def verdict_line(ruling: Ruling, run: Run) -> str:
 
 def findings(ruling: Ruling, run: Run, verbose: bool = False) -> list[str]:
     """What every view starts with: a block for each cause that is news, and a line for each known one."""
-    backends, sections = {backend.name: backend for backend in run.header.backends}, []
+    backends = {backend.name: backend for backend in run.header.backends}
+    sections = []
     for status, heading in _HEADINGS.items():
         # A miswired kernel gets one line among the errors.
         said = status == Status.NEW and ruling.refusals

@@ -22,7 +22,8 @@ class Budget(Terms):
 
     def __init__(self, attention: Attention, arithmetic: Arithmetic, power: int, right: Results) -> None:
         super().__init__(arithmetic, power, max(attention.visibility.queries, attention.visibility.keys))
-        self.attention, self.meanings = attention, attention.visibility.meanings
+        self.attention = attention
+        self.meanings = attention.visibility.meanings
         self.s = abs(attention.scale) ** power
         self.q, self.k, self.v = self.size(attention.q), self.size(attention.k), self.size(attention.v)
         self.group = self.q.shape[1] // self.k.shape[1]
@@ -33,7 +34,8 @@ class Budget(Terms):
 
     def _are_dots_negligible(self, arithmetic: Arithmetic) -> bool:
         """Whether no logit's error can reach u / 4. Leaving it out then halves the work, and tightens very little."""
-        q, k = self.attention.q, self.attention.k
+        q = self.attention.q
+        k = self.attention.k
         plain = all(type(meaning).logits is Meaning.logits for meaning in self.meanings) and not self.us
         if not plain or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
             return False
@@ -48,7 +50,9 @@ class Budget(Terms):
 
     def add(self, block: Block, dout: Tensor | None, dlogits: Tensor | None, dlse: Tensor | None) -> None:
         """`dout` and `dlse` are the block's rows, and `dlogits` its dS for a loss on the output."""
-        rows, keys, u = block.rows, block.keys, self.u
+        rows = block.rows
+        keys = block.keys
+        u = self.u
         probs = self._probs(block)
         underflow = self.underflow(block, probs)
         e, b_lse = self.probability_errors(block, probs, underflow)
@@ -64,7 +68,8 @@ class Budget(Terms):
         gain = None if block.gain is None else self.size(block.gain)
         b_probs = b_probs if gain is None else b_probs.mul_(gain)
         b_out = per_query(b_probs, self.v[:, :, keys])
-        self.totals["out"][:, :, rows], self.totals["lse"][:, :, rows] = b_out, b_lse
+        self.totals["out"][:, :, rows] = b_out
+        self.totals["lse"][:, :, rows] = b_lse
         if self.power == 2 and self.us:
             # All the keys of a row meet the same rounded Q, and TF32 truncates them all toward zero, so this part
             # of the error does not average out over the keys.
@@ -84,7 +89,8 @@ class Budget(Terms):
         smaller = max(meaning.gradient_underflow() for meaning in self.meanings) ** self.power
         floor = 1 + (smaller / self.s if self.s > 2.0**-60 else 0)
         dprobs = self.size(per_query(dout.float(), self.attention.v[:, :, keys].float().mT))
-        signed, dout = dout, self.size(dout)
+        signed = dout
+        dout = self.size(dout)
         b_delta = (dout * (b_out + u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
         per_product = self.g(self.v.shape[3]) + self.operands
         b_dprobs = per_query(per_product * dout, self.v[:, :, keys].mT).add_(dprobs, alpha=self.us)
@@ -144,7 +150,8 @@ class Budget(Terms):
         return e
 
     def _add_qk(self, suffix: str, block: Block, dlogits: Tensor, bound: Tensor) -> None:
-        rows, keys = block.rows, block.keys
+        rows = block.rows
+        keys = block.keys
         self.totals["dq" + suffix][:, :, rows].add_(per_query(bound, self.k[:, :, keys]), alpha=self.s)
         add_per_key(self.totals["dk" + suffix][:, :, keys], bound, self.q[:, :, rows], self.s)
         if self.group > 1:

@@ -18,7 +18,8 @@ from attn_conformance.measure.rows import Row
 from attn_conformance.reports.records import Element
 from attn_conformance.rounding import UNIT_ROUNDOFF
 
-_RMS_ELEMENTS, _RMS_QUERIES = 256, 16
+_RMS_ELEMENTS = 256
+_RMS_QUERIES = 16
 _SUSPECT_ROWS = 4
 SMALL_ERROR = 0.05
 
@@ -60,7 +61,10 @@ class Comparison:
     """`got` holds the section's share of the answer's main results, with the LSE as a natural log."""
 
     def __init__(self, expected: Expected, answer: Answer) -> None:
-        self.expected, self.answer, self.section, self.problem = expected, answer, expected.section, expected.problem
+        self.expected = expected
+        self.answer = answer
+        self.section = expected.section
+        self.problem = expected.problem
         self.reference = expected.reference(answer.precision, answer.losses)
         self.right, self.arithmetic = self.reference.right, self.reference.arithmetic
         lses = (results["lse"] for results in (answer.main, *answer.further.values()) if "lse" in results)
@@ -98,7 +102,8 @@ class Comparison:
 
     def within(self, name: str, got: Tensor) -> Tensor:
         error = self.error(name, got)
-        inside, limits = error <= ELEMENT_LIMIT * self.budget(name), self.row_limits(name, error)
+        inside = error <= ELEMENT_LIMIT * self.budget(name)
+        limits = self.row_limits(name, error)
         return inside if limits is None else inside & (_norms(error) <= limits)
 
     def row_limits(self, name: str, error: Tensor) -> Tensor | None:
@@ -124,10 +129,12 @@ class Comparison:
 
     def _of_suspects(self, name: str, error: Tensor, least: Tensor, limit: Callable[[int, int], float]) -> Tensor:
         """The limit of the worst rows among those whose error is more than `least`, and no limit for the rest."""
-        norms, idle = _norms(error), self.expected.idle(name)
+        norms = _norms(error)
+        idle = self.expected.idle(name)
         cleared = norms <= least if idle is None else (norms <= least) | idle
         suspicion = (norms / _norms(self.budget(name))).masked_fill_(cleared, 0).nan_to_num_(0, 0)
-        worst, limits = suspicion.flatten().topk(min(_SUSPECT_ROWS, norms.numel())), torch.full_like(norms, math.inf)
+        worst = suspicion.flatten().topk(min(_SUSPECT_ROWS, norms.numel()))
+        limits = torch.full_like(norms, math.inf)
         for place in worst.indices[worst.values > 0].tolist():
             row = divmod(place, norms.shape[1])
             limits[row] = limit(*row)
@@ -147,12 +154,14 @@ class Comparison:
         """The first of the `bad` elements. `limit` is the error that each may have, by default its budget's."""
         if not bad.any():
             return None
-        bad, section = bad.expand_as(got), self.section
+        bad = bad.expand_as(got)
+        section = self.section
         tokens = bad.flatten(1).any(1).nonzero()[:, 0]
         token, own = section.in_problem(name, tokens).min(0)
         first = (int(tokens[own]), *divmod(int(bad[tokens[own]].flatten().byte().argmax()), bad.shape[2]))
         index = int(token), first[1] + section.heads(name).start, first[2]
-        sequence, where = section.place(name, index[0])[0], self.element(name, index)
+        sequence = section.place(name, index[0])[0]
+        where = self.element(name, index)
         wanted = (self.right[name] if right is None else right).expand_as(got)[first].item()
         element = Element(where, f"{wanted + 0.0:.7g}", f"{got[first].item():.7g}")
         counted = f"{int(bad.sum()):,} of {bad.numel():,} elements {why}"
@@ -183,7 +192,8 @@ class Comparison:
 
     def measure(self, name: str, skip: Tensor | None) -> Measure:
         """Holds a main result to its budget, except where `skip` is set."""
-        got, budget = self.got[name], self.budget(name)
+        got = self.got[name]
+        budget = self.budget(name)
         if not got.numel():
             return Measure(exercised=False)
         error = self.error(name, got)
@@ -229,7 +239,8 @@ class Comparison:
 
     def exactly(self, name: str, value: float) -> Measure:
         """Empty rows and unseen keys have no budget."""
-        idle, got = self.expected.idle(name), self.got[name]
+        idle = self.expected.idle(name)
+        got = self.got[name]
         if idle is None:
             return Measure()
         why = f"are wrong, all of {'keys that no query sees' if name in PER_KEY else 'empty rows'}"

@@ -35,7 +35,9 @@ class Symptoms:
     """All that went wrong on one section."""
 
     def __init__(self, comparison: Comparison, misses: Mapping[Clause, Miss]) -> None:
-        self.comparison, self.misses, self.fits = comparison, misses, Fits(comparison, misses)
+        self.comparison = comparison
+        self.misses = misses
+        self.fits = Fits(comparison, misses)
 
     def failed(self, *clauses: Clause) -> bool:
         return not self.misses.keys().isdisjoint(clauses)

@@ -44,7 +44,8 @@ def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
 
 class Expected:
     def __init__(self, section: Section) -> None:
-        self.section, self.problem = section, section.problem
+        self.section = section
+        self.problem = section.problem
         self.visibilities = [section.visibility(batch) for batch in section.batches]
         self._references: dict[Arithmetic, Reference] = {}
         self._probes: dict[tuple[int, int], Tensor] = {}
@@ -181,7 +182,8 @@ class Expected:
     @cached_property
     def value_range(self) -> tuple[Tensor, Tensor]:
         """For each output element, the least and greatest V among the keys that some query of its KV head sees."""
-        lows, highs = [], []
+        lows = []
+        highs = []
         for attention, viewers in zip(self.attentions, self._viewers, strict=True):
             seen = attention.v.masked_fill(viewers == 0, torch.nan)
             seen = torch.nn.functional.pad(seen, (0, 0, 0, 1), value=0.0 if self.has_sinks else torch.nan)

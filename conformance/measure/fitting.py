@@ -21,7 +21,8 @@ from attn_conformance.reports.records import Clause
 
 FORWARD = (Clause.MASK, Clause.OUTPUT, Clause.EMPTY_OUTPUT)
 # Past this many logits, hypotheses are tried on a sample of the queries.
-_SCORES, _SAMPLE = {"cpu": 2**22, "cuda": 2**27}, 64
+_SCORES = {"cpu": 2**22, "cuda": 2**27}
+_SAMPLE = 64
 # A hypothesis must leave less than this share of what it sets out to explain.
 _LEFT_OVER = 1 / 3
 
@@ -40,7 +41,8 @@ def _plainest(fitting: list[Hypothesis]) -> list[Hypothesis]:
 def _fits(comparison: Comparison, name: str, other: Tensor, skip: Tensor | None, failing: bool) -> bool:
     """Whether a result is `other` up to rounding. A failing one must also be far nearer to it than to the truth."""
     got = comparison.got[name]
-    residual, error = comparison.error(name, got, other), comparison.error(name, got)
+    residual = comparison.error(name, got, other)
+    error = comparison.error(name, got)
     # The budget is that of the problem asked, so the difference between the two gets rounding of its own.
     apart = (other - comparison.right[name]).abs().nan_to_num(0, 0, 0)
     if name == "lse":
@@ -48,7 +50,8 @@ def _fits(comparison: Comparison, name: str, other: Tensor, skip: Tensor | None,
     share = max(8 * comparison.arithmetic.u, 1e-3)
     slack = ELEMENT_LIMIT * comparison.budget(name) + share * (apart + apart.mean(2, keepdim=True) + apart.mean())
     if skip is not None:
-        residual, error = residual.masked_fill(skip, 0), error.masked_fill(skip, 0)
+        residual = residual.masked_fill(skip, 0)
+        error = error.masked_fill(skip, 0)
     # An output that is far too small is about as far from the truth as any other that is.
     at_stake = min(error.norm(), other.norm()) if name == "out" else error.norm()
     return bool((residual <= slack).all()) and not (failing and residual.norm() >= _LEFT_OVER * at_stake)
@@ -62,13 +65,17 @@ class Fits:
     """The hypotheses that agree with all that a kernel returned on one section."""
 
     def __init__(self, comparison: Comparison, misses: Mapping[Clause, Miss]) -> None:
-        self._whole, self.misses, self.problem = comparison, misses, comparison.problem
+        self._whole = comparison
+        self.misses = misses
+        self.problem = comparison.problem
 
     @cached_property
     def comparison(self) -> Comparison:
         """A hypothesis may see every key, so a large section is cut down to a sample with its first bad rows."""
-        whole, problem = self._whole, self.problem
-        section, heads = whole.section, len(whole.section.kv_heads) * problem.group
+        whole = self._whole
+        problem = self.problem
+        section = whole.section
+        heads = len(whole.section.kv_heads) * problem.group
         scores = heads * sum(len(batch.sequences) * len(batch.rows) * batch.keys for batch in section.batches)
         if problem.sample or scores <= _SCORES.get(problem.q.device.type, 0) or max(problem.q_lens) <= _SAMPLE:
             return whole
@@ -100,10 +107,8 @@ class Fits:
 
     @cached_property
     def lse(self) -> list[OtherLse]:
-        skip, transposed = (
-            _without_lse(self.expected),
-            OtherLse("lse-layout", "the LSE is stored as [Sq, H] and read as [H, Sq]"),
-        )
+        skip = _without_lse(self.expected)
+        transposed = OtherLse("lse-layout", "the LSE is stored as [Sq, H] and read as [H, Sq]")
         fitting = [other for other, values in self._other_lses() if _fits(self.comparison, "lse", values, skip, True)]
         return fitting + [transposed] * self._lse_is_transposed()
 
@@ -124,7 +129,9 @@ class Fits:
             yield Hypothesis("gqa-order", sentence, kv_head=lambda heads: heads % problem.kv_heads)
 
     def _other_lses(self) -> Iterator[tuple[OtherLse, Tensor]]:
-        expected, problem, right = self.expected, self.problem, self.comparison.right["lse"]
+        expected = self.expected
+        problem = self.problem
+        right = self.comparison.right["lse"]
         yield self._rebased(right)
         for other in (other for meaning in features.in_use(problem.options) for other in meaning.other_lses()):
             values = (
@@ -137,20 +144,23 @@ class Fits:
 
     def _lse_is_transposed(self) -> bool:
         whole = self._whole
-        (batch, *others), right = whole.section.batches, whole.right["lse"]
+        batch, *others = whole.section.batches
+        right = whole.right["lse"]
         if others or right.shape[:2] != (len(batch.sequences) * batch.queries, self.problem.heads):
             return False
         by_token = right.reshape(len(batch.sequences), self.problem.heads, batch.queries).mT.reshape(right.shape)
         return _fits(whole, "lse", by_token, _without_lse(whole.expected), failing=True)
 
     def _fitted_forward(self, hypothesis: Hypothesis) -> Hypothesis | None:
-        expected, other = self.expected, _under(hypothesis, self.expected)
+        expected = self.expected
+        other = _under(hypothesis, self.expected)
         leaks = hypothesis.hidden_logit is not None
         visibilities = [each.visibility.unmasked() if leaks else each.visibility for each in other]
         seen = expected.count_keys(visibilities)
         if not seen.any():  # an output of nothing but zeros has too many possible causes
             return None
-        (out, lse), failing = expected.forward(other), bool(self.misses.keys() & {Clause.OUTPUT, Clause.EMPTY_OUTPUT})
+        out, lse = expected.forward(other)
+        failing = bool(self.misses.keys() & {Clause.OUTPUT, Clause.EMPTY_OUTPUT})
         for member in range(1, self.problem.group if hypothesis.kv_head else 1):
             own = slice(None), slice(member, None, self.problem.group)
             out[own], lse[own] = (x[own] for x in expected.forward(_under(hypothesis, expected, member)))
@@ -205,7 +215,8 @@ class Fits:
 
     def _gradients_of(self, member: int, hypothesis: Hypothesis, saved: bool) -> Results:
         assert self.problem.dout is not None
-        section, douts = self.expected.section, self.expected.wide("out", self.problem.dout)
+        section = self.expected.section
+        douts = self.expected.wide("out", self.problem.dout)
         if hypothesis.kv_head:
             douts = [x * (torch.arange(x.shape[1]) % self.problem.group == member).to(x)[:, None, None] for x in douts]
         states = (section.split(name, self.comparison.right[name]) for name in ("out", "lse"))

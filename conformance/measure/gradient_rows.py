@@ -23,15 +23,21 @@ class GradientRow:
     def __init__(
         self, expected: Expected, reference: Reference, got: Results, name: str, token: int, head: int
     ) -> None:
-        section, group = expected.section, expected.problem.group
-        self.section, self.reference, self.got, self.name, self.row = section, reference, got, name, (token, head)
+        section = expected.section
+        group = expected.problem.group
+        self.section = section
+        self.reference = reference
+        self.got = got
+        self.name = name
+        self.row = (token, head)
         self.sequence, position = section.place(name, int(section.in_problem(name, torch.tensor(token))))
         kv_head, query = (head // group, position) if name == "dq" else (head, None)
         self.heads, sequences = slice(kv_head * group, (kv_head + 1) * group), range(self.sequence, self.sequence + 1)
         own = replace(section, sequences=sequences, kv_heads=section.kv_heads[kv_head:][:1], only=query)
         (attention,) = Expected(own).attentions
         keys = slice(0, attention.k.shape[2]) if name == "dq" else slice(position, position + 1)
-        self.attention, self.block = attention, attention.block(slice(0, attention.q.shape[2]), keys)
+        self.attention = attention
+        self.block = attention.block(slice(0, attention.q.shape[2]), keys)
         self.block.lse = self._of_queries(reference.right["lse"])
         self.block.probs = (self.block.logits - self.block.lse).exp().nan_to_num_(0)
         self.budget = Budget(attention, reference.arithmetic, 1, {"lse": self.block.lse})
@@ -55,7 +61,8 @@ class GradientRow:
     def limit(self) -> float:
         """The largest norm of the error that rounding explains, or as much of that as explains the error at hand."""
         error = self.got[self.name][self.row] - self.reference.right[self.name][self.row]
-        size, limit = float(error.norm()), math.inf
+        size = float(error.norm())
+        limit = math.inf
         for limit in self._limits(error):
             if not size > limit:
                 break
@@ -63,28 +70,37 @@ class GradientRow:
 
     def _limits(self, error: Tensor) -> Iterator[float]:
         """Ever larger, as more of the ways in which roundings can line up are counted."""
-        each, block, budget, right, u = self._each, self.block, self.budget, self.reference.right, self.budget.u
+        each = self._each
+        block = self.block
+        budget = self.budget
+        right = self.reference.right
+        u = self.budget.u
         lse_error = each(self._of_queries(self.reference.budget["lse"]))
         if lse_error.max() > 1:  # the model is of the first order
             return
-        out, v = self._of_queries(right["out"]), self.attention.v[:, :, block.keys]
-        probs, relative, weights = each(block.probs), each(budget.probability_errors(block)[0]), each(self._weights())
-        dprobs, delta = each(self.dout @ v.mT), each((self.dout * out).sum(3, keepdim=True))
+        out = self._of_queries(right["out"])
+        v = self.attention.v[:, :, block.keys]
+        probs = each(block.probs)
+        relative = each(budget.probability_errors(block)[0])
+        weights = each(self._weights())
+        dprobs = each(self.dout @ v.mT)
+        delta = each((self.dout * out).sum(3, keepdim=True))
         gain = each(1.0 if block.gain is None else block.gain)
         dprobs *= gain
         scalars = probs * gain if self.name == "dv" else weights * (dprobs - delta)
         vectors = {"dq": self.attention.k, "dk": self.attention.q, "dv": self.dout}[self.name][0].flatten(0, 1)
-        term, per_head = (
-            torch.arange(len(probs), device=probs.device),
-            len(probs) if self.name == "dq" else out.shape[2],
-        )
+        term = torch.arange(len(probs), device=probs.device)
+        per_head = len(probs) if self.name == "dq" else out.shape[2]
 
         # What does not average out: float32 sums, underflow, an error that all terms share, and the last rounding.
         sums = (budget.g(len(term)) * scalars.abs() + each(self._slack(out, v))) @ vectors.abs()
         fixed = sums.norm() + (2 * lse_error.max() + 3 * u) * right[self.name][self.row].norm() + u * error.norm()
         fixed += budget.eta * (len(term) / per_head + 1) * math.sqrt(len(error))
         # What does: each rounding of each term at its largest, and that of a sum over a run of terms.
-        roundings, rounded, of_runs, along = [relative * scalars], [probs], [u * scalars[:, None] * vectors], 0.0
+        roundings = [relative * scalars]
+        rounded = [probs]
+        of_runs = [u * scalars[:, None] * vectors]
+        along = 0.0
         if self.name != "dq":
             roundings.append(lse_error * scalars)
         if self.name != "dv":
@@ -93,7 +109,8 @@ class GradientRow:
         if self.name == "dq":
             # An error in delta moves the row along the mean key. That direction is left to the element rule.
             mean = torch.nn.functional.normalize(weights @ vectors, dim=0, eps=1e-300)
-            vectors, along = vectors - (vectors @ mean)[:, None] * mean, float(error @ mean)
+            vectors = vectors - (vectors @ mean)[:, None] * mean
+            along = float(error @ mean)
         elif self.name == "dk":
             # A kernel takes delta from its own output, or from sums that are as inexact.
             shift = (self.dout * (self._of_queries(self.got["out"]) - out)).sum(3, keepdim=True)
@@ -119,7 +136,8 @@ class GradientRow:
 
     def _slack(self, out: Tensor, v: Tensor) -> Tensor | float:
         """Each scalar's errors that are too small to be worth a finer account."""
-        block, budget = self.block, self.budget
+        block = self.block
+        budget = self.budget
         lost = budget.eta * (1 if block.visible is None else block.visible.double())
         gain = 1 if block.gain is None else block.gain
         if self.name == "dv":

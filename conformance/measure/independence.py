@@ -45,7 +45,9 @@ def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[fl
         return []
     tokens, heads = tensors[0].shape[:2]
     step = max(1, _ELEMENTS // (tokens * sum(x.shape[2] for x in tensors)))
-    failures, sizes, hashes = [], [], []
+    failures = []
+    sizes = []
+    hashes = []
     for pieces in zip(*(x.split(step, 1) for x in tensors), strict=True):
         wide = [x.transpose(0, 1).float() for x in pieces]
         rms = [torch.linalg.vector_norm(x) / math.sqrt(x.numel()) for x in wide]

@@ -33,7 +33,8 @@ def rate_is_wrong(dropped: int, count: int, p: float) -> bool:
 
 
 def wrong_rate(kept: Tensor, visible: Tensor, p: float) -> str:
-    dropped, count = int((visible & ~kept).sum()), int(visible.sum())
+    dropped = int((visible & ~kept).sum())
+    count = int(visible.sum())
     return f"{dropped:,} of {count:,} probabilities are dropped, at p = {p:g}" * rate_is_wrong(dropped, count, p)
 
 

@@ -18,7 +18,8 @@ from attn_conformance.rounding import UNIT_ROUNDOFF, Arithmetic
 
 def gradient(problem: Problem, precision: str) -> tuple[Tensor, Tensor]:
     """The gradient for the loss on the output, and the largest error that each element may have."""
-    name, arithmetic = str(problem.learned), arithmetic_of(problem, precision)
+    name = str(problem.learned)
+    arithmetic = arithmetic_of(problem, precision)
     option = problem.options[name]
     right, bound, variance = totals = option.new_zeros(3, *option.shape, dtype=torch.float64)
     for section in sections(problem):

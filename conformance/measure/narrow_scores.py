@@ -44,7 +44,9 @@ def _in_tf32(attention: Attention) -> Iterator[Attention]:
 
 
 def diagnose(comparison: Comparison) -> Diagnosis | None:
-    expected, got, dtype = comparison.expected, comparison.got["out"], comparison.problem.q.dtype
+    expected = comparison.expected
+    got = comparison.got["out"]
+    dtype = comparison.problem.q.dtype
     if comparison.arithmetic.us or got.numel() < _FEWEST_ELEMENTS:
         return None
     ways = (_in_tf32(each) if dtype == torch.float32 else _in_16_bits(each, dtype) for each in expected.attentions)

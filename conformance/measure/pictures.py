@@ -9,7 +9,8 @@ from attn_conformance.measure.findings import Lead
 from attn_conformance.measure.sections import Section
 from attn_conformance.reports.records import Picture
 
-MAX_ROWS, MAX_COLUMNS = 32, 64
+MAX_ROWS = 32
+MAX_COLUMNS = 64
 
 
 def _shrink(codes: Tensor, symbols: str) -> tuple[str, ...]:
@@ -28,21 +29,26 @@ def errors(section: Section, miss: Miss) -> Picture | None:
     pieces = zip(section.batches, section.split(miss.name, miss.bad), strict=True)
     bad = next(piece[batch.sequences.index(sequence)] for batch, piece in pieces if sequence in batch.sequences)
     if miss.name == "lse":
-        bad, axes = bad[..., 0].T, "heads down, queries across"
+        bad = bad[..., 0].T
+        axes = "heads down, queries across"
     else:
         rows = "keys" if miss.name in PER_KEY else "queries"
-        bad, axes = bad[:, miss.first[1]], f"head {head}: {rows} down, head dim across"
+        bad = bad[:, miss.first[1]]
+        axes = f"head {head}: {rows} down, head dim across"
     return Picture("errors", f"{miss.name}, sequence {sequence}, {axes}", (len(bad), bad.shape[1]), _shrink(bad, ".x"))
 
 
 def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, top: int, left: int) -> Picture:
     """`weights` is [queries, keys] of the lead's sequence and head, from query `top` and key `left` on."""
-    section, head = Section(problem, lead.sequences, lead.kv_heads), lead.index[1]
+    section = Section(problem, lead.sequences, lead.kv_heads)
+    head = lead.index[1]
     (batch,) = section.batches
     weights = weights[:, : batch.keys - left]
-    rows, keys = range(top, top + len(weights)), slice(left, left + weights.shape[1])
+    rows = range(top, top + len(weights))
+    keys = slice(left, left + weights.shape[1])
     asked = section.visibility(batch._replace(rows=rows)).grid(slice(0, len(rows)), keys)[0]
-    asked, attended = asked[head % len(asked)], weights > 0
+    asked = asked[head % len(asked)]
+    attended = weights > 0
     codes = torch.where(asked, torch.where(attended, 1, 3), torch.where(attended, 2, 0))
     codes = codes.masked_fill(~weights.isfinite(), 4)
     down = "queries" if len(rows) == batch.queries else f"queries {top}-{rows[-1]}"

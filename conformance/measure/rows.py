@@ -37,13 +37,15 @@ class Row:
     """`token` and `head` are within the section, and the row has keys."""
 
     def __init__(self, expected: Expected, token: int, head: int) -> None:
-        section, group = expected.section, expected.problem.group
+        section = expected.section
+        group = expected.problem.group
         sequence, query = section.place("out", int(section.in_problem("out", torch.tensor(token))))
         own = section.kv_heads[head // group :][:1]
         (self.attention,) = Expected(
             replace(section, sequences=range(sequence, sequence + 1), kv_heads=own, only=query)
         ).attentions
-        (self.block,), self._head = self.attention.blocks(), (0, head % group, 0)
+        (self.block,) = self.attention.blocks()
+        self._head = (0, head % group, 0)
         self.probs, self.out = self.block.probs[self._head], self.block.out[self._head]
         self.values = self.attention.v[0, 0, self.block.keys].nan_to_num(0, 0, 0)
         if self.block.gain is not None:
@@ -52,7 +54,8 @@ class Row:
     @staticmethod
     def least_allowance(reference: Reference) -> Tensor:
         """For every row, what `allowance` is at the least. It needs no pass over the keys."""
-        u, size = reference.arithmetic.u, torch.linalg.vector_norm(reference.right["out"], dim=-1, keepdim=True)
+        u = reference.arithmetic.u
+        size = torch.linalg.vector_norm(reference.right["out"], dim=-1, keepdim=True)
         return (1.5 * (reference.budget["lse"] + u)).clamp_(min=3 * u) * size
 
     def allowance(self, arithmetic: Arithmetic) -> float:
@@ -60,7 +63,8 @@ class Row:
 
         Keys with one logit round alike, and so do the keys of one split. Errors are independent only between such sets.
         """
-        block, keys = self.block, len(self.probs)
+        block = self.block
+        keys = len(self.probs)
         budget = Budget(self.attention, arithmetic, 1, {"lse": block.lse})
         relative, of_sum = (x[self._head].double() for x in budget.probability_errors(block))
         if of_sum > 1:  # the model is of the first order
@@ -80,7 +84,8 @@ class Row:
 
     def misweighted(self, got: Tensor) -> tuple[range, float] | None:
         """The run of keys whose weight, times some factor, gives nearly all of the error; and that factor."""
-        error, keys = got.double() - self.out, self.block.keys
+        error = got.double() - self.out
+        keys = self.block.keys
         if len(error) < 32 or not error.isfinite().all():  # with few columns, some run would fit by chance
             return None
         step = 16
@@ -91,7 +96,8 @@ class Row:
         )
         moves = self.probs[:, None] * torch.cat([self.values - self.out, torch.ones_like(self.probs)[:, None]], 1)
         sums = torch.nn.functional.pad(moves.cumsum(0), (0, 0, 1, 0))[ends - keys.start]
-        along, products = sums[:, :-1] @ error, sums[:, :-1] @ sums[:, :-1].T
+        along = sums[:, :-1] @ error
+        products = sums[:, :-1] @ sums[:, :-1].T
         squares = products.diag() + products.diag()[:, None] - 2 * products
         explained = ((along - along[:, None]) ** 2 / squares).masked_fill_(squares <= 1e-9 * squares.max(), 0).triu_(1)
         # A run at one end and all the other keys tell the same story, so the shorter is named.

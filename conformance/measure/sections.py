@@ -140,14 +140,16 @@ def _index(ascending: Sequence[int]) -> Any:
 
 def sections(problem: Problem, also: tuple[int, ...] = ()) -> Iterator[Section]:
     """Runs of whole sequences, or where one sequence is too large, runs of its KV heads."""
-    width, heads = max(problem.k.shape[2], problem.v.shape[2]), problem.kv_heads
+    width = max(problem.k.shape[2], problem.v.shape[2])
+    heads = problem.kv_heads
     sizes = [
         width * (min(q, problem.sample or q) * problem.group + kv)
         for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)
     ]
     start = 0
     while start < len(sizes):
-        stop, size = start + 1, sizes[start]
+        stop = start + 1
+        size = sizes[start]
         while stop < len(sizes) and (size + sizes[stop]) * heads <= _ELEMENTS:
             stop, size = stop + 1, size + sizes[stop]
         step = max(1, _ELEMENTS // max(1, size))
@@ -159,7 +161,8 @@ def sections(problem: Problem, also: tuple[int, ...] = ()) -> Iterator[Section]:
 
 def sample_size(problem: Problem) -> int | None:
     """How many queries of each sequence to judge, where all would take too long or too much memory."""
-    (_, heads, d), budget = problem.q.shape, _SECONDS_OF_SCORES.get(problem.q.device.type, 2**26)
+    _, heads, d = problem.q.shape
+    budget = _SECONDS_OF_SCORES.get(problem.q.device.type, 2**26)
     budget = budget * 128 // (heads * max(64, d))
     fits = max(problem.q_lens) * problem.group * d <= 2 * _ELEMENTS
     if fits and sum(q * kv for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)) <= budget:

@@ -36,7 +36,8 @@ class Spread:
     def places(self, problem: Problem) -> str:
         per_key = self.name in PER_KEY
         lengths = problem.kv_lens if per_key else problem.q_lens
-        longest, first = max(lengths[n] for n in self.sequences), min(self.positions)
+        longest = max(lengths[n] for n in self.sequences)
+        first = min(self.positions)
         nouns = ("key", "keys") if per_key else ("query", "queries")
         places = (
             _some(self.sequences, len(lengths), "sequence", "sequences"),

@@ -51,7 +51,8 @@ def script(
     replay = STEP_NAMED[lead.step].replay(case, tensors.outline(case), lead.which)
     kind = next((kind for field, kind in _WRITERS.items() if getattr(replay, field)), Writer)
     writer = kind(backend, source, case, lead, replay, {lead.result: lead.tolerance} if lead.result else tolerances)
-    writer.saved, writer.hang_seconds = saved, hang_seconds
+    writer.saved = saved
+    writer.hang_seconds = hang_seconds
     if standalone and not backend.about.library:
         writer.user_code = user_code.copy_of(backend, source)
     code = writer.write()

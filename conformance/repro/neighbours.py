@@ -25,7 +25,8 @@ def read_source(path: Path) -> str:
 
 def neighbours(source: str) -> tuple[dict[str, str], dict[str, str]]:
     """The source of each by its path from the import root, and why the others cannot be copied, by their names."""
-    files, left_out = dict[str, str](), dict[str, str]()
+    files = dict[str, str]()
+    left_out = dict[str, str]()
     for module in _imports(source, ""):
         try:
             found = dict(files)

@@ -39,7 +39,8 @@ class CacheWriter(Writer):
 
 class KeptSetWriter(Writer):
     def write(self) -> str:
-        fault, p = self.replay.kept_set, self.options["dropout_p"]
+        fault = self.replay.kept_set
+        p = self.options["dropout_p"]
         self.inputs()
         self.add(f"kept = {self.kept_set(self.probe('probe'))}")
         if fault == "dropout-unseeded":

@@ -62,7 +62,8 @@ class Program:
 
     def _needed(self) -> list[str | Assignment]:
         """The statements, without assignments that nothing reads."""
-        needed, read = [], set(re.findall(r"\w+", self.reference))
+        needed = []
+        read = set(re.findall(r"\w+", self.reference))
         for statement in reversed(self.statements):
             if isinstance(statement, str):
                 read.update(re.findall(r"\w+", re.sub("#.*", "", statement)))
@@ -83,7 +84,8 @@ class Program:
         """Copies a function or class, with everything of ours that it uses, and returns its name."""
         definition = inspect.unwrap(definition)
         if (name := definition.__name__) not in self.definitions:
-            scope, source = vars(inspect.getmodule(definition)), inspect.getsource(definition)
+            scope = vars(inspect.getmodule(definition))
+            source = inspect.getsource(definition)
             # Our own decorators only declare or speed up, and the script has imported torch already.
             source = re.sub(r"(?m)^@(\w+)\n", lambda found: "" if _is_ours(scope[found[1]]) else found[0], source)
             source = re.sub(r"(?m)^    import torch\n\n?|  # (type: ignore|noqa).*", "", source)

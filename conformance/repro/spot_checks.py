@@ -34,7 +34,8 @@ def beside_guard(x: Any, side: str) -> Any:
     """A copy of a tensor whose storage ends, or starts, at memory that nothing may touch."""
     if not isinstance(x, Tensor) or not (size := x.untyped_storage().nbytes()):
         return x
-    gap, room = 2**24, -(-size // 2**16) * 2**16
+    gap = 2**24
+    room = -(-size // 2**16) * 2**16
     pages = mmap.mmap(-1, gap + room + gap)
     start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     for guard in (start, start + gap + room):
@@ -98,7 +99,8 @@ class GraphWriter(Writer):
 
 class SameBitsWriter(Writer):
     def write(self) -> str:
-        name, repeats = self.lead.result, self.replay.same_bits == "repeats"
+        name = self.lead.result
+        repeats = self.replay.same_bits == "repeats"
         self.inputs(changed=False)
         self.options = dict(tensors.outline(self.asked).options)
         given = self.place(self.asked)

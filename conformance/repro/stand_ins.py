@@ -53,9 +53,12 @@ def reference_attention(
         by = torch.as_tensor(1 if by is None else by, dtype=torch.float64, device=x.device).reshape(-1, 1)
         return x.double() * by.repeat_interleave(x.shape[2] // len(by), 0)
 
-    q, k, v = scaled(q, q_scale), scaled(k, k_scale), scaled(v, v_scale) / (out_scale or 1)
+    q = scaled(q, q_scale)
+    k = scaled(k, k_scale)
+    v = scaled(v, v_scale) / (out_scale or 1)
     if rotary_cos is not None:
-        held, pairs = k.shape[1] - q.shape[1], torch.arange(rotary_cos.shape[1])
+        held = k.shape[1] - q.shape[1]
+        pairs = torch.arange(rotary_cos.shape[1])
         a, b = (2 * pairs, 2 * pairs + 1) if rotary_interleaved else (pairs, pairs + len(pairs))
         cos, sin = (x[held : k.shape[1], None].double() for x in (rotary_cos, rotary_sin))
         for x in (q, k[:, held:]):

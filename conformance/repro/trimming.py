@@ -37,7 +37,8 @@ def names_in(node: ast.AST) -> set[str]:
 
 def _shares_lines(source: str) -> bool:
     """Edits take whole lines, so they cannot part `a; b` or `try: import x`."""
-    tree, lines = ast.parse(source), source.split("\n")
+    tree = ast.parse(source)
+    lines = source.split("\n")
     for node in (*tree.body, *filter(_is_our_import, ast.walk(tree))):
         assert isinstance(node, ast.stmt) and node.end_lineno
         before = lines[node.lineno - 1].encode()[: node.col_offset]
@@ -115,7 +116,8 @@ def _our_imports(tree: ast.Module) -> Iterator[Edit]:
             continue
         parts = []
         for alias in map(ast.alias, _STAND_INS) if node.names[0].name == "*" else node.names:
-            name, spelt = alias.asname or alias.name, ast.unparse(alias)
+            name = alias.asname or alias.name
+            spelt = ast.unparse(alias)
             if isinstance(node, ast.Import) and alias.name != PACKAGE:
                 parts.append(f"import {spelt}")
             elif name not in mentioned:

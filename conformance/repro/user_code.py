@@ -36,7 +36,8 @@ class UserCode:
 
     def around(self, imports: Collection[str], calls: str) -> str:
         """The script, given its own imports and code. Those go in a function if they share a name with the user's."""
-        tree, code = ast.parse(self.code), _FUTURE.sub("", self.code).strip("\n")
+        tree = ast.parse(self.code)
+        code = _FUTURE.sub("", self.code).strip("\n")
         theirs = dict(_single_imports(tree))
         own = "\n".join(line for line in imports if line not in theirs)
         own = f"{own}\n\n\n{calls}".lstrip()

@@ -25,7 +25,8 @@ _ROOM = program.WIDTH - len("    returned = ")
 
 def _with_numbers_changed(options: Mapping[str, Any], changes: Recipe) -> tuple[dict[str, Any], list[Assignment]]:
     """A script spells out each option that is no tensor, so changes to those are made here. Also gives the rest."""
-    changed, rest = dict(options), []
+    changed = dict(options)
+    rest = []
     for line in changes:
         if all(name in options and not hasattr(options[name], "shape") for name in line.targets):
             follow([line], changed)
@@ -42,8 +43,12 @@ class Writer(Program):
         self, backend: Kernel, source: str, case: Case, lead: Lead, replay: Replay, tolerances: Mapping[str, float]
     ) -> None:
         super().__init__()
-        self.backend, self.source, self.lead, self.replay = backend, source, lead, replay
-        self.asked, self.case = case, replay.case or case
+        self.backend = backend
+        self.source = source
+        self.lead = lead
+        self.replay = replay
+        self.asked = case
+        self.case = replay.case or case
         self.layout = call.layout_of(backend, self.case)
         self.options, self.changes = _with_numbers_changed(tensors.outline(self.case).options, replay.changes)
         self.loss = self.replay.loss or next(("lse" if "_lse" in n else "out" for n in tolerances if n[0] == "d"), "")
@@ -66,7 +71,8 @@ class Writer(Program):
         return self.text()
 
     def inputs(self, changed: bool = True) -> None:
-        library, shown = self.backend.about.library, ['"torch"', "torch.__version__"]
+        library = self.backend.about.library
+        shown = ['"torch"', "torch.__version__"]
         if library and library.distributions and library.module != library.name:
             self.imports.add("from importlib.metadata import distributions")
             names = [name.replace("_", "-") for name in library.distributions]
@@ -177,7 +183,8 @@ class Writer(Program):
         return "attend"
 
     def _results(self) -> None:
-        layout, case = self.layout, self.case
+        layout = self.layout
+        case = self.case
         self.add("out, lse = returned if isinstance(returned, (tuple, list)) else (returned, None)")
         if "fp8-out" in case.features:
             self.add(Assignment("out", call.readable, "out"))
@@ -233,7 +240,8 @@ class Writer(Program):
             self.assert_near(name, tolerance)
 
     def assert_near(self, name: str, tolerance: float, one_element: bool = False) -> None:
-        index, limit = ", ".join(map(str, self.lead.index)), f"{min(tolerance, 1e30):.3g}"
+        index = ", ".join(map(str, self.lead.index))
+        limit = f"{min(tolerance, 1e30):.3g}"
         if len(self.lead.index) == 3 or one_element:
             self.add(f'got, want = {name}[{index}].item(), right["{name}"][{index}].item()')
             said = f'f"{name}[{index}]: expected {{want}}, got {{got}}"'

@@ -62,7 +62,8 @@ class Job:
         info = backend.info
         clauses = tuple(clause for clause in self.clauses if self.asks(info.name, clause))
         report = worker.attempt(messages.Attempt(info.name, self.case, clauses, dict(overrides)))
-        report.answer.precision, report.answer.lse_base = info.precision, backend.lse_base
+        report.answer.precision = info.precision
+        report.answer.lse_base = backend.lse_base
         report.answer.claims = info.claims
         return report
 
@@ -95,7 +96,9 @@ class Job:
 
 class RunAhead:
     def __init__(self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks) -> None:
-        self.pool, self._abandoned, self._spot_checks = pool, abandoned, spot_checks
+        self.pool = pool
+        self._abandoned = abandoned
+        self._spot_checks = spot_checks
         self._backends = {backend.info.name: backend for backend in pool.usable}
         self._watching = {
             name: sanitizer.Sanitizing(name, pool.sanitize) if pool.sanitize and pool.sanitizes(b) else Guarding(name)
@@ -109,7 +112,8 @@ class RunAhead:
         self._whole_device = Lock()
 
     def announce(self, cases: Mapping[Case, str]) -> None:
-        self._coming, self._families = deque(cases), cases
+        self._coming = deque(cases)
+        self._families = cases
 
     def take(self, case: Case, family: str, only: str | None = None) -> Job:
         """The job of `case`, which need not have been announced. Those announced before it are dropped."""
@@ -118,7 +122,8 @@ class RunAhead:
             return self._start(case, family, only)
         while True:
             first = next(iter(self._started))
-            job, self._elements = self._started.pop(first), self._elements - self._weight(first)
+            job = self._started.pop(first)
+            self._elements = self._elements - self._weight(first)
             if first == case:
                 return job
             self._fill()
@@ -182,10 +187,12 @@ class RunAhead:
             self._watch(job, self._backends[name])
 
     def _watch(self, job: Job, backend: Description) -> None:
-        name, attempt = backend.info.name, job.attempts[backend.info.name]
+        name = backend.info.name
+        attempt = job.attempts[backend.info.name]
         if (not job.asks(name, Clause.BOUNDS) and not self.pool.sanitizes(backend)) or LAYOUTS[backend.layout].merges:
             return
-        watching, worker = self._watching[name], self.pool.watcher(backend, job.case)
+        watching = self._watching[name]
+        worker = self.pool.watcher(backend, job.case)
 
         def run() -> Findings:
             stops = attempt.result().answer.stops

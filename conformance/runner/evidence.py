@@ -15,12 +15,16 @@ from attn_conformance.runner.supervisor import WorkerFailed
 
 class Evidence:
     def __init__(self, pool: Pool, standalone: bool) -> None:
-        self.pool, self.standalone, self._smallest = pool, standalone, Smallest()
+        self.pool = pool
+        self.standalone = standalone
+        self._smallest = Smallest()
 
     def attach(self, verdict: Verdict, finding: Finding, backend: Description, case: Case) -> Verdict:
         if not (finding.lead and self._smallest.offer(verdict, case)):
             return verdict
-        worker, picture, script = self.pool.clerk(backend), finding.picture, None
+        worker = self.pool.clerk(backend)
+        picture = finding.picture
+        script = None
         if verdict.clause == Clause.MASK and finding.lead.result:
             with suppress(WorkerFailed):
                 picture = worker.ask(messages.RecoverMask(verdict.backend, case, finding.lead))

@@ -71,7 +71,8 @@ def _is_clean(error: BaseException) -> bool:
 
 
 def _calls_the_kernel(frame: FrameType) -> bool:
-    name, ours = frame.f_code.co_name, frame.f_code.co_filename == Caller.attend.__code__.co_filename
+    name = frame.f_code.co_name
+    ours = frame.f_code.co_filename == Caller.attend.__code__.co_filename
     return name in ("attend", "differentiate", "learned_gradient", "finish_on_device") and not ours
 
 

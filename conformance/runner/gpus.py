@@ -14,7 +14,8 @@ def own_index() -> int | None:
 
 
 def worker_environment() -> dict[str, str]:
-    environment, index = dict(os.environ), own_index()
+    environment = dict(os.environ)
+    index = own_index()
     if index is not None:
         visible = environment.get("CUDA_VISIBLE_DEVICES")
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)

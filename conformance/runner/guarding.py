@@ -24,7 +24,9 @@ class _Failed(Exception):
     def __init__(self, message: str, guarded: int, suspect: Overrun | None) -> None:
         """`guarded` counts the passes that began with guards."""
         super().__init__(message)
-        self.guarded, self.suspect, self.faulted = guarded, suspect, bool(_MEMORY_FAULT.search(message))
+        self.guarded = guarded
+        self.suspect = suspect
+        self.faulted = bool(_MEMORY_FAULT.search(message))
 
 
 class Guarding:

@@ -36,7 +36,8 @@ def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
 
 def _cases(session: Session, backend: Description) -> list[Case]:
     can = backend.capabilities
-    d, align = 64 if 64 in (can.head_dims or [64]) else (can.head_dims or ())[0], "br" if "br" in can.features else "tl"
+    d = 64 if 64 in (can.head_dims or [64]) else (can.head_dims or ())[0]
+    align = "br" if "br" in can.features else "tl"
     cases = [Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}") for dtype in can.dtypes for shape in _SHAPES]
     for diagnosis in _TELLING:
         own = {case_of(verdict.case) for verdict in session.red[backend.info.name] if verdict.diagnosis == diagnosis}
@@ -47,7 +48,9 @@ def _cases(session: Session, backend: Description) -> list[Case]:
 
 class _Trial:
     def __init__(self, backend: Description, worker: Worker, cases: list[Case]) -> None:
-        self.backend, self.worker, self.cases = backend, worker, cases
+        self.backend = backend
+        self.worker = worker
+        self.cases = cases
         self._answers: dict[tuple[object, ...], Answer] = {}
 
     def better_options(self) -> Options:
@@ -71,7 +74,8 @@ class _Trial:
         return {}
 
     def _candidates(self) -> Iterator[Options]:
-        backend, features = self.backend, self.backend.capabilities.features
+        backend = self.backend
+        features = self.backend.capabilities.features
         align = None if {"br", "tl"} <= features else "br" if "br" in features else "tl"
         return alternatives(backend.layout, align, backend.lse_base, backend.info.precision)
 

@@ -33,8 +33,10 @@ def is_large(case: Case, on_gpu: bool) -> bool:
 
 def bytes_needed(backend: Backend, case: Case) -> int:
     """At the peak: the problem, a call's private copies and results, the results kept so far, and the judge's."""
-    width, backward = max(case.d, case.dv), has_backward(backend, case)
-    queries, keys = sum(case.q) * case.heads * width, sum(case.kv) * case.kv_heads * width
+    width = max(case.d, case.dv)
+    backward = has_backward(backend, case)
+    queries = sum(case.q) * case.heads * width
+    keys = sum(case.kv) * case.kv_heads * width
     stored = math.prod(layout_of(backend, case).key_shape(case, width))
     count = (7 + 4 * backward) * queries + (3 + 3 * backward) * keys + 4 * stored + 2 * FAR * case.views.count("far")
     masks = case.mask_elements * (

@@ -92,8 +92,10 @@ def _workload(settings: Settings) -> tuple[Workload, ModelInfo] | tuple[None, No
         return None, None
     if settings.profile:
         raise InputError("model and profile each choose the cases; give one, or make two runs")
-    tp, batch = count("tp", settings.tp or "1"), count("batch", settings.batch) if settings.batch else None
-    model, text = read_model(settings.model, tp), settings.context
+    tp = count("tp", settings.tp or "1")
+    batch = count("batch", settings.batch) if settings.batch else None
+    model = read_model(settings.model, tp)
+    text = settings.context
     context = None if text is None else model.context if text.strip().lower() == "max" else length(text)
     workload = Workload.of(model, batch, context, settings.dtype, settings.kv_dtype)
     layers = tuple(
@@ -102,5 +104,6 @@ def _workload(settings: Settings) -> tuple[Workload, ModelInfo] | tuple[None, No
         )
         for load in map(workload.load, model.layers)
     )
-    sizes, notes = (tp, workload.batch, workload.context), (*workload.notes(),)
+    sizes = (tp, workload.batch, workload.context)
+    notes = (*workload.notes(),)
     return workload, ModelInfo(model.name, *sizes, workload.dtypes, layers, notes, kv_dtype=workload.kv_dtype)

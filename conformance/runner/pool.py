@@ -121,10 +121,12 @@ class Pool:
 
     def watcher(self, backend: Description, case: Case) -> Worker:
         """Calls the kernel under guard pages or a sanitizer. Each worker has one, so variants load side by side."""
-        own, sanitized = self.worker_for(backend.info.name, case), self.sanitizes(backend)
+        own = self.worker_for(backend.info.name, case)
+        sanitized = self.sanitizes(backend)
         if (own, sanitized) not in self._watchers:
             launcher = Launcher(backend.source, Role(under=self._sanitizer) if sanitized else Role(guards=True))
-            launcher.surroundings, launcher.prepare = own.launcher.surroundings, own.launcher.prepare
+            launcher.surroundings = own.launcher.surroundings
+            launcher.prepare = own.launcher.prepare
             self._watchers[own, sanitized] = new = Worker(
                 launcher, self.timeout * (_SANITIZER_SLOWS if sanitized else 3)
             )

@@ -58,7 +58,8 @@ def _share_shapes(pool: Pool, backend: Description, cases: list[Case], team: lis
 
     The backends of one module share a team, which grows here as far as one of them needs.
     """
-    main, shapes = team[0], dict[object, list[Case]]()
+    main = team[0]
+    shapes = dict[object, list[Case]]()
     for case in cases:
         if not (backend.capabilities.why_not(case) or is_large(case, on_gpu=False)):
             shapes.setdefault((case.q, case.kv, case.heads, case.kv_heads, case.d, case.dtype), []).append(case)
@@ -69,7 +70,9 @@ def _share_shapes(pool: Pool, backend: Description, cases: list[Case], team: lis
 
 
 def _drain(pool: Pool, main: Worker, queue: deque[Variant], jobs: int, report: Callable[[str, int, int], None]) -> None:
-    total, start, finished = len(queue), time.monotonic(), list[str]()
+    total = len(queue)
+    start = time.monotonic()
+    finished = list[str]()
 
     def work(worker: Worker) -> None:
         """A helper that cannot start, or finds no memory, leaves its cases to the main worker."""

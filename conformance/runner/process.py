@@ -77,7 +77,8 @@ class Launcher:
     """Hands out new processes for one library or kernel file."""
 
     def __init__(self, source: str, role: worker.Role | None = None) -> None:
-        self.source, self.role = source, role or worker.Role()
+        self.source = source
+        self.role = role or worker.Role()
         self.surroundings = worker.Surroundings(Path.cwd(), list(sys.path), gpus.worker_environment())
         self.prepare: tuple[str, ...] = ()  # the backends whose library and device a new process sets up
         self.spares = 0
@@ -105,7 +106,8 @@ class Launcher:
 @contextlib.contextmanager
 def _hidden_main() -> Iterator[None]:
     """Keeps multiprocessing from running the caller's script again in the worker."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:

@@ -18,10 +18,12 @@ class Progress:
 
     def __init__(self, log: TextIO | None = None) -> None:
         """With `log`, it only writes lines there, and none if the work is short."""
-        self._file, self._reports_end = log or sys.stderr, log is None
+        self._file = log or sys.stderr
+        self._reports_end = log is None
         self._live = log is None and sys.stderr.isatty()
         self._bar: tqdm[Any] | None = None
-        self._lock, self._finished = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._finished = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
 
     def __enter__(self) -> "Progress":
@@ -40,7 +42,8 @@ class Progress:
                 # In a log tqdm only keeps the count and the time, and never draws.
                 how: dict[str, Any] = {"dynamic_ncols": True} if self._live else {"delay": math.inf}
                 self._bar = tqdm(desc=stage, total=total, file=self._file, leave=False, bar_format=_BAR, **how)
-            self._bar.n, self._bar.total = done, total
+            self._bar.n = done
+            self._bar.total = total
             self._bar.set_postfix_str(one_line(note).lstrip("; "), refresh=False)
         if done == total > 0 and self._reports_end and not self._live:
             self._show()

@@ -29,7 +29,8 @@ def finished_verdicts(folder: Path, header: Header) -> list[Verdict]:
     for name in ("command", "revision", "profile", "filters", "shard", "backends", "model"):
         if getattr(earlier.header, name) != getattr(header, name):
             raise InputError(f"cannot resume {path}: that run differs in its {name}; leave out --resume to start over")
-    usable, backends = {backend.name for backend in header.backends if not backend.absent}, defaultdict(set)
+    usable = {backend.name for backend in header.backends if not backend.absent}
+    backends = defaultdict(set)
     for verdict in earlier.verdicts:
         backends[verdict.case].add(verdict.backend)
     if earlier.closing is None and backends:
@@ -50,7 +51,8 @@ class Stopwatch:
 
     def stamp(self, verdicts: list[Verdict]) -> list[Verdict]:
         """Notes the time since the last case. Backends run side by side, so those that ran the case share it."""
-        since, self._since = self._since, time.monotonic()
+        since = self._since
+        self._since = time.monotonic()
         # A verdict that replaces one on an earlier case comes after its backend's own.
         first = {v.backend: v for v in reversed(verdicts) if v.outcome not in DECLINED}
         share = round((self._since - since) / max(len(first), 1), 4)
@@ -59,7 +61,8 @@ class Stopwatch:
 
 class Recorder:
     def __init__(self, folder: Path, header: Header, resume: bool = False) -> None:
-        self.path, self.notes = folder / results.FILE_NAME, []
+        self.path = folder / results.FILE_NAME
+        self.notes = []
         with ExitStack() as resources:
             resources.enter_context(held(folder))
             kept = finished_verdicts(folder, header) if resume else []

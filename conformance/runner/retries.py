@@ -29,7 +29,9 @@ class Blame:
 
 class Retries:
     def __init__(self, pool: Pool, gate: Gate, ahead: RunAhead) -> None:
-        self.pool, self.gate, self.ahead = pool, gate, ahead
+        self.pool = pool
+        self.gate = gate
+        self.ahead = ahead
         self._backends = {backend.info.name: backend for backend in pool.usable}
         self._confirmed: set[tuple[object, ...]] = set()
 
@@ -77,7 +79,8 @@ class Retries:
         self, job: Job, backend: Description, earlier: tuple[str, Case], clause: Clause, death: Finding, alone: Findings
     ) -> tuple[Findings, Blame | None]:
         """A case died in a used worker and not in a fresh one. Finds out whether the case before it is the cause."""
-        worker, (name, case) = self.pool.worker_for(backend.info.name, job.case), earlier
+        worker = self.pool.worker_for(backend.info.name, job.case)
+        name, case = earlier
         with self.ahead.paused(distrust=worker):
             worker.stop()
         replayed = self._afresh([(Job(case), self._backends[name]), (job, backend)])

@@ -70,7 +70,9 @@ class Sanitizing:
     """For one backend."""
 
     def __init__(self, name: str, tool: str) -> None:
-        self.name, self.tool, self.clause = name, tool, CLAUSE_OF[tool]
+        self.name = name
+        self.tool = tool
+        self.clause = CLAUSE_OF[tool]
 
     def check(self, worker: Worker, case: Case, backward: bool) -> Finding:
         request = messages.PlainCall(self.name, case, backward)

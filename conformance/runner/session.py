@@ -29,14 +29,17 @@ class Session:
         *,
         standalone_scripts: bool = True,
     ) -> None:
-        self.pool, self.gate, self.clauses = pool, gate, clauses
+        self.pool = pool
+        self.gate = gate
+        self.clauses = clauses
         self.backends = {backend.info.name: backend for backend in pool.usable}
         self.abandoned: dict[str, str] = {}
         self.red: dict[str, list[Verdict]] = {}  # the unexpected failures of each backend that has any
         self._give_up = {name: GiveUpRule(backend.info) for name, backend in self.backends.items()}
         self._families: dict[Case, str] = {}
         self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named))
-        self._retries, self._evidence = Retries(pool, gate, self._ahead), Evidence(pool, standalone_scripts)
+        self._retries = Retries(pool, gate, self._ahead)
+        self._evidence = Evidence(pool, standalone_scripts)
 
     def announce(self, cases: Mapping[Case, str]) -> None:
         """The cases that `judge` is about to get, in order, so that the workers can run ahead."""
@@ -45,7 +48,8 @@ class Session:
     def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
         """Every verdict on `case`, and any that replaces one on an earlier case."""
         backends = [b for name, b in self.backends.items() if name not in self.abandoned and only in (None, name)]
-        self._families[case], verdicts = family, list[Verdict]()
+        self._families[case] = family
+        verdicts = list[Verdict]()
         with threads(1):  # more would only fight the workers for cores
             job = self._ahead.take(case, family, only)
             reports = job.reports(backends)
@@ -55,8 +59,10 @@ class Session:
         return [v for v in verdicts if not self.clauses or v.clause in self.clauses or v.outcome in _UNFILTERED]
 
     def _verdicts(self, job: Job, backend: Description, report: Report, findings: Findings) -> list[Verdict]:
-        case, name = job.case, backend.info.name
-        (findings, blame), verdicts = self._retries.settle(job, backend, report, findings), []
+        case = job.case
+        name = backend.info.name
+        findings, blame = self._retries.settle(job, backend, report, findings)
+        verdicts = []
         findings = {clause: finding for clause, finding in findings.items() if job.asks(name, clause)}
         for clause, seen in (job.watched[name].result() if name in job.watched else {}).items():
             # A sanitizer can add a fault to a clause, and cannot take one away.

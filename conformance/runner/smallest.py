@@ -23,7 +23,8 @@ class Smallest:
 
 def as_if_in_turn(verdicts: Iterable[Verdict], cases: Iterable[Case]) -> Iterator[Verdict]:
     """The verdicts of several processes as one would have written them: in order, and with no more evidence."""
-    places, smallest = {case.id: (place, case) for place, case in enumerate(cases)}, Smallest()
+    places = {case.id: (place, case) for place, case in enumerate(cases)}
+    smallest = Smallest()
     for verdict in sorted(verdicts, key=lambda verdict: places[verdict.case][0]):
         spare = verdict.outcome in BROKEN and not smallest.offer(verdict, places[verdict.case][1])
         yield replace(verdict, picture=None, script=None) if spare else verdict

@@ -15,7 +15,8 @@ _ONE_IN = 32
 class SpotChecks:
     def __init__(self, clauses: Collection[Clause] = (), named: Collection[Case] = ()) -> None:
         """`clauses` are those that the run is limited to, and `named` the cases that were asked for by id."""
-        self._clauses, self._named = clauses, named
+        self._clauses = clauses
+        self._named = named
 
     def of(self, case: Case, family: str, backend: Description) -> tuple[Clause, ...]:
         on_gpu = backend.info.arch != "cpu"

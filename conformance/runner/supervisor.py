@@ -56,7 +56,8 @@ class Worker:
     """
 
     def __init__(self, launcher: Launcher, timeout: float) -> None:
-        self.launcher, self.timeout = launcher, timeout
+        self.launcher = launcher
+        self.timeout = timeout
         self.names: list[str] = []
         self.queue = ThreadPoolExecutor(1)
         self._process: Process | None = None
@@ -77,7 +78,10 @@ class Worker:
         self.stop(wait)
 
     def stop(self, wait: bool = True) -> None:
-        process, self._process, self._last, self._least_memory = self._process, None, None, sys.maxsize
+        process = self._process
+        self._process = None
+        self._last = None
+        self._least_memory = sys.maxsize
         if process is not None:
             process.kill(wait)
 
@@ -125,7 +129,9 @@ class Worker:
     def _attempt(self, request: messages.Attempt) -> Report:
         # Large cases get longer: a second for each billion multiplications.
         timeout = self.timeout + request.case.scores * request.case.d / 1e9
-        report, step, memory = Report(earlier=self._last), FORWARD_STEP.name, None
+        report = Report(earlier=self._last)
+        step = FORWARD_STEP.name
+        memory = None
         answer = report.answer
         try:
             for note in self._notes(self.start(), timeout, request):

@@ -122,7 +122,8 @@ def _problem(case: Case, device: torch.device) -> Problem:
 
 class Server:
     def __init__(self, connection: Connection, source: str, guards: bool = False) -> None:
-        self.connection, self.source = connection, source
+        self.connection = connection
+        self.source = source
         self.backends: dict[str, Backend] = {}
         self.compiled: set[tuple[str, Hashable]] = set()
         self._held: list[messages.Note] = []  # those that can wait for the next to be sent
@@ -135,7 +136,8 @@ class Server:
                 self._gpu_guards = error
 
     def send(self, note: messages.Note) -> None:
-        notes, self._held = [*self._held, note], []
+        notes = [*self._held, note]
+        self._held = []
         self.connection.send_bytes(pickle.dumps(notes, protocol=5))
 
     @singledispatchmethod
@@ -157,7 +159,8 @@ class Server:
 
     @answer.register
     def _variants(self, request: messages.Variants) -> dict[Hashable, list[Case]]:
-        backend, groups = self.backends[request.name], dict[Hashable, list[Case]]()
+        backend = self.backends[request.name]
+        groups = dict[Hashable, list[Case]]()
         for case in sorted(request.cases, key=lambda case: case.size):
             if not why_not(backend, case) and (variant := backend.variant(case)) is not None:
                 groups.setdefault(variant, []).append(case)
@@ -173,13 +176,16 @@ class Server:
 
     @answer.register
     def _recover_mask(self, request: messages.RecoverMask) -> Picture:
-        backend, case = self.backends[request.name], request.case
+        backend = self.backends[request.name]
+        case = request.case
         self.send(messages.Began("recovery", self._may_compile(backend, case)))
         return mask.recover(Caller(backend, case, _problem(case, device_of(backend))), request.lead)
 
     @answer.register
     def _script(self, request: messages.Script) -> str:
-        backend, case, clause = self._overridden(request), request.case, request.clause
+        backend = self._overridden(request)
+        case = request.case
+        clause = request.clause
         if reason := why_not(backend, case):
             raise InputError(f"{request.name} cannot run {case}: {reason}")
         if request.lead:
@@ -251,9 +257,12 @@ class Server:
         return Call(backend, case, _problem(case, device_of(backend)))
 
     def _call(self, backend: Backend, request: messages.Attempt) -> None:
-        case, device = request.case, device_of(backend)
-        large, slow = not request.problem and is_large(case, device.type == "cuda"), self._may_compile(backend, case)
-        caller, stops = Caller(backend, case, request.problem or _problem(case, device)), dict[str, Stop]()
+        case = request.case
+        device = device_of(backend)
+        large = not request.problem and is_large(case, device.type == "cuda")
+        slow = self._may_compile(backend, case)
+        caller = Caller(backend, case, request.problem or _problem(case, device))
+        stops = dict[str, Stop]()
         for step in steps_for(caller, request.clauses):
             if step.name in request.fatal:
                 stops[step.name] = request.fatal[step.name]
@@ -270,8 +279,11 @@ class Server:
                 self._held += [] if large else [messages.Gave(step.name, step.main, to_bytes(results))]
         if large and request.clauses:
             self.send(messages.Began(messages.JUDGING, slow=True))
-            problem, answer = caller.problem, Answer(caller.main, caller.further, stops)
-            answer.precision, answer.lse_base, answer.claims = backend.precision, backend.lse_base, claims_of(backend)
+            problem = caller.problem
+            answer = Answer(caller.main, caller.further, stops)
+            answer.precision = backend.precision
+            answer.lse_base = backend.lse_base
+            answer.claims = claims_of(backend)
             del caller  # and with it the kernel's own copy of the inputs
             self._held.append(messages.Judged(judge_all(problem, [answer], request.clauses)[0]))
 

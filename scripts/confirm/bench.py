@@ -9,7 +9,9 @@ class Bench:
     """Random inputs for one entry point, and the textbook answer."""
 
     def __init__(self, name, device, call):
-        self.name, self.device, self.call = name, device, call
+        self.name = name
+        self.device = device
+        self.call = call
         self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
         torch.manual_seed(0)
 

@@ -125,7 +125,9 @@ def cudnn_frontend(entry, q, k, v, causal=False, scale=None, window=None, length
 def xformers_call(op, blocks, q, k, v, causal=False, scale=None, window=None, bias=None, lengths=None):
     from xformers.ops import fmha
 
-    masks, ops, shape = fmha.attn_bias, getattr(fmha, op), q.shape
+    masks = fmha.attn_bias
+    ops = getattr(fmha, op)
+    shape = q.shape
     lengths = lengths or ([q.shape[1]] * len(q), [k.shape[1]] * len(k))
     if blocks:
         bias = masks.BlockDiagonalMask.from_seqlens(*lengths)

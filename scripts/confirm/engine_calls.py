@@ -36,13 +36,15 @@ def as_latent(q, k, v):
 def vllm_unified(split, q, k, v, causal=False, scale=None, window=(-1, -1), **more):
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-    (batch, queries, heads, d), (keys, values, table, lengths) = q.shape, paged(k.half(), v.half())
+    batch, queries, heads, d = q.shape
+    keys, values, table, lengths = paged(k.half(), v.half())
     if split:
         rows = batch * queries, heads, 16
         more |= {"seq_threshold_3D": 64, "num_par_softmax_segments": 16}
         more |= {f"softmax_segm_{name}": marked(*rows, dtype=torch.float32) for name in ("max", "expsum")}
         more["softmax_segm_output"] = marked(*rows, d, dtype=torch.float32)
-    out, sizes = marked(batch * queries, heads, d), (starts(q), queries, lengths, k.shape[1])
+    out = marked(batch * queries, heads, d)
+    sizes = (starts(q), queries, lengths, k.shape[1])
     options = scale or d**-0.5, causal, window, table, 0, None, None, None
     unified_attention(halved(q).flatten(0, 1), keys, values, out, *sizes, *options, **more)
     return out.view(q.shape), None
@@ -53,7 +55,8 @@ def vllm_mla(q, k, v):
 
     q, k, v = as_latent(q, k, v)
     cache, _, table, lengths = paged(k.half(), v.half())
-    out, lse = marked(len(q), q.shape[2], 512), marked(len(q), q.shape[2], dtype=torch.float32)
+    out = marked(len(q), q.shape[2], 512)
+    lse = marked(len(q), q.shape[2], dtype=torch.float32)
     scratch = marked(*lse.shape, 1, 513, dtype=torch.float32)
     tensors = q[:, 0].half(), cache, cache[..., :512], out, lse, table, lengths, scratch
     decode_attention_fwd(*tensors, 1, 0.125, 16, is_mla=True)
@@ -66,9 +69,13 @@ def vllm_fa3(entry, q, k, v, causal=False, scale=None, window=(-1, -1), sinks=No
     more |= {"max_seqlen_q": q.shape[1], "cu_seqlens_q": starts(q), "max_seqlen_k": k.shape[1]}
     if entry == "mla":
         q, k, v = as_latent(q, k, v)
-        more["q_v"], q, k = q[..., :512].flatten(0, 1), q[..., 512:], k[..., 512:]
+        more["q_v"] = q[..., :512].flatten(0, 1)
+        q = q[..., 512:]
+        k = k[..., 512:]
     if entry == "varlen":
-        more["cu_seqlens_k"], k, v = starts(k), k.flatten(0, 1), v.flatten(0, 1)
+        more["cu_seqlens_k"] = starts(k)
+        k = k.flatten(0, 1)
+        v = v.flatten(0, 1)
     else:
         k, v, more["block_table"], more["seqused_k"] = paged(k, v, 64 if entry == "mla" else 256, unused)
     more["s_aux"] = None if sinks is None else sinks.to(q.dtype)
@@ -105,12 +112,14 @@ def vllm_merge_of_empty_states(module, q, k, v):
 def sglang_extend(q, k, v, causal=False, scale=None, window=(-1, -1), mask=None, **more):
     from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 
-    (batch, queries, heads, _), earlier = q.shape, k.shape[1] - q.shape[1]
+    batch, queries, heads, _ = q.shape
+    earlier = k.shape[1] - q.shape[1]
     own, cached = (
         [x[:, part].half().flatten(0, 1).contiguous() for x in (k, v)] for part in (slice(earlier, None), slice(None))
     )
     slots = F.pad((torch.arange(earlier) + k.shape[1] * torch.arange(batch)[:, None]).flatten(), (0, 1)).to(DEVICE)
-    out, lse = marked(batch * queries, heads, v.shape[3]), marked(batch * queries, heads, dtype=torch.float32)
+    out = marked(batch * queries, heads, v.shape[3])
+    lse = marked(batch * queries, heads, dtype=torch.float32)
     more |= {"custom_mask": None if mask is None else mask.flatten(), "is_causal": causal, "max_len_extend": queries}
     more["mask_indptr"] = None if mask is None else starts(q).long() * k.shape[1]
     more |= {"k_scale": 1.0, "v_scale": 1.0, "sm_scale": scale, "sliding_window_size": window[0], "lse_extend": lse}
@@ -124,10 +133,12 @@ def sglang_decode(mla, q, k, v, sinks=None):
     from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
 
     q, k, v = as_latent(q, k, v) if mla else (q, k, v)
-    (batch, _, heads, d), (keys, values, _, lengths) = q.shape, paged(k.half(), v.half())
+    batch, _, heads, d = q.shape
+    keys, values, _, lengths = paged(k.half(), v.half())
     slots = (torch.arange(k.shape[1]) + 256 * torch.arange(batch)[:, None]).to(DEVICE)
     slots = F.pad(slots.flatten(), (0, 1))  # with a spare, so that the list is never empty
-    out, lse = marked(batch, heads, v.shape[3]), marked(batch, heads, dtype=torch.float32)
+    out = marked(batch, heads, v.shape[3])
+    lse = marked(batch, heads, dtype=torch.float32)
     scratch = (marked(batch, heads, 8, *last, dtype=torch.float32) for last in ([v.shape[3]], []))
     tensors = halved(q)[:, 0], keys.flatten(0, 1), values.flatten(0, 1), out, starts(k), slots, *scratch
     decode_attention_fwd(
@@ -147,7 +158,8 @@ def sglang_merge_of_empty_states(q, k, v):
 def sglang_prefill(q, k, v):
     from sglang.kernels.ops.attention.prefill_attention import context_attention_fwd
 
-    out, offsets = marked(*q.flatten(0, 1).shape), starts(q)
+    out = marked(*q.flatten(0, 1).shape)
+    offsets = starts(q)
     context_attention_fwd(
         *(halved(x).flatten(0, 1) for x in (q, k, v)), out, offsets, offsets.diff(), q.shape[1], False
     )

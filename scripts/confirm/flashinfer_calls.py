@@ -16,7 +16,8 @@ def flashinfer_call(
     options |= {"causal": causal, "custom_mask": None if mask is None else mask.flatten(), **(plan or {})}
     space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
     q_starts, k_starts, _, _ = offsets(q, k, lengths)
-    heads, (qs, ks, vs) = (q.shape[2], k.shape[2], q.shape[3]), packed(q, k, v)
+    heads = (q.shape[2], k.shape[2], q.shape[3])
+    qs, ks, vs = packed(q, k, v)
     # Pages of one key, and one spare, so that the cache is never empty.
     pages = k_starts, torch.arange(len(ks), dtype=torch.int32, device="cuda"), k_starts.diff().clamp(max=1)
     cache = tuple((x if len(x) else x.new_zeros(1, *x.shape[1:]))[:, None] for x in (ks, vs))
@@ -45,7 +46,8 @@ def flashinfer_call(
         sinks = run.get("sinks", torch.full(heads[:1], -30.0, device="cuda"))
         return wrapper.run(qs, cache, sinks, heads[2] ** -0.5 if scale is None else scale).view(q.shape), None
     elif entry == "cascade":  # each request's first key is its first level
-        wrapper, each = flashinfer.MultiLevelCascadeAttentionWrapper(2, space), torch.arange(len(k_starts)).int().cuda()
+        wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, space)
+        each = torch.arange(len(k_starts)).int().cuda()
         later = pages[1][~torch.isin(pages[1], k_starts)]
         levels = [each, k_starts - each], [k_starts[:-1], later], [pages[2]] * 2
         wrapper.plan([q_starts] * 2, *levels, *heads, 1, causal=causal, sm_scale=scale, q_data_type=q.dtype)
@@ -65,7 +67,8 @@ def xqa(q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None, unused=0
 
     *cache, table, used = paged(k, v, unused=unused, lengths=lengths)
     cache = [view(x) for view, x in zip(views, cache, strict=True)] if views else cache
-    space, scale = torch.zeros(2**28, dtype=torch.uint8, device="cuda"), q.shape[3] ** -0.5 if scale is None else scale
+    space = torch.zeros(2**28, dtype=torch.uint8, device="cuda")
+    scale = q.shape[3] ** -0.5 if scale is None else scale
     options = {"bmm1_scale": scale, "window_left": window[0], "sinks": sinks}
     out = xqa_batch_decode_with_kv_cache(q.flatten(0, 1), tuple(cache), space, table, used, k.shape[1], **options)
     return out.unflatten(0, q.shape[:2]), None
@@ -74,7 +77,8 @@ def xqa(q, k, v, causal=False, scale=None, window=(-1, -1), sinks=None, unused=0
 def merge_of_empty_states(entry, q, k, v):
     import flashinfer
 
-    out, lse = torch.zeros_like(q[0]), torch.full(q.shape[1:3], -math.inf, device="cuda")
+    out = torch.zeros_like(q[0])
+    lse = torch.full(q.shape[1:3], -math.inf, device="cuda")
     if entry == "merge_state":
         out, lse = flashinfer.merge_state(out, lse, out, lse)
     else:

@@ -28,7 +28,8 @@ def run(kernel, op, inputs, shares_cache=False, **attributes):
     session = onnxruntime.InferenceSession(model, providers=[provider], enable_fallback=0)
     if not shares_cache:
         return torch.tensor(session.run(None, feed)[0], device=inputs[0].device)
-    binding, caches = session.io_binding(), {"x3": "present_k", "x4": "present_v"}
+    binding = session.io_binding()
+    caches = {"x3": "present_k", "x4": "present_v"}
     binding.bind_output("y")
     for name in feed.keys() - caches.keys():
         binding.bind_cpu_input(name, feed[name])
@@ -41,7 +42,8 @@ def run(kernel, op, inputs, shares_cache=False, **attributes):
 
 
 def gqa(shares_cache, kernel, q, k, v, causal=False, scale=None, bias=None, sinks=None):
-    earlier, total = k.shape[1] - q.shape[1], torch.tensor([k.shape[1]], dtype=torch.int32)
+    earlier = k.shape[1] - q.shape[1]
+    total = torch.tensor([k.shape[1]], dtype=torch.int32)
     new = [x.flatten(2) for x in (q, k[:, earlier:], v[:, earlier:])]
     past = [F.pad(x[:, :earlier].transpose(1, 2), (0, 0, 0, q.shape[1] * shares_cache)) for x in (k, v)]
     inputs = [*new, *(x if x.numel() else None for x in past), total - 1, total, None, None, None, bias, sinks]

@@ -14,7 +14,8 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """q is [Tq, Hq, D]; k and v are [Tk, Hkv, D]. Returns out, shaped like q, and lse as [Hq, Tq]."""
     # Replace this body with your kernel. If it has no LSE, return out alone.
-    q_lens, kv_lens = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
+    q_lens = cu_seqlens_q.diff().tolist()
+    kv_lens = cu_seqlens_k.diff().tolist()
     states = [
         reference_attention(qs[None], ks[None], vs[None], scale=scale, causal=causal)
         for qs, ks, vs in zip(q.split(q_lens), k.split(kv_lens), v.split(kv_lens), strict=True)

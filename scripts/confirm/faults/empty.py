@@ -106,7 +106,8 @@ def no_pages_mask_raises(b):
     import flashinfer
 
     queries, pages, indices, last = (torch.tensor(x, dtype=torch.int32).cuda() for x in ([0, 5], [0, 0], [], [0]))
-    space, mask = torch.zeros(2**27, dtype=torch.uint8).cuda(), torch.ones(0, dtype=torch.bool).cuda()
+    space = torch.zeros(2**27, dtype=torch.uint8).cuda()
+    mask = torch.ones(0, dtype=torch.bool).cuda()
     plan = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="auto" if "auto" in b.name else "fa2").plan
     options = {"custom_mask": mask, "q_data_type": b.dtype}
     return raises(lambda: plan(queries, pages, indices, last, 2, 2, 128, 16, **options), ["negative dimension"])
@@ -175,7 +176,8 @@ def no_keys_lse_omits_sink(b):
 
 def masked_rows_with_sink_lse_not_finite(b):
     mask = torch.ones(1, 1, 130, 130, dtype=torch.bool, device=b.device)
-    mask[:, :, 0], mask[:, :, 128:] = False, False
+    mask[:, :, 0] = False
+    mask[:, :, 128:] = False
     lse = b.call(*b.qkv(130, 130), sinks=b.sinks(1), mask=mask)[1][0, 0]
     assert lse[1:128].isfinite().all()
     return bool(lse[0].isposinf() and lse[128].isnan()), f"LSE {lse[0]} for one row, and {lse[128]} for a whole tile"

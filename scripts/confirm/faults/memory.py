@@ -37,7 +37,9 @@ def inner_stride_wrong(b):
 
 
 def cache_strides_ignored(b):
-    inputs, plain, padded = b.qkv(1, 37), VIEWS["plain"], VIEWS["padded"]
+    inputs = b.qkv(1, 37)
+    plain = VIEWS["plain"]
+    padded = VIEWS["padded"]
     neither, v_alone, both = (
         far_from(b.call(*inputs, views=views)[0], textbook(*inputs)[0])
         for views in ((plain, plain), (plain, padded), (padded, padded))
@@ -84,7 +86,8 @@ def query_gap_leaks_into_dk(b):
 def unused_slots_leak(b):
     """Some kernels load whole pages only for a causal prefill, or for one that fills a tile of queries."""
     for queries, keys, heads in ((1, 37, (2, 2)), (70, 70, (2, 2)), (300, 330, (4, 1))):
-        inputs, causal = b.qkv(queries, keys, heads=heads), {"causal": True} if queries > 1 else {}
+        inputs = b.qkv(queries, keys, heads=heads)
+        causal = {"causal": True} if queries > 1 else {}
         assert not b.call(*inputs, **causal)[0].isnan().any()
         if b.call(*inputs, unused=math.nan, **causal)[0].isnan().any():
             return True, f"NaN in the output of {queries} queries"

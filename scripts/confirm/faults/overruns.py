@@ -39,7 +39,8 @@ def empty_request_lse_overrun(b):
 
 def strided_q_spoils_canary(b):
     """The library takes its workspace from torch.empty, so that is given a tail which must stay as it is."""
-    empty, tails = torch.empty, []
+    empty = torch.empty
+    tails = []
 
     def with_tail(*size, **options):
         if options.get("dtype") != torch.uint8:

@@ -29,13 +29,15 @@ def lone_window_sees_later_keys(b):
 
 def window_backward_wrong(b):
     q, k, v = b.qkv(32, 32, grad=True)
-    out, want = b.call(q, k, v, causal=True, window=(3, 0))[0], textbook(q, k, v, 3, 0)[0]
+    out = b.call(q, k, v, causal=True, window=(3, 0))[0]
+    want = textbook(q, k, v, 3, 0)[0]
     assert not far_from(out, want)[0]
     return far_from(*(torch.autograd.grad(x, v, torch.ones_like(x))[0] for x in (out, want)))
 
 
 def alibi_lse_shifted(b):
-    inputs, slopes = b.qkv(8, 8), torch.tensor([0.5, 0.5], device=b.device)
+    inputs = b.qkv(8, 8)
+    slopes = torch.tensor([0.5, 0.5], device=b.device)
     out, lse = b.call(*inputs, causal=True, alibi_slopes=slopes)
     want_out, want_lse = textbook(*inputs, right=0, extra=lambda ahead: -0.5 * ahead.abs())
     assert not far_from(out, want_out)[0]
@@ -49,7 +51,8 @@ def negative_scale_wrong(b):
 
 def low_logits_wrong(b):
     q, k, v = b.qkv(1, 64)
-    q[..., -1], k[..., -1] = 1024, -2048
+    q[..., -1] = 1024
+    k[..., -1] = -2048
     return far_from(b.call(q, k, v / 8 + 3)[0], torch.full((1,), 3.0), by=1)
 
 
@@ -80,7 +83,8 @@ def key_gradients_summed_in_16_bits(b):
     """Against the same kernel with V repeated for each head, whose gradient is then summed in float32."""
     b.dtype = torch.bfloat16
     q, k, v = b.qkv(37, 37, grad=True, heads=(71, 1))
-    dout, exact = torch.randn_like(q), v.detach().double().requires_grad_()
+    dout = torch.randn_like(q)
+    exact = v.detach().double().requires_grad_()
     (want,) = torch.autograd.grad(textbook(q, k, exact)[0], exact, dout.double())
     repeated = (x.float().repeat(1, 1, 71, 1).to(b.dtype) for x in (k, v))
     gradients = (torch.autograd.grad(b.call(q, *kv)[0], v, dout)[0] for kv in ((k, v), repeated))
@@ -102,7 +106,8 @@ def lse_omits_sink(b):
 def products_overflow(b):
     """Against the kernel for grouped heads, on the same logits."""
     q, k, v = b.qkv(1, 8)
-    q[..., -1], k[..., -1] = 256, 256
+    q[..., -1] = 256
+    k[..., -1] = 256
     assert not b.call(q, k[:, :, :1], v[:, :, :1])[0].isnan().any()
     out = b.call(q, k, v)[0]
     return bool(out.isnan().all()), f"out {out.flatten()[0]}"
@@ -110,7 +115,8 @@ def products_overflow(b):
 
 def symmetric_window_drops_values(b):
     inputs = b.qkv(8, 8)
-    out, want = b.call(*inputs, window=(2, 2))[0], textbook(*inputs, 2, 2)[0]
+    out = b.call(*inputs, window=(2, 2))[0]
+    want = textbook(*inputs, 2, 2)[0]
     assert not far_from(out[:, 0], want[:, 0])[0]
     return far_from(out, want)
 
@@ -118,7 +124,8 @@ def symmetric_window_drops_values(b):
 def products_rounded(b):
     """Against the kernel for grouped heads, on the same logits."""
     q, k, v = (x.half() for x in b.qkv(1, 1))
-    q[..., -1], k[..., -1] = 33, 1001
+    q[..., -1] = 33
+    k[..., -1] = 1001
     k = k[:, :, :1].repeat(1, 1, 2, 1)
     want = textbook(q, k, v)[1]
     apart, grouped = (far_from(b.call(q, k[:, :, :heads], v[:, :, :heads])[1], want) for heads in (2, 1))
@@ -128,7 +135,8 @@ def products_rounded(b):
 def grouped_decode_lse_wrong(b):
     inputs = b.qkv(1, 70, batch=2, heads=(4, 2))
     b.dirty(1234.0)
-    (out, lse), (want_out, want_lse) = b.call(*inputs), textbook(*inputs)
+    out, lse = b.call(*inputs)
+    want_out, want_lse = textbook(*inputs)
     assert not far_from(out, want_out)[0]
     return far_from(lse, want_lse, by=0.02)
 
@@ -142,13 +150,15 @@ def window_sees_later_keys(b):
         return b.call(q, k, v, causal=True, window=(left, 0))[0][0, query].abs().max().item()
 
     assert not leak(1000, 1000, 128, 255, 400)
-    prefill, draft = leak(1000, 1000, 128, 300, 400), leak(4, 2303, 96, 2046, 0)
+    prefill = leak(1000, 1000, 128, 300, 400)
+    draft = leak(4, 2303, 96, 2046, 0)
     return prefill > 0 and draft > 0, f"out {prefill:.2g} in a prefill, and {draft:.2g} for Phi-3's draft tokens"
 
 
 def low_logits_with_sink_lse_plus_inf(b):
     q, k, v = b.qkv(1, 64)
-    q[..., -1], k[..., -1] = 1024, -1024
+    q[..., -1] = 1024
+    k[..., -1] = -1024
     return lse_is(b.call(q, k, v, sinks=b.sinks(1))[1], torch.isposinf)
 
 
