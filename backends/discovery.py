@@ -13,11 +13,11 @@ from typing import Any
 from attn_conformance.backends import function
 from attn_conformance.backends.base import PRECISIONS, Backend
 from attn_conformance.backends.layouts import LAYOUTS
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 ENTRY_POINT_GROUP = "attn_conformance.backends"
 _MODULES = ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang")
-BUILT_IN = tuple(f"{__package__}.{name}" for name in _MODULES)
+BUILT_IN = tuple(f"{__package__}.adapters.{name}" for name in _MODULES)
 
 
 def entry_points() -> list[str]:

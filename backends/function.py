@@ -14,7 +14,7 @@ from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.case import DTYPES, dtype_name
 from attn_conformance.cases.feature import Feature
-from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.cases.user_input import InputError, one_of, unknown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,7 +13,8 @@ from planted.styles import FEATURE_STYLES, FOR_FEATURES, STYLES
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases import Case, corpus, families, strategies
-from attn_conformance.reports.records import Clause, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Verdict
 
 Work = Iterable[tuple[Case, list[Backend]]]
 _FEATURE_LIMIT = 2**18  # of the stretched cases, which take most of the time

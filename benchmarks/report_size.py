@@ -14,10 +14,10 @@ from pathlib import Path
 
 from attn_conformance.cases.case import DTYPES, Case
 from attn_conformance.reports import results
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.export import write_report
 from attn_conformance.reports.records import (
     BackendInfo,
-    Clause,
     Closing,
     Element,
     Header,

@@ -17,7 +17,7 @@ from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.clauses import Clause
 
 ERRORS = [digit * 10.0**power for power in range(-6, 0) for digit in (1, 2, 3, 5)] + [1.0]
 COLUMNS = {

@@ -28,7 +28,7 @@ from attn_conformance.cases.tensors import build
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
 from attn_conformance.reports import results
-from attn_conformance.reports.records import SPOT_CHECKS, Clause
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 
 ON_VALUES = [clause for clause in Clause if clause not in SPOT_CHECKS]  # each case of a file would get the others
 GPU = torch.cuda.is_available()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from attn_conformance.cases import features
 from attn_conformance.cases.case import DTYPES, Case
-from attn_conformance.cases.words import unknown
+from attn_conformance.cases.user_input import unknown
 
 # Each name in `Case.features`, with the words that complete "takes no ...".
 FEATURES = {

@@ -11,7 +11,7 @@ from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.fields import DTYPES, Fields, Window, dtype_name
 from attn_conformance.cases.syntax import MAX_BATCH, bounded
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 __all__ = ["DTYPES", "Case", "Window", "dtype_name"]
 

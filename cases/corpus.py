@@ -9,7 +9,7 @@ from attn_conformance.cases import families
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.revisions import REVISION as REVISION
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 PROFILES = ("smoke", "standard", "deep")
 FAMILIES = (*families.STANDARD, "generated", *families.DEEP)

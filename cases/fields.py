@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from attn_conformance.cases.words import one_of
+from attn_conformance.cases.user_input import one_of
 
 Window = tuple[int | None, int | None]
 

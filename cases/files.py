@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 MAX_TEXT_BYTES = 2**26
 

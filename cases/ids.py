@@ -6,7 +6,7 @@ from typing import Any
 from attn_conformance.cases import features
 from attn_conformance.cases.fields import Fields, dtype_name
 from attn_conformance.cases.syntax import LENGTHS, MAX_BATCH, WHOLE, Syntax, bounded, integer, spell_runs
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 LISTED = 64  # up to this many sequences, an id lists each length
 

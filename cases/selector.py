@@ -9,7 +9,7 @@ from attn_conformance.cases.capabilities import FEATURES
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.syntax import spell, spell_runs
-from attn_conformance.cases.words import one_of
+from attn_conformance.cases.user_input import one_of
 
 _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q>kv": lambda case: any(q > kv for q, kv in zip(case.q, case.kv, strict=True)),

@@ -8,7 +8,7 @@ from attn_conformance.cases import features, stretching
 from attn_conformance.cases.capabilities import FEATURES, Capabilities
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.drawing import Draw
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 _FIRST_PICKY = features.ALL.index(features.BY_KEYWORD["k_scale"])
 _PICKY = {feature.key: feature for feature in features.ALL[_FIRST_PICKY:] if feature.key != "latent"}

@@ -11,7 +11,7 @@ from attn_conformance.cases import features
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.drawing import Draw
 from attn_conformance.cases.fields import Fields
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 def cost(case: Fields) -> int:

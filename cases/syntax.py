@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 MAX_BATCH = 2**17
 _ON = ("1", "true", "yes", "on")

@@ -16,22 +16,14 @@ from attn_conformance.measure import pictures
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import SMALL_ERROR, Comparison, Measure
 from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISED, Symptoms
+from attn_conformance.measure.error_places import Spread
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
 from attn_conformance.measure.sections import Section, sections, suspect_rows
-from attn_conformance.measure.spread import Spread
-from attn_conformance.reports.records import (
-    DECLINED,
-    NO_LSE,
-    ONLY_MERGES,
-    PROPERTIES,
-    SAMPLED,
-    SPOT_CHECKS,
-    Clause,
-    Outcome,
-)
+from attn_conformance.reports.clauses import PROPERTIES, SPOT_CHECKS, Clause
+from attn_conformance.reports.records import DECLINED, Outcome, Reason
 
-_LACKS = {"lse": NO_LSE, "dq": "has no backward pass", "dq_lse": "its LSE is detached"}
+_LACKS = {"lse": Reason.NO_LSE, "dq": Reason.NO_BACKWARD, "dq_lse": Reason.DETACHED_LSE}
 _BLUNT = f"on these inputs the budget is too wide to show an error of {SMALL_ERROR:.0%}"
 _FOR_ANY_SET = (Clause.COMPLETES, Clause.MASK, Clause.DROPOUT, Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE, Clause.LSE)
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -87,12 +79,14 @@ def _judge(
 def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
     """The findings that need no tensor: on steps that did not return, and on results that the kernel does not give."""
     found: Findings = {}
-    for name, (outcome, message) in answer.stops.items():
+    for name, (outcome, message, reason) in answer.stops.items():
         step = STEP_NAMED[name]
         if outcome in DECLINED and step in (FORWARD_STEP, MERGE_OP_STEP):
-            return dict.fromkeys(clauses, Finding(outcome, message))
+            return dict.fromkeys(clauses, Finding(outcome, message, reason=reason))
         if outcome in DECLINED and step is BACKWARD_STEP:
-            found |= {clause: Finding(outcome, message) for clause in clauses if "dq" in RULES[clause].needs}
+            found |= {
+                clause: Finding(outcome, message, reason=reason) for clause in clauses if "dq" in RULES[clause].needs
+            }
         else:
             during = f"{step.during}: " if step.during and outcome not in DECLINED else ""
             if _unclaimed(STEPS[step], answer):  # it could not be measured, and nothing was promised
@@ -101,11 +95,11 @@ def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
     for clause in (clause for clause in clauses if clause not in found and _observed(clause, answer)):
         rule = RULES[clause]
         if MERGE_OP_STEP.name in answer.further:
-            lack = None if rule.of_merge_ops else ONLY_MERGES
+            lack = None if rule.of_merge_ops else Reason.ONLY_MERGES
         else:
             lack = next((_LACKS[name] for name in rule.needs if name not in answer.main), None)
         if lack:
-            found[clause] = Finding(Outcome.UNSUPPORTED, lack)
+            found[clause] = Finding(Outcome.UNSUPPORTED, lack.phrase, reason=lack)
     return found
 
 
@@ -168,8 +162,10 @@ class _Tally:
             where = self._spreads[clause].words(problem) if clause in self._spreads else ""
             found[clause] = replace(found[clause], ratio=shown, lse_dtype=lse_dtype, where=where)
             if (sample := problem.sample) and clause not in (Clause.COMPLETES, *PROPERTIES):
-                said = filter(None, (found[clause].message, f"{SAMPLED} of about {sample} queries of each sequence"))
-                found[clause] = replace(found[clause], message="; ".join(said))
+                said = filter(
+                    None, (found[clause].message, f"{Reason.SAMPLED.phrase} of about {sample} queries of each sequence")
+                )
+                found[clause] = replace(found[clause], message="; ".join(said), reason=Reason.SAMPLED)
         return {clause: found[clause] for clause in self.clauses if clause in found}
 
 

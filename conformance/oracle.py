@@ -11,7 +11,7 @@ from attn_conformance import features
 from attn_conformance.attention import Attention, widened
 from attn_conformance.cases.case import Window
 from attn_conformance.cases.features import AXES, BY_KEYWORD
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.features.meaning import Shape
 from attn_conformance.visibility import Visibility
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.collection import RECORDS, SUITE_FILE, is_ours
 from attn_conformance.reports.text import log_text
 from attn_conformance.settings import NAMES, add_options, from_pyproject

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_conformance.cases.compat import tomllib
-from attn_conformance.cases.words import InputError, unknown
+from attn_conformance.cases.user_input import InputError, unknown
 
 TABLE = "attn-conformance"
 

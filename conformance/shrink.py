@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from attn_conformance.cases import Case, features
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 Changes = dict[str, Any]
 # The values below a case's own, in order, and the fields that one of them changes.

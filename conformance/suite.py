@@ -12,9 +12,9 @@ import pytest
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.compat import chdir
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.collection import RECORDS, is_ours
-from attn_conformance.gate import outputs, summary
+from attn_conformance.gate import stale_files, summary
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
@@ -42,7 +42,7 @@ class Suite:
         self._writer: _Writer | None = None
         self._told = False
         options = {name: config.getoption(f"attn_{name}") for name in NAMES}
-        self.settings = outputs.as_given(options)
+        self.settings = stale_files.as_given(options)
         try:
             with chdir(self.folder):  # here and below: the user's own tests and fixtures may change folder
                 self.settings = resolve(options, self.folder)
@@ -91,7 +91,7 @@ class Suite:
 
     def discard_earlier(self, *, failed: bool = False) -> None:
         with chdir(self.folder):
-            outputs.discard(self.settings, failed=failed)
+            stale_files.discard(self.settings, failed=failed)
 
     def finish(self) -> tuple[str, int]:
         """Closes everything. Returns what to print, and the gate's exit status."""
@@ -216,7 +216,7 @@ class _Writer:
         self._hints.update(records["hints"])
 
     def finish(self) -> tuple[str, int]:
-        from attn_conformance.gate.publish import conclude
+        from attn_conformance.gate.conclusion import conclude
 
         suite = self.suite
         path = self._recorder.path

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from attn_conformance.cases.case import Case
-from attn_conformance.reports.records import Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Verdict
 
 _ORDER = {clause: place for place, clause in enumerate(Clause)}
 # These say how a result looks and not why, so they can stand for several faults.

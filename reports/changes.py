@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from attn_conformance.reports.causes import Cause, size_of, title_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.diff import Change, Diff, compare
+from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, mark_of
-from attn_conformance.reports.perhaps import faults_of
-from attn_conformance.reports.records import DECLINED, Clause, Verdict
+from attn_conformance.reports.records import DECLINED, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import one_line, plural

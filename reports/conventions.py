@@ -5,8 +5,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.marks import Bucket, Mark
-from attn_conformance.reports.records import BROKEN, NONE_IS_ENOUGH, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, NONE_IS_ENOUGH, Outcome, Verdict
 from attn_conformance.reports.rows import Row
 
 # What the contract asks for, and what to call a value that has no better name.

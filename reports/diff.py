@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attn_conformance.reports import allowances
-from attn_conformance.reports.records import BROKEN, DECLINED, DIED, SPOT_CHECKS, UNGUARDED, Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Outcome, Reason, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line
 
@@ -58,7 +59,7 @@ def compare(old: Run, new: Run) -> Diff:
             if (was.outcome, was.diagnosis) != (now.outcome, now.diagnosis):
                 diff.regressions.append(Change(*key, was, now))
         elif now.outcome in DECLINED:
-            if was.outcome in _JUDGED and not now.message.startswith(UNGUARDED):
+            if was.outcome in _JUDGED and not now.message.startswith(Reason.UNGUARDED.phrase):
                 diff.lost.append(Change(*key, was, now))
         elif was.outcome in _BAD:
             diff.fixes.append(Change(*key, was, now))

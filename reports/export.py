@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from attn_conformance.reports import matrix
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
-from attn_conformance.reports.records import Clause
 from attn_conformance.reports.render import render
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of

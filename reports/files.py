@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 def write_atomically(texts: dict[Path, str]) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from attn_conformance.reports.across_backends import identity, same_faults
 from attn_conformance.reports.causes import Cause, size_of, title_of
-from attn_conformance.reports.distinct import identity, same_faults
+from attn_conformance.reports.clauses import PROPERTIES, Clause
 from attn_conformance.reports.marks import Mark, mark_of
-from attn_conformance.reports.records import DIED, PROPERTIES, Clause, Outcome, Verdict
+from attn_conformance.reports.records import DIED, Outcome, Verdict
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import plural
 from attn_conformance.reports.traits import is_everyday, telling_words, trigger_words

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from attn_conformance.cases import Case, features, ids
 from attn_conformance.reports.causes import Cause, case_of, size_of
-from attn_conformance.reports.records import BackendInfo, Clause, Header, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdict
 from attn_conformance.reports.text import log_text, markdown_text, one_line, plural, web_link
 
 # These start the comments in which a script names its libraries, and whatever of the user's it does not hold.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.reports.causes import Cause, size_of
-from attn_conformance.reports.records import BROKEN, DECLINED, Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
 
 
 class Mark(StrEnum):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.marks import TROUBLE, Mark
-from attn_conformance.reports.records import Clause
 from attn_conformance.reports.rows import Row
 
 

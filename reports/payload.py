@@ -11,12 +11,13 @@ from typing import Any
 
 from attn_conformance.reports.causes import case_of, size_of
 from attn_conformance.reports.changes import SORTS, Upgrade
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.conventions import fixup_words
 from attn_conformance.reports.findings import TIERS, Finding
 from attn_conformance.reports.issue import issue_text
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
-from attn_conformance.reports.needs import model_needs
-from attn_conformance.reports.records import Clause, Verdict
+from attn_conformance.reports.model_needs import model_needs
+from attn_conformance.reports.records import Verdict
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import web_link
 from attn_conformance.reports.traits import WORDS, traits_of

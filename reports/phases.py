@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from attn_conformance.cases.models.edges import EDGES
 from attn_conformance.cases.models.phases import PHASES
 from attn_conformance.reports.causes import case_of
-from attn_conformance.reports.records import DIED, Clause, ModelInfo, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import DIED, ModelInfo, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged
 from attn_conformance.reports.text import one_line, plural

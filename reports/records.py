@@ -5,37 +5,9 @@ from itertools import product
 
 from attn_conformance.cases import features
 from attn_conformance.cases.compat import StrEnum
+from attn_conformance.reports.clauses import PROPERTIES, Clause
 
 FORMAT = 1
-
-
-class Clause(StrEnum):
-    EMPTY_OUTPUT = "empty-output"
-    EMPTY_LSE = "empty-lse"
-    EMPTY_GRAD = "empty-grad"
-    OUTPUT = "output"
-    LSE = "lse"
-    GRAD = "grad"
-    LSE_GRAD = "lse-grad"
-    LEARNED_GRAD = "learned-grad"
-    MASK = "mask"
-    DROPOUT = "dropout"
-    CACHE = "cache"
-    MERGE = "merge"
-    ISOLATION = "isolation"
-    COMPLETES = "completes"
-    BOUNDS = "bounds"
-    STREAM = "stream"
-    GRAPH = "graph"
-    DETERMINISTIC = "deterministic"
-    BATCH_INVARIANT = "batch-invariant"
-    DECODE_INVARIANT = "decode-invariant"
-
-
-# Measured on every kernel, and broken only by one that claims them. The last cannot be claimed.
-PROPERTIES = (Clause.DETERMINISTIC, Clause.BATCH_INVARIANT, Clause.DECODE_INVARIANT)
-# These cost further calls, so a profile checks them on some of its cases.
-SPOT_CHECKS = (Clause.BOUNDS, Clause.STREAM, Clause.GRAPH, *PROPERTIES)
 
 
 class Outcome(StrEnum):
@@ -80,14 +52,42 @@ OVERRUNS = tuple(
     for each in product(("reads", "writes"), ("before", "past"), (*_TENSORS.split(), *features.BY_KEYWORD))
 )
 
-# Messages that the report reads.
-NO_LSE = "returns no LSE"
-ONLY_MERGES = "only merges states"
-TOO_LARGE = "does not fit the device"  # and then both figures
-SAMPLED = "judged on a sample"  # in the message of a pass or a failure
-SANITIZER_SAYS = "compute-sanitizer's"  # and then the tool
-UNGUARDED = "no guard was set"  # and then where, and why
 NONE_IS_ENOUGH = "none is enough"  # the `fixup` of a merge that no fix-up saved
+UNBOUNDED = 1e6  # the `error` of a NaN, of an infinity, and of anything larger than this
+
+
+class Reason(StrEnum):
+    """What qualifies a verdict, where a program must know. Nothing reads a message to find that out."""
+
+    NO_LSE = "no-lse"
+    NO_BACKWARD = "no-backward"
+    DETACHED_LSE = "detached-lse"
+    ONLY_MERGES = "only-merges"
+    TOO_LARGE = "too-large"
+    UNGUARDED = "unguarded"
+    SAMPLED = "sampled"
+    # The tool of compute-sanitizer that found the fault.
+    MEMCHECK = "memcheck"
+    RACECHECK = "racecheck"
+    INITCHECK = "initcheck"
+
+    @property
+    def phrase(self) -> str:
+        """The words that a message is built on."""
+        return _PHRASES[self]
+
+
+SANITIZER_TOOLS = (Reason.MEMCHECK, Reason.RACECHECK, Reason.INITCHECK)
+_PHRASES = {
+    Reason.NO_LSE: "returns no LSE",
+    Reason.NO_BACKWARD: "has no backward pass",
+    Reason.DETACHED_LSE: "its LSE is detached",
+    Reason.ONLY_MERGES: "only merges states",
+    Reason.TOO_LARGE: "does not fit the device",
+    Reason.UNGUARDED: "no guard was set",
+    Reason.SAMPLED: "judged on a sample",
+    **{tool: f"compute-sanitizer's {tool}" for tool in SANITIZER_TOOLS},
+}
 
 
 class Kind(StrEnum):
@@ -153,6 +153,8 @@ class Verdict:
     picture: Picture | None = None
     script: str | None = None
     lse_dtype: str | None = None  # "bf16" or "fp16" if the LSE came back in 16 bits, which widens its budget
+    reason: Reason | None = None
+    error: float | None = None  # of a wrong result: its worst row's error, as a share of the right value
     seconds: float = field(default=0.0, compare=False)  # what the case took, on the first of a backend's verdicts
 
     @property

@@ -11,9 +11,9 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from attn_conformance.reports import conventions, matrix, payload
 from attn_conformance.reports.changes import upgrade_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.findings import TIERS, findings_of
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
-from attn_conformance.reports.records import Clause
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
 from attn_conformance.reports.text import plural, web_link

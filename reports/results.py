@@ -15,11 +15,11 @@ from typing import IO, Any
 import msgspec
 
 from attn_conformance.cases.case import Case
-from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.cases.user_input import InputError, one_of, unknown
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import (
     FORMAT,
     BackendInfo,
-    Clause,
     Closing,
     Element,
     Header,

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from attn_conformance.reports.causes import Cause
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, Bucket, buckets_of, mark_of
-from attn_conformance.reports.perhaps import faults_of
 from attn_conformance.reports.phases import title
-from attn_conformance.reports.records import DECLINED, NO_LSE, ONLY_MERGES, BackendInfo, Clause, Header, Verdict
+from attn_conformance.reports.records import DECLINED, BackendInfo, Header, Reason, Verdict
 from attn_conformance.reports.results import Run
 
 
@@ -53,13 +54,13 @@ class Row:
     def has_lse(self) -> bool:
         """A user's kernel is declared with a log base whether or not it turns out to return an LSE."""
         on_lse = [verdict for verdict in self.verdicts if verdict.clause == Clause.LSE]
-        never = any(v.message == NO_LSE for v in on_lse) and all(v.outcome in DECLINED for v in on_lse)
+        never = any(v.message == Reason.NO_LSE.phrase for v in on_lse) and all(v.outcome in DECLINED for v in on_lse)
         return self.info.lse_base is not None and not never
 
     @cached_property
     def only_merges(self) -> bool:
         """A library's merge op is given an LSE, and computes no attention."""
-        return any(v.message == ONLY_MERGES for v in self.verdicts)
+        return any(v.message == Reason.ONLY_MERGES.phrase for v in self.verdicts)
 
     @cached_property
     def causes(self) -> list[Cause]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from textwrap import fill
 
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.matrix import Cell, cells
-from attn_conformance.reports.records import SPOT_CHECKS, Clause
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.shapes import is_judged

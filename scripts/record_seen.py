@@ -5,9 +5,9 @@ Usage: python scripts/record_seen.py RESULTS...      Give several runs of one ro
 
 import sys
 
-from attn_conformance.gate import seen
+from attn_conformance.gate import shipped
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
 
-seen.record(combine([*map(results.read, sys.argv[1:])]))
-print(f"wrote {seen.PATH}, {seen.PATH.stat().st_size:,} bytes")
+shipped.record(combine([*map(results.read, sys.argv[1:])]))
+print(f"wrote {shipped.PATH}, {shipped.PATH.stat().st_size:,} bytes")

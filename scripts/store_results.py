@@ -11,7 +11,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from attn_conformance.gate import seen
+from attn_conformance.gate import shipped
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
@@ -42,9 +42,9 @@ def store(path: Path, run: results.Run) -> None:
 
 
 def drop_superseded(new: results.Run) -> None:
-    rows = set(map(seen.row_of, new.header.backends))
+    rows = set(map(shipped.row_of, new.header.backends))
     for path in MATRIX.glob("*.jsonl.xz"):
-        superseded = {b.name for b in next(results.stream(path)).backends if seen.row_of(b) in rows}
+        superseded = {b.name for b in next(results.stream(path)).backends if shipped.row_of(b) in rows}
         if not superseded:
             continue
         old = results.read(path)
@@ -65,7 +65,7 @@ arguments = parser.parse_args()
 (run,) = combine([*map(results.read, arguments.results)])
 if run.partial:
     parser.error(f"the run is partial: {run.why_partial}")
-seen.record([run])
+shipped.record([run])
 run = Gate(Settings()).relabel(run)
 backends = (replace(b, path=None, warnings=(*b.warnings, *arguments.note)) for b in run.header.backends)
 run.header = replace(run.header, backends=tuple(backends))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_conformance.backends.adapters.translations import uneven
 from attn_conformance.backends.layouts.packed import Layout, int32, offsets
-from attn_conformance.backends.shared import uneven
 from attn_conformance.cases import Case
 from attn_conformance.cases.ids import period
 from attn_conformance.cases.recipes import Assignment, Recipe

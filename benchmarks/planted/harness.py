@@ -10,7 +10,8 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.clauses import steps_for
 from attn_conformance.judge import exercised, judge_all
 from attn_conformance.measure.answer import Answer
-from attn_conformance.reports.records import BROKEN, Clause, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN, Verdict
 
 __all__ = ["answer", "failures", "run", "run_all", "why_not"]
 

@@ -3,7 +3,7 @@
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.syntax import NUMBER
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 # Recovering what was kept takes a call for each dv keys, and a byte for each logit.
 _MOST_CALLS = 64

@@ -3,7 +3,7 @@
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.syntax import SWITCH
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 def _check(case: Fields) -> None:

@@ -4,7 +4,7 @@ from attn_conformance.cases.drawing import Draw
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.syntax import bounded, choice
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 LEARNED = ("bias", "sinks")
 

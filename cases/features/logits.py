@@ -11,7 +11,7 @@ from attn_conformance.cases.features.values import check_scale
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.recipes import Assignment, Recipe
 from attn_conformance.cases.syntax import NUMBER, finite
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,7 +8,7 @@ from attn_conformance.cases.drawing import Draw
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.syntax import LENGTHS
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 def _moved_by_cutting(value_of: Callable[[str], Any]) -> list[str]:

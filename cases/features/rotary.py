@@ -10,7 +10,7 @@ from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.recipes import Assignment, Recipe
 from attn_conformance.cases.syntax import WHOLE
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor

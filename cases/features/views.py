@@ -9,7 +9,7 @@ from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.recipes import Assignment, Recipe
 from attn_conformance.cases.syntax import Syntax
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 if TYPE_CHECKING:
     from torch import Tensor

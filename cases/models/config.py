@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 _Index = Annotated[int, msgspec.Meta(ge=0)]

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 MAX_LENGTH = 2**20
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from attn_conformance.cases.case import dtype_name
-from attn_conformance.cases.models import gaps
+from attn_conformance.cases.models import omissions
 from attn_conformance.cases.models.architectures import COMPOSITES
 from attn_conformance.cases.models.config import Config
 from attn_conformance.cases.models.model import Model
 from attn_conformance.cases.models.stack import read_stack
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
@@ -24,7 +24,7 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
     if not text.values:
         raise InputError(f"a {model_type} config needs a text_config")
 
-    notes = list(gaps.left_out_of_model(config, model_type))
+    notes = list(omissions.left_out_of_model(config, model_type))
     named = _named_dtype(config) or _named_dtype(text)
     dtype = named or ("bf16" if model_type == "gpt_oss" or values.get("quantization_config") else "fp32")
     model = read_stack(text, _part_type(text, model_type, composite.text) if composite else model_type, dtype, tp)
@@ -40,7 +40,7 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
             notes = [*notes, *tower.not_covered]
         except InputError as error:
             notes.append(f"the vision tower: {error}")
-    kv_dtype = "fp8" if gaps.has_fp8_cache(config) else "model"
+    kv_dtype = "fp8" if omissions.has_fp8_cache(config) else "model"
     return Model(name, layers, model.context, tuple(notes), dtype_assumed=named is None, kv_dtype=kv_dtype)
 
 

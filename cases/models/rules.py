@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attn_conformance.cases.models.config import Config
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"

@@ -11,7 +11,7 @@ from typing import Any
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.models.model import Model
 from attn_conformance.cases.models.reader import read_config
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 
 def read_model(text: str | Path, tp: int = 1) -> Model:

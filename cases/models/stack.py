@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import replace
 
 from attn_conformance.cases.case import Case
-from attn_conformance.cases.models import gaps, rules
+from attn_conformance.cases.models import omissions, rules
 from attn_conformance.cases.models.architectures import ARCHITECTURES, Architecture
 from attn_conformance.cases.models.config import Config
 from attn_conformance.cases.models.lengths import MAX_LENGTH
 from attn_conformance.cases.models.model import Layer, Model, on_one_rank
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 MAX_LAYERS = 1024
 _NAMES = {rules.FULL: "full", rules.SLIDING: "sliding", rules.CHUNKED: "chunked"}
@@ -20,10 +20,10 @@ _DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdro
 
 def read_stack(config: Config, model_type: str, dtype: str, tp: int) -> Model:
     if model_type not in ARCHITECTURES:
-        raise gaps.unread_type(config, model_type)
+        raise omissions.unread_type(config, model_type)
     architecture = ARCHITECTURES[model_type]
     config = replace(config, defaults={"is_causal": True, **architecture.defaults}, spellings=architecture.spellings)
-    gaps.refuse_inexpressible(config)
+    omissions.refuse_inexpressible(config)
     types = _layer_types(config, architecture)
     counts = Counter(_layer(config, architecture, i, kind, dtype) for i, kind in enumerate(types) if kind in _NAMES)
     if not counts:
@@ -40,7 +40,7 @@ def read_stack(config: Config, model_type: str, dtype: str, tp: int) -> Model:
     left_out = Counter(kind for kind in types if kind not in _NAMES)
     notes = [f"{count} of the {len(types)} layers, which are {kind[:80]!r}" for kind, count in left_out.items()]
     ranked = tuple(on_one_rank(layer, tp) for layer in layers)
-    return Model(model_type, ranked, _context(config, layers), (*notes, *gaps.left_out(config, types)))
+    return Model(model_type, ranked, _context(config, layers), (*notes, *omissions.left_out(config, types)))
 
 
 def _layer_types(config: Config, architecture: Architecture) -> list[str]:

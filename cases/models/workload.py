@@ -11,7 +11,7 @@ from attn_conformance.cases.models.lengths import MAX_LENGTH
 from attn_conformance.cases.models.model import Layer, Model
 from attn_conformance.cases.models.phases import PHASES, Load
 from attn_conformance.cases.syntax import bounded
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 MAX_BATCH = 4096
 # Small enough for a CPU.

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from attn_conformance.backends.caller import Caller
 from attn_conformance.clauses.rule import Rule, Step, Turn
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.clauses import Clause
 
 RULES: dict[Clause, Rule] = {clause: import_module(f"{__name__}.{clause.name.lower()}").RULE for clause in Clause}
 # In the order that they run, each with the clause that is to blame if it does not return.

@@ -5,7 +5,7 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure import bits
+from attn_conformance.measure import bitwise
 from attn_conformance.measure.compare import Comparison, Measure
 from attn_conformance.measure.findings import Diagnosis
 
@@ -34,7 +34,7 @@ def _call(caller: Caller) -> Results:
             reasons.append(reason)
             continue
         again = caller.kept(caller.attend(problem.changed(regrouping.batch(problem, requests)), case).results())
-        if found := bits.differences(caller.main, again, regrouping.tokens_of(problem.q_lens, requests=requests)):
+        if found := bitwise.differences(caller.main, again, regrouping.tokens_of(problem.q_lens, requests=requests)):
             return {f"{name} {number}": x for name, x in found.items()}
     if len(reasons) == len(_batches(caller.case)):
         raise Unsupported(reasons[0])
@@ -44,7 +44,7 @@ def _call(caller: Caller) -> Results:
 def _measure(comparison: Comparison) -> Measure:
     for label, numbers in comparison.answer.further[_STEP.name].items():
         name, number = label.split()
-        miss = bits.miss(comparison, _STEP.name, name, numbers, _WHEN[int(number)])
+        miss = bitwise.miss(comparison, _STEP.name, name, numbers, _WHEN[int(number)])
         return Measure(miss.leading(which=(int(number),)))
     return Measure()
 

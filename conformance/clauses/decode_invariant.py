@@ -5,7 +5,7 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure import bits
+from attn_conformance.measure import bitwise
 from attn_conformance.measure.findings import Diagnosis
 
 
@@ -27,7 +27,7 @@ def _call(caller: Caller) -> Results:
     if reason := caller.why_not_compare(decode):
         raise Unsupported(reason)
     again = caller.kept(caller.attend(problem.changed(regrouping.last_queries(decode)), decode).results())
-    return bits.differences(caller.main, again, regrouping.last_tokens(problem.q_lens))
+    return bitwise.differences(caller.main, again, regrouping.last_tokens(problem.q_lens))
 
 
 def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
@@ -38,7 +38,7 @@ _STEP = Step("decoded", _call, Turn.SPOT_CHECK, lambda caller: _is_prefill(calle
 
 RULE = Rule(
     applies=lambda expected: expected.any_live and max(expected.problem.q_lens) > 1,
-    measure=lambda comparison: bits.measure(comparison, _STEP.name, "when it is decoded alone"),
+    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, "when it is decoded alone"),
     diagnose=lambda symptoms, miss: Diagnosis("decode-differs", "a token gets other bits in decode than in prefill"),
     steps=(_STEP,),
     observed=lambda answer: _STEP.name in answer.further,

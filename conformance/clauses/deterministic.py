@@ -3,7 +3,7 @@
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure import bits
+from attn_conformance.measure import bitwise
 from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
@@ -15,7 +15,7 @@ _REPEATS_FOR_RACES = 8
 def _call(caller: Caller) -> Results:
     found: Results = {}
     for _ in range(_REPEATS_FOR_RACES if caller.case.reuse == "repeat" else _REPEATS):
-        found = bits.differences(caller.main, caller.whole(caller.problem)) | found
+        found = bitwise.differences(caller.main, caller.whole(caller.problem)) | found
     return {name: found[name] for name in caller.main if name in found}
 
 
@@ -29,7 +29,7 @@ _STEP = Step("again", _call, Turn.SPOT_CHECK, during="on a repeat", replay=lambd
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,
-    measure=lambda comparison: bits.measure(comparison, _STEP.name, "on a repeat"),
+    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, "on a repeat"),
     diagnose=_diagnose,
     steps=(_STEP,),
     observed=lambda answer: _STEP.name in answer.further,

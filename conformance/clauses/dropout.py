@@ -15,9 +15,10 @@ from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.dropout_masks import alike, as_planes, key_weights, rate_is_wrong, repetition, wrong_rate
 from attn_conformance.measure.findings import Diagnosis, Lead
-from attn_conformance.measure.kept import alike, as_planes, key_weights, rate_is_wrong, repetition, wrong_rate
-from attn_conformance.reports.records import Clause, Element
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Element
 
 _SENTENCES = {
     "dropout-unseeded": "the same seed of torch's generator gives another kept set",

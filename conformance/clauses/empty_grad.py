@@ -4,7 +4,7 @@ from attn_conformance.cases.problem import GRADIENTS
 from attn_conformance.clauses.rule import Rule
 from attn_conformance.measure.compare import Comparison, Measure, all_of
 from attn_conformance.measure.diagnosis import Symptoms
-from attn_conformance.measure.fitting import FORWARD
+from attn_conformance.measure.hypotheses import FORWARD
 
 
 def _measure(comparison: Comparison) -> Measure:

@@ -8,14 +8,15 @@ from torch import Tensor
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure import learned
+from attn_conformance.measure import learned_gradients
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Lead
-from attn_conformance.measure.fitting import FORWARD
-from attn_conformance.reports.records import Clause, Element
+from attn_conformance.measure.hypotheses import FORWARD
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Element
 
 
 def _call(caller: Caller) -> Results:
@@ -44,7 +45,7 @@ def _measure(comparison: Comparison) -> Measure:
     problem = comparison.problem
     if not got.numel():
         return Measure(exercised=False)
-    right, limit = learned.gradient(problem, comparison.answer.precision)
+    right, limit = learned_gradients.gradient(problem, comparison.answer.precision)
     ratios = ((got - right).abs_() / limit).nan_to_num_(nan=math.inf, posinf=math.inf)
     worst = ELEMENT_LIMIT * float(ratios.max())
     bad = ratios > 1
@@ -68,7 +69,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
         return UNEXPLAINED
     if not got.any():
         return Diagnosis("learned-grad-dropped", f"{option} requires grad, and gets none")
-    right, limit = learned.gradient(comparison.problem, comparison.answer.precision)
+    right, limit = learned_gradients.gradient(comparison.problem, comparison.answer.precision)
     factor = float((got * right).sum() / right.square().sum())
     # Any one number is a multiple of any other.
     if (right.abs() > 4 * limit).sum() > 1 and ((got - factor * right).abs() <= limit * max(1, abs(factor))).all():

@@ -6,7 +6,7 @@ from attn_conformance.clauses.rule import Rule
 from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.findings import Diagnosis
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.clauses import Clause
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

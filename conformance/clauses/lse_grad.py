@@ -6,7 +6,7 @@ from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure.compare import Miss, all_of
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.findings import Diagnosis
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.clauses import Clause
 
 _RESULTS = ("dq_lse", "dk_lse")
 

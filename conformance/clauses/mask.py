@@ -12,8 +12,8 @@ from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure import pictures, probes
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
+from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis, Lead
-from attn_conformance.measure.spread import edge
 from attn_conformance.reports.records import Picture
 
 _MAX_RECOVERY_CALLS = 64

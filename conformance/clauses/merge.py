@@ -18,7 +18,8 @@ from attn_conformance.measure.compare import Comparison, Measure, Miss, all_of
 from attn_conformance.measure.diagnosis import UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.oracle import merge_states
-from attn_conformance.reports.records import NONE_IS_ENOUGH, Clause
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import NONE_IS_ENOUGH
 from attn_conformance.rounding import UNIT_ROUNDOFF
 
 _PARTS = "parts"

@@ -9,10 +9,10 @@ from attn_conformance.clauses.rule import Rule
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
+from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis
-from attn_conformance.measure.rows import Row
-from attn_conformance.measure.spread import edge
-from attn_conformance.reports.records import Clause
+from attn_conformance.measure.output_rows import Row
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.rounding import Terms, g
 
 

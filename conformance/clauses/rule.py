@@ -13,7 +13,7 @@ from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.clauses import Clause
 
 
 class Turn(IntEnum):

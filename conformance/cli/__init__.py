@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from attn_conformance import __version__
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports.text import say
 from attn_conformance.settings import GATE_NAMES, NAMES, add_options
 

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
 from attn_conformance.reports.text import one_line, say
@@ -22,7 +22,7 @@ def accept(arguments: Namespace) -> int:
 
 
 def report(arguments: Namespace) -> int:
-    from attn_conformance.gate import publish
+    from attn_conformance.gate import conclusion
     from attn_conformance.gate.ruling import Gate
     from attn_conformance.reports.export import write_report
 
@@ -36,8 +36,8 @@ def report(arguments: Namespace) -> int:
     write_report(runs, Path(settings.out))
     ruled = [(gate.rule(run), run) for run in runs] if gate else []
     if gate:
-        publish.write_ci_files(ruled, settings)
-    say(publish.report_text(runs, ruled, Path(settings.out) / "index.html", arguments.verbose))
+        conclusion.write_ci_files(ruled, settings)
+    say(conclusion.report_text(runs, ruled, Path(settings.out) / "index.html", arguments.verbose))
     for run in runs:
         if run.partial and not gate:
             say(one_line(f"attn-conformance: {run.path} is partial: {run.why_partial}"), file=sys.stderr)

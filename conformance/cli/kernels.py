@@ -7,9 +7,9 @@ from pathlib import Path
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.files import read_text
-from attn_conformance.cases.words import InputError
-from attn_conformance.gate import outputs, summary
-from attn_conformance.gate.publish import conclude
+from attn_conformance.cases.user_input import InputError
+from attn_conformance.gate import stale_files, summary
+from attn_conformance.gate.conclusion import conclude
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import Verdict
@@ -40,7 +40,7 @@ def backends(arguments: Namespace) -> int:
 
 def run(arguments: Namespace) -> int:
     with ExitStack() as resources:
-        with outputs.afresh(vars(arguments)) as settings:
+        with stale_files.afresh(vars(arguments)) as settings:
             plan = Plan.of(settings)
             gate = Gate(settings)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
@@ -78,7 +78,7 @@ def fuzz(arguments: Namespace) -> int:
     seed = arguments.seed
     save = arguments.save and Path(arguments.save)
     with ExitStack() as resources:
-        with outputs.afresh(vars(arguments) | {"resume": False}) as settings:
+        with stale_files.afresh(vars(arguments) | {"resume": False}) as settings:
             limit = math.inf if examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
             if examples is not None and examples < 1:
                 raise InputError(f"--examples takes a positive number, not {examples}")

@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 
 from attn_conformance.cases import Case, corpus
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.causes import Cause, causes_of
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.issue import fenced, issue_text
-from attn_conformance.reports.records import BROKEN, DIED, SPOT_CHECKS, Clause, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
 from attn_conformance.reports.text import log_text, one_line, say
 from attn_conformance.runner import messages
 from attn_conformance.runner.plan import Plan

@@ -8,7 +8,7 @@ import torch
 
 from attn_conformance.cases import features
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct import blame, dumps, names, recorded
 from attn_conformance.direct.judging import terms
 from attn_conformance.direct.keywords import KEYWORDS, Given

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import PER_KEY, Problem, Results
 from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.error_places import Spread
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section, sections
-from attn_conformance.measure.spread import Spread
 
 # Each input, and the result that it is shaped like.
 _LIKE = {"q": "dq", "k": "dk", "v": "dv", "dout": "out", "dlse": "lse"}

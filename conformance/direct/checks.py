@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from attn_conformance.cases.problem import GRADIENTS
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.hints import hints
 from attn_conformance.direct.judging import result_of, undisturbed
 from attn_conformance.direct.keywords import LEARNED_GRADIENTS, Given

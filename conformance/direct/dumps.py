@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save as to_safetensors
 from torch import Tensor
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.keywords import Given
 
 _WRITTEN = (".safetensors", ".pt", ".pth")

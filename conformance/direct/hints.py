@@ -8,7 +8,7 @@ import torch
 from attn_conformance.cases import features
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import RULES
 from attn_conformance.direct.judging import clauses_for
 from attn_conformance.direct.keywords import IN_THE_DTYPE, Given, tidied

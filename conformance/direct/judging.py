@@ -19,7 +19,8 @@ from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Findings
 from attn_conformance.measure.independence import data_of
 from attn_conformance.measure.sections import Section, sections
-from attn_conformance.reports.records import BROKEN, Clause
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN
 
 # The clauses that one call's tensors can show. The others need calls of their own.
 OF_VALUES = (Clause.OUTPUT, Clause.LSE, Clause.GRAD, Clause.LSE_GRAD, Clause.LEARNED_GRAD)

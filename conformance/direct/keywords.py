@@ -13,7 +13,7 @@ from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import features
 from attn_conformance.cases.features.learned import LEARNED
-from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.cases.user_input import InputError, one_of, unknown
 
 # A call's tensors and keywords by name. Those that are off are left out.
 Given = Mapping[str, Any]

@@ -13,7 +13,7 @@ from attn_conformance.backends.layouts.caches import Cache, Paged, after_padding
 from attn_conformance.backends.layouts.dense import Bshd
 from attn_conformance.backends.layouts.packed import offsets
 from attn_conformance.backends.layouts.varlen import used_slots
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 Lengths = tuple[int, ...]
 

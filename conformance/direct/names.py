@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.direct.keywords import KEYWORDS, OTHER_NAMES, from_library
 
 _TENSORS = {

@@ -17,7 +17,7 @@ from attn_conformance.cases.features import AXES, BY_KEYWORD
 from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Problem, Results
 from attn_conformance.cases.recipes import follow
 from attn_conformance.cases.tensors import TORCH_DTYPES
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import cache, learned_grad
 from attn_conformance.direct.keywords import INPUTS, LEARNED_GRADIENTS, RESULTS, Given, tidied
 from attn_conformance.direct.lengths import Sequences, sequences

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.tensors import TORCH_DTYPES
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.checks import check
 from attn_conformance.direct.hints import narrower_dtype
 from attn_conformance.direct.keywords import IN_THE_DTYPE, Given

@@ -12,7 +12,7 @@ from attn_conformance.backends.layouts.packed import offsets, to_lse
 from attn_conformance.cases import Case, features, tensors
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses.dropout import with_kept_set
 from attn_conformance.direct import dumps
 from attn_conformance.direct.judging import result_of, undisturbed

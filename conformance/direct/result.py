@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.measure.findings import Findings
-from attn_conformance.reports.records import BROKEN, Clause, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN, Verdict
 from attn_conformance.reports.text import one_line
 
 

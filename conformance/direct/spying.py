@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 # Is given a call's arguments by name, and what it returned.
 Observer = Callable[[dict[str, Any], Any], None]

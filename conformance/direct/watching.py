@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct import calls, dumps
 from attn_conformance.direct.checks import check
 from attn_conformance.direct.keywords import Given, check_names

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_conformance.blocks import Block
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.features.meaning import Hypothesis, Meaning, Shape, check_tensor
 from attn_conformance.rounding import Terms
 

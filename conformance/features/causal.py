@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.features.meaning import Hypothesis, Meaning, Shape
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_conformance.blocks import Block
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.features.meaning import Asked, Hypothesis, Meaning, OtherLse, Shape, check_tensor
 from attn_conformance.rounding import Arithmetic
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.features.meaning import Hypothesis, Inputs, Meaning
 from attn_conformance.rounding import Arithmetic
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_conformance.blocks import Block
 from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.rounding import Arithmetic, Terms
 
 Shape = tuple[int, int, int, int]  # B, Hq, Sq, Sk

@@ -8,14 +8,15 @@ from typing import Any
 from attn_conformance.cases import revisions
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.selector import terms
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import editing, expectations, lock
+from attn_conformance.gate.entry_index import Index
 from attn_conformance.gate.expectations import Entry
-from attn_conformance.gate.index import Index
 from attn_conformance.reports import allowances
 from attn_conformance.reports.causes import Cause, case_of, causes_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Clause, Kind, Outcome
+from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Kind, Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural
 

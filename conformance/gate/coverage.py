@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from attn_conformance.cases import revisions
 from attn_conformance.cases.selector import terms
 from attn_conformance.gate import lock
+from attn_conformance.gate.entry_index import Index
 from attn_conformance.gate.expectations import Entry
-from attn_conformance.gate.index import Index
 from attn_conformance.reports import allowances
 from attn_conformance.reports.causes import case_of, size_of
-from attn_conformance.reports.records import DECLINED, DIED, SAMPLED, TOO_LARGE, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import DECLINED, DIED, BackendInfo, Outcome, Reason, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import plural
 
@@ -55,15 +55,15 @@ def _of_sizes(verdicts: list[Verdict]) -> Iterator[Remark]:
     too_large = defaultdict[str, dict[str, str]](dict)
     sampled = defaultdict[str, set[str]](set)
     for verdict in (verdict for verdict in verdicts if verdict.message):
-        if verdict.outcome in DECLINED and verdict.message.startswith(TOO_LARGE):
+        if verdict.outcome in DECLINED and verdict.message.startswith(Reason.TOO_LARGE.phrase):
             too_large[verdict.backend][verdict.case] = verdict.message
-        elif SAMPLED in verdict.message:
+        elif Reason.SAMPLED.phrase in verdict.message:
             sampled[verdict.backend].add(verdict.case)
     for name, cases in too_large.items():
         case = min(cases, key=size_of)
         yield NOTE, f"{name} was not given {plural(len(cases), 'case')} for lack of memory; {case} {cases[case]}"
     for name, ids in sampled.items():
-        yield NOTE, f"{name} was {SAMPLED} of the queries in {plural(len(ids), 'case')}"
+        yield NOTE, f"{name} was {Reason.SAMPLED.phrase} of the queries in {plural(len(ids), 'case')}"
 
 
 def _unchecked(run: Run) -> Iterator[Remark]:

@@ -7,7 +7,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import AoT, Array, Table, Whitespace
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate.expectations import FORMAT
 
 _LOCKED = "locked = true  # `attn-conformance accept` keeps the exact outcomes in the .lock file beside this one\n"

@@ -15,15 +15,15 @@ from attn_conformance import backends
 from attn_conformance.cases.compat import tomllib
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.selector import Selector
-from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import (
     BROKEN,
     DIAGNOSES,
     OVERRUNS,
     SPOT_DIAGNOSES,
     BackendInfo,
-    Clause,
     Kind,
     Known,
     Verdict,

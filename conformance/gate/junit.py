@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from attn_conformance.gate.ruling import Ruling
 from attn_conformance.gate.summary import blocks
-from attn_conformance.reports.perhaps import faults_of
+from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.records import DECLINED, Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import log_text, one_line

@@ -13,9 +13,10 @@ from typing import Any
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.files import read_text
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.gate.expectations import load_toml
-from attn_conformance.reports.records import BROKEN, DECLINED, SPOT_CHECKS, BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Outcome, Verdict
 
 FORMAT = 1
 # By clause: the outcome, with "/diagnosis" after a failure.

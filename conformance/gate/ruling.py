@@ -8,22 +8,14 @@ from pathlib import Path
 from attn_conformance.cases import revisions
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.cases.files import read_text
-from attn_conformance.cases.words import InputError
-from attn_conformance.gate import coverage, expectations, lock, seen, upgrades
+from attn_conformance.cases.user_input import InputError
+from attn_conformance.gate import coverage, expectations, lock, shipped, upgrades
+from attn_conformance.gate.entry_index import Index
 from attn_conformance.gate.expectations import Entry
-from attn_conformance.gate.index import Index
 from attn_conformance.gate.model import of_model
 from attn_conformance.reports.allowances import RECORDED_SINCE, allowances
-from attn_conformance.reports.records import (
-    BROKEN,
-    DECLINED,
-    SPOT_CHECKS,
-    UNGUARDED,
-    BackendInfo,
-    Clause,
-    Outcome,
-    Verdict,
-)
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Outcome, Reason, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.settings import Settings
 
@@ -103,7 +95,7 @@ class Gate:
             if self.lock and upgrades.explain_backend(backend, max(each.revision for each in self.lock)):
                 return Status.PENDING
             entry = self._entry(verdict, backend) if self.lock is None else None
-            known = entry and (self.own or seen.allows(entry, verdict, backend, revision))
+            known = entry and (self.own or shipped.allows(entry, verdict, backend, revision))
             return Status.KNOWN if known else Status.NEW
         before = locked.outcomes(verdict.case)
         changed = revisions.changed_between(locked.revision, revision)
@@ -111,7 +103,7 @@ class Gate:
         if verdict.outcome == Outcome.VARIES:  # the lock holds a property only while it is claimed
             return Status.LOST if was == Outcome.PASS else Status.FINE
         if verdict.outcome in DECLINED:
-            if not was or was in DECLINED or verdict.message.startswith(UNGUARDED):
+            if not was or was in DECLINED or verdict.message.startswith(Reason.UNGUARDED.phrase):
                 return Status.FINE
             return Status.PENDING if upgrades.explain_decline(changed, verdict, backend) else Status.LOST
         if not bad:
@@ -130,7 +122,7 @@ class Gate:
         """What the check gave when it was accepted or, under the shipped deviations, when its release was run."""
         entries, locked = self._for(backend)
         records = (
-            [locked] if locked else [] if self.own or not entries.entries else seen.sightings(backend, verdict.case)
+            [locked] if locked else [] if self.own or not entries.entries else shipped.sightings(backend, verdict.case)
         )
         return [each.outcomes(verdict.case).get(verdict.clause, "no verdict") for each in records]
 

@@ -1,6 +1,5 @@
 """A ruling in words: for the terminal, and as a Markdown summary."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,12 +7,12 @@ from pathlib import Path
 
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
+from attn_conformance.reports.across_backends import Distinct, distinct
 from attn_conformance.reports.causes import Cause, size_of
-from attn_conformance.reports.distinct import Distinct, distinct
 from attn_conformance.reports.issue import mask_drawing
 from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.phases import phases_text
-from attn_conformance.reports.records import BROKEN, SANITIZER_SAYS, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, SANITIZER_TOOLS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged, shapes_lines
 from attn_conformance.reports.text import log_text, one_line, plural, web_link
@@ -36,8 +35,7 @@ def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option:
     if backend.library.endswith(".py") and backend.path:
         path = Path(backend.path)
         source = f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{backend.name}"
-    sanitized = re.match(rf"{SANITIZER_SAYS} (\w+)", verdict.message)
-    more = ["--sanitize", sanitized[1]] if sanitized and command == "run" else []
+    more = ["--sanitize", str(verdict.reason)] if verdict.reason in SANITIZER_TOOLS and command == "run" else []
     return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case, *more])
 
 

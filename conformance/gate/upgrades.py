@@ -5,7 +5,8 @@ from collections.abc import Collection
 from attn_conformance.cases import revisions
 from attn_conformance.gate import lock
 from attn_conformance.reports.causes import case_of
-from attn_conformance.reports.records import DECLINED, SPOT_CHECKS, BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
 
 _ELEMENT_LIMIT = 2  # the judge's, which cannot be imported without torch
 _MANY_LOGITS, _TIGHTENED = 2**22, 1.25  # revision 2 can leave a small term out of the budget of a case this large

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_conformance.cases.problem import Results
-from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Reason
 
 # A tensor as its bytes, dtype and shape.
 Bytes = dict[str, tuple[Any, torch.dtype, torch.Size]]
@@ -17,6 +18,7 @@ class Stop(NamedTuple):
 
     outcome: Outcome
     message: str
+    reason: Reason | None = None
 
 
 @dataclass

@@ -14,7 +14,7 @@ from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT, ROW_LIMITS
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Lead
 from attn_conformance.measure.gradient_rows import GradientRow
-from attn_conformance.measure.rows import Row
+from attn_conformance.measure.output_rows import Row
 from attn_conformance.reports.records import Element
 from attn_conformance.rounding import UNIT_ROUNDOFF
 

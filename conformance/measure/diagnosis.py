@@ -10,8 +10,8 @@ from attn_conformance.features.meaning import Hypothesis, OtherLse
 from attn_conformance.measure import narrow_scores
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.findings import Diagnosis
-from attn_conformance.measure.fitting import FORWARD, Fits
-from attn_conformance.reports.records import Clause
+from attn_conformance.measure.hypotheses import FORWARD, Fits
+from attn_conformance.reports.clauses import Clause
 
 UNEXPLAINED = Diagnosis("unexplained", "no single known cause fits")
 UNINITIALISED = Diagnosis("uninitialised", "part of the result is never written, or is computed from unwritten memory")

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attn_conformance.reports.records import Clause, Element, Outcome, Picture, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Element, Outcome, Picture, Reason, Verdict
 
 
 class Diagnosis(NamedTuple):
@@ -38,12 +39,17 @@ class Finding:
     lead: Lead | None = None
     lse_dtype: str | None = None
     where: str = ""  # the errors lie
+    reason: Reason | None = None
+    error: float | None = None  # as in `Verdict`
 
     def verdict(self, backend: str, case: str, clause: Clause, family: str = "") -> Verdict:
         """Without its picture, which only some verdicts keep."""
         cause, explanation, follows = self.diagnosis or (None, "", None)
         explanation += f"; {self.where}" if cause == "unexplained" and self.where else ""
-        same = {name: getattr(self, name) for name in ("message", "ratio", "element", "fixup", "lse_dtype")}
+        same = {
+            name: getattr(self, name)
+            for name in ("message", "ratio", "element", "fixup", "lse_dtype", "reason", "error")
+        }
         return Verdict(
             backend, case, clause, self.outcome, cause, family, explanation=explanation, follows=follows, **same
         )

@@ -14,7 +14,7 @@ from torch import Tensor
 from attn_conformance.cases.problem import Results
 from attn_conformance.measure.budget import Budget
 from attn_conformance.measure.expected import Expected, Reference
-from attn_conformance.measure.rows import DEVIATIONS, alike, runs, summed_by
+from attn_conformance.measure.output_rows import DEVIATIONS, alike, runs, summed_by
 
 
 class GradientRow:

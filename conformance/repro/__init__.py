@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, tensors
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED
 from attn_conformance.measure.findings import Lead
 from attn_conformance.reports.issue import NOT_STANDALONE, WRITTEN_WITH

@@ -3,7 +3,7 @@
 from typing import Any
 
 from attn_conformance.clauses.cache import stray_slots
-from attn_conformance.measure import kept
+from attn_conformance.measure import dropout_masks
 from attn_conformance.repro.writer import Writer
 
 
@@ -50,11 +50,11 @@ class KeptSetWriter(Writer):
         if fault == "dropout-frozen":
             self.probe("unseeded", seeded=False)
             self.add("first, second = (call(0, min(max(kv_lens), v.shape[2])) != 0 for call in (probe, unseeded))")
-            planes = self.define(kept.as_planes)
+            planes = self.define(dropout_masks.as_planes)
             self.add(f"first, second = ({planes}(x, q_lens)[..., : max(kv_lens)] for x in (first, second))")
-            same = f"{self.define(kept.alike)}(first, second, visible[..., : first.shape[3]], {p!r})"
+            same = f"{self.define(dropout_masks.alike)}(first, second, visible[..., : first.shape[3]], {p!r})"
             self.add(f"same = {same}", 'assert not same.any(), "two calls in a row drop the same probabilities"')
         else:
-            test = kept.repetition if fault == "dropout-repeats" else kept.wrong_rate
+            test = dropout_masks.repetition if fault == "dropout-repeats" else dropout_masks.wrong_rate
             self.add(f"fault = {self.define(test)}(kept, visible, {p!r})", "assert not fault, fault")
         return self.text()

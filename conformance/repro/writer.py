@@ -14,8 +14,8 @@ from attn_conformance.cases.problem import PER_KEY
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
 from attn_conformance.cases.sampling import narrowed_loss, sample_rows
 from attn_conformance.clauses.rule import Replay
+from attn_conformance.measure.dropout_masks import as_planes, key_weights
 from attn_conformance.measure.findings import Lead
-from attn_conformance.measure.kept import as_planes, key_weights
 from attn_conformance.repro import program, reference, user_code
 from attn_conformance.repro.program import Code, Program
 

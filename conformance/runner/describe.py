@@ -18,7 +18,8 @@ from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Capabilities
-from attn_conformance.reports.records import BackendInfo, Clause
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BackendInfo
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from attn_conformance.cases import Case
 from attn_conformance.measure.findings import Finding, Lead
-from attn_conformance.reports.records import Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.pool import Pool

@@ -9,7 +9,8 @@ from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.clauses.bounds import STEP, Edge, Overrun
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
-from attn_conformance.reports.records import UNGUARDED, Clause, Outcome
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
@@ -40,10 +41,11 @@ class Guarding:
         self._tight = True
         self._puzzles = self._autopsies = self._shortages = 0
         self._given_up = ""
+        self._given_up_reason: Reason | None = None
 
     def check(self, worker: Worker, case: Case, backward: bool) -> Finding:
         if self._given_up:
-            return Finding(Outcome.UNSUPPORTED, self._given_up)
+            return Finding(Outcome.UNSUPPORTED, self._given_up, reason=self._given_up_reason)
         request = messages.Bounds(self.name, case, backward, tuple(self._spared), self._tight)
         with suppress(_Failed):
             return self._finding(self._ask(worker, request), request.spared)
@@ -95,14 +97,19 @@ class Guarding:
             return overrun.finding()
         if spared:
             edges = ", ".join(f"{side} {tensor}" for tensor, side in spared)
-            return Finding(Outcome.UNSUPPORTED, f"{UNGUARDED} {edges}, where an earlier case reads; no other overrun")
+            return Finding(
+                Outcome.UNSUPPORTED,
+                f"{Reason.UNGUARDED.phrase} {edges}, where an earlier case reads; no other overrun",
+                reason=Reason.UNGUARDED,
+            )
         return Finding(Outcome.PASS)
 
     def _without_guards(self, failure: _Failed) -> Finding:
         """The call failed though each tensor had a wide margin, and it had not failed in the case's own worker."""
         if not failure.faulted:
             return self._puzzled(f"the call cannot be made with guard pages: {failure}")
-        self._given_up = f"{UNGUARDED}, because an earlier case reaches far outside all its tensors"
+        self._given_up = f"{Reason.UNGUARDED.phrase}, because an earlier case reaches far outside all its tensors"
+        self._given_up_reason = Reason.UNGUARDED
         message = f"the call faults once its tensors have megabytes of room between them, and nothing beyond: {failure}"
         diagnosis = Diagnosis("overrun", "the kernel reaches far outside its tensors; --sanitize memcheck says where")
         return Finding(Outcome.FAIL, message, diagnosis=diagnosis, lead=Lead(STEP.name))

@@ -7,10 +7,11 @@ from attn_conformance.cases import Case
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.declarations import Options, alternatives, spelt
 from attn_conformance.reports.causes import case_of
-from attn_conformance.reports.records import BROKEN, DIED, Clause, Outcome
-from attn_conformance.runner.ahead import Job
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN, DIED, Outcome
 from attn_conformance.runner.describe import Description
-from attn_conformance.runner.placement import is_large, threads
+from attn_conformance.runner.resources import is_large, threads
+from attn_conformance.runner.scheduler import Job
 from attn_conformance.runner.session import Session
 from attn_conformance.runner.supervisor import Report, Worker
 

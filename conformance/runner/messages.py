@@ -10,7 +10,8 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.clauses.bounds import Edge, Overrun
 from attn_conformance.measure.answer import Answer, Bytes, Stop
 from attn_conformance.measure.findings import Findings, Lead
-from attn_conformance.reports.records import Clause, Picture
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Picture
 from attn_conformance.runner.describe import Description
 
 T = TypeVar("T")

@@ -12,8 +12,9 @@ from attn_conformance import __version__
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.models import length, read_model
 from attn_conformance.cases.models.workload import Workload
-from attn_conformance.cases.words import InputError, one_of
-from attn_conformance.reports.records import BackendInfo, Clause, Header, LayerInfo, ModelInfo
+from attn_conformance.cases.user_input import InputError, one_of
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BackendInfo, Header, LayerInfo, ModelInfo
 from attn_conformance.runner.recorder import now
 from attn_conformance.settings import OF_MODEL, Settings, count
 

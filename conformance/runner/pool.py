@@ -9,7 +9,7 @@ from typing import NamedTuple
 from attn_conformance.backends import discovery
 from attn_conformance.cases import Case
 from attn_conformance.cases.capabilities import BASIC, FEATURES
-from attn_conformance.cases.words import InputError, one_of, unknown
+from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.records import BackendInfo
 from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description

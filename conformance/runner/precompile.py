@@ -13,9 +13,9 @@ import psutil
 from attn_conformance.cases import Case
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
-from attn_conformance.runner.placement import is_large
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.process import CORES
+from attn_conformance.runner.resources import is_large
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
 JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"

@@ -8,8 +8,8 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from attn_conformance.cases.words import InputError
-from attn_conformance.gate.outputs import held
+from attn_conformance.cases.user_input import InputError
+from attn_conformance.gate.stale_files import held
 from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import DECLINED, Closing, Header, Verdict

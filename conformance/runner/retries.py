@@ -8,10 +8,11 @@ from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.measure.findings import Finding, Findings
-from attn_conformance.reports.records import BROKEN, DIED, PROPERTIES, Clause, Outcome, Verdict
-from attn_conformance.runner.ahead import Job, RunAhead
+from attn_conformance.reports.clauses import PROPERTIES, Clause
+from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.scheduler import Job, RunAhead
 from attn_conformance.runner.supervisor import Report
 
 _FLAKY_TRIES = 16

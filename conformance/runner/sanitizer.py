@@ -7,10 +7,11 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from attn_conformance.cases import Case
-from attn_conformance.cases.words import InputError, one_of
+from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.clauses.bounds import SANITIZERS, STEP
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
-from attn_conformance.reports.records import SANITIZER_SAYS, Clause, Outcome
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
@@ -61,9 +62,9 @@ def finding(tool: str, found: list[list[str]]) -> Finding:
     # Where in the code is left to the script, which prints the whole report.
     what = " ".join(re.split(r" at (?:void )?[A-Za-z_]", line)[0] for line in (first[0], *details))
     what = what.removeprefix("Error: ")
-    message = f"{SANITIZER_SAYS} {tool}{f', in the kernel {name[1]}' if name else ''}: {what}"
+    message = f"{Reason(tool).phrase}{f', in the kernel {name[1]}' if name else ''}: {what}"
     lead = Lead(STEP.name, which=(list(SANITIZERS).index(tool),))
-    return Finding(Outcome.FAIL, message, diagnosis=_DIAGNOSES[tool], lead=lead)
+    return Finding(Outcome.FAIL, message, diagnosis=_DIAGNOSES[tool], lead=lead, reason=Reason(tool))
 
 
 class Sanitizing:

@@ -5,14 +5,15 @@ from collections.abc import Collection, Mapping
 from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.measure.findings import Findings
-from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Clause, Outcome, Verdict
-from attn_conformance.runner.ahead import Job, RunAhead
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Outcome, Verdict
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.evidence import Evidence
 from attn_conformance.runner.giving_up import GiveUpRule
-from attn_conformance.runner.placement import threads
 from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.resources import threads
 from attn_conformance.runner.retries import Retries
+from attn_conformance.runner.scheduler import Job, RunAhead
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from functools import cache
 
 from attn_conformance.cases import Case, corpus
-from attn_conformance.reports.records import SPOT_CHECKS, Clause
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.runner.describe import Description
-from attn_conformance.runner.placement import elements, is_large
+from attn_conformance.runner.resources import elements, is_large
 
 _ONE_IN = 32
 

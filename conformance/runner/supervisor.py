@@ -12,12 +12,13 @@ import msgspec
 
 from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED, STEPS
 from attn_conformance.clauses.completes import FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure.answer import Answer, Stop, from_bytes
 from attn_conformance.measure.findings import Findings
-from attn_conformance.reports.records import PROPERTIES, Outcome
+from attn_conformance.reports.clauses import PROPERTIES
+from attn_conformance.reports.records import Outcome
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
 from attn_conformance.runner.process import Launcher, Process

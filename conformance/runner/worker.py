@@ -30,7 +30,7 @@ from attn_conformance.backends.memory import finish_on_device, held_bytes
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.sampling import sampled
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import mask, steps_for
 from attn_conformance.clauses.bounds import Trials
 from attn_conformance.clauses.completes import FORWARD_STEP
@@ -38,12 +38,13 @@ from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sections import sample_size
-from attn_conformance.reports.records import Clause, Outcome, Picture
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Picture, Reason
 from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description, claims_of, describe
 from attn_conformance.runner.exceptions import classify, summary
-from attn_conformance.runner.placement import is_large, why_too_large
+from attn_conformance.runner.resources import is_large, why_too_large
 
 
 class Surroundings(NamedTuple):
@@ -211,8 +212,8 @@ class Server:
     @answer.register
     def _attempt(self, request: messages.Attempt) -> int:
         backend = self._overridden(request)
-        if reason := why_not(backend, request.case) or why_too_large(backend, request.case):
-            self._held.append(messages.Stopped(FORWARD_STEP.name, Stop(Outcome.UNSUPPORTED, reason)))
+        if stop := _declined(backend, request.case):
+            self._held.append(messages.Stopped(FORWARD_STEP.name, stop))
         else:
             self._call(backend, request)
         return held_bytes()
@@ -298,3 +299,11 @@ if __name__ == "__main__":  # under a sanitizer
     inherited = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _answer_requests(Server(inherited, sys.argv[1]))
+
+
+def _declined(backend: Backend, case: Case) -> Stop | None:
+    if why := why_not(backend, case):
+        return Stop(Outcome.UNSUPPORTED, why)
+    if why := why_too_large(backend, case):
+        return Stop(Outcome.UNSUPPORTED, why, Reason.TOO_LARGE)
+    return None

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from attn_conformance.backends import discovery, pytorch
+from attn_conformance.backends import discovery
+from attn_conformance.backends.adapters import pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus

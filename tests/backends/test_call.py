@@ -7,7 +7,8 @@ import torch
 from planted.harness import failures, run
 
 from attn_conformance import Case
-from attn_conformance.backends import pytorch, storage
+from attn_conformance.backends import storage
+from attn_conformance.backends.adapters import pytorch
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.memory import NAN_BYTE, free_memory_holds

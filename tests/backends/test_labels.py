@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from attn_conformance import Case
-from attn_conformance.backends import discovery, pytorch, xformers
+from attn_conformance.backends import discovery
+from attn_conformance.backends.adapters import pytorch, xformers
 from attn_conformance.gate import expectations
-from attn_conformance.reports.records import BackendInfo, Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BackendInfo, Outcome, Verdict
 
 ROWS = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 HALF = "h=2,d=128,dtype=bf16"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from attn_conformance import kernel
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.cli import main
 from attn_conformance.settings import resolve
 

@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from attn_conformance import Case, Unsupported
-from attn_conformance.backends import discovery, flash, ort, pytorch
+from attn_conformance.backends import discovery
+from attn_conformance.backends.adapters import flash, ort, pytorch
+from attn_conformance.backends.adapters.engines import engine_table
+from attn_conformance.backends.adapters.sglang import slot_list
+from attn_conformance.backends.adapters.translations import one_mask_for_all_heads
 from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.engines import engine_table
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.sglang import slot_list
-from attn_conformance.backends.shared import one_mask_for_all_heads
 from attn_conformance.cases import tensors
 from attn_conformance.cases.patterns import PATTERNS
 from attn_conformance.reports import results

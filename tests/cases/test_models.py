@@ -11,7 +11,7 @@ import pytest
 from attn_conformance.cases import Case
 from attn_conformance.cases.models import length, read_model
 from attn_conformance.cases.models.architectures import ARCHITECTURES, COMPOSITES
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 BUILT_IN = list(json.loads(resources.files("attn_conformance.cases.models").joinpath("built_in.json").read_text()))
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}

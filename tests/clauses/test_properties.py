@@ -7,7 +7,7 @@ import pytest
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cli import main
-from attn_conformance.reports.records import SPOT_CHECKS
+from attn_conformance.reports.clauses import SPOT_CHECKS
 
 ONE, BATCH = "q=5,kv=9,h=2,d=16,dtype=fp32,causal=br", "q=5,kv=9,h=2,d=16,dtype=fp32,b=3,mask=random"
 KEYWORDS = "scale, causal, mask"

@@ -15,8 +15,9 @@ from attn_conformance.backends import discovery
 from attn_conformance.backends.call import Call
 from attn_conformance.cases import corpus, regrouping, tensors
 from attn_conformance.judge import exercised, judge
-from attn_conformance.measure import kept
-from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.measure import dropout_masks
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome
 
 OWN_CLAUSES = {"append": Clause.CACHE, "dropout": Clause.DROPOUT, "learned": Clause.LEARNED_GRAD}
 FAULTS = {fault.name: fault for faults in features.FAMILIES.values() for fault in faults}
@@ -137,7 +138,7 @@ def test_lists_too_large_to_make_twice_still_have_empty_rows(size):
 
 def test_a_row_with_nothing_dropped_is_not_yet_a_repetition():
     whole = torch.ones(1, 1, 1, 160, dtype=torch.bool)
-    assert not kept.repetition(whole, whole, 0.1)
+    assert not dropout_masks.repetition(whole, whole, 0.1)
 
 
 def test_a_kernel_with_its_own_generator_is_not_accused_of_wrong_values():
@@ -151,5 +152,6 @@ def test_fair_draws_pass_the_tests_on_the_kept_set_even_as_bytes(p):
     generator = torch.Generator().manual_seed(0)
     for shape in [(1, 1, 1, 1), (2, 2, 3, 3), (1, 2, 1, 700), (2, 4, 300, 300)]:
         draws = torch.randint(256, shape, generator=generator) <= int((1 - p) * 255)  # as flash-attn keeps
-        assert not kept.wrong_rate(draws, draws | True, p) and not kept.repetition(draws, draws | True, p)
-    assert kept.wrong_rate(draws, draws | True, p + 0.015)
+        assert not dropout_masks.wrong_rate(draws, draws | True, p)
+        assert not dropout_masks.repetition(draws, draws | True, p)
+    assert dropout_masks.wrong_rate(draws, draws | True, p + 0.015)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from attn_conformance.cases import revisions
 from attn_conformance.reports import results
-from attn_conformance.reports.records import BackendInfo, Clause, Closing, Header, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BackendInfo, Closing, Header, Outcome, Verdict
 
 ROOT = Path(__file__).parents[2]
 EMPTY = "q=5,kv=3,h=2,d=16,dtype=fp32,causal=br"

@@ -47,7 +47,7 @@ def test_a_miswired_kernel_gets_one_message(cli, kernel, words):
     ("source", "words"),
     [
         (IMPORT, "defines no kernel"),
-        ("import attn_conformance.backends.pytorch", "defines no kernel"),
+        ("import attn_conformance.backends.adapters.pytorch", "defines no kernel"),
         ("\nimport not_installed", "No module named 'not_installed' (at mine.py:2)"),
         ("def broken(:", "(mine.py, line 1)"),
         ("raise SystemExit(0)", "SystemExit"),

@@ -7,7 +7,7 @@ from gate.kit import EMPTY, PLAIN
 
 from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.selector import Selector, terms
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import expectations, lock
 from attn_conformance.reports import results
 from attn_conformance.reports.records import BackendInfo

@@ -12,7 +12,7 @@ from attn_conformance.cases import tensors
 from attn_conformance.cases.sampling import sample_rows, sampled
 from attn_conformance.judge import judge
 from attn_conformance.measure import expected, sections
-from attn_conformance.runner import placement
+from attn_conformance.runner import resources
 
 RAGGED = Design(layout="varlen")
 MIXED = "q=20+1+20+70,kv=33+90+33+70,h=6/3,d=32,dtype=fp16,causal=br,alibi=1,sinks=1,mask=heads"
@@ -96,7 +96,7 @@ def test_a_large_case_is_judged_in_the_worker_and_its_script_shows_the_fault(wri
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
     return torch.cat([out[:, :, :8192], 1.5 * out[:, :, 8192:]], 2)"""
     case = "q=17000,kv=17000,h=1,d=16,dtype=fp32,causal=tl"
-    assert placement.is_large(Case.parse(case), on_gpu=False)
+    assert resources.is_large(Case.parse(case), on_gpu=False)
     finished = judge_cases(write_kernel(body, "causal", "layout='bhsd', align='tl'"), [case], "--clause=output")
     (verdict,) = finished.run.verdicts
     assert verdict.outcome == "fail" and "judged on a sample" in verdict.message
@@ -138,11 +138,11 @@ def test_the_picture_of_a_tall_mask_starts_near_the_first_wrong_query(write_kern
 
 def test_a_container_s_limit_is_the_memory_that_a_cpu_has(tmp_path, monkeypatch):
     case, limit = Case.parse("q=1,kv=131072,h=2,d=128,dtype=bf16"), tmp_path / "memory.max"
-    monkeypatch.setattr(placement, "_CONTAINER_LIMIT", limit)
+    monkeypatch.setattr(resources, "_CONTAINER_LIMIT", limit)
     limit.write_text(f"{2**30}\n")
-    assert "the device has 1.0 GiB" in placement.why_too_large(STYLES["exp2"], case)
+    assert "the device has 1.0 GiB" in resources.why_too_large(STYLES["exp2"], case)
     limit.write_text("max\n")
-    assert placement.why_too_large(STYLES["exp2"], case) is None
+    assert resources.why_too_large(STYLES["exp2"], case) is None
 
 
 def test_a_case_that_does_not_fit_is_declined_with_both_figures(write_kernel, judge_cases):

@@ -10,7 +10,8 @@ from planted.hunt import hunt
 from planted.styles import STYLES
 
 from attn_conformance.cases import Case, corpus, families
-from attn_conformance.reports.records import DIAGNOSES, SPOT_CHECKS, Clause, Outcome
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.records import DIAGNOSES, Outcome
 
 
 @cache

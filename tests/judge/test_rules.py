@@ -16,7 +16,8 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, corpus, tensors
 from attn_conformance.clauses import mask
 from attn_conformance.judge import judge
-from attn_conformance.reports.records import Clause, Outcome
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome
 
 DENSE = Design()
 RAGGED = Design(layout="varlen")

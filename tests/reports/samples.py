@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import (
     BackendInfo,
-    Clause,
     Closing,
     Element,
     Header,

@@ -1,7 +1,8 @@
 import pytest
 
 from attn_conformance.reports.causes import causes_of
-from attn_conformance.reports.records import Clause, Kind, Known
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Kind, Known
 
 from .samples import LONG_WINDOW, MASKED, PLAIN, WINDOW, verdict
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports.combine import combine
 
 from .samples import MASKED, PLAIN, WINDOW, backend, mixed, run, verdict

@@ -1,7 +1,8 @@
 import pytest
 
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.conventions import behaviours, merge_fixup
-from attn_conformance.reports.records import ONLY_MERGES, Clause, Element
+from attn_conformance.reports.records import Element, Reason
 from attn_conformance.reports.rows import rows_of
 
 from .samples import MASKED, NO_KEYS, PLAIN, WINDOW, backend, run, verdict
@@ -72,7 +73,10 @@ def test_a_part_without_keys_is_named_when_the_call_on_it_ends():
 
 
 def test_a_merge_op_needs_no_fixup_and_says_what_it_takes():
-    verdicts = verdict(PLAIN, "merge", "fail"), verdict(PLAIN, "output", "unsupported", message=ONLY_MERGES)
+    verdicts = (
+        verdict(PLAIN, "merge", "fail"),
+        verdict(PLAIN, "output", "unsupported", message=Reason.ONLY_MERGES.phrase),
+    )
     (row,) = rows_of([run(*verdicts, backends=(backend(lse_base="2"),))])
     assert [step.text for step in merge_fixup(row)] == ["takes LSE in base 2"]
 

@@ -1,7 +1,7 @@
 """What the page leads with: distinct faults, their order and triggers, and changes by cause."""
 
+from attn_conformance.reports.across_backends import distinct
 from attn_conformance.reports.changes import upgrade_of
-from attn_conformance.reports.distinct import distinct
 from attn_conformance.reports.findings import findings_of
 from attn_conformance.reports.records import Kind, Known
 from attn_conformance.reports.rows import rows_of

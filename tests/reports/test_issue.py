@@ -6,8 +6,9 @@ from dataclasses import replace
 from markdown_it import MarkdownIt
 
 from attn_conformance.reports.causes import causes_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.issue import NOT_STANDALONE, issue_text
-from attn_conformance.reports.records import Clause, Picture
+from attn_conformance.reports.records import Picture
 
 from . import samples
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.payload import DETAILED_CASES
-from attn_conformance.reports.records import Clause
 
 from .browsing import ALPHA, BETA, NEWER, cell, open_cell, open_view, visible_rows, words
 from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, hostile, mixed, run, upgraded, verdict

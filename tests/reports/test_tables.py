@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 from report_size import made_up_run
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.export import markdown, write_report
-from attn_conformance.reports.records import Clause
 from attn_conformance.reports.rows import absent_of, rows_of, upgrades
 from attn_conformance.reports.terminal import backends_text
 from attn_conformance.reports.text import csv_text, markdown_text, one_line, web_link

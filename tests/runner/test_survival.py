@@ -16,7 +16,7 @@ import torch
 
 from attn_conformance import Case
 from attn_conformance.backends.function import Kernel
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports import results
 from attn_conformance.runner import giving_up, messages, supervisor
 from attn_conformance.runner.exceptions import classify

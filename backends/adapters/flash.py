@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import (
+from attn_conformance.backends.adapters.translations import (
     HALF,
     Scale,
     all_or_no_fp8,
@@ -22,6 +20,8 @@ from attn_conformance.backends.shared import (
     with_pages,
     without_pages,
 )
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
 
 FLASH_2 = Library(

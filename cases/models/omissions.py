@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from attn_conformance.cases.models.architectures import COMPOSITES
 from attn_conformance.cases.models.config import Config
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 
 # Keys that say why a model of an unread type cannot be expressed.
 _TELLTALES = {

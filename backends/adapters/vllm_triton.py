@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.base import Library
-from attn_conformance.backends.engines import (
+from attn_conformance.backends.adapters.engines import (
     INTERPRETED,
     causal_and_left,
     engine_table,
@@ -17,7 +16,8 @@ from attn_conformance.backends.engines import (
     padded_with_pages,
     triton_row,
 )
-from attn_conformance.backends.shared import mla_shape
+from attn_conformance.backends.adapters.translations import mla_shape
+from attn_conformance.backends.base import Library
 from attn_conformance.cases.case import Case, Window
 
 

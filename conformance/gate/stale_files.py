@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.settings import Settings, resolve

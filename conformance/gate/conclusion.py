@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import summary
 from attn_conformance.gate.junit import junit
 from attn_conformance.gate.ruling import Gate, Ruling, Status

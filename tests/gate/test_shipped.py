@@ -8,7 +8,7 @@ import pytest
 from gate.kit import BUILT_IN, PLAIN, ROOT, write_run
 
 from attn_conformance.cases import corpus
-from attn_conformance.gate import expectations, seen
+from attn_conformance.gate import expectations, shipped
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.reports import results
 from attn_conformance.reports.records import Outcome
@@ -19,13 +19,13 @@ SEEN = {(FAILED, "grad"): "fail/nan", (PASSED, "grad"): "pass", (DECLINED, "grad
 
 
 @pytest.fixture
-def shipped(tmp_path, monkeypatch):
+def one_entry(tmp_path, monkeypatch):
     entry = '[[deviation]]\nbackend = "*"\nclause = "grad"\noutcome = ["fail", "unstable"]\nreason = "broad"\n'
     (tmp_path / "all.toml").write_text(entry)
     (tmp_path / "seen.xz").write_bytes(lzma.compress(b""))
     monkeypatch.setattr(expectations, "SHIPPED", tmp_path)
-    monkeypatch.setattr(seen, "PATH", tmp_path / "seen.xz")
-    seen.record([run_of(SEEN, revision=1)])
+    monkeypatch.setattr(one_entry, "PATH", tmp_path / "seen.xz")
+    shipped.record([run_of(SEEN, revision=1)])
 
 
 def run_of(checks, backend=BUILT_IN, **fields):
@@ -63,7 +63,7 @@ def test_a_broad_entry_excuses_only_what_was_seen_where_anything_was(case, now, 
 @pytest.mark.parametrize(("unwritten", "expected"), [("grad", 0), ("lse", 1)])
 @pytest.mark.parametrize("now", ["fail/uninitialised", "fail/zeros"])
 def test_an_entry_for_unwritten_memory_excuses_whatever_that_memory_holds(unwritten, now, expected):
-    seen.record([run_of(SEEN | {(UNSEEN, unwritten): "fail/uninitialised"})])
+    shipped.record([run_of(SEEN | {(UNSEEN, unwritten): "fail/uninitialised"})])
     assert [status(case, now) for case in (FAILED, PASSED)] == [expected] * 2
     assert status(PASSED, "crash") == 1
 
@@ -71,11 +71,11 @@ def test_an_entry_for_unwritten_memory_excuses_whatever_that_memory_holds(unwrit
 @pytest.mark.usefixtures("shipped")
 def test_a_new_record_replaces_what_it_ran_again_and_keeps_the_rest():
     other = replace(BUILT_IN, name="other")
-    seen.record([run_of(SEEN, other)])
-    seen.record([run_of({(FAILED, "grad"): "pass"})])
+    shipped.record([run_of(SEEN, other)])
+    shipped.record([run_of({(FAILED, "grad"): "pass"})])
     assert [status(case, "fail/nan") for case in (FAILED, PASSED)] == [1, 1]
     assert [status(case, "fail/nan", backend=other) for case in (FAILED, PASSED)] == [0, 1]
-    seen.record([run_of(SEEN), run_of(SEEN | {(PASSED, "grad"): "fail/zeros"})])
+    shipped.record([run_of(SEEN), run_of(SEEN | {(PASSED, "grad"): "fail/zeros"})])
     assert [status(PASSED, now) for now in ("fail/zeros", "fail/nan")] == [0, 1]
     assert lzma.decompress(Path("seen.xz").read_bytes()).count(b"\n") == 2
 
@@ -92,4 +92,4 @@ def test_a_published_pass_cannot_turn_into_a_failure_that_an_entry_selects():
 def test_every_published_row_is_recorded():
     for path in (ROOT / "docs/matrix").glob("*.jsonl.xz"):
         for backend in next(results.stream(path)).backends:
-            assert backend.absent or seen.sightings(backend, FAILED), "run scripts/record_seen.py on it"
+            assert backend.absent or shipped.sightings(backend, FAILED), "run scripts/record_seen.py on it"

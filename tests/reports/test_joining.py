@@ -8,7 +8,7 @@ from planted.faults import FAULTS, FLASH, RING, SERVING
 from planted.harness import failures, run
 
 from attn_conformance.reports.causes import causes_of
-from attn_conformance.reports.perhaps import faults_of
+from attn_conformance.reports.joining import faults_of
 
 from .samples import PLAIN, verdict
 

@@ -9,10 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_conformance.backends.adapters.engines import engine_table, padded_with_pages
+from attn_conformance.backends.adapters.translations import (
+    HALF,
+    custom_mask_limits,
+    flash_window,
+    flat_mask,
+    mla_shape,
+    saying,
+)
 from attn_conformance.backends.base import About, Library, Unsupported
-from attn_conformance.backends.engines import engine_table, padded_with_pages
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, custom_mask_limits, flash_window, flat_mask, mla_shape, saying
 from attn_conformance.cases.case import Case, Window
 
 FLASHINFER = Library(

@@ -12,7 +12,7 @@ from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import device_of, has_backward, layout_of
 from attn_conformance.backends.storage import FAR
 from attn_conformance.cases import Case
-from attn_conformance.reports.records import TOO_LARGE
+from attn_conformance.reports.records import Reason
 
 # Below this many multiplications the CPU has the reference ready before a GPU would have launched it.
 _WORTH_A_GPU = 2**25
@@ -52,7 +52,7 @@ def why_too_large(backend: Backend, case: Case) -> str | None:
     device = device_of(backend)
     has = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_memory()
     figures = f"it needs about {needed / 0.9 / 2**30:,.1f} GiB, and the device has {has / 2**30:,.1f} GiB"
-    return f"{TOO_LARGE}: {figures}" if needed > 0.9 * has else None
+    return f"{Reason.TOO_LARGE.phrase}: {figures}" if needed > 0.9 * has else None
 
 
 def _host_memory() -> int:

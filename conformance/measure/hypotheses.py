@@ -17,7 +17,7 @@ from attn_conformance.measure import probes
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.expected import Expected
-from attn_conformance.reports.records import Clause
+from attn_conformance.reports.clauses import Clause
 
 FORWARD = (Clause.MASK, Clause.OUTPUT, Clause.EMPTY_OUTPUT)
 # Past this many logits, hypotheses are tried on a sample of the queries.

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.base import About, Library
-from attn_conformance.backends.engines import engine_table, latent_cache, padded_with_pages
-from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import (
+from attn_conformance.backends.adapters.engines import engine_table, latent_cache, padded_with_pages
+from attn_conformance.backends.adapters.translations import (
     HALF,
     Scale,
     all_or_no_fp8,
@@ -20,7 +18,9 @@ from attn_conformance.backends.shared import (
     saying,
     uneven,
 )
-from attn_conformance.backends.vllm_triton import merge_in_pairs, vllm_module, whole_pages
+from attn_conformance.backends.adapters.vllm_triton import merge_in_pairs, vllm_module, whole_pages
+from attn_conformance.backends.base import About, Library
+from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
 
 

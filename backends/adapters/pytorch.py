@@ -12,9 +12,16 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from attn_conformance.backends.adapters.translations import (
+    HALF,
+    TORCH_FLASH,
+    aligned_bias,
+    every_score,
+    flash_window,
+    saying,
+)
 from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, every_score, flash_window, saying
 from attn_conformance.cases.case import Case, Window
 
 

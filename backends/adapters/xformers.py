@@ -6,9 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_conformance.backends.adapters.translations import (
+    HALF,
+    TORCH_FLASH,
+    aligned_bias,
+    more_queries_than_keys,
+    saying,
+    uneven,
+)
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, TORCH_FLASH, aligned_bias, more_queries_than_keys, saying, uneven
 from attn_conformance.cases.case import Case, Window
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from attn_conformance import Case
 from attn_conformance.gate.ruling import Gate
-from attn_conformance.runner import ahead, pool
+from attn_conformance.runner import pool, scheduler
 from attn_conformance.runner.session import Session
 from attn_conformance.settings import Settings
 
@@ -32,7 +32,7 @@ def test_verdicts_and_evidence_are_those_of_one_case_at_a_time(write_kernel, mon
 
 def test_a_judging_process_spares_the_runner_the_reference(write_kernel, monkeypatch):
     monkeypatch.setattr(pool, "JUDGES", 1)
-    monkeypatch.delattr(ahead, "judge_all")
+    monkeypatch.delattr(scheduler, "judge_all")
     found = verdicts(write_kernel("return right(q, k, v, scale=scale, causal=causal)"), CASES)
     assert {v.outcome for v in found if v.clause == "output"} == {"pass", "unsupported"}
 
@@ -47,13 +47,13 @@ def test_a_judging_process_that_fails_is_done_without(write_kernel, monkeypatch)
 
 
 def test_announced_cases_may_be_skipped_or_come_out_of_order(write_kernel, monkeypatch):
-    monkeypatch.setattr(ahead, "_CASES_PER_WORKER", 2)
+    monkeypatch.setattr(scheduler, "_CASES_PER_WORKER", 2)
     kernel, judged = write_kernel(FAULTY), [[*CASES][n] for n in (4, 0, 5)]
     assert verdicts(kernel, CASES, judged) == verdicts(kernel, {}, judged)
 
 
 def test_workers_take_turns_on_a_case_that_crowds_the_device(write_kernel, judge_cases, tmp_path, monkeypatch):
-    monkeypatch.setattr(ahead, "_MAX_ELEMENTS", 1)
+    monkeypatch.setattr(scheduler, "_MAX_ELEMENTS", 1)
     body = "(HERE / 'busy').mkdir()\ntime.sleep(0.1)\n(HERE / 'busy').rmdir()\nreturn right(q, k, v)"
     kernel, other = write_kernel(body, "scale"), tmp_path / "other.py"
     other.write_text((tmp_path / "mine.py").read_text().replace('"mine"', '"other"'))

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from attn_conformance.backends.adapters.translations import HALF, every_score, saying
 from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, every_score, saying
 from attn_conformance.cases.case import Case, Window
 
 

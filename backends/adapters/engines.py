@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_conformance.backends.adapters.translations import HALF, first_of
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, first_of
 from attn_conformance.cases.case import Case, Window
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")

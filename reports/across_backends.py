@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from attn_conformance.reports.causes import VAGUE, Cause
-from attn_conformance.reports.perhaps import faults_of
+from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.records import BackendInfo, Verdict
 
 T = TypeVar("T")

@@ -11,15 +11,15 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn_conformance.backends.base import About, Library, Unsupported
-from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import (
+from attn_conformance.backends.adapters.translations import (
     every_score,
     more_queries_than_keys,
     one_mask_for_all_heads,
     rotary_in_sixteens,
     saying,
 )
+from attn_conformance.backends.base import About, Library, Unsupported
+from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
 
 

@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.base import Library
-from attn_conformance.backends.engines import (
+from attn_conformance.backends.adapters.engines import (
     causal_and_left,
     latent_cache,
     multiprocessors,
     one_window_size,
     triton_row,
 )
-from attn_conformance.backends.shared import custom_mask_limits, flat_mask, mla_shape, more_queries_than_keys
+from attn_conformance.backends.adapters.translations import (
+    custom_mask_limits,
+    flat_mask,
+    mla_shape,
+    more_queries_than_keys,
+)
+from attn_conformance.backends.base import Library
 from attn_conformance.cases.case import Case, Window
 
 

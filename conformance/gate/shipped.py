@@ -10,9 +10,10 @@ from functools import cache
 from pathlib import Path
 
 from attn_conformance.cases import revisions
-from attn_conformance.cases.words import InputError
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import expectations, lock, upgrades
-from attn_conformance.reports.records import DECLINED, SPOT_CHECKS, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.clauses import SPOT_CHECKS
+from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
 PATH = expectations.SHIPPED / "seen.xz"

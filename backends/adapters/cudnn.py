@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_conformance.backends.adapters.translations import HALF, saying, with_pages, without_pages
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
-from attn_conformance.backends.shared import HALF, saying, with_pages, without_pages
 from attn_conformance.cases.case import Case, Window
 
 CUDNN = Library(

@@ -14,12 +14,13 @@ from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP
 from attn_conformance.judge import exercised, judge_all, unmeasured
 from attn_conformance.measure.answer import Answer, Stop
 from attn_conformance.measure.findings import Findings
-from attn_conformance.reports.records import SPOT_CHECKS, Clause, Outcome
+from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.records import Outcome
 from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.guarding import Guarding
-from attn_conformance.runner.placement import elements, is_large
 from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.resources import elements, is_large
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from attn_conformance.cases import features
 from attn_conformance.cases.capabilities import BASIC
 from attn_conformance.reports.causes import VAGUE, Cause, case_of, causes_of
-from attn_conformance.reports.records import Clause, Outcome, Verdict
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Outcome, Verdict
 
 _FEATURE_OF = {diagnosis: feature for feature in features.ALL for diagnosis in feature.diagnoses}
 # So many cases have these that a few failures share them by chance.
