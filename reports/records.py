@@ -21,6 +21,7 @@ class Outcome(StrEnum):
     UNSUPPORTED = "unsupported"
     ERROR = "error"
     VARIES = "varies"  # a property that the kernel does not claim, and does not have
+    UNJUDGED = "unjudged"  # the kernel answered, and the suite cannot tell whether it is right
 
 
 # The kernel broke the clause. `error` is not among them: it is the adapter's or the suite's fault.
@@ -66,6 +67,7 @@ class Reason(StrEnum):
     TOO_LARGE = "too-large"
     UNGUARDED = "unguarded"
     SAMPLED = "sampled"
+    BLUNT = "blunt"
     # The tool of compute-sanitizer that found the fault.
     MEMCHECK = "memcheck"
     RACECHECK = "racecheck"
@@ -86,6 +88,7 @@ _PHRASES = {
     Reason.TOO_LARGE: "does not fit the device",
     Reason.UNGUARDED: "no guard was set",
     Reason.SAMPLED: "judged on a sample",
+    Reason.BLUNT: "on these inputs the budget is too wide to tell right from wrong",
     **{tool: f"compute-sanitizer's {tool}" for tool in SANITIZER_TOOLS},
 }
 
@@ -155,6 +158,7 @@ class Verdict:
     lse_dtype: str | None = None  # "bf16" or "fp16" if the LSE came back in 16 bits, which widens its budget
     reason: Reason | None = None
     error: float | None = None  # of a wrong result: its worst row's error, as a share of the right value
+    catches: float | None = None  # of a pass: the smallest such error that would have failed
     seconds: float = field(default=0.0, compare=False)  # what the case took, on the first of a backend's verdicts
 
     @property

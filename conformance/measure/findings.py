@@ -40,7 +40,8 @@ class Finding:
     lse_dtype: str | None = None
     where: str = ""  # the errors lie
     reason: Reason | None = None
-    error: float | None = None  # as in `Verdict`
+    error: float | None = None  # these two are as in `Verdict`
+    catches: float | None = None
 
     def verdict(self, backend: str, case: str, clause: Clause, family: str = "") -> Verdict:
         """Without its picture, which only some verdicts keep."""
@@ -48,7 +49,7 @@ class Finding:
         explanation += f"; {self.where}" if cause == "unexplained" and self.where else ""
         same = {
             name: getattr(self, name)
-            for name in ("message", "ratio", "element", "fixup", "lse_dtype", "reason", "error")
+            for name in ("message", "ratio", "element", "fixup", "lse_dtype", "reason", "error", "catches")
         }
         return Verdict(
             backend, case, clause, self.outcome, cause, family, explanation=explanation, follows=follows, **same
