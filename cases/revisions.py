@@ -7,6 +7,7 @@ can explain. `gate/upgrades.py` says what each word excuses.
 REVISIONS: dict[int, tuple[str, ...]] = {
     1: ("corpus", "budget", "element-budget", "diagnoses"),
     2: ("corpus", "budget", "diagnoses", "refusals", "adapters", "repeats", "spot-checks"),
+    3: ("corpus", "budget", "diagnoses"),
 }
 REVISION = max(REVISIONS)
 _ADDED_AT_2 = {

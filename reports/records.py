@@ -1,9 +1,7 @@
 """The records of a results file. `results.schema.json` describes the same shapes for other tools."""
 
 from dataclasses import dataclass, field
-from itertools import product
 
-from attn_conformance.cases import features
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.reports.clauses import PROPERTIES, Clause
 
@@ -28,30 +26,6 @@ class Outcome(StrEnum):
 BROKEN = frozenset({Outcome.FAIL, Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED, Outcome.UNSTABLE})
 DIED = frozenset({Outcome.CRASH, Outcome.TIMEOUT, Outcome.RAISED})
 DECLINED = frozenset({Outcome.REFUSED, Outcome.UNSUPPORTED})
-
-# Each feature names the ways of getting it wrong; these belong to none.
-DIAGNOSES = (
-    *(diagnosis for feature in features.ALL for diagnosis in feature.diagnoses),
-    "gqa-order", "input-modified", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
-    "mean-of-v", "nan", "narrow-scores", "other-request", "stale-state", "unexplained", "uninitialised",
-    "unowned-storage", "zeros",
-)  # fmt: skip
-
-
-def overrun_id(access: str, side: str, tensor: str) -> str:
-    return f"{access}-{side}-{tensor.replace('_', '-')}"
-
-
-_TENSORS = "q k v dout out lse dq dk dv scratch cu_seqlens_q cu_seqlens_k kv_lens block_table"
-_TENSORS += " k_new v_new cache_leftpad seqused_q seqused_k"
-SPOT_DIAGNOSES = (
-    "overrun", "race", "wrong-stream", "not-in-graph", "baked-length", "forward-varies", "backward-varies",
-    "batch-dependent", "decode-differs",
-)  # fmt: skip
-OVERRUNS = tuple(
-    overrun_id(*each)
-    for each in product(("reads", "writes"), ("before", "past"), (*_TENSORS.split(), *features.BY_KEYWORD))
-)
 
 NONE_IS_ENOUGH = "none is enough"  # the `fixup` of a merge that no fix-up saved
 UNBOUNDED = 1e6  # the `error` of a NaN, of an infinity, and of anything larger than this

@@ -15,7 +15,8 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
 from attn_conformance.measure.compare import Measure
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
-from attn_conformance.reports.records import Outcome, overrun_id
+from attn_conformance.reports.diagnoses import overrun_id
+from attn_conformance.reports.records import Outcome
 
 # compute-sanitizer's tools. Without padding, an overrun into the next allocation would pass.
 SANITIZERS = {

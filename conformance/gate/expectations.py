@@ -18,16 +18,8 @@ from attn_conformance.cases.selector import Selector
 from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.causes import case_of
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import (
-    BROKEN,
-    DIAGNOSES,
-    OVERRUNS,
-    SPOT_DIAGNOSES,
-    BackendInfo,
-    Kind,
-    Known,
-    Verdict,
-)
+from attn_conformance.reports.diagnoses import DIAGNOSES, OVERRUNS, SPOT_DIAGNOSES
+from attn_conformance.reports.records import BROKEN, BackendInfo, Kind, Known, Verdict
 
 FORMAT = 1
 MAX_ENTRIES = 10_000

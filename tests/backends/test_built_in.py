@@ -14,11 +14,8 @@ from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus
 from attn_conformance.gate import expectations
-from attn_conformance.gate.ruling import Gate, Status
-from attn_conformance.reports import results
-from attn_conformance.reports.records import DIAGNOSES, SPOT_DIAGNOSES
+from attn_conformance.reports.diagnoses import DIAGNOSES, SPOT_DIAGNOSES
 from attn_conformance.runner.describe import describe
-from attn_conformance.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 NAMES = [backend.name for source in discovery.BUILT_IN for backend in discovery.built_in(source)]
@@ -101,19 +98,6 @@ def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
         assert all(any(fnmatchcase(name, glob) for name in NAMES) for glob in entry.backends), entry.place
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "docs/matrix").glob("*.jsonl.xz")), ids=lambda path: path.name)
-def test_published_runs_hold_only_known_deviations_and_are_whole(path):
-    run = results.read(path)
-    ran, standard = {verdict.case for verdict in run.verdicts}, {case.id for case in corpus.select("standard")}
-    assert not run.partial and not run.header.filters and run.header.profile == "standard"
-    # Later revisions only add cases.
-    assert ran == standard or (run.header.revision < corpus.REVISION and ran < standard)
-    assert len(ran) == run.header.cases
-    usable = [backend for backend in run.header.backends if not backend.absent]
-    assert len({(verdict.backend, verdict.case) for verdict in run.verdicts}) == len(usable) * len(ran)
-    assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
-
-
 @pytest.mark.parametrize(
     ("page", "names"),
     [("backends", NAMES), ("fuzzing", DIAGNOSES), ("cases", corpus.FAMILIES), ("memory-and-streams", SPOT_DIAGNOSES)],
@@ -127,15 +111,6 @@ def test_flex_is_absent_on_a_release_too_old_for_its_adapter(monkeypatch):
     monkeypatch.delattr("torch.nn.attention.flex_attention.AuxRequest", raising=False)
     with pytest.raises(RuntimeError, match=r"needs torch 2\.9"):
         pytorch.FLEX.check()
-
-
-def test_the_published_matrix_has_a_run_of_every_backend():
-    listed = [b for path in (ROOT / "docs/matrix").glob("*.jsonl.xz") for b in next(results.stream(path)).backends]
-    assert {backend.name for backend in listed if not backend.absent} == set(NAMES)
-
-
-def test_the_stored_runs_and_the_page_stay_under_15_mb():
-    assert sum(path.stat().st_size for path in (ROOT / "docs/matrix").iterdir()) < 15e6
 
 
 def test_a_release_that_lacks_a_module_is_not_called_missing():

@@ -26,7 +26,7 @@ def test_profiles_nest():
 
 def test_a_change_to_the_corpus_needs_a_new_revision():
     ids = "\n".join(sorted(case.id for case in corpus.select("deep")))
-    assert (corpus.REVISION, hashlib.sha256(ids.encode()).hexdigest()[:12]) == (2, "fe5b9656882e")
+    assert (corpus.REVISION, hashlib.sha256(ids.encode()).hexdigest()[:12]) == (3, "fe5b9656882e")
 
 
 def test_the_three_reports_go_by_name():

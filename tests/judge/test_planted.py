@@ -11,7 +11,8 @@ from planted.styles import STYLES
 
 from attn_conformance.cases import Case, corpus, families
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
-from attn_conformance.reports.records import DIAGNOSES, Outcome
+from attn_conformance.reports.diagnoses import DIAGNOSES
+from attn_conformance.reports.records import Outcome
 
 
 @cache

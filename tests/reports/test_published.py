@@ -1,0 +1,29 @@
+"""The runs under docs/matrix. Each is held to its own header, so that the corpus can grow without running them again."""
+
+from pathlib import Path
+
+import pytest
+
+from attn_conformance.backends import discovery
+from attn_conformance.cases import corpus
+from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.reports import results
+from attn_conformance.settings import Settings
+
+DOCS = Path(__file__).parents[2] / "docs"
+RUNS = sorted(DOCS.glob("matrix/*.jsonl.xz"))
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.name)
+def test_a_published_run_is_whole_and_holds_only_known_deviations(path):
+    run = results.read(path)
+    assert not run.partial and not run.header.filters and run.header.profile == "standard"
+    assert run.header.revision <= corpus.REVISION
+    for _, verdicts in run.by_backend():
+        assert len({verdict.case for verdict in verdicts}) >= run.header.cases == run.closing.cases
+    assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
+
+
+def test_every_backend_has_a_published_run():
+    published = {b.name for path in RUNS for b in next(results.stream(path)).backends if not b.absent}
+    assert published == {backend.name for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
