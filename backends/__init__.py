@@ -14,4 +14,5 @@ def __getattr__(name: str) -> object:
     # Lazy, so that the known deviations can be read without torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'function' if name == 'kernel' else 'base'}"), name)
+    home = "function" if name == "kernel" else "base"
+    return getattr(import_module(f"{__name__}.{home}"), name)

@@ -1,13 +1,17 @@
 """The adapter interface."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from attn_conformance.cases import Capabilities, Case
+from attn_conformance.backends.layouts import LAYOUTS
+from attn_conformance.cases import Capabilities, Case, features
+from attn_conformance.cases.user_input import one_of
 
 Returned = Tensor | tuple[Tensor, Tensor | None]
 
@@ -45,7 +49,10 @@ class About:
 
 
 class Backend(ABC):
-    """One entry point of one library. An adapter translates and never repairs; see docs/your-kernel.md."""
+    """One entry point of one library. An adapter translates and never repairs; see docs/your-kernel.md.
+
+    This is all that the suite knows of a kernel, whether `@kernel` made it or a user wrote the subclass.
+    """
 
     name: str
     device: str | None = None  # None: CUDA where there is a GPU, else the CPU
@@ -84,3 +91,42 @@ class Backend(ABC):
     def variant(self, case: Case, /) -> Hashable | None:
         """For kernels compiled on demand: a key shared by the cases that one compilation serves."""
         return None
+
+    # A subclass need not define anything below. Each is cached and not a plain property, so that `Kernel` can set it.
+
+    @cached_property
+    def compiles(self) -> bool:
+        """Whether it compiles variants on demand."""
+        return type(self).variant is not Backend.variant
+
+    @cached_property
+    def keywords(self) -> tuple[str, ...]:
+        """Those that `function` takes."""
+        layout = LAYOUTS[self.layout]
+        return () if layout.merges else (*features.BY_KEYWORD, *layout.all_keywords)
+
+    @cached_property
+    def function(self) -> Callable[..., Returned]:
+        """The kernel as a repro script calls it: with the tensors, and with `arguments` by keyword."""
+        return lambda *tensors, **options: self.attend(tensors, options)
+
+    def arguments(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a call's options that `function` is given."""
+        return {keyword: options[keyword] for keyword in self.keywords}
+
+    def check_options(self) -> None:
+        """Raises an InputError for an option that is none of its choices, and spells the others as the suite does."""
+        self.layout = one_of("layout", self.layout, LAYOUTS)
+        self.precision = one_of("precision", self.precision, PRECISIONS)
+        self.lse_base = one_of("lse_base", self.lse_base, ("e", "2"))
+
+    def with_options(self, **options: Any) -> "Backend":
+        """The same kernel under another `align`, dense `layout`, `lse_base` or `precision`, or without `backward`."""
+        other = copy.copy(self)
+        vars(other).update(options)
+        if "align" in options:
+            unaligned = self.capabilities.features - {"br", "tl"}
+            other.capabilities = replace(self.capabilities, features=unaligned | {options["align"]})
+        if options.get("backward") is False:
+            vars(other)["differentiates"] = lambda case: False
+        return other

@@ -11,9 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from attn_conformance.backends import function
-from attn_conformance.backends.base import PRECISIONS, Backend
-from attn_conformance.backends.layouts import LAYOUTS
-from attn_conformance.cases.user_input import InputError, one_of
+from attn_conformance.backends.base import Backend
+from attn_conformance.cases.user_input import InputError
 
 ENTRY_POINT_GROUP = "attn_conformance.backends"
 _MODULES = ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang")
@@ -27,7 +26,7 @@ def entry_points() -> list[str]:
 def built_in(source: str) -> list[Backend]:
     """Importing a built-in module does not import its library, so this is safe outside a worker."""
     importlib.import_module(source)
-    return [k for k in function.declared if k.about.library and _module_of(k.function) == source]
+    return [made for made in function.declared if made.about.library and _module_of(made.function) == source]
 
 
 def _module_of(adapter: Any) -> str:
@@ -41,12 +40,12 @@ def load(source: str) -> list[Backend]:
     already = len(function.declared)
     module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     # A file may import a built-in adapter to wrap it; those stay the suite's.
-    found: list[Backend] = [k for k in function.declared[already:] if not k.about.library]
-    values = list(vars(module).values())
-    found += [value for value in values if isinstance(value, Backend) and value not in found]
-    classes = (value for value in values if inspect.isclass(value) and value.__module__ == module.__name__)
-    made = {type(backend) for backend in found}
-    found += [cls() for cls in classes if issubclass(cls, Backend) and hasattr(cls, "name") and cls not in made]
+    found: list[Backend] = [made for made in function.declared[already:] if not made.about.library]
+    for value in vars(module).values():
+        if isinstance(value, Backend) and value not in found:
+            found.append(value)
+    instantiated = {type(backend) for backend in found}
+    found += [subclass() for subclass in _named_subclasses(module) if subclass not in instantiated]
     if not found:
         raise InputError(
             "it defines no kernel; decorate a function with @attn_conformance.kernel, or give a Backend subclass a name"
@@ -59,12 +58,17 @@ def load(source: str) -> list[Backend]:
     return found
 
 
+def _named_subclasses(module: ModuleType) -> list[type[Backend]]:
+    """Those that the module itself defines. One without a name is only a base for others."""
+    own = [value for value in vars(module).values() if inspect.isclass(value) and value.__module__ == module.__name__]
+    return [each for each in own if issubclass(each, Backend) and hasattr(each, "name")]
+
+
 def _check(backend: Backend) -> None:
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or name.endswith(".py"):
         raise InputError(f"a kernel's name must be one line of text that does not end in .py, not {name!r}")
-    for option, choices in (("layout", LAYOUTS), ("precision", PRECISIONS), ("lse_base", ("e", "2"))):
-        setattr(backend, option, one_of(option, getattr(backend, option), choices))
+    backend.check_options()
 
 
 def shadowed() -> list[str]:
@@ -85,7 +89,8 @@ def _import_file(path: Path) -> ModuleType:
     sys.path[:0] = [str(path.parent), str(Path.cwd())]
     spec = importlib.util.spec_from_file_location(f"attn_kernel_{path.stem}", path)
     assert spec
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     # Not through the loader, whose bytecode cache misses an edit that keeps the file's size and second.
     try:
         code = compile(path.read_bytes(), path, "exec", dont_inherit=True)

@@ -72,7 +72,7 @@ class Guard(NamedTuple):
 
 
 @dataclass(eq=False)
-class Block:
+class Allocation:
     key: Key | None  # None for our own
     mapping: tuple[int, int]  # address and size
     address: int
@@ -117,8 +117,8 @@ class Guards:
         self._input: Tensor | None = None  # the one being placed
         self._numbers: Counter[tuple[str, int]] = Counter()
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
-        self._live: dict[int, Block] = {}
-        self._freed: list[Block] = []
+        self._live: dict[int, Allocation] = {}
+        self._freed: list[Allocation] = []
         self._writes: list[Write] | None = None
 
     @contextmanager
@@ -174,11 +174,11 @@ class Guards:
         base = self._spare[span].pop()
         canary = _INDEX_CANARY if _holds_indices(self._input) else _CANARY
         if self._owner is None:
-            block = Block(None, (base, span), base + MARGIN, canary)
+            block = Allocation(None, (base, span), base + MARGIN, canary)
         else:
             key = Key(self._owner, size, self._numbers[self._owner, size])
             self._numbers[self._owner, size] += 1
-            block = Block(key, (base, span), base + self._offset(key, span), canary)
+            block = Allocation(key, (base, span), base + self._offset(key, span), canary)
             self.placed[key] = block.address
             start = max(base, block.address - CANARIES)
             self.memory.fill(start, min(base + span, block.address + size + CANARIES) - start, canary)
@@ -199,7 +199,7 @@ class Guards:
         if block := self._live.pop(address, None):
             self._freed.append(block)
 
-    def _check(self, live: list[Block]) -> None:
+    def _check(self, live: list[Allocation]) -> None:
         """Looks at the canaries of the freed blocks, which can then be used again, and at those of `live`."""
         freed = self._freed
         self._freed = []

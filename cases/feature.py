@@ -29,7 +29,10 @@ class Feature:
     option: str = ""  # of `@kernel`, which says so where no keyword does
     optional: Callable[[Fields], bool] = lambda case: False  # a kernel may refuse it with a clean exception
     other_names: tuple[str, ...] = ()  # what other libraries call that keyword
-    added_later: bool = False  # than the first release, so older kernels may use the keyword for something else
+    companions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # what must be named along with a keyword
+    # For a keyword whose name also serves for other things: the numbers that turn it off as a parameter's default.
+    # A kernel keeps such a default while the feature is off. Any other default but None shows a clash of names.
+    off_defaults: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     arguments: Callable[[Fields], tuple[Any, ...]] | None = None  # of the keywords; by default the field while it is on
 
     tensors: Callable[[Fields], Recipe] = lambda case: ()  # reshapes q, k or v, or makes the keyword's tensor
@@ -56,5 +59,7 @@ class Feature:
         """A field's value as its id would give it, from that value, its spelling, or None for off."""
         if value is None:
             return self.default
-        value = tuple(value) if isinstance(value, list) else value
-        return self.syntax.value(self.key, value if isinstance(value, str) else self.syntax.spell(value))
+        if isinstance(value, list):
+            value = tuple(value)
+        spelling = value if isinstance(value, str) else self.syntax.spell(value)
+        return self.syntax.value(self.key, spelling)

@@ -28,7 +28,7 @@ class Fields:
     d: int
     dv: int
     dtype: str
-    # Each of these is a module of `features`. Ids list them in this order.
+    # Each of these has a `Feature` in `features`. Ids list them in this order.
     causal: bool = False
     align: str = "br"
     window: Window | None = None

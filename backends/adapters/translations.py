@@ -59,10 +59,6 @@ def every_score(case: Case) -> int:
     return 24 * case.scores + 16 * sum(case.kv) * case.heads * case.d
 
 
-def uneven(lengths: tuple[int, ...], what: str) -> str | None:
-    return f"takes the same number of {what} for every sequence" if len(set(lengths)) > 1 else None
-
-
 def more_queries_than_keys(case: Case) -> bool:
     return any(q > kv for q, kv in zip(case.q, case.kv, strict=True))
 

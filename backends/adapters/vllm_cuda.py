@@ -16,11 +16,11 @@ from attn_conformance.backends.adapters.translations import (
     flash_window,
     mla_shape,
     saying,
-    uneven,
 )
 from attn_conformance.backends.adapters.vllm_triton import merge_in_pairs, vllm_module, whole_pages
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
+from attn_conformance.backends.layouts.caches import uneven
 from attn_conformance.cases.case import Case, Window
 
 

@@ -12,10 +12,10 @@ from attn_conformance.backends.adapters.translations import (
     aligned_bias,
     more_queries_than_keys,
     saying,
-    uneven,
 )
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
+from attn_conformance.backends.layouts.caches import uneven
 from attn_conformance.cases.case import Case, Window
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.adapters.translations import uneven
 from attn_conformance.backends.layouts.packed import Layout, int32, offsets
 from attn_conformance.cases import Case
 from attn_conformance.cases.ids import period
@@ -78,6 +77,11 @@ def taken_out(cache: Tensor, slots: Tensor, newest: Tensor, *, fill: float) -> t
 def whole_numbers(device: Any, *, values: tuple[int, ...], count: int) -> Tensor:
     """The values, repeated until there are `count`."""
     return int32(values, device).repeat(count // len(values) + 1)[:count].clone()
+
+
+def uneven(lengths: tuple[int, ...], what: str) -> str | None:
+    """For `declines`."""
+    return f"takes the same number of {what} for every sequence" if len(set(lengths)) > 1 else None
 
 
 class Cache(Layout):

@@ -10,7 +10,7 @@ FEATURE = Feature(
     draw=lambda draw: max(1, draw.length(300)) if draw.sometimes("chunk", 15) else None,
     words={"chunk": "chunked attention"},
     keywords=("chunk",),
-    added_later=True,
+    off_defaults={"chunk": (0, -1)},
     positional=True,
     diagnoses=("chunk-ignored", "chunk-as-window", "chunk-misplaced"),
 )

@@ -99,6 +99,8 @@ FEATURE = Feature(
     needs=_needs,
     keywords=tuple(f"{name}_scale" for name in _SCALES),
     unlocks={"q_scale": "fp8-q", "out_scale": "fp8-out"},
+    companions={"q_scale": ("k_scale",), "out_scale": ("k_scale",)},
+    off_defaults={"q_scale": (1,), "out_scale": (1,)},
     arguments=lambda case: tuple(map(_scales(case).get, _SCALES)),
     tensors=_tensors,
     axes={"q_scale": "g", "k_scale": "g", "v_scale": "g"},
@@ -106,4 +108,31 @@ FEATURE = Feature(
     neutral=unit_scale,
     forward_only=True,
     diagnoses=("fp8-scale-ignored", "fp8-scales-swapped", "fp8-scale-inverted", "fp8-first-head"),
+)
+
+# The fp8 tensors are in e5m2, which has more range and one bit less than e4m3.
+E5M2 = Feature(
+    "e5m2",
+    SWITCH,
+    only_with="fp8",
+    draw=lambda draw: draw.now_and_then("e5m2", 30),
+    words={"e5m2": "e5m2"},
+    option="e5m2",
+)
+
+
+def _check_head_scales(case: Fields) -> None:
+    if "broadcast" in case.views:
+        raise InputError("head_scales makes the heads differ, so it cannot be combined with a broadcast view")
+
+
+# The fp8 tensors have a scale for each KV head, in place of one for the tensor.
+HEAD_SCALES = Feature(
+    "head_scales",
+    SWITCH,
+    check=_check_head_scales,
+    only_with="fp8",
+    draw=lambda draw: draw.now_and_then("head_scales", 40),
+    words={"head_scales": "fp8 scale for each head"},
+    option="head_scales",
 )

@@ -9,7 +9,7 @@ from attn_conformance.cases.drawing import Draw
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.recipes import Assignment, Recipe
-from attn_conformance.cases.syntax import WHOLE
+from attn_conformance.cases.syntax import SWITCH, WHOLE
 from attn_conformance.cases.user_input import InputError
 
 if TYPE_CHECKING:
@@ -57,9 +57,15 @@ FEATURE = Feature(
     draw=_draw,
     words={"rotary": "rotary embedding"},
     keywords=_KEYWORDS,
-    added_later=True,
+    companions=dict.fromkeys(_KEYWORDS, _KEYWORDS),
+    off_defaults={"rotary_cos": (), "rotary_sin": ()},
     arguments=lambda case: (None, None, case.interleaved if case.rotary else None),
     tensors=_tensors,
     axes={"rotary_cos": "..", "rotary_sin": ".."},
     diagnoses=("rotary-ignored", "rotary-pairs", "rotary-position"),
+)
+
+# Each even column is paired with the next. Otherwise the first half of the columns is paired with the second.
+INTERLEAVED = Feature(
+    "interleaved", SWITCH, only_with="rotary", draw=lambda draw: bool(draw.fields["rotary"]) and draw.chance(50)
 )

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from attn_conformance.cases.case import Case
-from attn_conformance.cases.models.phases import Load
+from attn_conformance.cases.models.phases import LayerLoad
 
 EDGES = "edges"
 _LOGITS = (-1e4, 100.0)
 _SPIKES = ("spike-first", "spike-last", "rising")
 
 
-def edges(load: Load) -> Iterator[Case]:
+def edges(load: LayerLoad) -> Iterator[Case]:
     if load.layer.prefills:
         yield from _of_prefill(load)
     if load.layer.decodes:
@@ -20,7 +20,7 @@ def edges(load: Load) -> Iterator[Case]:
         yield from _of_span(load, load.layer.span)
 
 
-def _of_prefill(load: Load) -> Iterator[Case]:
+def _of_prefill(load: LayerLoad) -> Iterator[Case]:
     case = load.case
     length = min(load.layer.length or 130, 257)
     yield from (case(length, logits=logits) for logits in _LOGITS)
@@ -39,7 +39,7 @@ def _of_prefill(load: Load) -> Iterator[Case]:
         yield from (case([33, 1, 64], [63, 65, 256], page=page, poison="nan") for page in (1, 64))
 
 
-def _of_decode(load: Load, causal: bool) -> Iterator[Case]:
+def _of_decode(load: LayerLoad, causal: bool) -> Iterator[Case]:
     case = load.case
     yield from (case(1, keys, b=2, causal=causal) for keys in (0, 1, 128, 257))
     yield from (case(1, 300, causal=causal, logits=logits) for logits in _LOGITS)
@@ -52,7 +52,7 @@ def _of_decode(load: Load, causal: bool) -> Iterator[Case]:
     yield from (case(1, 300, b=2, causal=causal, reuse=reuse) for reuse in ("dirty", "graph"))
 
 
-def _of_span(load: Load, span: int) -> Iterator[Case]:
+def _of_span(load: LayerLoad, span: int) -> Iterator[Case]:
     """Around the first key that a window or a chunk hides."""
     layer = load.layer
     case = load.case

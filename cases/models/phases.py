@@ -19,7 +19,7 @@ _SHORT = (17, 300, 64, 129)  # the other requests of a ragged batch
 
 
 @dataclass(frozen=True)
-class Load:
+class LayerLoad:
     """A kind of layer at a batch and a context."""
 
     layer: Layer
@@ -64,7 +64,7 @@ class Load:
         return bool(self.layer.window or self.layer.chunk or self.layer.alibi)
 
 
-def _prefill(load: Load) -> Iterator[Case]:
+def _prefill(load: LayerLoad) -> Iterator[Case]:
     layer = load.layer
     case = load.case
     longest = load.longest_prefill
@@ -84,7 +84,7 @@ def _prefill(load: Load) -> Iterator[Case]:
         yield from (case(each, b=load.batch, page=16), case(prompts, page=256))
 
 
-def _chunked_prefill(load: Load) -> Iterator[Case]:
+def _chunked_prefill(load: LayerLoad) -> Iterator[Case]:
     if not (load.layer.prefills and load.layer.causal):
         return
     case = load.case
@@ -97,7 +97,7 @@ def _chunked_prefill(load: Load) -> Iterator[Case]:
         yield case([chunk, 37, 130], [context, 37 + 256, 130 + 511], page=page)
 
 
-def _decode(load: Load) -> Iterator[Case]:
+def _decode(load: LayerLoad) -> Iterator[Case]:
     layer = load.layer
     case = load.case
     context = load.context
@@ -119,7 +119,7 @@ def _decode(load: Load) -> Iterator[Case]:
         yield case(1, min(layer.span, load.keys_in_full_batch), b=load.batch, causal=False, align="tl")
 
 
-def _draft(load: Load) -> Iterator[Case]:
+def _draft(load: LayerLoad) -> Iterator[Case]:
     if not load.layer.decodes:
         return
     case = load.case
@@ -133,7 +133,7 @@ def _draft(load: Load) -> Iterator[Case]:
         yield case([1 + keys % 7 for keys in requests], requests, page=page)
 
 
-def _mixed(load: Load) -> Iterator[Case]:
+def _mixed(load: LayerLoad) -> Iterator[Case]:
     """A step of continuous batching: decodes, then a chunk of a long prompt and a new prompt."""
     if not (load.layer.prefills and load.layer.decodes):
         return
@@ -145,7 +145,7 @@ def _mixed(load: Load) -> Iterator[Case]:
         yield load.case([*[1] * len(decodes), chunk, prompt], [*decodes, keys, prompt], page=page)
 
 
-def _training(load: Load) -> Iterator[Case]:
+def _training(load: LayerLoad) -> Iterator[Case]:
     if not load.layer.prefills:
         return
     length = load.layer.length or load.part(2, 8192)
@@ -161,7 +161,7 @@ def _training(load: Load) -> Iterator[Case]:
         yield load.case(short, b=2, learned="sinks")
 
 
-def _merge(load: Load) -> Iterator[Case]:
+def _merge(load: LayerLoad) -> Iterator[Case]:
     """Split KV, cascades and context parallelism attend to parts of the keys, and merge by the LSE."""
     layer = load.layer
     case = load.case
@@ -178,7 +178,7 @@ def _merge(load: Load) -> Iterator[Case]:
             yield case(keys // 4, keys, causal=causal, parts=(keys - keys // 4, keys // 4))
 
 
-PHASES: dict[str, Callable[[Load], Iterator[Case]]] = {
+PHASES: dict[str, Callable[[LayerLoad], Iterator[Case]]] = {
     "prefill": _prefill,
     "chunked-prefill": _chunked_prefill,
     "decode": _decode,

@@ -9,7 +9,7 @@ from attn_conformance.cases.fields import DTYPES, dtype_name
 from attn_conformance.cases.models.edges import EDGES, edges
 from attn_conformance.cases.models.lengths import MAX_LENGTH
 from attn_conformance.cases.models.model import Layer, Model
-from attn_conformance.cases.models.phases import PHASES, Load
+from attn_conformance.cases.models.phases import PHASES, LayerLoad
 from attn_conformance.cases.syntax import bounded
 from attn_conformance.cases.user_input import InputError, one_of
 
@@ -61,12 +61,12 @@ class Workload:
         ordered = tuple(dtype for dtype in DTYPES if dtype in wanted)
         return cls(model, batch or DEFAULT_BATCH, min(context, MAX_LENGTH), ordered, kv_dtype)
 
-    def load(self, layer: Layer) -> Load:
+    def load(self, layer: Layer) -> LayerLoad:
         if not layer.name.startswith("vision"):
-            return Load(layer, self.batch, self.context)
+            return LayerLoad(layer, self.batch, self.context)
         # A language model's batch counts requests, and few of them bring an image in any one step.
         images = min(self.batch, 2) if any(other.causal for other in self.model.layers) else self.batch
-        return Load(layer, images, layer.length or min(self.context, _LARGEST_IMAGE))
+        return LayerLoad(layer, images, layer.length or min(self.context, _LARGEST_IMAGE))
 
     def cases(self, only: Sequence[str] = ()) -> Selection:
         """`only` holds kinds of layer, phases, or pairs such as `full/decode`."""

@@ -7,9 +7,12 @@ import importlib.util
 import os
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -35,15 +38,16 @@ class Description:
 
 
 def claims_of(backend: Backend) -> tuple[Clause, ...]:
-    claimed = {Clause.DETERMINISTIC: backend.deterministic, Clause.BATCH_INVARIANT: backend.batch_invariant}
-    return tuple(filter(claimed.get, claimed))
+    """The properties that the backend promises."""
+    claimable = [clause for clause in Clause if clause.declared.claimed_by]
+    return tuple(clause for clause in claimable if getattr(backend, clause.declared.claimed_by))
 
 
 def describe(backend: Backend, source: str) -> Description:
     about = backend.about
     info = BackendInfo(
-        backend.name,
-        about.library.name if about.library else Path(source).name,
+        name=backend.name,
+        library=about.library.name if about.library else Path(source).name,
         entry_point=about.entry_point,
         private=about.private,
         precision=backend.precision,
@@ -51,47 +55,72 @@ def describe(backend: Backend, source: str) -> Description:
         layout=backend.layout,
     )
     try:
-        device = device_of(backend)
-        found = _library(about.library) if about.library else _user_code(source)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise RuntimeError("needs a CUDA GPU, and torch finds none")
-        gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-        has_lse = about.library is None or bool(about.lse_layout)
-        info = replace(
-            info,
-            **found,  # type: ignore[arg-type]
-            device=gpu.name if gpu else device.type,
-            arch=f"sm{gpu.major}{gpu.minor}" if gpu else device.type,
-            underneath=about.underneath() if callable(about.underneath) else about.underneath,
-            lse_base=backend.lse_base if has_lse else None,
-            lse_layout=about.lse_layout,
-            lse_dtype=about.lse_dtype if about.lse_layout else "",
-        )
-        if about.caveat:
-            info = replace(info, warnings=(*info.warnings, about.caveat))
+        info = _as_found_here(info, backend, source)
     except Exception as error:
         info = replace(info, absent=str(error))
-    compiles = getattr(backend, "compiles", type(backend).variant is not Backend.variant)
     return Description(
-        info,
-        source,
-        backend.capabilities,
-        backend.layout,
-        backend.lse_base,
-        bool(compiles),
-        isinstance(backend, Kernel),
-        bool(about.library and about.library.compiles_each_shape),
+        info=info,
+        source=source,
+        capabilities=backend.capabilities,
+        layout=backend.layout,
+        lse_base=backend.lse_base,
+        compiles=backend.compiles,
+        is_function=isinstance(backend, Kernel),
+        compiles_each_shape=bool(about.library and about.library.compiles_each_shape),
     )
 
 
-def _user_code(source: str) -> dict[str, object]:
+def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendInfo:
+    """Adds the version and the device. Raises, with the reason, if the backend cannot run here."""
+    about = backend.about
+    device = device_of(backend)
+    code = _library(about.library) if about.library else _user_code(source)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("needs a CUDA GPU, and torch finds none")
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    # Whether a user's kernel returns an LSE shows only when it is called.
+    may_have_lse = about.library is None or bool(about.lse_layout)
+    warnings = code.warnings
+    if about.caveat:
+        warnings += (about.caveat,)
+    return replace(
+        info,
+        version=code.version,
+        path=code.path,
+        commit=code.commit,
+        warnings=warnings,
+        device=gpu.name if gpu else device.type,
+        arch=f"sm{gpu.major}{gpu.minor}" if gpu else device.type,
+        underneath=about.underneath() if callable(about.underneath) else about.underneath,
+        lse_base=backend.lse_base if may_have_lse else None,
+        lse_layout=about.lse_layout,
+        lse_dtype=about.lse_dtype if about.lse_layout else "",
+    )
+
+
+class _Code(NamedTuple):
+    """Which code would run. A pull request has its base's version string, so the path and commit tell them apart."""
+
+    version: str | None
+    path: str | None
+    commit: str | None
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def at(cls, path: Path, version: str | None, warnings: Iterable[str]) -> "_Code":
+        if not path.is_file():
+            return cls(version, None, None, tuple(warnings))
+        return cls(version, str(path), _git(path, "HEAD"), tuple(warnings))
+
+
+def _user_code(source: str) -> _Code:
     """A user's kernel has no version, so a digest of its file stands in."""
     path = Path(source if source.endswith(".py") else sys.modules[source].__file__ or "")
-    version = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
-    return _checkout(path) | {"version": version, "warnings": tuple(discovery.shadowed())}
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+    return _Code.at(path, digest, discovery.shadowed())
 
 
-def _library(library: Library) -> dict[str, object]:
+def _library(library: Library) -> _Code:
     found = _inspect(library)
     if isinstance(found, str):
         raise RuntimeError(found)
@@ -99,7 +128,8 @@ def _library(library: Library) -> dict[str, object]:
 
 
 @cache
-def _inspect(library: Library) -> dict[str, object] | str:
+def _inspect(library: Library) -> _Code | str:
+    """Gives the reason in place of raising it, so that an import that fails slowly is tried only once."""
     for name, value in library.environment:
         os.environ.setdefault(name, value)
     try:
@@ -107,52 +137,62 @@ def _inspect(library: Library) -> dict[str, object] | str:
         if library.check:
             library.check()
     except Exception as error:
-        if other_release := _other_release(library):
-            return f"{other_release}: {type(error).__name__}: {error}"
-        if isinstance(error, ModuleNotFoundError) and f"{library.module}.".startswith(f"{error.name}."):
-            in_part = library.module.startswith(f"{library.name}.") and error.name != library.name
-            missing = library.module if in_part else library.name
-            return f"{missing} is not installed ({library.install})"
-        return f"{library.name} is installed but does not work: {type(error).__name__}: {error}"
+        return _why_absent(library, error)
     path = Path(module.__file__ or "").resolve()
-    versions = [*filter(None, map(_distribution_version, library.distributions))]
-    version = getattr(importlib.import_module(library.module.partition(".")[0]), "__version__", None)
-    found = _checkout(path) | {"version": versions[0] if versions else version and str(version)}
-    if root := _git(path, "--show-toplevel"):
-        found["warnings"] = tuple(
-            f"{name} is loaded prebuilt from {origin}, not built from the checkout at {root}"
-            for name in library.prebuilt
-            if (origin := _origin(name)) and not origin.is_relative_to(root)
-        )
-    elif (Path.cwd() / library.module.partition(".")[0] / "__init__.py").exists():
-        found["warnings"] = (f"{library.module} is imported from {path.parent}, not from the checkout in this folder",)
+    version = _installed_version(library)
+    if version is None:
+        package = importlib.import_module(library.module.partition(".")[0])
+        own = getattr(package, "__version__", None)
+        version = str(own) if own else None
+    return _Code.at(path, version, _warnings(library, path))
+
+
+def _why_absent(library: Library, error: Exception) -> str:
+    cause = f"{type(error).__name__}: {error}"
     if other_release := _other_release(library):
-        found["warnings"] = (*found.get("warnings", ()), other_release)  # type: ignore[misc]
-    return found
+        return f"{other_release}: {cause}"
+    # The module that is missing may be the library's own, or only one that it imports.
+    if isinstance(error, ModuleNotFoundError) and f"{library.module}.".startswith(f"{error.name}."):
+        in_part = library.module.startswith(f"{library.name}.") and error.name != library.name
+        missing = library.module if in_part else library.name
+        return f"{missing} is not installed ({library.install})"
+    return f"{library.name} is installed but does not work: {cause}"
+
+
+def _warnings(library: Library, path: Path) -> Iterator[str]:
+    """Signs that the code which runs is not the code that the user means to test."""
+    package = library.module.partition(".")[0]
+    if root := _git(path, "--show-toplevel"):
+        for name in library.prebuilt:
+            origin = _origin(name)
+            if origin and not origin.is_relative_to(root):
+                yield f"{name} is loaded prebuilt from {origin}, not built from the checkout at {root}"
+    elif (Path.cwd() / package / "__init__.py").exists():
+        yield f"{library.module} is imported from {path.parent}, not from the checkout in this folder"
+    if other_release := _other_release(library):
+        yield other_release
 
 
 def _other_release(library: Library) -> str | None:
-    version = next(filter(None, map(_distribution_version, library.distributions)), None)
-    if not version or not library.written_for or ".".join(version.split(".")[:2]) in library.written_for:
+    version = _installed_version(library)
+    if not version or not library.written_for:
+        return None
+    release = ".".join(version.split(".")[:2])
+    if release in library.written_for:
         return None
     return f"{library.name} {version} is installed, and this adapter is written for {' and '.join(library.written_for)}"
 
 
-def _distribution_version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def _installed_version(library: Library) -> str | None:
+    for name in library.distributions:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
 
 
 def _origin(module: str) -> Path | None:
     spec = importlib.util.find_spec(module)
     return Path(spec.origin).resolve() if spec and spec.origin else None
-
-
-def _checkout(path: Path) -> dict[str, object]:
-    """A pull request has its base's version string, so the path and commit are what tell them apart."""
-    return {"path": str(path), "commit": _git(path, "HEAD")} if path.is_file() else {}
 
 
 def _git(file: Path, what: str) -> str | None:

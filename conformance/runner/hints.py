@@ -21,33 +21,48 @@ _ORDINARY = (Clause.OUTPUT, Clause.LSE, Clause.MASK, Clause.COMPLETES)
 # The run's own failures are tried too where they look like a wrong declaration: some kernels take no ordinary shape.
 _TELLING = ("causal-alignment", "lse-base-2", "narrow-scores")
 _OWN_CASES = 3
+_TROUBLE = BROKEN | {Outcome.ERROR}
 
 
 def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
     for name in sorted(names):
         backend = session.backends[name]
-        if backend.is_function and not backend.info.built_in:
-            with session.pool.fresh(backend) as worker, threads(1):
-                if options := _Trial(backend, worker, _cases(session, backend)).better_options():
-                    yield (
-                        f"{name} fails ordinary cases as declared, and passes them with {spelt(options)};"
-                        " set that in @kernel if it is what the kernel means to do"
-                    )
+        if backend.info.built_in:
+            continue
+        with session.pool.fresh(backend) as worker, threads(1):
+            trial = _Trial(backend, worker, [*_ordinary_cases(backend), *_telling_cases(session, backend)])
+            options = trial.better_options()
+        if options:
+            yield (
+                f"{name} fails ordinary cases as declared, and passes them with {spelt(options)};"
+                " set that in @kernel if it is what the kernel means to do"
+            )
 
 
-def _cases(session: Session, backend: Description) -> list[Case]:
-    can = backend.capabilities
-    d = 64 if 64 in (can.head_dims or [64]) else (can.head_dims or ())[0]
-    align = "br" if "br" in can.features else "tl"
-    cases = [Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}") for dtype in can.dtypes for shape in _SHAPES]
+def _ordinary_cases(backend: Description) -> Iterator[Case]:
+    takes = backend.capabilities
+    head_dims = takes.head_dims or (64,)
+    d = 64 if 64 in head_dims else head_dims[0]
+    align = "br" if "br" in takes.features else "tl"
+    for dtype in takes.dtypes:
+        for shape in _SHAPES:
+            yield Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}")
+
+
+def _telling_cases(session: Session, backend: Description) -> Iterator[Case]:
+    """The smallest of the run's own failures that look like a wrong declaration."""
+    on_gpu = backend.info.arch != "cpu"
+    failures = session.red[backend.info.name]
     for diagnosis in _TELLING:
-        own = {case_of(verdict.case) for verdict in session.red[backend.info.name] if verdict.diagnosis == diagnosis}
-        plain = (case for case in own if not is_large(case, backend.info.arch != "cpu") and min(case.kv))
-        cases += sorted(plain, key=lambda case: case.size)[:_OWN_CASES]
-    return cases
+        failed = {case_of(verdict.case) for verdict in failures if verdict.diagnosis == diagnosis}
+        plain = [case for case in failed if min(case.kv) > 0 and not is_large(case, on_gpu)]
+        plain.sort(key=lambda case: case.size)
+        yield from plain[:_OWN_CASES]
 
 
 class _Trial:
+    """Judges a few cases under other options than those declared."""
+
     def __init__(self, backend: Description, worker: Worker, cases: list[Case]) -> None:
         self.backend = backend
         self.worker = worker
@@ -56,36 +71,46 @@ class _Trial:
 
     def better_options(self) -> Options:
         """The fewest changes under which no case is wrong, and one is right that was not."""
-        declared = []
+        as_declared = {}
         for case in self.cases:
-            declared.append(self._outcomes(case, {}))
-            if Outcome.TIMEOUT in declared[-1]:
+            as_declared[case] = self._outcomes(case, {})
+            if Outcome.TIMEOUT in as_declared[case]:  # each further try would take as long
                 return {}
-        for options in self._candidates() if any(found & {*BROKEN, Outcome.ERROR} for found in declared) else ():
-            mended = False
-            for case, before in zip(self.cases, declared, strict=True):
-                found = self._outcomes(case, options)
-                # A shape that the kernel cannot run either way says nothing.
-                if found & {Outcome.FAIL, Outcome.ERROR} or found & DIED - before:
-                    break
-                mended |= Outcome.PASS in found and not found & DIED and bool(before & {*BROKEN, Outcome.ERROR})
-            else:
-                if mended:
-                    return options
+        if not any(outcomes & _TROUBLE for outcomes in as_declared.values()):
+            return {}
+        for options in self._candidates():
+            if self._mends(options, as_declared):
+                return options
         return {}
+
+    def _mends(self, options: Options, as_declared: dict[Case, set[Outcome]]) -> bool:
+        mended = False
+        for case, before in as_declared.items():
+            after = self._outcomes(case, options)
+            if after & {Outcome.FAIL, Outcome.ERROR}:
+                return False
+            # A shape that the kernel cannot run either way says nothing, so only a new death counts against.
+            deaths = after & DIED
+            if deaths - before:
+                return False
+            if before & _TROUBLE and Outcome.PASS in after and not deaths:
+                mended = True
+        return mended
 
     def _candidates(self) -> Iterator[Options]:
         backend = self.backend
-        features = self.backend.capabilities.features
-        align = None if {"br", "tl"} <= features else "br" if "br" in features else "tl"
+        alignments = backend.capabilities.features & {"br", "tl"}
+        # A kernel that takes both is told which one each case wants, so there is none to get wrong.
+        align = None if len(alignments) == 2 else min(alignments, default="tl")
         return alternatives(backend.layout, align, backend.lse_base, backend.info.precision)
 
     def _outcomes(self, case: Case, options: Options) -> set[Outcome]:
-        # The precision and the base change how an answer is judged, and not the call.
-        call = {name: value for name, value in options.items() if name in ("align", "layout")}
-        job = Job(case.but(align=call.get("align", case.align)))
-        if (key := (case, *call.values())) not in self._answers:
-            self._answers[key] = job.attempt(self.worker, self.backend, call).answer
+        # The precision and the base change how an answer is judged, and not the call, so those answers are reused.
+        of_call = {name: value for name, value in options.items() if name in ("align", "layout")}
+        job = Job(case.but(align=of_call.get("align", case.align)))
+        key = (case, *of_call.values())
+        if key not in self._answers:
+            self._answers[key] = job.attempt(self.worker, self.backend, of_call).answer
         answer = self._answers[key]
         answer = replace(
             answer,

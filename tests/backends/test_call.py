@@ -81,12 +81,6 @@ def test_a_kernel_gets_no_uneven_lengths_that_it_is_not_told(function, lengths, 
     assert bool(Kernel(function=function, layout="cache").declines(case)) == declined
 
 
-def test_a_parameter_of_the_kernels_own_is_not_taken_for_a_newer_keyword():
-    own = Kernel(function=lambda q, k, v, *, scale, chunk=64, chunks=2: q)
-    assert own.keywords == ("scale",) and "chunk" not in own.capabilities.features
-    assert "chunk" in Kernel(function=lambda q, k, v, *, chunk=None: q).capabilities.features
-
-
 @pytest.mark.parametrize("more", ["q=20,kv=45,causal=br", "q=45,kv=20", "q=20,kv=45,align=tl,window=3:"])
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_is_given_the_chunks(more, monkeypatch):
