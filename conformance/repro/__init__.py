@@ -1,20 +1,27 @@
 """Standalone scripts that show one fault with nothing but the library and torch."""
 
+import re
+import sys
 import textwrap
 from collections.abc import Mapping
+from functools import cache
+from importlib import metadata
+
+import torch
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED
+from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.findings import Lead
 from attn_conformance.reports.issue import NOT_STANDALONE, WRITTEN_WITH
 from attn_conformance.reports.text import one_line
-from attn_conformance.repro import program, user_code
+from attn_conformance.repro import program
+from attn_conformance.repro.kernel_file import read_kernel_file
 from attn_conformance.repro.other_results import CacheWriter, KeptSetWriter, LearnedWriter
 from attn_conformance.repro.spot_checks import GraphWriter, GuardedWriter, SameBitsWriter, StreamWriter
-from attn_conformance.repro.versions import versions_in
 from attn_conformance.repro.writer import Writer
 
 _DOCSTRING = '"""Calls an attention kernel on one case, and fails if the kernel gets it wrong."""'
@@ -28,6 +35,8 @@ _WRITERS = {
     "cache": CacheWriter,
     "kept_set": KeptSetWriter,
 }
+# The library that does the work behind these words, though no script imports it.
+_LIBRARY_BEHIND = {"import jax": "jaxlib", "torch.compile": "triton"}
 
 
 def script(
@@ -36,6 +45,7 @@ def script(
     case: Case,
     lead: Lead,
     title: str = "",
+    *,
     tolerances: Mapping[str, float] = {},
     saved: str = "",
     standalone: bool = False,
@@ -44,21 +54,59 @@ def script(
     """The script looks where `lead` points. Failing that, it holds whole results to `tolerances`, if any are given.
 
     `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
-    A `standalone` script holds a copy of a user's kernel; another loads their file, and so sees a fix to it.
+    A `standalone` script holds a copy of a user's kernel file; another loads their file, and so sees a fix to it.
     """
     if not isinstance(backend, Kernel):
         raise InputError(f"{backend.name} subclasses Backend; a repro script needs a @kernel function")
     replay = STEP_NAMED[lead.step].replay(case, tensors.outline(case), lead.which)
-    kind = next((kind for field, kind in _WRITERS.items() if getattr(replay, field)), Writer)
-    writer = kind(backend, source, case, lead, replay, {lead.result: lead.tolerance} if lead.result else tolerances)
-    writer.saved = saved
-    writer.hang_seconds = hang_seconds
-    if standalone and not backend.about.library:
-        writer.user_code = user_code.copy_of(backend, source)
+    kernel_file = read_kernel_file(source) if standalone and not backend.about.library else None
+    writer = _writer_for(replay)(
+        backend=backend,
+        source=source,
+        case=case,
+        lead=lead,
+        replay=replay,
+        tolerances={lead.result: lead.tolerance} if lead.result else tolerances,
+        saved=saved,
+        hang_seconds=hang_seconds,
+        kernel_file=kernel_file,
+    )
     code = writer.write()
-    # As comments, and below the two lines on which a comment could declare an encoding.
-    lines = [one_line(backend.name), saved or case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
-    notes = (f"# {line}" for line in lines)
-    versions = ", ".join(f"{name} {number}" for name, number in versions_in(code).items())
-    needs = (NOT_STANDALONE + one_line(need) for need in (writer.user_code.needs if writer.user_code else ()))
-    return "\n".join([_DOCSTRING, "", *notes, WRITTEN_WITH + one_line(versions), *needs, "", code])
+
+    # Users' text goes into comments, below the two lines on which a comment could declare an encoding.
+    notes = [backend.name, saved or case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
+    header = [f"# {one_line(note)}" for note in notes]
+    header.append(WRITTEN_WITH + one_line(_versions_in(code)))
+    if kernel_file:
+        header += [NOT_STANDALONE + one_line(need) for need in kernel_file.needs]
+    return "\n".join([_DOCSTRING, "", *header, "", code])
+
+
+def _writer_for(replay: Replay) -> type[Writer]:
+    for field, writer in _WRITERS.items():
+        if getattr(replay, field):
+            return writer
+    return Writer
+
+
+def _versions_in(code: str) -> str:
+    """Those of the libraries that the code uses, as they are here."""
+    libraries = set(re.findall(r"(?m)^\s*(?:from|import) (\w+)", code))
+    libraries |= {library for words, library in _LIBRARY_BEHIND.items() if words in code}
+    libraries -= {program.PACKAGE, *sys.stdlib_module_names}
+    versions = {library: _version_of(library) for library in sorted(libraries)}
+    if torch.cuda.is_available():
+        versions["CUDA"] = torch.version.cuda
+    return ", ".join(f"{library} {version}" for library, version in versions.items() if version)
+
+
+@cache
+def _version_of(library: str) -> str | None:
+    # Through `__dict__`, because a lazy module may import much to answer for an attribute.
+    declared = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
+    if isinstance(declared, str):
+        return str(declared)
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None

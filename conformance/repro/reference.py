@@ -82,6 +82,7 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
 def source(
     options: Mapping[str, Any],
     loss: str = "",
+    *,
     parts: bool = False,
     rows: str = "range(q_lens[n])",
     learned: str = "",
@@ -92,12 +93,10 @@ def source(
     With `parts`, the function can be held to some of the keys. With `cache`, it also gives what the cache must hold.
     """
     meanings = features.in_use(options)
-    expressions = {
-        "logits": [meaning.script_logits() for meaning in meanings],
-        "hidden": [meaning.script_hidden() for meaning in meanings],
-        "softmax": [meaning.script_softmax() for meaning in meanings],
-        "weights": [meaning.script_weights() for meaning in meanings],
-    }
+    logits = [meaning.script_logits() for meaning in meanings]
+    hidden = [meaning.script_hidden() for meaning in meanings]
+    softmax = [meaning.script_softmax() for meaning in meanings]
+    weights = [meaning.script_weights() for meaning in meanings]
     return _TEMPLATE.render(
         loss=loss,
         learned=learned,
@@ -105,7 +104,10 @@ def source(
         parts=parts,
         rows=rows,
         align=options["align"],
-        per_score=any("mine(" in each for group in expressions.values() for each in group),
+        per_score=any("mine(" in expression for expression in (*logits, *hidden, *softmax, *weights)),
         inputs=[statement for meaning in meanings for statement in meaning.script_inputs()],
-        **{name: filter(None, group) for name, group in expressions.items()},
+        logits=filter(None, logits),
+        hidden=filter(None, hidden),
+        softmax=filter(None, softmax),
+        weights=filter(None, weights),
     )

@@ -1,9 +1,12 @@
-"""Writes the script: the case's tensors, the adapter's own call, a float64 reference, and the assertion."""
+"""Writes the script: the case's tensors, the adapter's own call, a float64 reference, and the assertion.
+
+The script's variables have fixed names. `q`, `k`, `v` and `dout` hold the sequences end to end. `NAME_in` is a tensor
+as the kernel takes it, `inputs` lists those of q, k and v, and `returned` is what the kernel gave.
+"""
 
 from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate, pairwise
-from textwrap import indent
 from typing import Any
 
 from attn_conformance.backends import call
@@ -16,11 +19,13 @@ from attn_conformance.cases.sampling import narrowed_loss, sample_rows
 from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.dropout_masks import as_planes, key_weights
 from attn_conformance.measure.findings import Lead
-from attn_conformance.repro import program, reference, user_code
+from attn_conformance.repro import program, reference, stand_ins
+from attn_conformance.repro.kernel_file import KernelFile
 from attn_conformance.repro.program import Code, Program
 
-_LOADER = "from attn_conformance.backends import discovery"
-_ROOM = program.WIDTH - len("    returned = ")
+TAKE_OUT = "out = returned[0] if isinstance(returned, (tuple, list)) else returned"
+TAKE_OUT_AND_LSE = "out, lse = returned if isinstance(returned, (tuple, list)) else (returned, None)"
+_CALL_WIDTH = program.WIDTH - len("    returned = ")
 
 
 def _with_numbers_changed(options: Mapping[str, Any], changes: Recipe) -> tuple[dict[str, Any], list[Assignment]]:
@@ -35,53 +40,83 @@ def _with_numbers_changed(options: Mapping[str, Any], changes: Recipe) -> tuple[
     return changed, rest
 
 
+def _is_gradient(result: str) -> bool:
+    return result.startswith("d")
+
+
+def _loss_behind(results: Mapping[str, float]) -> str:
+    """What must be differentiated to get these results: "out", "lse", or "" for nothing."""
+    for name in results:
+        if _is_gradient(name):
+            return "lse" if name.endswith("_lse") else "out"
+    return ""
+
+
 class Writer(Program):
-    saved = ""  # a file whose tensors take the place of the case's
-    hang_seconds = 0.0
+    """Writes the script of a plain call. A subclass overrides the steps that its kind of call does otherwise."""
 
     def __init__(
-        self, backend: Kernel, source: str, case: Case, lead: Lead, replay: Replay, tolerances: Mapping[str, float]
+        self,
+        *,
+        backend: Kernel,
+        source: str,
+        case: Case,
+        lead: Lead,
+        replay: Replay,
+        tolerances: Mapping[str, float],
+        saved: str,
+        hang_seconds: float,
+        kernel_file: KernelFile | None,
     ) -> None:
         super().__init__()
         self.backend = backend
         self.source = source
         self.lead = lead
         self.replay = replay
+        self.saved = saved  # a file whose tensors take the place of the case's
+        self.hang_seconds = hang_seconds
+        self.kernel_file = kernel_file
+        self._kernel_is_loaded = False
+
+        # The tensors are drawn for the case that was asked. A step may then call the kernel on a variation of it.
         self.asked = case
         self.case = replay.case or case
         self.layout = call.layout_of(backend, self.case)
         self.options, self.changes = _with_numbers_changed(tensors.outline(self.case).options, replay.changes)
-        self.loss = self.replay.loss or next(("lse" if "_lse" in n else "out" for n in tolerances if n[0] == "d"), "")
-        self.loss = self.loss if call.has_backward(backend, self.case) else ""
-        self.tolerances = {
-            name.removesuffix("_lse"): x for name, x in tolerances.items() if self.loss or name[0] != "d"
-        }
+
+        self.loss = ""
+        if call.has_backward(backend, self.case):
+            self.loss = replay.loss or _loss_behind(tolerances)
+        # A script takes one loss, so its gradients are dq, dk and dv whichever that is.
+        self.tolerances = {}
+        for name, tolerance in tolerances.items():
+            if self.loss or not _is_gradient(name):
+                self.tolerances[name.removesuffix("_lse")] = tolerance
 
     def write(self) -> str:
         self.inputs()
         if self.layout.merges:
-            self._merge_call()
+            self._call_merge_op()
         else:
             if self.options["dropout_p"] and self.tolerances:
                 self.add("\n# What the kernel's dropout keeps under this seed.")
-                self.add(f"dropout_mask = {self.kept_set(self.probe('probe'))}")
-            self.attend(self.place(self.case))
-        self._results()
+                probe = self.probe("probe")
+                self.add(f"dropout_mask = {self.kept_set(probe)}")
+            given = self.place(self.case)
+            self.attend(given)
+        self._take_results()
         self.assertions()
         return self.text()
 
-    def inputs(self, changed: bool = True) -> None:
-        library = self.backend.about.library
-        shown = ['"torch"', "torch.__version__"]
-        if library and library.distributions and library.module != library.name:
-            self.imports.add("from importlib.metadata import distributions")
-            names = [name.replace("_", "-") for name in library.distributions]
-            shown.append(f'{{d.name: d.version for d in distributions() if d.name.replace("_", "-") in {names}}}')
-        elif library and library.name != "torch":
-            self.imports.add(f"import {(package := library.module.partition('.')[0])}")
-            shown += [f'"{package}"', f"{package}.__version__"]
-        device = repr(self.backend.device) if self.backend.device else '"cuda" if torch.cuda.is_available() else "cpu"'
-        self.add(program.call("print", shown, {}), f"device = {device}")
+    # The inputs
+
+    def inputs(self, *, changed: bool = True) -> None:
+        """Makes the problem's tensors. With `changed`, the step's changes are made to them."""
+        self._print_versions()
+        if self.backend.device:
+            self.add(f"device = {self.backend.device!r}")
+        else:
+            self.add('device = "cuda" if torch.cuda.is_available() else "cpu"')
         if self.hang_seconds:
             self.imports.add("import faulthandler")
             self.add("# The call does not return, so this ends the script. Allow more if the kernel compiles first.")
@@ -89,61 +124,102 @@ class Writer(Program):
         self.add(f"dtype, float32 = {tensors.TORCH_DTYPES[self.case.dtype]}, torch.float32")
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)
+
         self.add("\n# The inputs, with the sequences end to end: [tokens, heads, head dim].")
         if self.saved:
-            self._load(self.saved)
-        else:
-            self.add(*tensors.recipe(self.asked), *narrowed_loss(self.lead.sample), *(self.changes if changed else ()))
+            self._load_saved()
+            return
+        self.add(*tensors.recipe(self.asked))
+        self.add(*narrowed_loss(self.lead.sample))
+        if changed:
+            self.add(*self.changes)
 
-    def _load(self, file: str) -> None:
-        self.imports |= {"from pathlib import Path", "from safetensors.torch import load_file"}
-        self.add(f"saved = load_file(Path(__file__).with_name({file!r}), device=device)")
-        self.add(*(f'{name} = saved["{name}"].flatten(0, -3)' for name in ("q", "k", "v", *["dout"] * bool(self.loss))))
-        self.add(*(f'{name} = saved["{name}"]' for name, x in self.options.items() if hasattr(x, "shape")))
+    def _print_versions(self) -> None:
+        library = self.backend.about.library
+        shown = ['"torch"', "torch.__version__"]
+        if library and library.distributions and library.module != library.name:
+            # Several distributions install this module, so only their metadata says which one is there.
+            self.imports.add("from importlib.metadata import distributions")
+            names = [name.replace("_", "-") for name in library.distributions]
+            shown.append(f'{{d.name: d.version for d in distributions() if d.name.replace("_", "-") in {names}}}')
+        elif library and library.name != "torch":
+            package = library.module.partition(".")[0]
+            self.imports.add(f"import {package}")
+            shown += [f'"{package}"', f"{package}.__version__"]
+        self.add(program.call("print", shown, {}))
 
-    def _placing(self, case: Case, options: Mapping[str, Any]) -> tuple[list[Assignment], dict[str, object]]:
-        placing = [*call.placing(self.layout, case, dict(options), self.replay.fill)]
-        made = {target: Code(target) for line in placing for target in line.targets}
-        given = call.keyword_values(self.layout, case, {**options, "kv_lens": None, **made})
-        return placing, {name: given[name] for name in self.backend.keywords}
-
-    def _requiring_grad(self, case: Case) -> list[str]:
-        lines = [
-            "inputs = [x.requires_grad_() for x in inputs]",
-            *[f"{case.learned}_in.requires_grad_()"] * bool(case.learned),
-        ]
-        return lines * call.has_backward(self.backend, case)
+    def _load_saved(self) -> None:
+        self.imports.add("from pathlib import Path")
+        self.imports.add("from safetensors.torch import load_file")
+        self.add(f"saved = load_file(Path(__file__).with_name({self.saved!r}), device=device)")
+        names = ["q", "k", "v"]
+        if self.loss:
+            names.append("dout")
+        for name in names:
+            self.add(f'{name} = saved["{name}"].flatten(0, -3)')
+        for name, value in self.options.items():
+            if hasattr(value, "shape"):
+                self.add(f'{name} = saved["{name}"]')
 
     def place(self, case: Case) -> dict[str, object]:
         """Makes `inputs`, and returns the kernel's keywords."""
         placing, given = self._placing(case, self.options)
         self.add("\n# The same, as the kernel takes them.", *placing)
-        self.add("inputs = [q_in, k_in, v_in]", *self._requiring_grad(case))
+        self.add(*self._listing_inputs(case))
         return given
 
-    def probe(self, name: str, but_for: str = "dropout_p", seeded: bool = True) -> str:
+    def _placing(self, case: Case, options: Mapping[str, Any]) -> tuple[list[Assignment], dict[str, object]]:
+        """The lines that lay the tensors out, and the kernel's keywords, in which a tensor is its variable's name."""
+        placing = [*call.placing(self.layout, case, dict(options), self.replay.fill)]
+        variables = {target: Code(target) for line in placing for target in line.targets}
+        given = call.keyword_values(self.layout, case, {**options, "kv_lens": None, **variables})
+        return placing, {name: given[name] for name in self.backend.keywords}
+
+    def _listing_inputs(self, case: Case) -> list[str]:
+        lines = ["inputs = [q_in, k_in, v_in]"]
+        if call.has_backward(self.backend, case):
+            lines.append("inputs = [x.requires_grad_() for x in inputs]")
+            if case.learned:
+                lines.append(f"{case.learned}_in.requires_grad_()")
+        return lines
+
+    # Probes, which read back what dropout keeps
+
+    def probe(self, name: str, *, but_for: str = "dropout_p", seeded: bool = True) -> str:
         """Defines a function that gives the output with Q = 0 and V one-hot on some keys, and returns its name."""
         changes = [*variations.probe(tensors.outline(self.case), 0, 0, but_for)]
         changes[0].constants = {"start": Code("start"), "stop": Code("stop")}
         options, changes = _with_numbers_changed(self.options, changes)
         placing, given = self._placing(self.case, options)
-        body = [*map(self.spelt, (*changes, *placing)), "inputs = [q_in, k_in, v_in]", *self._requiring_grad(self.case)]
-        body += [f"returned = {self.call(given, seeded and bool(options['dropout_p']))}"]
-        body += ["out = returned[0] if isinstance(returned, (tuple, list)) else returned"]
-        body += [self.spelt(self.taker("out")), "return out"]
-        own = "".join(f", {x}={x}" for x in dict.fromkeys(x for line in changes for x in line.targets))
-        self.add(f"\n\ndef {name}(start, stop{own}):\n" + indent("\n".join(body), "    ") + "\n\n")
+
+        body = [self.spelt(line) for line in (*changes, *placing)]
+        body += self._listing_inputs(self.case)
+        kernel_call = self.call(given, seeded=seeded and bool(options["dropout_p"]))
+        body.append(f"returned = {kernel_call}")
+        body.append(TAKE_OUT)
+        body.append(self.spelt(self.taker("out")))
+        body.append("return out")
+
+        # The function reads and then rebinds some of the script's variables, so it takes those as defaults.
+        rebound = dict.fromkeys(target for line in changes for target in line.targets)
+        defaults = "".join(f", {variable}={variable}" for variable in rebound)
+        self.add(program.function(f"{name}(start, stop{defaults})", body))
         return name
 
     def kept_set(self, probe: str) -> str:
+        """An expression that is true for each probability that `probe` shows to be kept."""
         weights = f"{self.define(key_weights)}({probe}, max(kv_lens), v.shape[2])"
         return f"{self.define(as_planes)}({weights}, q_lens) != 0"
 
+    # The call
+
     def attend(self, given: dict[str, object]) -> None:
+        """Makes `returned`."""
         replay = self.replay
         if replay.watch_inputs:
-            own = "inputs[0]" if self.case.append else "*inputs"
-            self.add(f"watched = [{', '.join([own, *(x for x in given.values() if isinstance(x, Code))])}]")
+            watched = ["inputs[0]" if self.case.append else "*inputs"]  # a call that appends must change K and V
+            watched += [value for value in given.values() if isinstance(value, Code)]
+            self.add(f"watched = [{', '.join(watched)}]")
             self.add("before = [x.detach().clone() for x in watched]")
         if replay.dirty_memory:
             self.add("# This leaves NaN in free memory.")
@@ -153,47 +229,61 @@ class Writer(Program):
             statement = f"for _ in range({replay.calls}):\n    " + statement.replace("\n", "\n    ")
         self.add(statement)
 
-    def _merge_call(self) -> None:
+    def _call_merge_op(self) -> None:
         """A merge op is given the right state of each part: the reference, with the other parts' keys hidden."""
-        ends = [0, *accumulate((self.case.parts or ())[:-1]), None]
+        lengths = self.case.parts or ()
+        ends = [0, *accumulate(lengths[:-1]), None]
         self.constant("parts", [*pairwise(ends)])
-        self.add(
-            f"states = [reference({self.covered()}, slice(*part)) for part in parts]",
-            'outs, lses = (torch.stack([state[name] for state in states]) for name in ("out", "lse"))',
-            Assignment("inputs", to_states, "outs", "lses", "device", "dtype", base=call.log_base(self.backend)),
-            f"returned = {self.call({})}",
-        )
+        self.add(f"states = [reference({self.covered()}, slice(*part)) for part in parts]")
+        self.add('outs, lses = (torch.stack([state[name] for state in states]) for name in ("out", "lse"))')
+        self.add(Assignment("inputs", to_states, "outs", "lses", "device", "dtype", base=call.log_base(self.backend)))
+        self.add(f"returned = {self.call({})}")
 
-    def call(self, given: dict[str, object], seeded: bool = True) -> str:
+    def call(self, given: dict[str, object], *, seeded: bool = True) -> str:
         """The expression that calls the kernel."""
-        bound = partial(self.backend.function).keywords if self.backend.about.library else {}
-        function = self._function()
-        function = f"{self.define(call.seeded)}({function})" if seeded and self.case.random else function
-        return program.call(function, ["*inputs"], given | bound, _ROOM)
-
-    def _function(self) -> str:
         if self.backend.about.library:
-            return self.define(partial(self.backend.function).func)
-        if self.user_code:
-            return user_code.FUNCTION
-        if _LOADER not in self.imports:
-            self.imports.add(_LOADER)
-            self.add(f"kernels = {{kernel.name: kernel for kernel in discovery.load({self.source!r})}}")
+            adapter = partial(self.backend.function)  # which unwraps an adapter that is a partial itself
+            function = self.define(adapter.func)
+            given = given | adapter.keywords
+        else:
+            function = self._users_function()
+        if seeded and self.case.random:
+            function = f"{self.define(call.seeded)}({function})"
+        return program.call(function, ["*inputs"], given, width=_CALL_WIDTH)
+
+    def _users_function(self) -> str:
+        """The variable that holds it. The first use adds the statements that load it."""
+        if self._kernel_is_loaded:
+            return "attend"
+        self._kernel_is_loaded = True
+        file = self.kernel_file
+        if file:
+            self.definitions = {"KERNEL_FILE": f"KERNEL_FILE = {file.literal}", **self.definitions}
+            write = self.define(stand_ins.write_kernel_file)
+            self.add(f"kernel_path = {write}({file.name!r}, KERNEL_FILE, {file.encoding!r})")
+        if file and not file.suite_names:
+            self.add(f"attend = {self.define(stand_ins.declared_functions)}(kernel_path)[{self.backend.name!r}]")
+        else:
+            path = "kernel_path" if file else repr(self.source)
+            self.imports.add("from attn_conformance.backends import discovery")
+            self.add(f"kernels = {{kernel.name: kernel for kernel in discovery.load({path})}}")
             self.add(f"attend = kernels[{self.backend.name!r}].function")
         return "attend"
 
-    def _results(self) -> None:
-        layout = self.layout
-        case = self.case
-        self.add("out, lse = returned if isinstance(returned, (tuple, list)) else (returned, None)")
-        if "fp8-out" in case.features:
+    # The results
+
+    def _take_results(self) -> None:
+        self.add(TAKE_OUT_AND_LSE)
+        if "fp8-out" in self.case.features:
             self.add(Assignment("out", call.readable, "out"))
-        if self.backend.lse_base == "2" and (self.loss == "lse" or "lse" in self.tolerances):
+        uses_lse = self.loss == "lse" or "lse" in self.tolerances
+        if uses_lse and self.backend.lse_base == "2":
             self.add("lse = None if lse is None else lse.double() * math.log(2)")
         if self.loss == "out":
-            self.add(*call.placing_dout(layout, case, self.replay.fill))
-        elif self.loss:
-            self.add(layout.put_lse("dlse_in", "dlse", case), "dlse_in = dlse_in.to(lse.dtype)")
+            self.add(*call.placing_dout(self.layout, self.case, self.replay.fill))
+        elif self.loss == "lse":
+            self.add(self.layout.put_lse("dlse_in", "dlse", self.case))
+            self.add("dlse_in = dlse_in.to(lse.dtype)")
         if self.loss:
             self.differentiate()
         self.add("if torch.cuda.is_initialized():\n    torch.cuda.synchronize()")
@@ -206,7 +296,10 @@ class Writer(Program):
         takers = self.layout.take_queries("out"), self.layout.take_lse("lse"), *call.taking_gradients(self.layout)
         return next(line for line in takers if line.targets == [name])
 
+    # The reference and the assertions
+
     def covered(self) -> str:
+        """The arguments of the script's `reference`: the sequences and the KV heads that it must cover."""
         lead = self.lead
         if lead.sequences and not self.layout.merges:
             return f"{lead.sequences}, {lead.kv_heads}"
@@ -215,13 +308,20 @@ class Writer(Program):
     def _rows(self) -> str:
         """The queries of sequence n that the reference takes."""
         lead = self.lead
-        if lead.index and lead.result not in PER_KEY and not self.replay.learned and not self.layout.merges:
-            return f"[{lead.index[0] - sum(self.case.q[: lead.sequences.start])}]"
-        return f"{self.define(sample_rows)}(q_lens[n], {lead.sample})" if lead.sample else "range(q_lens[n])"
+        # These sum over queries, or need a state for each, so one row is not enough for them.
+        needs_every_row = lead.result in PER_KEY or self.replay.learned or self.layout.merges
+        if lead.index and not needs_every_row:
+            earlier_tokens = sum(self.case.q[: lead.sequences.start])
+            return f"[{lead.index[0] - earlier_tokens}]"
+        if lead.sample:
+            return f"{self.define(sample_rows)}(q_lens[n], {lead.sample})"
+        return "range(q_lens[n])"
 
-    def use_reference(self, **more: Any) -> None:
+    def use_reference(self, *, learned: str = "", cache: bool = False) -> None:
         self.imports.add("import itertools")
-        self.reference = reference.source(self.options, self.loss, self.layout.merges, self._rows(), **more)
+        self.reference = reference.source(
+            self.options, self.loss, parts=self.layout.merges, rows=self._rows(), learned=learned, cache=cache
+        )
 
     def assertions(self) -> None:
         if self.replay.watch_inputs:
@@ -233,26 +333,27 @@ class Writer(Program):
             self.add("\n# The results, packed like the inputs, against the right ones.")
             self.add(f"right = reference({self.covered()})")
         for name, tolerance in self.tolerances.items():
+            taker = self.taker(name)
             if name == "lse":
-                self.add(f"lse = None if lse is None else {self.define(self.taker(name).function)}(lse)")
+                self.add(f"lse = None if lse is None else {self.define(taker.function)}(lse)")
             else:
-                self.add(self.taker(name))
+                self.add(taker)
             self.assert_near(name, tolerance)
 
-    def assert_near(self, name: str, tolerance: float, one_element: bool = False) -> None:
+    def assert_near(self, name: str, tolerance: float, *, one_element: bool = False) -> None:
+        """Asserts on what the lead points at: one element, the RMS error of a row or a result, or every element."""
         index = ", ".join(map(str, self.lead.index))
-        limit = f"{min(tolerance, 1e30):.3g}"
+        limit = f"{min(tolerance, 1e30):.3g}"  # `inf` is no name in the script
         if len(self.lead.index) == 3 or one_element:
+            message = f'f"{name}[{index}]: expected {{want}}, got {{got}}"'
             self.add(f'got, want = {name}[{index}].item(), right["{name}"][{index}].item()')
-            said = f'f"{name}[{index}]: expected {{want}}, got {{got}}"'
-            self.add(f"assert got == want or abs(got - want) <= {limit}, {said}")
+            self.add(f"assert got == want or abs(got - want) <= {limit}, {message}")
         elif self.lead.result:
-            at = index and f"[{index}]"
-            self.add(f'rms = ({name}{at} - right["{name}"]{at}).square().nanmean().sqrt().item()')
-            self.add(f'assert rms <= {limit}, f"{name}{at} has an RMS error of {{rms}}"')
+            row = f"[{index}]" if index else ""
+            self.add(f'rms = ({name}{row} - right["{name}"]{row}).square().nanmean().sqrt().item()')
+            self.add(f'assert rms <= {limit}, f"{name}{row} has an RMS error of {{rms}}"')
         else:
+            compared = f'{name}[judged].double(), right["{name}"][judged]'
+            check = f"torch.testing.assert_close({compared}, rtol=0, atol={limit})"
             self.add(f'judged = ~right["{name}"].isnan()')
-            check = (
-                f'torch.testing.assert_close({name}[judged].double(), right["{name}"][judged], rtol=0, atol={limit})'
-            )
             self.add(f"if lse is not None:\n    {check}" if name == "lse" else check)

@@ -134,9 +134,13 @@ def test_the_cpu_flash_script_shows_lse_0(capsys):
 @pytest.mark.parametrize(
     "name", ['a"""; raise SystemExit; """', "a\\", "coding: utf-7 +AAo-raise SystemExit", "{0}'{k}"]
 )
-def test_a_kernels_name_stays_text_in_its_script(name, tmp_path):
+@pytest.mark.parametrize("standalone", [False, True])
+def test_a_kernels_name_stays_text_in_its_script(name, standalone, tmp_path):
     (tmp_path / "o'dd\".py").write_text(NAMED.format(name))
     (backend,) = discovery.load(source := str(tmp_path / "o'dd\".py"))
     case = Case.parse("q=2,kv=3,h=1,d=8,dtype=fp32")
-    script = repro.script(backend, source, case, Lead("forward"), 'why\nraise SystemExit\r"""', {"out": 1e-5})
+    title = 'why\nraise SystemExit\r"""'
+    script = repro.script(
+        backend, source, case, Lead("forward"), title, tolerances={"out": 1e-5}, standalone=standalone
+    )
     assert f"# {name}" in script and execute(compile(script.encode(), "repro.py", "exec"))["out"].shape == (2, 1, 8)
