@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Unsupported, check_attention
 from attn_conformance.cases.tensors import TORCH_DTYPES
-from attn_conformance.direct.calls import of_sdpa
 from attn_conformance.direct.spying import SdpaSpy
+from attn_conformance.direct.watched_calls import of_sdpa
 
 # A decoder with GQA, an encoder, and a model with a bias.
 MODELS = {

@@ -12,7 +12,7 @@ from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.hints import hints
 from attn_conformance.direct.judging import result_of, undisturbed
 from attn_conformance.direct.keywords import LEARNED_GRADIENTS, Given
-from attn_conformance.direct.reading import read
+from attn_conformance.direct.problems import read
 from attn_conformance.direct.result import Result, Status
 
 _TINY = 2**14  # elements, of all the tensors together

@@ -12,7 +12,7 @@ from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import RULES
 from attn_conformance.direct.judging import clauses_for
 from attn_conformance.direct.keywords import IN_THE_DTYPE, Given, tidied
-from attn_conformance.direct.reading import read
+from attn_conformance.direct.problems import read
 from attn_conformance.measure import narrow_scores
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison

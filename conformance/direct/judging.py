@@ -11,7 +11,7 @@ from torch import Tensor
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.problem import GRADIENTS, Problem
 from attn_conformance.clauses import RULES
-from attn_conformance.direct import blame
+from attn_conformance.direct import bad_inputs
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer
@@ -45,18 +45,17 @@ def result_of(problem: Problem, answer: Answer) -> Result:
     call = terms(problem)
     if not len(problem.q) + len(problem.k) * answer.losses:
         return Result(Status.UNPROVEN, call, notes=("there are no queries, so there is nothing to judge",))
-    bad = blame.BadInputs(problem)
+    bad = bad_inputs.BadInputs(problem)
     if bad.notes and bad.only_hidden:
         if (result := result_of(bad.without_hidden(), answer)).ok:
             return replace(result, notes=(*result.notes, *(f"no query sees these: {note}" for note in bad.notes)))
-        if not blame.at_the_limit(answer.main):  # the failure owes nothing to them
+        if not bad_inputs.at_the_limit(answer.main):  # the failure owes nothing to them
             return result
     problem = problem if bad.notes else replace(problem, data=data_of(problem))
     parts = [*(bad.untouched() if bad.notes else sections(problem))]
     answer = _completed(problem, answer)
-    too_large = (
-        blame.overflows(problem, answer, parts) if "out" in problem.fp8 or blame.at_the_limit(answer.main) else {}
-    )
+    may_overflow = "out" in problem.fp8 or bad_inputs.at_the_limit(answer.main)
+    too_large = bad_inputs.overflows(problem, answer, parts) if may_overflow else {}
     clauses = [clause for clause in clauses_for(answer) if not _spoilt(clause, too_large, answer)]
     # That gradient sums over the whole problem, so no part of it can be left out.
     clauses = [clause for clause in clauses if clause != Clause.LEARNED_GRAD or not (bad.notes or too_large)]

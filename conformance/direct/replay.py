@@ -31,7 +31,7 @@ _STAND_INS = {"mask": "heads", "bias": "dense", "alibi": True, "sinks": True}
 _OF_THE_INPUTS = (*features.BY_KEYWORD["k_scale"].keywords, *features.BY_KEYWORD["rotary_cos"].keywords)
 
 
-class Run(NamedTuple):
+class Rerun(NamedTuple):
     case: Case
     problem: Problem
     answer: Answer
@@ -42,7 +42,7 @@ class Run(NamedTuple):
         return min(self.result.failures, key=lambda verdict: verdict.follows is not None)
 
 
-class Replay:
+class Replayer:
     def __init__(self, backend: Description, worker: Worker) -> None:
         self.backend = backend
         self.worker = worker
@@ -66,7 +66,7 @@ class Replay:
         dout = problem.dout if problem.dlse is None else None
         return replace(problem, dout=dout, dlse=None, options=options)
 
-    def run(self, problem: Problem) -> Run:
+    def run(self, problem: Problem) -> Rerun:
         """Raises an InputError, with the reason, if the backend cannot be given this problem."""
         case = self._case(problem)
         given = {name: x for name, x in problem.options.items() if torch.is_tensor(x)}
@@ -85,7 +85,7 @@ class Replay:
         if problem.dout is None:
             answer.main = {name: x for name, x in answer.main.items() if name in ("out", "lse")}
         with undisturbed(problem.q.device):
-            return Run(case, problem, answer, result_of(problem, answer))
+            return Rerun(case, problem, answer, result_of(problem, answer))
 
     def _case(self, problem: Problem) -> Case:
         """Tells the backend's limits and layout the shape of the problem."""
@@ -107,7 +107,7 @@ class Replay:
         sizes = problem.q_lens, problem.kv_lens, problem.heads, problem.kv_heads, d, dv
         return Case(*sizes, dtype_name(problem.q.dtype), **fields)
 
-    def shrink(self, run: Run, stem: Path) -> list[str]:
+    def shrink(self, run: Rerun, stem: Path) -> list[str]:
         """Writes the smallest problem that fails as `run` does, and a script for it. Gives the lines that say so."""
         smallest = run
         first = run.failure
@@ -134,7 +134,7 @@ class Replay:
             self._script(smallest, file),
         ]
 
-    def _script(self, run: Run, file: Path) -> str:
+    def _script(self, run: Rerun, file: Path) -> str:
         failure = run.failure
         title = f"`{failure.clause}`: {failure.explanation or failure.outcome}"
         lead = run.result.findings[failure.clause].lead
@@ -170,7 +170,7 @@ def _alike(first: Verdict, again: Verdict) -> bool:
     return (first.clause, first.outcome) == (again.clause, again.outcome) and same_cause
 
 
-def _as_given(run: Run) -> dict[str, Any]:
+def _as_given(run: Rerun) -> dict[str, Any]:
     """The problem and the kernel's results, as a file holds them: in `bshd` unless the batch is ragged."""
     problem = with_kept_set(run.problem, run.answer) or run.problem
     answer = run.answer

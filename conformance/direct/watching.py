@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.direct import calls, dumps
+from attn_conformance.direct import dumps, watched_calls
 from attn_conformance.direct.checks import check
 from attn_conformance.direct.keywords import Given, check_names
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.direct.spying import SDPA, SdpaSpy, function_spy
+from attn_conformance.direct.watched_calls import Signature
 from attn_conformance.reports.text import log_text, one_line, plural, say
 
 _SHOWN = 5
@@ -70,7 +71,9 @@ class Seen(Sequence[Result]):
 
 
 class _Watcher:
-    def __init__(self, signature: calls.Signature | None, every: int, save: Path | None, keywords: Given) -> None:
+    def __init__(
+        self, signature: Signature | None, every: int, save: Path | None, keywords: Given
+    ) -> None:
         self.signature = signature
         self.every = every
         self.save = save
@@ -98,7 +101,7 @@ class _Watcher:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise InputError("a CUDA graph was being captured")
         if self.signature is None:
-            given = calls.of_sdpa(arguments, returned)
+            given = watched_calls.of_sdpa(arguments, returned)
             strange = list[str]()
         else:
             given, strange = self.signature.read(arguments, returned)
@@ -145,7 +148,7 @@ def watch(
     if save is not None:
         dumps.check_suffix(Path(save))
     check_names(keywords)
-    signature = None if function is None or function is SDPA else calls.Signature(function)
+    signature = None if function is None or function is SDPA else watched_calls.Signature(function)
     watcher = _Watcher(signature, every, None if save is None else Path(save), keywords)
     observe = watcher.observe
     if "torch._dynamo" in sys.modules:  # torch.compile must not trace the judge; importing it takes seconds

@@ -5,8 +5,8 @@ import torch
 from activations import FAULT, MODELS, load, run
 
 from attn_conformance import check_attention, watch
-from attn_conformance.direct.calls import of_sdpa
 from attn_conformance.direct.spying import SdpaSpy
+from attn_conformance.direct.watched_calls import of_sdpa
 
 # How many calls each makes, and what some of them must have.
 SHAPES = {"SmolLM2": (30, "h=9/3"), "MiniLM": (6, "mask="), "T5": (18, "bias=")}

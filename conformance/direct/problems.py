@@ -20,7 +20,7 @@ from attn_conformance.cases.tensors import TORCH_DTYPES
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import cache, learned_grad
 from attn_conformance.direct.keywords import INPUTS, LEARNED_GRADIENTS, RESULTS, Given, tidied
-from attn_conformance.direct.lengths import Sequences, sequences
+from attn_conformance.direct.sequences import Sequences, sequences
 from attn_conformance.measure.answer import Answer
 from attn_conformance.oracle import checked_options
 

@@ -10,7 +10,7 @@ from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.checks import check
 from attn_conformance.direct.hints import narrower_dtype
 from attn_conformance.direct.keywords import IN_THE_DTYPE, Given
-from attn_conformance.direct.reading import read
+from attn_conformance.direct.problems import read
 from attn_conformance.direct.result import Result, Status
 
 

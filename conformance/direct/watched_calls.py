@@ -12,7 +12,7 @@ from torch import Tensor
 from attn_conformance.backends import function
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.keywords import CHOICES, KEYWORDS, OTHER_NAMES, Given, from_library
-from attn_conformance.direct.reading import unexpanded
+from attn_conformance.direct.problems import unexpanded
 from attn_conformance.direct.spying import body_of
 
 
