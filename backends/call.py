@@ -51,20 +51,27 @@ def seeded(function: Any) -> Any:
 def placing(layout: Layout, case: Case, options: dict[str, Any], fill: float) -> Recipe:
     """Makes what the kernel receives. For a variable `x` that it must not share with the problem, that is `x_in`."""
     yield from layout.indices(case)
-    yield from (Assignment(f"{name}_in", private, name, "device") for name, x in options.items() if torch.is_tensor(x))
+    for name, value in options.items():
+        if torch.is_tensor(value):
+            yield Assignment(f"{name}_in", private, name, "device")
     yield layout.put_queries("q_in", "q", case, fill)
-    yield from (line for name in "kv" for line in layout.put_keys(name, case, fill))
-    yield from (line for feature in case.in_use for line in feature.storage(case))
+    yield from layout.put_keys("k", case, fill)
+    yield from layout.put_keys("v", case, fill)
+    for feature in case.in_use:
+        yield from feature.storage(case)
     # Last and on the device, because `.to()` and `.clone()` erase strides.
-    yield from (line for name in "qkv" for line in viewing(name, layout, case, fill))
+    for name in "qkv":
+        yield from viewing(name, layout, case, fill)
 
 
 def viewing(name: str, layout: Layout, case: Case, fill: float) -> Recipe:
-    if (view := case.views[_SLOTS.index(name)]) != "plain":
-        shape_of = layout.key_shape if name in "kv" else layout.query_shape
-        shape = shape_of(case, case.d if name in "qk" else case.dv)
-        strides, offset = storage.geometry(shape, view, layout.head_axis, name in fp8.stored(case))
-        yield Assignment(f"{name}_in", storage.strided, f"{name}_in", strides=strides, offset=offset, fill=fill)
+    view = case.views[_SLOTS.index(name)]
+    if view == "plain":
+        return
+    shape_of = layout.key_shape if name in ("k", "v") else layout.query_shape
+    width = case.d if name in ("q", "k") else case.dv
+    strides, offset = storage.geometry(shape_of(case, width), view, layout.head_axis, fp8=name in fp8.stored(case))
+    yield Assignment(f"{name}_in", storage.strided, f"{name}_in", strides=strides, offset=offset, fill=fill)
 
 
 def placing_dout(layout: Layout, case: Case, fill: float) -> Recipe:
@@ -100,7 +107,8 @@ class Call:
 
     def owned(self) -> dict[str, Tensor]:
         """The tensors that must come back unchanged."""
-        return {name: x for name, x in self.inputs().items() if not (self.case.append and name in ("k", "v"))}
+        written = ("k", "v") if self.case.append else ()
+        return {name: x for name, x in self.inputs().items() if name not in written}
 
     def move(self, place: Callable[[str, Tensor], Tensor]) -> None:
         """Gives the kernel what `place` makes of each tensor and its name."""
@@ -115,13 +123,16 @@ class Call:
         return self.out, self.lse
 
     def results(self) -> dict[str, Tensor]:
-        lse = {} if self.lse is None else self._taken([self.layout.take_lse("lse")], lse=self.lse)
-        return self._taken([self.layout.take_queries("out")], out=readable(self.out)) | lse
+        results = self._taken([self.layout.take_queries("out")], out=readable(self.out))
+        if self.lse is not None:
+            results |= self._taken([self.layout.take_lse("lse")], lse=self.lse)
+        return results
 
     def caches(self) -> dict[str, Tensor]:
         """The keys and values that the cache holds now."""
-        held = dict(zip(("cached_k", "cached_v"), (x.detach() for x in self.tensors[1:]), strict=True))
-        return self._taken(map(self.layout.take_keys, held), **held)
+        _, k, v = self.tensors
+        taking = [self.layout.take_keys("cached_k"), self.layout.take_keys("cached_v")]
+        return self._taken(taking, cached_k=k.detach(), cached_v=v.detach())
 
     def slots(self) -> Tensor:
         return self._variables["slots"]
@@ -174,27 +185,47 @@ def taking_gradients(layout: Layout) -> list[Assignment]:
 
 
 def checked(returned: Any, like: Tensor, layout: Layout, case: Case) -> tuple[Tensor, Tensor | None]:
-    """`(out, lse)` from what a backend returned, if it has the form that the layout promises."""
-    several = isinstance(returned, tuple | list)
-    out, lse, *rest = (*returned, None) if several and returned else (returned, None, None)
-    if len(rest) > 1 or not isinstance(out, Tensor) or not isinstance(lse, Tensor | None):
-        kinds = ", ".join(type(x).__name__ for x in (returned if several else [returned]))
-        raise Miswired(f"the kernel must return the tensors (out, lse), or out alone; it returned {kinds}")
-    for what, x, shape, axes in (
-        ("the output", out, layout.query_shape(case, case.dv), layout.query_axes.replace("D", "Dv")),
-        ("the LSE", lse, layout.lse_shape(case), layout.lse_axes),
-    ):
-        if x is not None and x.shape != shape:
-            other = layout.mistaken_for and f', or set layout="{layout.mistaken_for}"'
-            hint = f"; transpose it{other}" if sorted(x.shape) == sorted(shape) else ""
-            raise Miswired(f"{what} has shape {tuple(x.shape)}, not {axes} = {shape}{hint}")
-        if x is not None and x.device != like.device:
-            raise Miswired(f"{what} is on device {x.device}, but the inputs are on {like.device}")
+    """`(out, lse)` from what a backend returned, if it has the form that the layout promises. `like` is its Q."""
+    out, lse = _out_and_lse(returned)
+    out_axes = layout.query_axes.replace("D", "Dv")
+    _check_shape("the output", out, layout.query_shape(case, case.dv), out_axes, layout)
+    _check_device("the output", out, like)
+    if lse is not None:
+        _check_shape("the LSE", lse, layout.lse_shape(case), layout.lse_axes, layout)
+        _check_device("the LSE", lse, like)
+
     if like.itemsize == 1 and "fp8-out" not in case.features:  # no input says which dtype is wanted
         if out.dtype not in _WIDE:
             raise Miswired(f"the output has dtype {out.dtype}; without out_scale it must be bf16, fp16 or fp32")
     elif out.dtype != like.dtype:
         raise Miswired(f"the output has dtype {out.dtype}, but the inputs have {like.dtype}")
-    if lse is not None and lse.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+    if lse is not None and lse.dtype not in (*_WIDE, torch.float64):
         raise Miswired(f"the LSE has dtype {lse.dtype}, not a floating-point dtype")
     return out, lse
+
+
+def _out_and_lse(returned: Any) -> tuple[Tensor, Tensor | None]:
+    values = list(returned) if isinstance(returned, tuple | list) else [returned]
+    match values:
+        case [Tensor() as out] | [Tensor() as out, None]:
+            return out, None
+        case [Tensor() as out, Tensor() as lse]:
+            return out, lse
+    kinds = ", ".join(type(value).__name__ for value in values)
+    raise Miswired(f"the kernel must return the tensors (out, lse), or out alone; it returned {kinds}")
+
+
+def _check_shape(what: str, x: Tensor, shape: tuple[int, ...], axes: str, layout: Layout) -> None:
+    if x.shape == shape:
+        return
+    message = f"{what} has shape {tuple(x.shape)}, not {axes} = {shape}"
+    if sorted(x.shape) == sorted(shape):
+        message += "; transpose it"
+        if layout.mistaken_for:
+            message += f', or set layout="{layout.mistaken_for}"'
+    raise Miswired(message)
+
+
+def _check_device(what: str, x: Tensor, like: Tensor) -> None:
+    if x.device != like.device:
+        raise Miswired(f"{what} is on device {x.device}, but the inputs are on {like.device}")

@@ -36,7 +36,10 @@ class Caller:
         self.further: dict[str, Results] = {}  # what each other step has given
 
     def note(self, step: str, results: Results, main: bool) -> None:
-        (self.main if main else self.further.setdefault(step, {})).update(results)
+        if main:
+            self.main.update(results)
+        else:
+            self.further.setdefault(step, {}).update(results)
 
     def release(self) -> None:
         vars(self).pop("first", None)
@@ -49,15 +52,17 @@ class Caller:
         q = self.problem.q
         k = self.problem.k
         v = self.problem.v
-        # dQ is often summed in float32 first.
-        elements = 3 * q.numel() + k.numel() + v.numel() if backward else len(q) * q.shape[1] * (v.shape[2] + 2)
+        of_forward = len(q) * q.shape[1] * (v.shape[2] + 2)  # the output, and an LSE in float32
+        of_backward = 3 * q.numel() + k.numel() + v.numel()  # dQ is often summed in float32 first
+        elements = of_backward if backward else of_forward
         return free_memory_holds(byte, self.device, elements * q.element_size())
 
     def attend(
         self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE, seeded: bool = True
     ) -> Call:
         # A part of a split, or a larger sibling, can be outside limits that the case itself is within.
-        if case is not None and (reason := why_not(self.backend, case)):
+        reason = None if case is None else why_not(self.backend, case)
+        if reason:
             raise Unsupported(reason)
         call = Call(self.backend, case or self.case, problem, fill)
         with self.free_memory(byte):
@@ -66,8 +71,11 @@ class Caller:
 
     def why_not_compare(self, other: Case, claimed: bool = False) -> str | None:
         """For a property. One that nobody claims is not worth compiling for."""
-        compiles = not claimed and self.backend.variant(other) != self.backend.variant(self.case)
-        return why_not(self.backend, other) or ("measuring it would compile another variant" if compiles else None)
+        if reason := why_not(self.backend, other):
+            return reason
+        if not claimed and self.backend.variant(other) != self.backend.variant(self.case):
+            return "measuring it would compile another variant"
+        return None
 
     def whole(self, problem: Problem, case: Case | None = None, fill: float = 0.0, byte: int = NAN_BYTE) -> Results:
         """Forward, and backward if the case's own call had that. Gives only the results that differ from its."""
@@ -81,7 +89,12 @@ class Caller:
         return results
 
     def differing(self, results: Results) -> Results:
-        return {name: x for name, x in self.kept(results).items() if not same_bits(x, self.main.get(name, x[:0]))}
+        differing = {}
+        for name, x in self.kept(results).items():
+            first = self.main.get(name, x[:0])
+            if not same_bits(x, first):
+                differing[name] = x
+        return differing
 
     def kept(self, results: Results) -> Results:
         """Copies beside the problem, which a kernel that reuses its buffers cannot change later."""

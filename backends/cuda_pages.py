@@ -82,7 +82,8 @@ class DeviceMemory:
         if spans:
             self._call("cuCtxSynchronize")  # the kernel may have used streams of its own
         for first in range(0, len(spans), _STAGED_SPANS):
-            staged = [(self._staging + n * CANARIES, *x) for n, x in enumerate(spans[first : first + _STAGED_SPANS])]
+            some = spans[first : first + _STAGED_SPANS]
+            staged = [(self._staging + n * CANARIES, address, size) for n, (address, size) in enumerate(some)]
             for target, address, size in staged:
                 self._call("cuMemcpyDtoHAsync_v2", target, address, size, None)
             self._call("cuCtxSynchronize")

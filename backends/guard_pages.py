@@ -93,10 +93,12 @@ def _moved(x: Tensor, room: Tensor) -> Tensor:
 
 def cushioned(x: Tensor) -> Tensor:
     """For ordinary calls on the CPU: with spare room on each side, a small overrun cannot damage the heap."""
-    if x.device.type != "cpu" or not 0 < (size := x.untyped_storage().nbytes()) <= _MOST_CUSHIONED:
+    size = x.untyped_storage().nbytes()
+    if x.device.type != "cpu" or not 0 < size <= _MOST_CUSHIONED:
         return x
     room = torch.empty(size + 2 * _CUSHION, dtype=torch.uint8).numpy()
-    room[:_CUSHION] = room[-_CUSHION:] = 0
+    room[:_CUSHION] = 0
+    room[-_CUSHION:] = 0
     return _moved(x, torch.from_numpy(room[_CUSHION:-_CUSHION]))
 
 
@@ -146,7 +148,8 @@ class Guards:
 
     def copy(self, name: str, x: Tensor) -> Tensor:
         """`x`, with its strides, in a block that is as large as its storage."""
-        if not (size := x.untyped_storage().nbytes()):
+        size = x.untyped_storage().nbytes()
+        if not size:
             return x
         self._input = x
         with self.owned_by(name):
@@ -193,7 +196,9 @@ class Guards:
         alignment = TORCH_ROUNDING
         if self._input is not None and self.tight and not (guard and guard.rounded):
             alignment = self._input.element_size() if _holds_indices(self._input) else 16
-        return span - (0 if guard else MARGIN) - -(-key.size // alignment) * alignment
+        aligned_size = key.size + -key.size % alignment
+        end = span if guard else span - MARGIN
+        return end - aligned_size
 
     def free(self, address: int) -> None:
         if block := self._live.pop(address, None):
@@ -203,16 +208,23 @@ class Guards:
         """Looks at the canaries of the freed blocks, which can then be used again, and at those of `live`."""
         freed = self._freed
         self._freed = []
-        ours = [(b.key, b) for b in (*freed, *live) if b.key and self.placed.get(b.key) == b.address]
-        ours = ours if self._writes is not None else []
-        spans = [(at, CANARIES) for key, b in ours for at in (b.address - CANARIES, b.address + key.size)]
-        found = iter(self.memory.read(spans))
-        for (key, block), before, past in zip(ours, found, found, strict=True):
-            assert self._writes is not None
+        if self._writes is not None:
+            self._writes.extend(self._changed_canaries([*freed, *live]))
+        for block in freed:
+            address, span = block.mapping
+            self._spare[span].append(address)
+
+    def _changed_canaries(self, blocks: list[Allocation]) -> Iterator[Write]:
+        of_this_trial = []
+        spans = []
+        for block in blocks:
+            if block.key and self.placed.get(block.key) == block.address:
+                of_this_trial.append((block.key, block))
+                spans += [(block.address - CANARIES, CANARIES), (block.address + block.key.size, CANARIES)]
+        found = self.memory.read(spans)  # all at once, because each read waits for the device
+        for (key, block), before, past in zip(of_this_trial, found[::2], found[1::2], strict=True):
             canary = bytes([block.canary])
             if before != canary * CANARIES:
-                self._writes.append(Write(key, "before", len(before.lstrip(canary))))
+                yield Write(key, "before", len(before.lstrip(canary)))
             if past != canary * CANARIES:
-                self._writes.append(Write(key, "past", len(past.rstrip(canary))))
-        for block in freed:
-            self._spare[block.mapping[1]].append(block.mapping[0])
+                yield Write(key, "past", len(past.rstrip(canary)))

@@ -15,4 +15,6 @@ def why_not(backend: Backend, case: Case) -> str | None:
         return "its 16-bit scores cannot hold these logits"
     if reason := backend.capabilities.why_not(case) or backend.declines(case):
         return reason
-    return "has no backward pass on this case" if case.learned and not backend.differentiates(case) else None
+    if case.learned and not backend.differentiates(case):
+        return "has no backward pass on this case"
+    return None

@@ -46,12 +46,17 @@ def finish_on_device() -> None:
 
 def held_bytes() -> int:
     """On the host and the GPU together. Gives back the GPU memory that a huge case or many graphs left cached."""
+    on_host = psutil.Process().memory_info().rss
     gpu = torch.cuda.memory_stats_as_nested_dict() if torch.cuda.is_initialized() else None
-    if gpu and (gpu["reserved_bytes"]["all"]["current"] > 2**31 or gpu["segment"]["all"]["current"] > _MOST_SEGMENTS):
+    if not gpu:
+        return on_host
+    reserved = gpu["reserved_bytes"]["all"]["current"]
+    segments = gpu["segment"]["all"]["current"]
+    if reserved > 2**31 or segments > _MOST_SEGMENTS:
         with suppress(RuntimeError):  # after a fault on the device
             torch.cuda.empty_cache()
         _reserve.cache_clear()
-    return psutil.Process().memory_info().rss + (gpu["allocated_bytes"]["all"]["current"] if gpu else 0)
+    return on_host + gpu["allocated_bytes"]["all"]["current"]
 
 
 def ran_out(message: str) -> bool:
@@ -70,10 +75,12 @@ def _reserve() -> None:
 def _fill_cached_blocks(byte: int) -> None:
     _reserve()
     for segment in torch.cuda.memory_snapshot():
+        if any(segment.get("segment_pool_id", ())):  # it belongs to a graph
+            continue
         address = segment["address"]
-        of_a_graph = any(segment.get("segment_pool_id", ()))
-        for block in () if of_a_graph else segment["blocks"]:
+        for block in segment["blocks"]:
             if block["state"] == "inactive":
+                # No tensor owns a free block, so one is made over its address.
                 interface = {"shape": (block["size"],), "typestr": "|u1", "data": (address, False), "version": 2}
                 torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda").fill_(byte)
             address += block["size"]

@@ -8,12 +8,12 @@ FAR = 2**31
 
 def geometry(shape: tuple[int, ...], view: str, head_axis: int, fp8: bool = False) -> tuple[tuple[int, ...], int]:
     """The strides and storage offset that `view` gives a tensor whose last three axes are tokens, heads and D."""
-    token_axis = -5 - head_axis
+    token_axis = -2 if head_axis == -3 else -3
     sizes = [max(size, 1) for size in shape]
-    order = list(range(-len(shape), 0))
+    order = list(range(-len(shape), 0))  # the axes as they lie in memory, outermost first
     step = dict.fromkeys(order, 1)  # how many slots each element of an axis takes
     if view.endswith("permuted"):
-        order[-3], order[-2] = order[-2], order[-3]
+        order[-3:-1] = [-2, -3]
     if view.startswith("longer"):  # the start of a cache with room to grow
         sizes[token_axis] += 24
     elif view == "packed":  # the middle third of a QKV buffer
@@ -45,8 +45,10 @@ def geometry(shape: tuple[int, ...], view: str, head_axis: int, fp8: bool = Fals
 def strided(x: Tensor, *, strides: tuple[int, ...], offset: int, fill: float) -> Tensor:
     """A copy of `x` with the given strides, in storage that holds `fill` before, between and after its elements."""
     span = offset + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, strides, strict=True))
-    # Through a copy, because `fill_` refuses what fp8 cannot hold.
-    view = x.new_empty(span + 1024).copy_(torch.tensor(fill, device=x.device)).as_strided(x.shape, strides, offset)
+    room = x.new_empty(span + 1024)
+    room.copy_(torch.tensor(fill, device=x.device))  # `fill_` refuses what fp8 cannot hold
+    view = room.as_strided(x.shape, strides, offset)
+    # A broadcast axis has one slot, which may be written only once.
     once = tuple(slice(None if stride else 1) for stride in strides)
     view[once] = x[once]
     return view.detach()

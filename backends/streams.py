@@ -83,7 +83,8 @@ def through_graph(call: Callable[[], Any], inputs: list[Tensor], lengths: list[t
 
     A plain call comes before the capture and before the replay, so that an entry point can compile and plan.
     """
-    storages = [bytes_of(x) for x in (*inputs, *(x for x, _ in lengths))]
+    length_tensors = [x for x, _ in lengths]
+    storages = [bytes_of(x) for x in (*inputs, *length_tensors)]
     values = [x.clone() for x in storages]
     for x in storages:
         x.zero_()

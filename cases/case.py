@@ -21,7 +21,7 @@ class Case(Fields):
     """Build one with `Case.parse(id)`; docs/cases.md describes each field. Equal cases have equal ids."""
 
     def __post_init__(self) -> None:
-        canonical = vars(self)
+        canonical = vars(self)  # the class is frozen, and this is the one place that writes to it
         if isinstance(self.causal, str):  # as an id spells it
             canonical.update(causal=True, align=ids.KEYS["causal"].value("causal", self.causal))
         canonical.update(dtype=dtype_name(self.dtype), q=tuple(self.q), kv=tuple(self.kv))
@@ -31,10 +31,14 @@ class Case(Fields):
         if not self._positional:
             canonical["align"] = "br"
         self._check_sizes()
+        self._check_features()
+
+    def _check_features(self) -> None:
         keys = {feature.key for feature in self.in_use}
         for feature in self.in_use:
-            for other in (other for other in feature.not_with if other in keys):
-                raise InputError(f"{feature.key} cannot be combined with {other}")
+            for other in feature.not_with:
+                if other in keys:
+                    raise InputError(f"{feature.key} cannot be combined with {other}")
             if feature.only_with and feature.only_with not in keys:
                 raise InputError(f"{feature.key} needs {feature.only_with}")
             feature.check(self)
@@ -57,7 +61,8 @@ class Case(Fields):
         return f"Case.parse({self.id!r})"
 
     def but(self, **changes: Any) -> Case:
-        if isinstance(causal := changes.get("causal"), str) and changes.get("align", causal) != causal:
+        causal = changes.get("causal")
+        if isinstance(causal, str) and changes.get("align", causal) != causal:
             raise InputError(f"causal={causal} contradicts align={changes['align']}")
         return replace(self, **changes)
 
@@ -105,8 +110,13 @@ class Case(Fields):
             # With Sq = Sk the two alignments agree, so kernels of either kind can run the case.
             self.align: self._positional and self.q != self.kv,
         }
-        asked = (each.needs(self) if each.needs else each.words if each.is_on(self) else () for each in features.ALL)
-        return frozenset(name for name, on in shape.items() if on).union(*asked)
+        needed = {name for name, on in shape.items() if on}
+        for feature in features.ALL:
+            if feature.needs:
+                needed.update(feature.needs(self))
+            elif feature.is_on(self):
+                needed.update(feature.words)
+        return frozenset(needed)
 
     @property
     def mask_elements(self) -> int:

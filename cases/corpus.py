@@ -42,17 +42,22 @@ def select(profile: str = "standard", only: Collection[str] = ()) -> Selection:
     only = [one_of("family", name, FAMILIES) for name in only]
     selection: Selection = {}
     for name in FAMILIES:
-        if name in only or (not only and (profile == "deep" or name not in families.DEEP)):
-            for case in family(name):
-                if profile != "smoke" or case in _smoke() or name in families.DEEP:
-                    selection.setdefault(case, name)
+        is_deep = name in families.DEEP
+        chosen = name in only if only else profile == "deep" or not is_deep
+        if not chosen:
+            continue
+        for case in family(name):
+            if profile != "smoke" or is_deep or case in _smoke():
+                selection.setdefault(case, name)
     return selection
 
 
 def named(text: str) -> Case:
     """A case from its id, or from the name of a report."""
     word = text.strip().lower()
-    return Case.parse(text if "=" in word else families.REPORTS[one_of("case", word, families.REPORTS)])
+    if "=" in word:
+        return Case.parse(text)
+    return Case.parse(families.REPORTS[one_of("case", word, families.REPORTS)])
 
 
 def family_of(case: Case) -> str:

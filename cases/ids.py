@@ -33,7 +33,9 @@ KEYS["causal"] = Syntax(lambda text: one_of("alignment", text, ("br", "tl")), "b
 def parse(text: str) -> dict[str, Any]:
     """The fields that an id stands for. Spaces, letter case and key order do not matter."""
     fields: dict[str, Any] = {}
-    for term in filter(None, re.sub(r"\s*([,=+/:])\s*", r"\1", text.strip(" \t\r\n\xa0\ufeff").lower()).split(",")):
+    tidy = text.strip(" \t\r\n\xa0\ufeff").lower()
+    tidy = re.sub(r"\s*([,=+/:])\s*", r"\1", tidy)
+    for term in filter(None, tidy.split(",")):
         word, equals, value = term.partition("=")
         key = one_of("key", word, KEYS)
         if key in fields:
@@ -60,13 +62,16 @@ def parse(text: str) -> dict[str, Any]:
 
 def period(lengths: tuple[int, ...]) -> tuple[int, ...]:
     """The shortest list that gives `lengths` when it is repeated."""
-    sizes = (size for size in range(1, len(lengths) + 1) if len(lengths) % size == 0)
-    return lengths[: next(size for size in sizes if lengths[size:] == lengths[: len(lengths) - size])]
+    for size in range(1, len(lengths)):
+        if len(lengths) % size == 0 and lengths[size:] == lengths[:-size]:
+            return lengths[:size]
+    return lengths
 
 
 def spell(case: Fields) -> str:
     listed = case.ragged and case.batch <= LISTED
-    q, kv = (case.q, case.kv) if listed else (period(case.q), period(case.kv))
+    q = case.q if listed else period(case.q)
+    kv = case.kv if listed else period(case.kv)
     values = {
         "q": q if listed else spell_runs(q),
         "kv": kv if listed else spell_runs(kv),

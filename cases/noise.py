@@ -44,9 +44,11 @@ def noise(device: Any, dtype: Any, *, stream: int, shape: tuple[int, ...]) -> Te
     for start in range(0, numbers.numel(), step):
         piece = numbers.view(-1)[start : start + step]
         first = (stream << 32) + start
+        # torch has only signed integers: the constants wrap, and a mask clears the bits that a shift fills.
         x = torch.arange(first, first + len(piece), device=device) * (0x9E3779B97F4A7C15 - 2**64)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
             x = (x ^ (x >> shift & 2 ** (64 - shift) - 1)) * factor
         x = (x & 0xFFFF0000FFFF) + (x >> 16 & 0xFFFF0000FFFF)
-        piece.copy_((((x & 0xFFFFFFFF) + (x >> 32) - 131070).double() * (1 / 37837)).float())
+        centred = (x & 0xFFFFFFFF) + (x >> 32) - 131070  # the mean of the sum; 37837 is its standard deviation
+        piece.copy_((centred.double() * (1 / 37837)).float())
     return numbers

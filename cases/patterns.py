@@ -38,14 +38,16 @@ def padding(device: Any, *, shape: Shape, left: bool) -> Tensor:
 def blocks(device: Any, *, shape: Shape) -> Tensor:
     import torch
 
-    row, key = (torch.arange(size, device=device) for size in shape[2:])
+    row = torch.arange(shape[2], device=device)
+    key = torch.arange(shape[3], device=device)
     return (row[:, None] // 16 % 3 == -(key // 32) % 3)[None, None]
 
 
 def single_key(device: Any, *, shape: Shape) -> Tensor:
     import torch
 
-    row, key = (torch.arange(size, device=device) for size in shape[2:])
+    row = torch.arange(shape[2], device=device)
+    key = torch.arange(shape[3], device=device)
     return ((row[:, None] * 7 + 3) % max(len(key), 1) == key)[None, None]
 
 
@@ -59,7 +61,9 @@ def grid(device: Any, q_lens: Lengths, kv_lens: Lengths) -> tuple[Tensor, ...]:
     """The sequence, the query, the key, and the position of the sequence's first query. Each has four axes."""
     import torch
 
-    sequence, row, key = (torch.arange(n, device=device) for n in (len(q_lens), max(q_lens), max(kv_lens)))
+    sequence = torch.arange(len(q_lens), device=device)
+    row = torch.arange(max(q_lens), device=device)
+    key = torch.arange(max(kv_lens), device=device)
     first = torch.tensor(kv_lens, device=device) - torch.tensor(q_lens, device=device)
     return sequence.view(-1, 1, 1, 1), row[None, None, :, None], key[None, None, None], first.view(-1, 1, 1, 1)
 
@@ -94,18 +98,20 @@ def prefix_lm(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
 
 def sparse_blocks(device: Any, *, shape: Shape, stream: int) -> Tensor:
     """Each head keeps its own blocks of 64 by 64, about two in five."""
-    kept = noise(device, None, stream=stream, shape=(*shape[:2], *(-(-size // 64) for size in shape[2:]))) > 0.25
-    return kept.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, : shape[2], : shape[3]].contiguous()
+    batch, heads, queries, keys = shape
+    blocks = (batch, heads, (queries + 63) // 64, (keys + 63) // 64)
+    kept = noise(device, None, stream=stream, shape=blocks) > 0.25
+    return kept.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, :queries, :keys].contiguous()
 
 
 _OF_POSITIONS = {"tree": draft_tree, "documents": documents, "prefix": prefix_lm}
 _NOISY = {"random": random_keys, "heads": random_keys, "rows": empty_rows, "block-sparse": sparse_blocks}
-_FOR_EACH_HEAD = ("heads", "block-sparse")
+FOR_EACH_HEAD = ("heads", "block-sparse")
 PATTERNS = (*_NOISY, "left-pad", "right-pad", "blocks", "single", "everything", *_OF_POSITIONS)
 
 
 def pattern(target: str, kind: str, case: Fields, stream: int) -> Assignment:
-    shape = case.score_shape if kind in _FOR_EACH_HEAD else (case.batch, 1, *case.score_shape[2:])
+    shape = case.score_shape if kind in FOR_EACH_HEAD else (case.batch, 1, *case.score_shape[2:])
     if kind in _NOISY:
         return Assignment(target, _NOISY[kind], "device", shape=shape, stream=stream)
     if kind in _OF_POSITIONS:
@@ -117,5 +123,10 @@ def pattern(target: str, kind: str, case: Fields, stream: int) -> Assignment:
 
 def elements(kind: str | None, case: Fields) -> int:
     batch, heads, queries, keys = case.score_shape
-    planes = batch * heads if kind in _FOR_EACH_HEAD else batch if kind in _NOISY or kind in _OF_POSITIONS else 1
-    return batch * keys if kind in ("left-pad", "right-pad") else planes * queries * keys
+    if kind in ("left-pad", "right-pad"):
+        return batch * keys
+    if kind in FOR_EACH_HEAD:
+        return batch * heads * queries * keys
+    if kind in _NOISY or kind in _OF_POSITIONS:
+        return batch * queries * keys
+    return queries * keys

@@ -77,7 +77,10 @@ class Problem:
 
 def share_of(keyword: str, x: Any, **index: Any) -> Any:
     """An option for some sequences, heads, queries or keys, each given under its letter in `features.AXES`."""
-    for axis, letter in reversed([*enumerate(features.AXES[keyword])]) if isinstance(x, Tensor) and x.ndim else ():
+    if not isinstance(x, Tensor) or x.ndim == 0:
+        return x
+    # From the last axis, so that an index which removes an axis does not move those still to come.
+    for axis, letter in reversed([*enumerate(features.AXES[keyword])]):
         if letter in index and x.shape[axis] > 1:
             x = x[(slice(None),) * axis + (index[letter],)]
     return x

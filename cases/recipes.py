@@ -24,5 +24,6 @@ def follow(recipe: Recipe, variables: dict[str, Any]) -> dict[str, Any]:
     """Carries out the assignments on `variables`, and returns that."""
     for line in recipe:
         value = line.function(*(variables[name] for name in line.variables), **line.constants)
-        variables.update(zip(line.targets, value if line.targets[1:] else [value], strict=True))
+        values = value if len(line.targets) > 1 else [value]
+        variables.update(zip(line.targets, values, strict=True))
     return variables

@@ -46,7 +46,8 @@ def terms(case: Case) -> frozenset[str]:
     for key, lengths in zip(_LENGTHS, (case.q, case.kv), strict=True):
         spelt += [_lengths_term(key, each) for each in (lengths, ids.period(lengths))]
     shapes = {name for name, holds in _SHAPES.items() if holds(case)}
-    return case.features.union(spelt, defaults, shapes, (term.partition("=")[0] for term in spelt))
+    keys = {term.partition("=")[0] for term in spelt}
+    return case.features.union(spelt, defaults, shapes, keys)
 
 
 def _canonical(word: str) -> tuple[str, bool]:
@@ -72,9 +73,17 @@ class Selector:
 
     @classmethod
     def parse(cls, text: str) -> "Selector":
-        words = (word for word in "".join(text.lower().split()).split(",") if word not in ("", "*"))
-        read = [*map(_canonical, words)]
-        return cls(frozenset(t for t, holds in read if holds), frozenset(t for t, holds in read if not holds))
+        required = set()
+        excluded = set()
+        for word in "".join(text.lower().split()).split(","):
+            if word in ("", "*"):
+                continue
+            term, holds = _canonical(word)
+            if holds:
+                required.add(term)
+            else:
+                excluded.add(term)
+        return cls(frozenset(required), frozenset(excluded))
 
     def matches(self, case: Case) -> bool:
         true = terms(case)

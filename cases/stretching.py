@@ -75,7 +75,8 @@ def draw_sizes(draw: Draw) -> dict[str, int]:
     if draw.fields["latent"]:
         names.remove("heads")
     sizes = {}
-    for _ in range(draw.pick(*[0] * 7, 1, 1, 2)):
+    count = draw.pick(0, 0, 0, 0, 0, 0, 0, 1, 1, 2)
+    for _ in range(count):
         # Hypothesis favours small numbers in a wide range, so the size is a step of a narrow one, plus a little.
         name = draw.pick(*names)
         step = draw.integer(1, 100)
@@ -100,7 +101,8 @@ def _trimmed(case: Fields) -> Iterator[Fields]:
 
 def _applied(case: Fields, sizes: dict[str, int]) -> Fields:
     for name, axis in AXES.items():
-        case = axis.stretch(case, sizes[name]) if sizes.get(name) else case
+        if sizes.get(name):
+            case = axis.stretch(case, sizes[name])
     return case
 
 
@@ -111,7 +113,10 @@ def stretched(case: Case, sizes: dict[str, int], limit: int) -> Case:
         return cost(_applied(base, sizes))
 
     base = Fields(**{name: getattr(case, name) for name in Fields.__dataclass_fields__})
-    while cost_of(base) > limit and cost_of(smaller := min(_trimmed(base), key=cost_of)) < cost_of(base):
+    while cost_of(base) > limit:
+        smaller = min(_trimmed(base), key=cost_of)
+        if cost_of(smaller) >= cost_of(base):
+            break
         base = smaller
     while any(sizes.values()) and cost_of(base) > limit:
         sizes = {name: size * 7 // 8 for name, size in sizes.items()}

@@ -56,18 +56,21 @@ def finite(name: str, value: float | None, limit: float) -> None:
 
 
 def _lengths(text: str) -> tuple[int, ...]:
-    runs = [
-        (integer(length), integer(count) if x else 1)
-        for length, x, count in (run.partition("x") for run in text.split("+"))
-    ]
+    runs = []
+    for run in text.split("+"):
+        length, repeated, times = run.partition("x")
+        runs.append((integer(length), integer(times) if repeated else 1))
     if min(count for _, count in runs) < 1 or sum(count for _, count in runs) > MAX_BATCH:
         raise ValueError(text)
     return tuple(length for length, count in runs for _ in range(count))
 
 
 def spell_runs(lengths: tuple[int, ...]) -> str:
-    runs = ((length, len([*same])) for length, same in groupby(lengths))
-    return "+".join(f"{length}x{count}" if count > 3 else spell((length,) * count) for length, count in runs)
+    runs = []
+    for length, same in groupby(lengths):
+        run = tuple(same)
+        runs.append(f"{length}x{len(run)}" if len(run) > 3 else spell(run))
+    return "+".join(runs)
 
 
 WHOLE = Syntax(integer, "a whole number")

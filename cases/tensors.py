@@ -1,7 +1,6 @@
 """From a case to its problem."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,9 +52,12 @@ def recipe(case: Case) -> Iterator[Assignment]:
 def arguments(case: Case) -> dict[str, Any]:
     """The value of each of a kernel's keywords, but for the tensors that the recipe makes."""
     values: dict[str, Any] = {}
-    for feature in filter(lambda feature: feature.keywords, features.ALL):
-        plain = (getattr(case, feature.key) if feature.is_on(case) else None,)
-        values.update(zip(feature.keywords, feature.arguments(case) if feature.arguments else plain, strict=True))
+    for feature in features.ALL:
+        if feature.arguments:
+            values.update(zip(feature.keywords, feature.arguments(case), strict=True))
+        elif feature.keywords:
+            (keyword,) = feature.keywords
+            values[keyword] = getattr(case, feature.key) if feature.is_on(case) else None
     return values
 
 
@@ -64,14 +66,32 @@ def _follow(case: Case, lines: Recipe, device: torch.device | str) -> dict[str, 
     return follow(lines, {"device": device, "q_lens": case.q, "kv_lens": case.kv, **dtypes})
 
 
+def _data(case: Case) -> Data:
+    if case.values == "offset":
+        return Data.OFFSET
+    shaped = case.values != "normal" or case.logits is not None or case.bias == "low" or "broadcast" in case.views
+    return Data.SHAPED if shaped else Data.INDEPENDENT
+
+
 def _problem(case: Case, made: dict[str, Any]) -> Problem:
-    plain = case.values == "normal" and case.logits is None and case.bias != "low" and "broadcast" not in case.views
-    data = Data.INDEPENDENT if plain else Data.OFFSET if case.values == "offset" else Data.SHAPED
-    options = {name: made.get(name, value) for name, value in arguments(case).items()}
-    q, k, v, dout, dlse = (made[name] for name in _shapes(case))
-    narrow = dict.fromkeys(fp8.stored(case), torch.float8_e5m2 if case.e5m2 else torch.float8_e4m3fn)
-    problem = Problem(q, k, v, case.q, case.kv, options, dout, dlse, data, case.parts, case.latent, case.page)
-    return replace(problem, fp8=narrow, appends=case.append, learned=case.learned)
+    fp8_dtype = torch.float8_e5m2 if case.e5m2 else torch.float8_e4m3fn
+    return Problem(
+        q=made["q"],
+        k=made["k"],
+        v=made["v"],
+        q_lens=case.q,
+        kv_lens=case.kv,
+        options={name: made.get(name, value) for name, value in arguments(case).items()},
+        dout=made["dout"],
+        dlse=made["dlse"],
+        data=_data(case),
+        parts=case.parts,
+        latent=case.latent,
+        page=case.page,
+        fp8=dict.fromkeys(fp8.stored(case), fp8_dtype),
+        appends=case.append,
+        learned=case.learned,
+    )
 
 
 def build(case: Case, device: torch.device | str = "cpu") -> Problem:
@@ -88,7 +108,11 @@ def outline(case: Case) -> Problem:
     lines = [line for line in _feature_lines(case) if shapes.keys().isdisjoint(line.targets)]
     made = {name: blank.expand(shape) for name, shape in shapes.items()}
     if case.mask_elements > 2**26:
-        huge = [feature for feature in case.in_use if feature.elements(case)]
-        made |= {line.targets[0]: (blank == 0).view(1, 1, 1, 1) for feature in huge for line in feature.tensors(case)}
-        made |= {"indices": topk.key_lists("cpu", case.q, (1,) * case.batch, length=1, stream=0)} if case.topk else {}
-    return _problem(case, made | _follow(case, (line for line in lines if line.targets[0] not in made), "cpu"))
+        keeps_all = torch.ones(1, 1, 1, 1, dtype=torch.bool)
+        for feature in case.in_use:
+            if feature.elements(case):
+                made |= {line.targets[0]: keeps_all for line in feature.tensors(case)}
+        if case.topk:
+            made["indices"] = topk.key_lists("cpu", case.q, (1,) * case.batch, length=1, stream=0)
+    left_to_make = [line for line in lines if line.targets[0] not in made]
+    return _problem(case, made | _follow(case, left_to_make, "cpu"))

@@ -53,7 +53,9 @@ def one_window_size(case: Case) -> str | None:
 def _too_slow_to_interpret(case: Case) -> str | None:
     """Or the runner would report the interpreter's pace as a hang."""
     group = case.heads // case.kv_heads
-    scores = case.kv_heads * sum(max(q * group, _TILE) * max(kv, _TILE) for q, kv in zip(case.q, case.kv, strict=True))
+    scores = 0
+    for queries, keys in zip(case.q, case.kv, strict=True):
+        scores += case.kv_heads * max(queries * group, _TILE) * max(keys, _TILE)  # a short side still costs a tile
     too_large = scores > _MOST_SCORES or sum(case.q) * case.heads > _MOST_ROWS
     return "too large for Triton's interpreter" if too_large else None
 

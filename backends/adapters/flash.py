@@ -150,12 +150,15 @@ def kvcache_2(
 ) -> Any:
     from flash_attn import flash_attn_with_kvcache
 
-    batched, *new = (None if x is None else x.unflatten(0, (len(kv_lens), max_seqlen_q)) for x in (q, k_new, v_new))
+    def batched(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x.unflatten(0, (len(kv_lens), max_seqlen_q))
+
     out, lse = flash_attn_with_kvcache(
-        batched,
+        batched(q),
         k,
         v,
-        *new,
+        batched(k_new),
+        batched(v_new),
         cache_seqlens=kv_lens,
         block_table=block_table,
         cache_leftpad=cache_leftpad,
@@ -319,9 +322,13 @@ def _limits_3(case: Case, paged: bool = False) -> str | None:
         "FP16": case.dtype == "fp16",
         "LOCAL": case.window or case.chunk,
         "SOFTCAP": case.softcap,
+        "SPLIT": case.splits,
+        "PAGEDKV": paged,
+        "FP8": case.fp8,
+        "APPENDKV": case.append,
+        "HDIMDIFF64": case.d <= 64 < case.dv,
+        "HDIMDIFF192": case.dv <= 128 < case.d,
     }
-    needs |= {"SPLIT": case.splits, "PAGEDKV": paged, "FP8": case.fp8, "APPENDKV": case.append}
-    needs |= {"HDIMDIFF64": case.d <= 64 < case.dv, "HDIMDIFF192": case.dv <= 128 < case.d}
     # A head dim is served by the narrowest kernel that holds it.
     holding = [f"HDIM{width}" for width in (64, 96, 128, 192, 256) if case.d <= width]
     needs |= dict.fromkeys(holding, left_out.issuperset(holding))

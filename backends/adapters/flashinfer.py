@@ -40,7 +40,9 @@ def page_list(block_table: Tensor, kv_lens: Tensor, page: int) -> tuple[Tensor, 
     """indptr, indices and last_page_len. A request with no keys has no pages, and a last page of length 0."""
     pages = (kv_lens + page - 1) // page
     indices = block_table[torch.arange(block_table.shape[1], device=pages.device) < pages[:, None]]
-    return torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int(), indices, kv_lens - (pages - 1).clamp(min=0) * page
+    indptr = torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int()
+    last_page_len = kv_lens - (pages - 1).clamp(min=0) * page
+    return indptr, indices, last_page_len
 
 
 def options(scale: float, causal: bool, window: Window | None, softcap: float | None) -> dict[str, Any]:
@@ -235,7 +237,9 @@ def mla(
     if not torch.cuda.is_current_stream_capturing():
         pages = page_list(block_table, kv_lens, k.shape[1])[:2]
         wrapper.plan(cu_seqlens_q, *pages, kv_lens, q.shape[1], 512, 64, k.shape[1], causal, scale, q.dtype, k.dtype)
-    q_nope, q_pe, k_pe = (x.contiguous() for x in (q[..., :512], q[..., 512:], k[:, :, 0, 512:]))
+    q_nope = q[..., :512].contiguous()
+    q_pe = q[..., 512:].contiguous()
+    k_pe = k[:, :, 0, 512:].contiguous()
     out, lse = wrapper.run(q_nope, q_pe, v[:, :, 0], k_pe, return_lse=True)
     return out, lse.T
 
@@ -286,7 +290,8 @@ def cascade(
     # The first level has no mask, so it ends before any request's queries. On shared pages, all queries are one group.
     page = k.shape[1]
     groups = cu_seqlens_q[[0, -1]] if common_prefix_len else cu_seqlens_q
-    common = int((kv_lens - cu_seqlens_q.diff().clamp(min=1)).clamp(max=common_prefix_len or 2**30).min()) // page
+    before_queries = kv_lens - cu_seqlens_q.diff().clamp(min=1)
+    common = int(before_queries.clamp(max=common_prefix_len or 2**30).min()) // page
     if common < 1:
         raise Unsupported("its first level needs a whole page of keys before each request's queries")
     prefix = page_list(block_table[: len(groups) - 1], torch.full_like(groups[1:], common * page), page)
@@ -294,7 +299,7 @@ def cascade(
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, workspace())
     wrapper.plan(
         [groups, cu_seqlens_q],
-        *map(list, zip(prefix, rest, strict=True)),
+        *map(list, zip(prefix, rest, strict=True)),  # indptr, indices and last_page_len, each for both levels
         q.shape[1],
         k.shape[2],
         q.shape[2],
@@ -379,7 +384,8 @@ def _xqa_variant(case: Case) -> Hashable:
 
 def _xqa_limits(case: Case) -> str | None:
     """From the static assertions of its source: a group's heads, padded to 16, are one tile of at most 16 KiB."""
-    rows = -(-case.heads // case.kv_heads // 16) * 16
+    group = case.heads // case.kv_heads
+    rows = group + -group % 16
     width = 1 << (case.d - 1).bit_length()
     if rows not in (16, 32, 64) or rows * width * 2 > 2**14:
         return "does not compile for groups of this many heads"

@@ -91,7 +91,8 @@ def dot_product_attention(
     options: dict[str, Any] = {"scale": scale, "is_causal": causal, "implementation": implementation}
     if window is not None:  # a side cannot be unbounded, only longer than any sequence
         left = q.shape[1] + k.shape[1] if window[0] is None else window[0]
-        options["local_window_size"] = left, 0 if causal else k.shape[1] if window[1] is None else window[1]
+        right = k.shape[1] if window[1] is None else window[1]
+        options["local_window_size"] = (left, 0 if causal else right)
     if implementation == "cudnn":  # which broadcasts over batch and heads only
         bias, mask = (None if x is None else x.expand(-1, -1, q.shape[1], -1) for x in (bias, mask))
     learned = [bias] if bias is not None and bias.requires_grad else []
@@ -103,11 +104,9 @@ def dot_product_attention(
 
 
 def _cudnn_limits(case: Case) -> str | None:
-    return (
-        "takes no window that ends past the diagonal"
-        if case.window and not case.causal and case.window[1] != 0
-        else None
-    )
+    if case.window and not case.causal and case.window[1] != 0:
+        return "takes no window that ends past the diagonal"
+    return None
 
 
 def _cudnn_differentiates(case: Case) -> bool:

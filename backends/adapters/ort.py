@@ -87,9 +87,13 @@ def run_node(
     from onnx import helper
 
     feed = {name: x.contiguous().cpu().numpy() for name, x in inputs.items() if x is not None}
+    # Inputs go by position: one that is left out has an empty name, and those at the end are dropped.
+    positions = [name if name in feed else "" for name in inputs]
+    while not positions[-1]:
+        positions.pop()
     node = helper.make_node(
         op,
-        [name * (name in feed) for name in inputs][: list(inputs).index(list(feed)[-1]) + 1],
+        positions,
         ["y"] if "nonpad_kv_seqlen" in feed else ["y", "pk", "pv"],
         domain="" if op == "Attention" else "com.microsoft",
         **attributes,
@@ -133,7 +137,8 @@ def window_keys(left: int) -> int:
     """From 1.24, `local_window_size` counts the query's own key."""
     import onnxruntime
 
-    return left + (tuple(map(int, onnxruntime.__version__.split(".")[:2])) > (1, 23))
+    release = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+    return left + 1 if release > (1, 23) else left
 
 
 def gqa_attributes(
@@ -204,7 +209,9 @@ def gqa_append(
     sdpa_kernel: int | None,
 ) -> Tensor:
     inputs = {
-        **{name: x.reshape(len(k), max_seqlen_q, -1) for name, x in zip("qkv", (q, k_new, v_new), strict=True)},
+        "q": q.reshape(len(k), max_seqlen_q, -1),
+        "k": k_new.reshape(len(k), max_seqlen_q, -1),
+        "v": v_new.reshape(len(k), max_seqlen_q, -1),
         "past_k": k.transpose(1, 2),
         "past_v": v.transpose(1, 2),
         "seqlens_k": kv_lens + max_seqlen_q - 1,
@@ -217,7 +224,7 @@ def gqa_append(
     }
     turning = {} if rotary_cos is None else {"do_rotary": 1, "rotary_interleaved": int(bool(rotary_interleaved))}
     options = gqa_attributes(q.shape[1], k.shape[2], scale, causal or max_seqlen_q == 1, window, softcap)
-    return run_node("GroupQueryAttention", inputs, 21, sdpa_kernel, True, **options, **turning).view(q.shape)
+    return run_node("GroupQueryAttention", inputs, 21, sdpa_kernel, in_place=True, **options, **turning).view(q.shape)
 
 
 def mha(
@@ -264,13 +271,19 @@ def attention(
     # The diagonal is shifted by the length of the past or, where that would be negative, by giving the keys' count.
     shift = k.shape[2] - q.shape[2] if (causal or window) and align == "br" else 0
     past = max(shift, 0)
+    attn_mask = bias if mask is None else mask
+    # The oldest version of the operator that has what the call needs.
+    if window:
+        opset = 25
+    elif shift < 0:
+        opset = 24
+    else:
+        opset = 23
     inputs = {
         "q": q,
         "k": k[:, :, past:],
         "v": v[:, :, past:],
-        "mask": None
-        if mask is None and bias is None
-        else (bias if mask is None else mask).expand(-1, -1, q.shape[2], -1),  # type: ignore[union-attr]
+        "mask": None if attn_mask is None else attn_mask.expand(-1, -1, q.shape[2], -1),
         "past_k": k[:, :, :past] if past else None,
         "past_v": v[:, :, :past] if past else None,
         "nonpad_kv_seqlen": torch.full((len(q),), k.shape[2]) if shift < 0 else None,
@@ -278,7 +291,7 @@ def attention(
     return run_node(
         "Attention",
         inputs,
-        25 if window else 24 if shift < 0 else 23,
+        opset,
         sdpa_kernel,
         scale=scale,
         is_causal=int(causal),
@@ -293,8 +306,12 @@ def _declared(op: str) -> set[str]:
     """The inputs and attributes that the installed release gives an operator."""
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-    schemas = [schema for schema in get_all_operator_schema() if schema.name == op]
-    return {name for schema in schemas for name in (*schema.attributes, *(given.name for given in schema.inputs))}
+    names = set[str]()
+    for schema in get_all_operator_schema():
+        if schema.name == op:
+            names.update(schema.attributes)
+            names.update(given.name for given in schema.inputs)
+    return names
 
 
 _NO_PAST = "aligns bottom-right through its past, so it takes no more queries than keys"
@@ -309,7 +326,9 @@ def _gqa_limits(case: Case) -> str | None:
             return f"has no `{name}` in this release"
     if case.window and case.window[0] == 0 and Version(onnxruntime.__version__) < Version("1.24"):
         return "cannot express a window of one key in this release"
-    return _NO_PAST if more_queries_than_keys(case) else _ZERO_SCALE if case.scale == 0 else None
+    if more_queries_than_keys(case):
+        return _NO_PAST
+    return _ZERO_SCALE if case.scale == 0 else None
 
 
 def _append_limits(case: Case) -> str | None:
@@ -323,7 +342,9 @@ def _append_limits(case: Case) -> str | None:
 def _mha_limits(case: Case) -> str | None:
     if reason := one_mask_for_all_heads(case):
         return reason
-    return _NO_PAST if case.causal and more_queries_than_keys(case) else _ZERO_SCALE if case.scale == 0 else None
+    if case.causal and more_queries_than_keys(case):
+        return _NO_PAST
+    return _ZERO_SCALE if case.scale == 0 else None
 
 
 def _attention_limits(case: Case) -> str | None:
@@ -344,12 +365,13 @@ def _rows(function: Any, name: str, op: str, cpu_dtypes: tuple[str, ...], **opti
     row(on_cpu, name=name, device="cpu", dtypes=cpu_dtypes, scratch_bytes=every_score, about=About(ON_CPU, op))
     for pinned, number in _CUDA_KERNELS.items():
         about = About(ON_CUDA, f"{op} with sdpa_kernel={number}")
+        of_this_kernel = ["mask", "bias", "dv"] if pinned == "flash" else []
         row(
             partial(function, sdpa_kernel=number),
             name=f"{name}-cuda-{pinned}",
             device="cuda",
             dtypes="fp16",
-            lacks=[*lacks, *(["mask", "bias", "dv"] if pinned == "flash" else [])],
+            lacks=[*lacks, *of_this_kernel],
             about=about,
         )
 

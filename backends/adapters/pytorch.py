@@ -156,6 +156,7 @@ def cuda_efficient(
     bias: Tensor | None,
     dropout_p: float | None,
 ) -> Any:
+    mask_type = {"tl": 1, "br": 2}[align] if causal else 0
     out, lse = torch.ops.aten._efficient_attention_forward(
         q,
         k,
@@ -166,7 +167,7 @@ def cuda_efficient(
         None,
         None,
         dropout_p or 0.0,
-        (1 if align == "tl" else 2) if causal else 0,
+        mask_type,
         True,
         scale=scale,
         window_size=None if window is None or window[0] is None else window[0] + 1,
@@ -221,12 +222,17 @@ def flex(
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
     # The band is held in tensors, so that one compilation serves every window and both alignments.
-    left = 2**30 if window is None or window[0] is None else window[0]
-    right = 0 if causal else 2**30 if window is None or window[1] is None else window[1]
-    shift, low, high, size = (
-        torch.full((), n, dtype=torch.int32, device=q.device)
-        for n in (k.shape[2] - q.shape[2] if align == "br" else 0, -left, right, chunk or 1)
-    )
+    left, right = (2**30 if side is None else side for side in window or (None, None))
+    if causal:
+        right = 0
+
+    def scalar(value: int) -> Tensor:
+        return torch.full((), value, dtype=torch.int32, device=q.device)
+
+    shift = scalar(k.shape[2] - q.shape[2] if align == "br" else 0)
+    low = scalar(-left)
+    high = scalar(right)
+    size = scalar(chunk or 1)
     if mask is not None:
         mask = mask.expand(*q.shape[:3], k.shape[2]).contiguous()
     if bias is not None:
@@ -308,11 +314,9 @@ def _varlen_limits(case: Case) -> str | None:
     parameters = inspect.signature(varlen_attn).parameters
     if "window_size" not in parameters:
         return "needs torch 2.11 for scale and window_size"
-    return (
-        "takes no grouped KV heads in this release"
-        if "gqa" in case.features and "enable_gqa" not in parameters
-        else None
-    )
+    if "gqa" in case.features and "enable_gqa" not in parameters:
+        return "takes no grouped KV heads in this release"
+    return None
 
 
 def _lower_right_mask(case: Case) -> int:

@@ -33,7 +33,8 @@ def slot_list(block_table: Tensor, page: int, start: Tensor, stop: Tensor) -> tu
     key = torch.arange(block_table.shape[1] * page, device=block_table.device)
     slots = block_table[:, key // page].long() * page + key % page
     unwanted = (key < start[:, None]) | (key >= stop[:, None])
-    indices = slots.masked_fill(unwanted, 0).flatten()[unwanted.flatten().byte().argsort(stable=True)]
+    wanted_first = unwanted.flatten().byte().argsort(stable=True)
+    indices = slots.masked_fill(unwanted, 0).flatten()[wanted_first]
     return torch.nn.functional.pad((stop - start).cumsum(0), (1, 0)).int(), indices
 
 
@@ -190,7 +191,9 @@ triton_row(
     _ops("extend_attention"),
     "extend_attention_fwd",
     "[T, H]",
-    *(_extend_limits, custom_mask_limits, one_window_size),
+    _extend_limits,
+    custom_mask_limits,
+    one_window_size,
     layout="paged",
     lacks=["views"],  # its docstring asks for contiguous tensors
     conflicts=(("mask", "causal"),),

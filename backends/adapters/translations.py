@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases.case import Case, Window
-from attn_conformance.cases.patterns import pattern
+from attn_conformance.cases.patterns import FOR_EACH_HEAD
 
 Scale = float | Tensor | None  # of an fp8 tensor: one number, or one for each KV head
 
@@ -31,7 +31,10 @@ def aligned_bias(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
 def flat_mask(mask: Tensor, q_lens: Tensor, kv_lens: Tensor) -> Tensor:
     """Each request's [Sq, Sk] mask, flattened and laid end to end."""
     full = mask.expand(len(q_lens), 1, int(q_lens.max()), -1)
-    return torch.cat([full[n, 0, :sq, :sk].flatten() for n, (sq, sk) in enumerate(zip(q_lens, kv_lens, strict=True))])
+    each = []
+    for planes, queries, keys in zip(full, q_lens, kv_lens, strict=True):
+        each.append(planes[0, :queries, :keys].flatten())
+    return torch.cat(each)
 
 
 def descales(like: Tensor, /, batch: int, kv_heads: int, **scales: Scale) -> dict[str, Tensor]:
@@ -65,7 +68,14 @@ def more_queries_than_keys(case: Case) -> bool:
 
 def first_of(*limits: Callable[[Case], str | None]) -> Callable[[Case], str | None]:
     """For `declines`."""
-    return lambda case: next(filter(None, (limit(case) for limit in limits)), None)
+
+    def declines(case: Case) -> str | None:
+        for limit in limits:
+            if reason := limit(case):
+                return reason
+        return None
+
+    return declines
 
 
 def mla_shape(case: Case) -> str | None:
@@ -73,8 +83,7 @@ def mla_shape(case: Case) -> str | None:
 
 
 def one_mask_for_all_heads(case: Case) -> str | None:
-    shape: Any = case.mask and pattern("mask", case.mask, case, stream=0).constants.get("shape")
-    return "takes one mask for all heads" if shape and shape[1] > 1 else None
+    return "takes one mask for all heads" if case.mask in FOR_EACH_HEAD and case.heads > 1 else None
 
 
 def custom_mask_limits(case: Case) -> str | None:

@@ -172,9 +172,8 @@ def flashmla_sparse(q: Tensor, k: Tensor, v: Tensor, *, scale: float, indices: T
 
     # It has no batch, so a list points into all the sequences' keys. It reads lists in steps of 128.
     starts = k.shape[1] * torch.arange(len(k), dtype=torch.int32, device=k.device)[:, None, None]
-    lists = torch.nn.functional.pad(
-        indices.where(indices < 0, indices + starts), (0, -indices.shape[2] % 128), value=-1
-    )
+    lists = indices.where(indices < 0, indices + starts)
+    lists = torch.nn.functional.pad(lists, (0, -indices.shape[2] % 128), value=-1)
     cache = latent_cache(k, v).flatten(0, 1)
     out, _, lse = flash_mla_sparse_fwd(q.flatten(0, 1), cache, lists.flatten(0, 1)[:, None], scale)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).mT
@@ -236,7 +235,9 @@ _fa3(
     "fa3-paged-graph",
     FA3,
     "flash_attn_varlen_func(block_table=, num_splits=32)",
-    *(_fa3_head_dims, whole_pages, _fits_a_graph),
+    _fa3_head_dims,
+    whole_pages,
+    _fits_a_graph,
     lacks=["dv", "splits"],
     head_scales=True,
 )
@@ -256,7 +257,8 @@ _row(
     "flashmla",
     FLASHMLA,
     "flash_mla_with_kvcache",
-    *(mla_shape, lambda case: uneven(case.q, "queries")),
+    mla_shape,
+    lambda case: uneven(case.q, "queries"),
     lse_layout="[B, H, Sq]",
     page_sizes=[64],
     **_MLA,

@@ -69,7 +69,16 @@ def unified(
     from vllm.v1.kv_cache_interface import KVQuantMode
 
     causal, left = causal_and_left(causal, window)
-    descales = [q.new_full((), x or 1.0, dtype=torch.float32) for x in (k_scale, v_scale, q_scale, out_scale)]
+    if chunk:
+        window_size = (chunk - 1, 0)
+    elif left < 0:
+        window_size = (left, -1)
+    else:
+        window_size = (left, 0)
+
+    def descale(scale: float | None) -> Tensor:
+        return q.new_full((), scale or 1.0, dtype=torch.float32)
+
     split = {}
     if segments:  # without this scratch it takes the path that does not split
         peaks = q.new_empty(*q.shape[:2], segments, dtype=torch.float32)
@@ -93,15 +102,15 @@ def unified(
         block_table=engine_table(block_table, k.shape[1]),
         softmax_scale=float(scale),
         causal=causal,
-        window_size=(chunk - 1, 0) if chunk else (left, -1 if left < 0 else 0),
+        window_size=window_size,
         chunk_lookback=0 if chunk else -1,
         softcap=softcap or 0,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
-        q_descale=descales[2] if q_scale else None,
-        output_scale=descales[3] if out_scale else None,
-        k_descale=descales[0].expand(len(kv_lens), k.shape[2]),
-        v_descale=descales[1].expand(len(kv_lens), k.shape[2]),
+        q_descale=descale(q_scale) if q_scale else None,
+        output_scale=descale(out_scale) if out_scale else None,
+        k_descale=descale(k_scale).expand(len(kv_lens), k.shape[2]),
+        v_descale=descale(v_scale).expand(len(kv_lens), k.shape[2]),
         kv_quant_mode=KVQuantMode.NONE if k_scale is None else KVQuantMode.FP8_PER_TENSOR,
         **split,
     )
@@ -194,7 +203,11 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
         _ops("triton_unified_attention"),
         f"unified_attention, {path}",
         "",
-        *(_unified_limits, whole_pages, padded_with_pages, one_window_size, *limits),
+        _unified_limits,
+        whole_pages,
+        padded_with_pages,
+        one_window_size,
+        *limits,
         layout="paged",
         graph=True,
         lacks=["dv"],
@@ -211,7 +224,8 @@ triton_row(
     _ops("triton_decode_attention"),
     "decode_attention_fwd(is_mla=True)",
     "[T, H]",
-    *(mla_shape, whole_pages),
+    mla_shape,
+    whole_pages,
     layout="paged",
     latent=True,
     head_dims=(576, 512),

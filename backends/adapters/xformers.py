@@ -187,11 +187,11 @@ def _varlen_limits(case: Case) -> str | None:
 
 
 def _split_k_limits(case: Case) -> str | None:
-    if (case.causal or case.window) and max(case.q) > 16:
+    if not (case.causal or case.window):
+        return None
+    if max(case.q) > 16:
         return "takes at most 16 queries with a causal or local mask"
-    if (case.causal or case.window) and (reason := uneven(case.q, "queries")):
-        return reason
-    return _open_window(case)
+    return uneven(case.q, "queries") or _open_window(case)
 
 
 def _triton_variant(case: Case) -> Hashable:
@@ -208,7 +208,11 @@ def _ungrouped(case: Case) -> bool:
 def _cutlass_differentiates(case: Case, dense: bool) -> bool:
     """`cutlass.BwOp` takes fewer bias classes than `FwOp` does."""
     local = case.window is not None and case.window[0] is not None
-    return _ungrouped(case) and not (local and (dense or case.align == "br")) and not (case.causal and case.bias)
+    if local and (dense or case.align == "br"):
+        return False
+    if case.causal and case.bias:
+        return False
+    return _ungrouped(case)
 
 
 def _flash_underneath() -> str:
@@ -218,12 +222,13 @@ def _flash_underneath() -> str:
 
 
 def _row(op: str, underneath: Any, function: Any, name: str, masks: str, lse_layout: str, **options: Any) -> None:
+    entry_point = f"fmha.{op} with {masks}" if masks else f"fmha.{op}"
     kernel(
         partial(function, op=op),
         name=f"xformers-{name}",
         device="cuda",
         refuses=_is_argument_check,
-        about=About(XFORMERS, f"fmha.{op}{masks and ' with '}{masks}", underneath, lse_layout=lse_layout),
+        about=About(XFORMERS, entry_point, underneath, lse_layout=lse_layout),
         **options,
     )
 

@@ -21,9 +21,12 @@ def own_pages(kv_lens: tuple[int, ...], device: Any) -> Tensor:
 def shuffled_pages(kv_lens: tuple[int, ...], device: Any, *, pages: int, page: int) -> Tensor:
     """A block table. Page 0 is free, and pads it."""
     needed = (torch.tensor(kv_lens)[:, None] + page - 1) // page
-    step = next(n for n in count(max(1, pages * 5 // 8)) if math.gcd(n, pages) == 1)
     column = torch.arange(max(1, int(needed.max())))
-    return ((needed.cumsum(0) - needed + column + 1) * step % pages * (column < needed)).int().to(device)
+    in_order = needed.cumsum(0) - needed + column + 1
+    # Multiplying by a step that shares no factor with the count visits every page once, and never page 0.
+    step = next(n for n in count(max(1, pages * 5 // 8)) if math.gcd(n, pages) == 1)
+    shuffled = in_order * step % pages
+    return shuffled.masked_fill(column >= needed, 0).int().to(device)
 
 
 def sharing_pages(block_table: Tensor, *, pages: int) -> Tensor:
@@ -35,7 +38,12 @@ def with_leftovers(block_table: Tensor, kv_lens: tuple[int, ...], *, page: int, 
     """A wider table, whose unused entries hold -1, or else pages that are in use."""
     table = torch.nn.functional.pad(block_table, (0, 3)).cpu()
     used = torch.arange(table.shape[1]) * page < torch.tensor(kv_lens)[:, None]
-    others = table[used].flip(0) if used.any() and not negative else table.new_tensor([-int(negative)])
+    if negative:
+        others = table.new_tensor([-1])
+    elif used.any():
+        others = table[used].flip(0)
+    else:
+        others = table.new_tensor([0])
     leftovers = others[torch.arange(table.numel()) % len(others)].view_as(table)
     return torch.where(used, table, leftovers).to(block_table.device)
 
@@ -94,21 +102,28 @@ class Cache(Layout):
     extras: Mapping[str, tuple[str, ...]] = {"append": ("k_new", "v_new"), "leftpad": ("cache_leftpad",)}
 
     def declines(self, keywords: Collection[str], case: Case) -> str | None:
-        queries = None if "cu_seqlens_q" in keywords else uneven(case.q, "queries")
-        return queries or (None if "kv_lens" in keywords else uneven(self._ends(case, case.kv), "keys"))
+        if "cu_seqlens_q" not in keywords and (reason := uneven(case.q, "queries")):
+            return reason
+        if "kv_lens" not in keywords:
+            return uneven(self._ends(case, case.kv), "keys")
+        return None
 
     def paging(self, case: Case) -> dict[str, int]:
-        return {"pages": case.batch, "page": (max(self._ends(case, case.kv)) // 64 + 1) * 64}
+        longest = max(self._ends(case, case.kv))
+        return {"pages": case.batch, "page": (longest // 64 + 1) * 64}
 
     def _ends(self, case: Case, lengths: tuple[int, ...]) -> tuple[int, ...]:
         """`kv_lens` counts the padding before the keys, as flash-attn's `cache_seqlens` does."""
-        return tuple(map(sum, zip(case.for_each(case.leftpad), lengths, strict=True))) if case.leftpad else lengths
+        if not case.leftpad:
+            return lengths
+        return tuple(padding + length for padding, length in zip(case.for_each(case.leftpad), lengths, strict=True))
 
     def table(self, case: Case) -> Recipe:
         yield Assignment("block_table", own_pages, "kv_lens", "device")
 
     def key_shape(self, case: Case, width: int) -> tuple[int, ...]:
-        return *self.paging(case).values(), case.kv_heads, width
+        paging = self.paging(case)
+        return paging["pages"], paging["page"], case.kv_heads, width
 
     def indices(self, case: Case) -> Recipe:
         yield Assignment("cu_seqlens_q", offsets, "q_lens", "device")
@@ -119,7 +134,8 @@ class Cache(Layout):
             yield Assignment("slots", after_padding, "slots", "cache_leftpad", "kv_lens")
         if case.append:
             yield Assignment("newest", newest_keys, "q_lens", "kv_lens", "device")
-        if (ends := self._ends(case, case.held)) == case.kv:
+        ends = self._ends(case, case.held)
+        if ends == case.kv:
             yield Assignment("kv_lens_in", int32, "kv_lens", "device")
         else:
             yield Assignment("kv_lens_in", whole_numbers, "device", values=period(ends), count=case.batch)
@@ -128,9 +144,14 @@ class Cache(Layout):
         return super().numbers(case) | {"max_seqlen_k": max(self._ends(case, case.kv))}
 
     def other_lengths(self, case: Case) -> dict[str, tuple[int, ...]]:
-        least = (max(0 if case.append else q, case.shared or 0) for q in case.q)
-        shorter = tuple(kv - max(0, kv - fewest) // 2 for fewest, kv in zip(least, case.held, strict=True))
-        return {"kv_lens": self._ends(case, shorter)} if shorter != case.held else {}
+        shorter = []
+        for queries, held in zip(case.q, case.held, strict=True):
+            # A sequence keeps its shared prefix, and a key for each query unless the call appends those.
+            fewest = max(0 if case.append else queries, case.shared or 0)
+            shorter.append(held - max(0, held - fewest) // 2)
+        if tuple(shorter) == case.held:
+            return {}
+        return {"kv_lens": self._ends(case, tuple(shorter))}
 
     def put_keys(self, name: str, case: Case, fill: float) -> Recipe:
         yield Assignment(f"{name}_in", to_cache, name, "slots", **self.paging(case), fill=fill)
@@ -152,9 +173,11 @@ class Paged(Cache):
         self.usual_page = usual_page
 
     def features(self, keywords: Collection[str]) -> set[str]:
+        taken = super().features(keywords) | {"page", "shared", "table"}
         # One that cannot tell whose the queries are decodes one for each sequence.
-        decodes = {"cu_seqlens_q", "max_seqlen_q"}.isdisjoint(keywords)
-        return (super().features(keywords) | {"page", "shared", "table"}) - ({"prefill"} if decodes else set())
+        if "cu_seqlens_q" not in keywords and "max_seqlen_q" not in keywords:
+            taken.remove("prefill")
+        return taken
 
     def with_page_sizes(self, sizes: tuple[int, ...] | None) -> Layout:
         return self if sizes is None or self.usual_page in sizes else Paged(sizes[0])
@@ -174,4 +197,5 @@ class Paged(Cache):
 
     def numbers(self, case: Case) -> dict[str, int | None]:
         page = self.paging(case)["page"]
-        return super().numbers(case) | {"common_prefix_len": (case.shared or 0) // page * page or None}
+        in_whole_pages = (case.shared or 0) // page * page
+        return super().numbers(case) | {"common_prefix_len": in_whole_pages or None}

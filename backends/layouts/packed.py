@@ -58,7 +58,8 @@ class Layout:
 
     def features(self, keywords: Collection[str]) -> set[str]:
         """What a function with these keywords can be given, before its options are counted."""
-        return {*BASIC, "ragged", *(feature for feature, group in self.extras.items() if group[0] in keywords)}
+        named = [feature for feature, group in self.extras.items() if group[0] in keywords]
+        return {*BASIC, "ragged", *named}
 
     def declines(self, keywords: Collection[str], case: Case) -> str | None:
         return None

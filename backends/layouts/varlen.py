@@ -1,6 +1,6 @@
 """Packed sequences with their offsets, end to end or with unused tokens after each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate
 
 import torch
@@ -18,7 +18,8 @@ def with_gaps(lengths: tuple[int, ...], *, gaps: tuple[int, ...]) -> tuple[int, 
 def used_slots(starts: Tensor, lengths: tuple[int, ...]) -> Tensor:
     """Where each packed token lies, given where each sequence starts."""
     counts = torch.tensor(lengths, dtype=torch.int64, device=starts.device)
-    shifts = (starts[: len(counts)] - counts.cumsum(0) + counts).repeat_interleave(counts, output_size=sum(lengths))
+    packed_starts = counts.cumsum(0) - counts
+    shifts = (starts[: len(counts)] - packed_starts).repeat_interleave(counts, output_size=sum(lengths))
     return torch.arange(sum(lengths), device=starts.device) + shifts
 
 
@@ -49,13 +50,14 @@ class Varlen(Layout):
     required = ("cu_seqlens_k",)
     extras: Mapping[str, tuple[str, ...]] = {"qgaps": ("seqused_q",), "gaps": ("seqused_k",)}
 
-    def __init__(self, gapped: str = "") -> None:
+    def __init__(self, gapped: Collection[str] = ()) -> None:
         """`gapped` holds "q" if Q has gaps, and "k" if K and V have."""
         self.gapped = gapped
         self.has_gaps = bool(gapped)
 
     def for_case(self, case: Case) -> Layout:
-        return Varlen("q" * bool(case.qgaps) + "k" * bool(case.gaps))
+        gaps = {"q": case.qgaps, "k": case.gaps}
+        return Varlen([side for side in gaps if gaps[side]])
 
     def query_shape(self, case: Case, width: int) -> tuple[int, ...]:
         return sum(case.q) + sum(case.for_each(case.qgaps)), case.heads, width
@@ -65,12 +67,13 @@ class Varlen(Layout):
 
     def indices(self, case: Case) -> Recipe:
         for side, lengths, gaps in (("q", "q_lens", case.qgaps), ("k", "kv_lens", case.gaps)):
-            if gaps:
-                yield Assignment(f"{side}_rooms", with_gaps, lengths, gaps=gaps)
-            yield Assignment(f"cu_seqlens_{side}", offsets, f"{side}_rooms" if gaps else lengths, "device")
-            if gaps:
-                yield Assignment(f"seqused_{side}", int32, lengths, "device")
-                yield Assignment(f"{side}_slots", used_slots, f"cu_seqlens_{side}", lengths)
+            if not gaps:
+                yield Assignment(f"cu_seqlens_{side}", offsets, lengths, "device")
+                continue
+            yield Assignment(f"{side}_rooms", with_gaps, lengths, gaps=gaps)
+            yield Assignment(f"cu_seqlens_{side}", offsets, f"{side}_rooms", "device")
+            yield Assignment(f"seqused_{side}", int32, lengths, "device")
+            yield Assignment(f"{side}_slots", used_slots, f"cu_seqlens_{side}", lengths)
 
     def numbers(self, case: Case) -> dict[str, int | None]:
         return {f"max_seqlen_{side}": max(rooms) for side, rooms in _rooms(case).items()}
@@ -98,9 +101,9 @@ class Varlen(Layout):
         return Assignment(target, lse_to_slots, source, "q_slots", size=sum(_rooms(case)["q"]))
 
     def _take(self, side: str, name: str) -> Assignment:
-        return (
-            Assignment(name, from_slots, name, f"{side}_slots") if side in self.gapped else super().take_queries(name)
-        )
+        if side not in self.gapped:
+            return super().take_queries(name)
+        return Assignment(name, from_slots, name, f"{side}_slots")
 
     def take_queries(self, name: str) -> Assignment:
         return self._take("q", name)

@@ -19,7 +19,9 @@ RAGGED = "q=5+70+1+33,kv=9+70+130+40"
 
 
 def cross(*axes: Pieces, formats: Pieces = MAIN) -> Iterator[str]:
-    for pieces in product(*([axis] if isinstance(axis, str) else list(axis) for axis in (*axes, formats))):
+    """An id for each way to take one piece of each axis. An axis may be one piece, and there are 2 heads by default."""
+    choices = [[axis] if isinstance(axis, str) else list(axis) for axis in (*axes, formats)]
+    for pieces in product(*choices):
         text = ",".join(filter(None, pieces))
         yield text if ",h=" in f",{text}" else f"{text},h=2"
 

@@ -11,7 +11,11 @@ def _draw(draw: Draw) -> str | None:
     allowed = [align for align in ALIGNMENTS if draw.allows(align)]
     if not allowed or draw.chance(15):
         draw.fields["kv"] = draw.fields["q"]
-    return align if allowed and draw.take(align := draw.pick(*allowed)) else None
+    if not allowed:
+        return None
+    align = draw.pick(*allowed)
+    draw.take(align)
+    return align
 
 
 FEATURE = Feature(

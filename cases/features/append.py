@@ -15,9 +15,10 @@ def _check(case: Fields) -> None:
 
 
 def _draw(draw: Draw) -> bool:
-    if appends := not draw.fields["parts"] and 0 not in draw.fields["kv"] and draw.now_and_then("append", 40):
-        draw.fields["kv"] = tuple(map(max, draw.fields["q"], draw.fields["kv"]))
-    return appends
+    if draw.fields["parts"] or 0 in draw.fields["kv"] or not draw.now_and_then("append", 40):
+        return False
+    draw.fields["kv"] = tuple(map(max, draw.fields["q"], draw.fields["kv"]))
+    return True
 
 
 FEATURE = Feature(

@@ -6,7 +6,9 @@ from attn_conformance.cases.syntax import SWITCH
 
 
 def _draw(draw: Draw) -> bool:
-    return draw.sometimes("causal", 45) or (not draw.take("noncausal") and draw.take("causal"))
+    if draw.sometimes("causal", 45):
+        return True
+    return not draw.take("noncausal") and draw.take("causal")  # some kernels are always causal
 
 
 FEATURE = Feature(

@@ -22,7 +22,8 @@ def _elements(case: Fields) -> int:
 def _check(case: Fields) -> None:
     if not 0 < (case.dropout or 0) <= 0.95:
         raise InputError("dropout takes a probability above 0, and at most 0.95; leave it out to turn it off")
-    if max(case.kv) > (keys := min(_MOST_KEYS, _MOST_CALLS * case.dv)) or _elements(case) > _MOST_SCORES:
+    keys = min(_MOST_KEYS, _MOST_CALLS * case.dv)
+    if max(case.kv) > keys or _elements(case) > _MOST_SCORES:
         raise InputError(f"dropout takes up to {keys:,} keys at this head dim, and {_MOST_SCORES:,} logits")
     if case.reuse == "graph":
         raise InputError("dropout cannot be combined with reuse=graph, because a graph cannot be seeded")

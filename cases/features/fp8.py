@@ -23,7 +23,9 @@ _POWERS_OF_TWO = {"k": 0.5, "v": 4.0}  # of `fp8=1`
 
 def stored(case: Fields) -> tuple[str, ...]:
     """The tensors that are in fp8."""
-    return () if not case.fp8 else _STORED["kv" if case.fp8 is True else case.fp8]
+    if not case.fp8:
+        return ()
+    return _STORED["kv" if case.fp8 is True else case.fp8]
 
 
 def as_fp8(x: Tensor, *, e5m2: bool) -> Tensor:
@@ -34,7 +36,8 @@ def as_fp8(x: Tensor, *, e5m2: bool) -> Tensor:
 
 def quantised(x: Tensor, scale: Any, *, e5m2: bool) -> Tensor:
     """Still in float32. A product with the reciprocal has the same bits on every device, and a quotient has not."""
-    return as_fp8(x * (1 / scale if isinstance(scale, float) else (1 / scale.cpu()).to(x)[:, None]), e5m2=e5m2).float()
+    reciprocal = 1 / scale if isinstance(scale, float) else (1 / scale.cpu()).to(x)[:, None]
+    return as_fp8(x * reciprocal, e5m2=e5m2).float()
 
 
 def quantised_queries(q: Tensor, scales: Tensor, *, e5m2: bool) -> Tensor:
@@ -53,7 +56,9 @@ def unit_scale(scale: Any) -> Any:
 
 def _scales(case: Fields) -> dict[str, float]:
     scales = _POWERS_OF_TWO if case.fp8 is True else _SCALES
-    return {name: scales["k" if name == "v" and case.latent else name] for name in stored(case)}
+    if case.latent:  # V is part of K
+        scales = scales | {"v": scales["k"]}
+    return {name: scales[name] for name in stored(case)}
 
 
 def _inputs(case: Fields) -> dict[str, float]:
@@ -87,7 +92,12 @@ def _needs(case: Fields) -> Iterator[str]:
 def _draw(draw: Draw) -> bool | str | None:
     if not draw.now_and_then("fp8", 40):
         return None
-    return draw.pick(True, "kv", *["qkv"] * 3 * draw.allows("fp8-q"), *["qkvo"] * draw.allows("fp8-out"))
+    kinds: list[bool | str] = [True, "kv"]
+    if draw.allows("fp8-q"):
+        kinds += ["qkv", "qkv", "qkv"]
+    if draw.allows("fp8-out"):
+        kinds.append("qkvo")
+    return draw.pick(*kinds)
 
 
 FEATURE = Feature(

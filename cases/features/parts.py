@@ -13,7 +13,8 @@ from attn_conformance.cases.user_input import InputError
 
 def _moved_by_cutting(value_of: Callable[[str], Any]) -> list[str]:
     """Cutting KV moves the diagonal, which changes what these features mean."""
-    return [f.key for f in features.ALL if f.positional and not f.last_part_only and value_of(f.key)]
+    moved = [feature.key for feature in features.ALL if feature.positional and not feature.last_part_only]
+    return [key for key in moved if value_of(key)]
 
 
 def _check(case: Fields) -> None:
@@ -27,8 +28,9 @@ def _check(case: Fields) -> None:
 
 
 def _draw(draw: Draw) -> tuple[int, int] | None:
-    q, kv, causal = (draw.fields[key] for key in ("q", "kv", "causal"))
-    last = q[0] if causal else 0
+    kv = draw.fields["kv"]
+    causal = draw.fields["causal"]
+    last = draw.fields["q"][0] if causal else 0  # the fewest keys of the last part
     if not draw.chance(15) or "ragged" in draw.taken or _moved_by_cutting(draw.fields.get):
         return None
     if kv[0] < last or (causal and draw.fields["align"] == "tl"):

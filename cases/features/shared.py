@@ -30,7 +30,8 @@ def _draw(draw: Draw) -> int | None:
     if len(draw.fields["kv"]) == 1 or 0 in draw.fields["kv"] or not draw.now_and_then("shared", 30):
         return None
     keys = max(1, draw.length(600))
-    draw.fields["kv"] = tuple(length + keys * (not draw.fields["parts"]) for length in draw.fields["kv"])
+    if not draw.fields["parts"]:  # those add up to the length as it is
+        draw.fields["kv"] = tuple(length + keys for length in draw.fields["kv"])
     return keys
 
 

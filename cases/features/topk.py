@@ -21,11 +21,14 @@ def key_lists(device: Any, q_lens: tuple[int, ...], kv_lens: tuple[int, ...], *,
     lengths = torch.tensor(kv_lens, device=device)[:, None, None]
     key = torch.arange(max(*kv_lens, length), device=device)
     slot = torch.arange(length, device=device)
-    ranks = noise(device, None, stream=stream, shape=(len(q_lens), max(q_lens), len(key))) + 100 * (key >= lengths)
+    ranks = noise(device, None, stream=stream, shape=(len(q_lens), max(q_lens), len(key)))
+    ranks = ranks + 100 * (key >= lengths)  # keys past a sequence's end come last
     lists = ranks.argsort(dim=2, stable=True)[..., :length]
+
     turn = (torch.arange(len(q_lens))[:, None] + torch.arange(max(q_lens))).to(device) % 5
-    padded = torch.stack([slot < 0, slot < 0, slot > length // 3, slot % 2 == 1, slot < length // 2])[turn * 2 % 5]
-    return lists.masked_fill(padded | (lists >= lengths) | (turn == 3)[..., None], -1).int()
+    none = slot < 0
+    paddings = torch.stack([none, slot > length // 3, slot < length // 2, ~none, slot % 2 == 1])
+    return lists.masked_fill(paddings[turn] | (lists >= lengths), -1).int()
 
 
 def _tensors(case: Fields) -> Recipe:

@@ -29,7 +29,8 @@ def rising(q: Tensor, k: Tensor, kv_lens: tuple[int, ...], *, last: float) -> tu
     import torch
 
     q[..., 0] = 32
-    k[..., 0] = (torch.cat([(torch.arange(n) + 1) / n for n in kv_lens])[:, None] * last).to(k.device)
+    progress = torch.cat([(torch.arange(n) + 1) / n for n in kv_lens])
+    k[..., 0] = (progress[:, None] * last).to(k.device)
     return q, k
 
 
@@ -49,7 +50,8 @@ def segments(q: Tensor, k: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, step:
     run = torch.cat([torch.arange(n) * runs // max(n, 1) for n in kv_lens]).to(k.device)[:, None]
     q[..., 0] = 8
     k[..., 0] = run * 5 % 7 * step
-    return q, k, v.div_(4).add_(3).mul_(run[..., None] == torch.arange(v.shape[2], device=v.device) % runs)
+    own_column = run[..., None] == torch.arange(v.shape[2], device=v.device) % runs
+    return q, k, v.div_(4).add_(3).mul_(own_column)
 
 
 def _tensors(case: Fields) -> Recipe:
@@ -73,7 +75,11 @@ def check_scale(case: Fields) -> None:
 
 
 def _draw(draw: Draw) -> str | None:
-    return draw.pick(*(_VALUES[:2] if draw.fields["scale"] == 0 else _VALUES)) if draw.chance(30) else None
+    if not draw.chance(30):
+        return None
+    if draw.fields["scale"] == 0:  # then nothing can move the logits
+        return draw.pick("normal", "offset")
+    return draw.pick(*_VALUES)
 
 
 FEATURE = Feature("values", choice("values", _VALUES), check=check_scale, draw=_draw, tensors=_tensors)

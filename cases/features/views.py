@@ -37,8 +37,12 @@ def _read(text: str) -> tuple[str, ...]:
 def _draw(draw: Draw) -> tuple[str, ...] | None:
     if draw.few_variants or not draw.sometimes("views", 15):
         return None
-    odd = ODD_VIEWS[draw.fields["latent"] :] if draw.chance(20) else ()  # rare, because these often kill the worker
-    return tuple(draw.pick(*ORDINARY_VIEWS, *odd) for _ in range(4))
+    views = list(ORDINARY_VIEWS)
+    if draw.chance(20):  # rare, because these often kill the worker
+        views += ODD_VIEWS
+        if draw.fields["latent"]:
+            views.remove("broadcast")
+    return tuple(draw.pick(*views) for _ in range(4))
 
 
 FEATURE = Feature("views", Syntax(_read), draw=_draw, words={"views": "strided views"}, tensors=_tensors)

@@ -17,11 +17,16 @@ def _spell(window: Window) -> str:
     return ":".join("" if side is None else str(side) for side in window)
 
 
+def _draw_side(draw: Draw) -> int | None:
+    return None if draw.chance(30) else max(0, draw.length(300) - 1)
+
+
 def _draw(draw: Draw) -> Window | None:
     if not draw.sometimes("window", 40):
         return None
     causal = draw.fields["causal"]
-    left, right = (None if draw.chance(30) else max(0, draw.length(300) - 1) for _ in range(2))
+    left = _draw_side(draw)
+    right = _draw_side(draw)
     if right and not causal and not draw.take("lookahead"):
         right = 0
     return left, None if causal and draw.few_variants else right

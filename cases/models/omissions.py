@@ -60,7 +60,8 @@ def left_out(config: Config, layer_types: list[str]) -> Iterator[str]:
 def has_fp8_cache(config: Config) -> bool:
     """As compressed-tensors and ModelOpt write it."""
     quantization = config.nested("quantization_config")
-    scheme, algorithm = (quantization.values.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+    scheme = quantization.values.get("kv_cache_scheme")
+    algorithm = quantization.values.get("kv_cache_quant_algo")
     eight_bit_floats = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
     return eight_bit_floats or "FP8" in (str(scheme).upper(), str(algorithm).upper())
 

@@ -28,14 +28,20 @@ class LayerLoad:
 
     def case(self, q: int | Sequence[int], kv: int | Sequence[int] | None = None, b: int = 1, **fields: Any) -> Case:
         """`b` sequences alike, or one for each length. Without `kv` it is a prefill. Lengths stop at the context."""
-        sides = (q, q if kv is None else kv)
-        b = next((len(side) for side in sides if not isinstance(side, int)), b)
-        q, kv = (tuple(min(n, self.context) for n in ([side] * b if isinstance(side, int) else side)) for side in sides)
+        if kv is None:
+            kv = q
+        for side in (q, kv):
+            if not isinstance(side, int):
+                b = len(side)
         if abs(self._base.softmax_scale) < 2**-8:  # too small a scale for inputs to steer the logits
             fields = {name: value for name, value in fields.items() if name not in ("values", "logits")}
         if self.layer.topk:  # an engine's lists hold no later key, so its kernel takes no causal flag
             fields |= {"causal": False}
-        return self._base.but(q=q, kv=kv, **fields)
+        return self._base.but(q=self._lengths(q, b), kv=self._lengths(kv, b), **fields)
+
+    def _lengths(self, given: int | Sequence[int], batch: int) -> tuple[int, ...]:
+        lengths = [given] * batch if isinstance(given, int) else given
+        return tuple(min(length, self.context) for length in lengths)
 
     @property
     def _base(self) -> Case:

@@ -26,8 +26,10 @@ def read_config(name: str, values: Mapping[str, Any], tp: int) -> Model:
 
     notes = list(omissions.left_out_of_model(config, model_type))
     named = _named_dtype(config) or _named_dtype(text)
-    dtype = named or ("bf16" if model_type == "gpt_oss" or values.get("quantization_config") else "fp32")
-    model = read_stack(text, _part_type(text, model_type, composite.text) if composite else model_type, dtype, tp)
+    quantised = model_type == "gpt_oss" or values.get("quantization_config")
+    dtype = named or ("bf16" if quantised else "fp32")
+    text_type = _part_type(text, model_type, composite.text) if composite else model_type
+    model = read_stack(text, text_type, dtype, tp)
     layers = model.layers
     notes = [*model.not_covered, *notes]
     if composite:

@@ -32,7 +32,8 @@ def full_every(period: int | str, others: str = SLIDING) -> Schedule:
     """The last layer of each period is full. A string names the key that holds the period."""
 
     def schedule(config: Config, index: int) -> str:
-        return others if (index + 1) % (config.size(period) if isinstance(period, str) else period) else FULL
+        layers = config.size(period) if isinstance(period, str) else period
+        return others if (index + 1) % layers else FULL
 
     return schedule
 
@@ -115,7 +116,8 @@ def deepseek(config: Config, index: int) -> Fields:
     d = config.size("qk_nope_head_dim") + config.size("qk_rope_head_dim")
     kind, rope = rope_scaling(config)
     correction = 1.0
-    if kind != "default" and (strength := rope.number("mscale_all_dim")):
+    strength = 0.0 if kind == "default" else rope.number("mscale_all_dim")
+    if strength:
         correction += 0.1 * strength * math.log(max(rope.positive("factor"), 1))
     return {"d": d, "dv": config.size("v_head_dim"), "scale": d**-0.5 * correction**2}
 

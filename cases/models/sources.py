@@ -50,7 +50,8 @@ def _built_in(text: str) -> tuple[str, dict[str, Any]]:
     for full_name, config in configs.items():
         organisation, name = full_name.split("/")
         for each in (name, *config.get("also_called", ())):
-            full_names[_key(each)] = full_names[_key(f"{organisation}/{each}")] = full_name
+            full_names[_key(each)] = full_name
+            full_names[_key(f"{organisation}/{each}")] = full_name
     if found := full_names.get(_key(text)):
         return found.split("/")[1], configs[found]
 

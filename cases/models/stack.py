@@ -62,7 +62,8 @@ def _layer(config: Config, architecture: Architecture, index: int, kind: str, dt
     d = size_if_read("head_dim") or config.size("hidden_size") // heads
     if not d:
         raise InputError(f"its {heads} heads are more than its hidden size of {config.size('hidden_size')}")
-    layer = Layer(_NAMES[kind], 1, heads, size_if_read("num_key_value_heads") or heads, d, d, dtype)
+    kv_heads = size_if_read("num_key_value_heads") or heads
+    layer = Layer(name=_NAMES[kind], count=1, heads=heads, kv_heads=kv_heads, d=d, dv=d, dtype=dtype)
     layer = replace(layer, **architecture.rule(config, index))
     layer = replace(layer, dropout=next(filter(None, map(config.number, _DROPOUT_KEYS)), None))
     causal = layer.causal and config.flag("is_causal")
@@ -77,7 +78,8 @@ def _layer(config: Config, architecture: Architecture, index: int, kind: str, dt
         raise InputError(f"it has {layer.name} layers that are not causal, and which keys they see is unclear")
     if kind == rules.CHUNKED:
         return replace(layer, chunk=config.size("attention_chunk_size"))
-    if (size := rules.window_size(config)) is None:
+    size = rules.window_size(config)
+    if size is None:
         raise InputError(f"layer {index} is a sliding layer, but {config.path}sliding_window is null or switched off")
     return replace(layer, window=(size - 1, None))
 

@@ -19,9 +19,10 @@ DEFAULT_BATCH = 8
 DEFAULT_CONTEXT = 2048
 _LARGEST_IMAGE = 65536  # in patches: Qwen-VL's 16,384 tokens of four each
 KV_DTYPES = ("model", "fp8", "fp8_e5m2")
-_KV_SPELLINGS = dict.fromkeys(("fp8_e4m3", "e4m3", "float8_e4m3fn"), "fp8") | dict.fromkeys(
-    ("e5m2", "float8_e5m2"), "fp8_e5m2"
-)
+_KV_SPELLINGS = {
+    **dict.fromkeys(("fp8_e4m3", "e4m3", "float8_e4m3fn"), "fp8"),
+    **dict.fromkeys(("e5m2", "float8_e5m2"), "fp8_e5m2"),
+}
 _SOURCES = {**PHASES, EDGES: edges}
 
 
@@ -45,19 +46,17 @@ class Workload:
         kv_dtype: str | None = None,
     ) -> "Workload":
         bounded("batch", [batch], 1, MAX_BATCH)
-        if context is None:  # past every window and chunk, or they would hide nothing
-            spans = (span + 256 for layer in model.layers if (span := layer.span or layer.topk))
-            context = min(model.context, max([DEFAULT_CONTEXT, *spans]))
+        if context is None:
+            context = _default_context(model)
         own = model.layers[0].dtype
-        # Engines serve an fp32 checkpoint in 16 bits.
-        wanted = {*map(dtype_name, dtypes)} or (DTYPES if own == "fp32" else {own})
-        word = (kv_dtype or model.kv_dtype).strip().lower().removeprefix("torch.")
-        kv_dtype = _KV_SPELLINGS.get(word) or one_of("kv-dtype", word, ("auto", *KV_DTYPES))
-        kv_dtype = model.kv_dtype if kv_dtype == "auto" else kv_dtype
-        if kv_dtype != "model" and not any(layer.decodes for layer in model.layers):
-            raise InputError(f"{model.name} does not decode, so it has no KV cache to store in {kv_dtype}")
-        if kv_dtype != "model" and not (wanted := set(wanted) - {"fp32"}):
-            raise InputError("an fp8 KV cache goes with bf16 or fp16, not with fp32")
+        wanted = set(map(dtype_name, dtypes))
+        if not wanted:
+            wanted = set(DTYPES) if own == "fp32" else {own}  # engines serve an fp32 checkpoint in 16 bits
+        kv_dtype = _kv_dtype(model, kv_dtype)
+        if kv_dtype != "model":
+            wanted.discard("fp32")
+            if not wanted:
+                raise InputError("an fp8 KV cache goes with bf16 or fp16, not with fp32")
         ordered = tuple(dtype for dtype in DTYPES if dtype in wanted)
         return cls(model, batch or DEFAULT_BATCH, min(context, MAX_LENGTH), ordered, kv_dtype)
 
@@ -109,3 +108,22 @@ class Workload:
                 yield f"the {layer.name} layers see {layer.span:,} keys, so at this context they hide none"
             if layer.prefills and load.longest_prefill < load.context:
                 yield f"prefill of the {layer.name} layers stops at {load.longest_prefill:,}, the limit of a case"
+
+
+def _default_context(model: Model) -> int:
+    """Past every window, chunk and list of keys, or they would hide nothing."""
+    context = DEFAULT_CONTEXT
+    for layer in model.layers:
+        if span := layer.span or layer.topk:
+            context = max(context, span + 256)
+    return min(context, model.context)
+
+
+def _kv_dtype(model: Model, given: str | None) -> str:
+    word = (given or model.kv_dtype).strip().lower().removeprefix("torch.")
+    kv_dtype = _KV_SPELLINGS.get(word) or one_of("kv-dtype", word, ("auto", *KV_DTYPES))
+    if kv_dtype == "auto":
+        kv_dtype = model.kv_dtype
+    if kv_dtype != "model" and not any(layer.decodes for layer in model.layers):
+        raise InputError(f"{model.name} does not decode, so it has no KV cache to store in {kv_dtype}")
+    return kv_dtype

@@ -18,13 +18,18 @@ class GiveUpRule:
 
     def count(self, case: Case, unexpected: list[Verdict]) -> str | None:
         """Counts a case that the backend ran. Returns the reason to give up, once there is one."""
-        # Running out of memory costs a process, as a crash does.
-        red = {Outcome.CRASH if ran_out(verdict.message) else verdict.outcome: verdict for verdict in unexpected}
+        red = {}
+        for verdict in unexpected:
+            # Running out of memory costs a process, as a crash does.
+            outcome = Outcome.CRASH if ran_out(verdict.message) else verdict.outcome
+            red[outcome] = verdict
         if Outcome.ERROR in red and not self._wired:
             return f"cannot be tested: {red[Outcome.ERROR].message}"
         # With one query, or as many as heads, an answer with its axes mixed up can have the right shape.
-        self._wired |= sum(case.q) not in (0, 1, case.heads)
-        self._timeouts += Outcome.TIMEOUT in red
+        if sum(case.q) not in (0, 1, case.heads):
+            self._wired = True
+        if Outcome.TIMEOUT in red:
+            self._timeouts += 1
         if self._timeouts >= MAX_TIMEOUTS:
             return f"given up after {MAX_TIMEOUTS} timeouts"
         for outcome, limit in MAX_IN_A_ROW.items():

@@ -9,8 +9,10 @@ import torch
 def own_index() -> int | None:
     """None where there is no choice to make."""
     worker = re.fullmatch(r"gw(\d+)", os.environ.get("PYTEST_XDIST_WORKER", ""))
-    count = torch.cuda.device_count() if worker else 0
-    return int(worker[1]) % count if worker and count > 1 else None
+    if not worker:
+        return None
+    count = torch.cuda.device_count()
+    return int(worker[1]) % count if count > 1 else None
 
 
 def worker_environment() -> dict[str, str]:

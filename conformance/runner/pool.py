@@ -20,6 +20,7 @@ from attn_conformance.settings import split_backend
 
 _MAX_SPARES = 4
 _SANITIZER_SLOWS = 20
+_GUARDS_SLOW = 3
 # Processes that compute references and judge results. They load no kernel, and each starts on first use.
 JUDGES = min(6, (CORES - 1) // 3)
 
@@ -42,11 +43,12 @@ class _Choice(NamedTuple):
         return in_reach and self._names(name)
 
     def among(self, described: list[Description]) -> list[Description]:
-        named = [
-            backend for backend in described if self.file in ("", backend.source) and self._names(backend.info.name)
-        ]
+        in_reach = [backend for backend in described if not self.file or backend.source == self.file]
+        named = [backend for backend in in_reach if self._names(backend.info.name)]
+        if named or self.file:
+            return named
         # A module that did not load stands under its own name, and might have defined any other.
-        return named or [backend for backend in described if backend.info.name == backend.source and not self.file]
+        return [backend for backend in described if backend.info.name == backend.source]
 
     def _names(self, name: str) -> bool:
         return name == self.names or fnmatchcase(name, self.names)  # a name such as tile[64] is no glob of itself
@@ -124,13 +126,14 @@ class Pool:
         own = self.worker_for(backend.info.name, case)
         sanitized = self.sanitizes(backend)
         if (own, sanitized) not in self._watchers:
-            launcher = Launcher(backend.source, Role(under=self._sanitizer) if sanitized else Role(guards=True))
+            role = Role(under=self._sanitizer) if sanitized else Role(guards=True)
+            launcher = Launcher(backend.source, role)
             launcher.surroundings = own.launcher.surroundings
             launcher.prepare = own.launcher.prepare
-            self._watchers[own, sanitized] = new = Worker(
-                launcher, self.timeout * (_SANITIZER_SLOWS if sanitized else 3)
-            )
-            new.queue.submit(new.start)
+            slows = _SANITIZER_SLOWS if sanitized else _GUARDS_SLOW
+            watcher = Worker(launcher, self.timeout * slows)
+            watcher.queue.submit(watcher.start)
+            self._watchers[own, sanitized] = watcher
         return self._watchers[own, sanitized]
 
     def free_memory(self, backend: Description) -> None:
@@ -156,28 +159,35 @@ class Pool:
             raise InputError("--sanitize watches CUDA kernels, and none of these backends runs on a GPU")
 
     def _describe(self) -> list[Description]:
+        """Starts a worker for each source that a choice may pick from, and asks each what it defines."""
         globs = [choice.names for choice in self._choices if not choice.file]
-        names = {source: [b.name for b in discovery.built_in(source)] for source in discovery.BUILT_IN if globs}
-        known = [name for group in names.values() for name in group]
-        sources = [source for source, group in names.items() if any(fnmatchcase(n, g) for n in group for g in globs)]
-        if set(globs) - set(known):
+        sources = []
+        built_in = []
+        for source in discovery.BUILT_IN if globs else ():
+            names = [backend.name for backend in discovery.built_in(source)]
+            built_in += names
+            if any(fnmatchcase(name, glob) for name in names for glob in globs):
+                sources.append(source)
+        if set(globs) - set(built_in):
             sources += discovery.entry_points()
         sources += [choice.file for choice in self._choices if choice.file]
+
         self.workers = {source: Worker(Launcher(source), self.timeout) for source in sources}
-        groups = [worker.queue.submit(self._describe_source, worker) for worker in self.workers.values()]
-        described = [backend for group in groups for backend in group.result()]
+        answers = [worker.queue.submit(self._describe_source, worker) for worker in self.workers.values()]
+        described = [backend for answer in answers for backend in answer.result()]
+        self._check_choices(described, built_in)
+        _check_unique(described)
+        return described
+
+    def _check_choices(self, described: list[Description], built_in: list[str]) -> None:
         for choice in self._choices:
             if choice.among(described):
                 continue
             if choice.file:
                 defined = ", ".join(self.workers[choice.file].names)
                 raise InputError(f"{choice.file} has no kernel named {choice.names!r}; it defines {defined}")
-            raise unknown("backend", choice.names, [*known, *(n for w in self.workers.values() for n in w.names)])
-        seen: dict[str, str] = {}
-        for backend in described:
-            if seen.setdefault(backend.info.name, backend.source) != backend.source:
-                raise InputError(f"{seen[backend.info.name]} and {backend.source} both define {backend.info.name!r}")
-        return described
+            loaded = [name for worker in self.workers.values() for name in worker.names]
+            raise unknown("backend", choice.names, [*built_in, *loaded])
 
     def _describe_source(self, worker: Worker) -> list[Description]:
         source = worker.launcher.source
@@ -197,6 +207,15 @@ class Pool:
             except WorkerFailed as failure:
                 described.append(_absent(name, source, f"importing its library failed: {failure}"))
         return described
+
+
+def _check_unique(described: list[Description]) -> None:
+    sources: dict[str, str] = {}
+    for backend in described:
+        name = backend.info.name
+        first = sources.setdefault(name, backend.source)
+        if first != backend.source:
+            raise InputError(f"{first} and {backend.source} both define {name!r}")
 
 
 def _with_declarations(backend: Description) -> Description:

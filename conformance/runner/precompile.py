@@ -23,17 +23,20 @@ _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
 _GPU_BYTES_PER_JOB = 3 * 2**30  # a worker takes about 1 GiB; the rest is left for the cases
 _BYTES_PER_SHARER = 2 * 2**30  # it starts no compiler, and gets no large case
 _WARM_SECONDS = 3.0
-_MOST_SHARING, _SHAPES_PER_JOB = 8, 16  # fewer shapes compile in the time that a worker takes to start
+_MOST_SHARING = 8
+_SHAPES_PER_JOB = 16  # fewer shapes compile in the time that a worker takes to start
 
 # A backend, and the cases that one of its variants serves, smallest first.
 Variant = tuple[str, list[Case]]
 
 
 def _jobs(worker: Worker, bytes_each: int = _BYTES_PER_JOB) -> int:
-    if (given := os.environ.get(JOBS_VARIABLE, "")).isdecimal():
+    given = os.environ.get(JOBS_VARIABLE, "")
+    if given.isdecimal():
         return int(given)
     limits = [24, CORES, psutil.virtual_memory().available // bytes_each]
-    if (free := worker.ask(messages.FreeGpuMemory())) is not None:
+    free = worker.ask(messages.FreeGpuMemory())
+    if free is not None:
         limits.append(free // _GPU_BYTES_PER_JOB)
     return min(limits)
 

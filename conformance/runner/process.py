@@ -67,10 +67,16 @@ class Process:
     def autopsy(self) -> str:
         self._child.join(5)
         self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 2**14))
-        said = self._log.read().decode(errors="replace").partition("Fatal Python error")[0].split()
+        printed = self._log.read().decode(errors="replace")
+        words = printed.partition("Fatal Python error")[0].split()  # what follows is faulthandler's traceback
         code = self._child.exitcode or 0
-        how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"exited with status {code}"
-        return f"the process {how}" + (f", after printing: {' '.join(said)[-300:]}" if said else "")
+        if -32 < code < 0:
+            cause = f"the process was killed by {signal.Signals(-code).name}"
+        else:
+            cause = f"the process exited with status {code}"
+        if words:
+            cause += f", after printing: {' '.join(words)[-300:]}"
+        return cause
 
 
 class Launcher:

@@ -58,12 +58,14 @@ class Progress:
 
     def _show(self) -> None:
         with self._lock:
-            if self._bar is not None and self._live:
+            if self._bar is None:
+                return
+            if self._live:
                 self._bar.refresh()
-            elif self._bar is not None:
-                state: dict[str, Any] = {**self._bar.format_dict, "ncols": None}
-                line = _BAR.replace(" |{bar:20}|", ",")
-                if not 0 < state["n"] < state["total"]:
-                    line = line.replace(", about {remaining} left", "")
-                state["bar_format"] = line
-                print(tqdm.format_meter(**state), file=self._file, flush=True)
+                return
+            state: dict[str, Any] = {**self._bar.format_dict, "ncols": None}
+            line = _BAR.replace(" |{bar:20}|", ",")
+            if not 0 < state["n"] < state["total"]:  # there is no pace to go by, or nothing left
+                line = line.replace(", about {remaining} left", "")
+            state["bar_format"] = line
+            print(tqdm.format_meter(**state), file=self._file, flush=True)

@@ -34,20 +34,31 @@ def is_large(case: Case, on_gpu: bool) -> bool:
 def bytes_needed(backend: Backend, case: Case) -> int:
     """At the peak: the problem, a call's private copies and results, the results kept so far, and the judge's."""
     width = max(case.d, case.dv)
-    backward = has_backward(backend, case)
     queries = sum(case.q) * case.heads * width
     keys = sum(case.kv) * case.kv_heads * width
-    stored = math.prod(layout_of(backend, case).key_shape(case, width))
-    count = (7 + 4 * backward) * queries + (3 + 3 * backward) * keys + 4 * stored + 2 * FAR * case.views.count("far")
-    masks = case.mask_elements * (
-        20 if case.topk else 12 if case.bias else 5 if case.mask in ("random", "heads", "rows") else 3
-    )
-    return count * (4 if case.dtype == "fp32" else 2) + masks + min(3 * 2**30, 100 * elements(case) + 50 * case.scores)
+    stored = math.prod(layout_of(backend, case).key_shape(case, width))  # with the unused part of a cache
+    count = 7 * queries + 3 * keys + 4 * stored + 2 * FAR * case.views.count("far")
+    if has_backward(backend, case):
+        count += 4 * queries + 3 * keys
+    tensors = count * (4 if case.dtype == "fp32" else 2)
+    masks = case.mask_elements * _bytes_per_mask_element(case)
+    judging = min(3 * 2**30, 100 * elements(case) + 50 * case.scores)  # a large case is judged a section at a time
+    return tensors + masks + judging
+
+
+def _bytes_per_mask_element(case: Case) -> int:
+    """With its copies, and with the noise that it is drawn from."""
+    if case.topk:
+        return 20
+    if case.bias:
+        return 12
+    return 5 if case.mask in ("random", "heads", "rows") else 3
 
 
 def why_too_large(backend: Backend, case: Case) -> str | None:
     """Against all of the device's memory and not what is free, so that the answer is the same in each run."""
-    if (needed := bytes_needed(backend, case) + backend.scratch_bytes(case)) < 2**30:
+    needed = bytes_needed(backend, case) + backend.scratch_bytes(case)
+    if needed < 2**30:
         return None
     device = device_of(backend)
     has = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_memory()
@@ -57,8 +68,9 @@ def why_too_large(backend: Backend, case: Case) -> str | None:
 
 def _host_memory() -> int:
     """Past a container's limit the system kills the worker, which would count against the kernel."""
+    total = psutil.virtual_memory().total
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
-    return int(min(psutil.virtual_memory().total, math.inf if limit == "max" else int(limit)))
+    return total if limit == "max" else min(total, int(limit))
 
 
 @contextmanager

@@ -16,15 +16,18 @@ class Smallest:
 
     def offer(self, verdict: Verdict, case: Case) -> bool:
         """Keeps `case` if it is the smallest so far, and says whether it was."""
-        if kept := self.would_be(verdict, case):
+        kept = self.would_be(verdict, case)
+        if kept:
             self._cases[verdict.failure_kind] = case
         return kept
 
 
 def as_if_in_turn(verdicts: Iterable[Verdict], cases: Iterable[Case]) -> Iterator[Verdict]:
     """The verdicts of several processes as one would have written them: in order, and with no more evidence."""
-    places = {case.id: (place, case) for place, case in enumerate(cases)}
+    by_id = {case.id: case for case in cases}
+    places = {case_id: place for place, case_id in enumerate(by_id)}
     smallest = Smallest()
-    for verdict in sorted(verdicts, key=lambda verdict: places[verdict.case][0]):
-        spare = verdict.outcome in BROKEN and not smallest.offer(verdict, places[verdict.case][1])
-        yield replace(verdict, picture=None, script=None) if spare else verdict
+    for verdict in sorted(verdicts, key=lambda verdict: places[verdict.case]):
+        if verdict.outcome in BROKEN and not smallest.offer(verdict, by_id[verdict.case]):
+            verdict = replace(verdict, picture=None, script=None)
+        yield verdict

@@ -86,7 +86,7 @@ NEEDS = {
     "learned": {"bias", "learned"},
     "serving-steps": {"causal", "br", "ragged", "gqa"},
 }
-FOR_OTHER_KERNELS = {"reports", "latent", "fp8", "append"}
+FOR_OTHER_KERNELS = {"reports", "latent", "fp8", "append", "draft-windows", "low-logits"}
 
 
 @pytest.mark.parametrize("align", ["br", "tl"])
