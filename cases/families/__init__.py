@@ -55,7 +55,9 @@ STANDARD = _named(
     training.learned,
     kinds.kinds,
     sizes.races,
+    sizes.draft_windows,
+    edges.low_logits,
 )
-DEEP = _named(deep.reuse, deep.index_overflow, deep.draft_windows, deep.low_logits, deep.huge)
+DEEP = _named(deep.reuse, deep.index_overflow, deep.huge)
 # These would take a CPU many minutes, so kernels that run there are not given them.
 FOR_GPUS = _named(sizes.full_size, sizes.races, deep.huge)

@@ -17,23 +17,6 @@ def index_overflow() -> Iterator[str]:
     yield from cross(["q=20,kv=37,b=2", "q=1,kv=37,b=2"], far, formats=MAIN[:1])
 
 
-def draft_windows() -> Iterator[str]:
-    """Draft tokens past a model's window, with enough heads that a kernel does not split the keys."""
-    for left, heads, d in ((2046, "32", 96), (4095, "32/8", 128), (1023, "32/16", 128), (127, "64/8", 64)):
-        sizes = [f"q=4,kv={left + past},h={heads},causal=br,window={left}:" for past in (130, 257)]
-        yield from cross(sizes, formats=f"d={d},dtype=bf16")
-
-
-def low_logits() -> Iterator[str]:
-    """A key or query that pads a tile scores 0, and then has a weight past float32's range.
-
-    This is behind pytorch/pytorch#196678 and NVIDIA/cudnn-frontend#1072.
-    """
-    sizes = shapes((64, 64), (192, 192), (70, 200))
-    yield from cross(sizes, ["mask=random", "bias=dense"], "logits=-120", formats=MAIN[:2])
-    yield from cross(shapes((1, 128), (64, 64)), "logits=-120", formats=MAIN[:2])
-
-
 def huge() -> Iterator[str]:
     """Sizes at which a 32-bit index or a 16-bit grid dimension overflows."""
     past_2_31 = ["q=131200,kv=33,h=128", "q=1,kv=131072,b=17,h=8", "q=1,kv=131072,b=17,h=32/8,page=256"]

@@ -112,6 +112,16 @@ def extreme_logits() -> Iterator[str]:
     yield from cross("q=20,kv=70,bias=low", ["", "values=offset"])
 
 
+def low_logits() -> Iterator[str]:
+    """A key or query that pads a tile scores 0, and then has a weight past float32's range.
+
+    This is behind pytorch/pytorch#196678 and NVIDIA/cudnn-frontend#1072.
+    """
+    sizes = shapes((64, 64), (192, 192), (70, 200))
+    yield from cross(sizes, ["mask=random", "bias=dense"], "logits=-120", formats=MAIN[:2])
+    yield from cross(shapes((1, 128), (64, 64)), "logits=-120", formats=MAIN[:2])
+
+
 def tile_edges() -> Iterator[str]:
     lengths = [n for tile in TILES for n in (tile - 1, tile, tile + 1, tile * 3 // 2)]
     yield from cross(shapes(*((5, n) for n in lengths), *((n, 7) for n in lengths if n != 768)))

@@ -106,6 +106,13 @@ def long_keys() -> Iterator[str]:
     yield from cross("q=1,kv=8200,h=1,values=segments", formats=OTHER)
 
 
+def draft_windows() -> Iterator[str]:
+    """Draft tokens past a model's window, with enough heads that a kernel does not split the keys."""
+    for left, heads, d in ((2046, "32", 96), (4095, "32/8", 128), (1023, "32/16", 128), (127, "64/8", 64)):
+        sizes = [f"q=4,kv={left + past},h={heads},causal=br,window={left}:" for past in (130, 257)]
+        yield from cross(sizes, formats=f"d={d},dtype=bf16")
+
+
 def long_queries() -> Iterator[str]:
     yield from cross(["q=2100,kv=2100,h=1,causal=br", "q=4200,kv=20,h=1"])
     cases = ["q=2100,kv=2100,causal=br,window=300:", "q=1100,kv=1400,causal=br,page=256"]

@@ -27,7 +27,7 @@ def test_profiles_nest():
 def test_a_change_to_the_corpus_is_deliberate():
     """Once a revision is released, a new hash needs a new `corpus.REVISION`."""
     ids = [sorted(case.id for case in corpus.select(profile)) for profile in corpus.PROFILES]
-    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "ba075af4dc16"
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "56cb278c40fb"
 
 
 def test_the_three_reports_go_by_name():
