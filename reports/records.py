@@ -42,6 +42,8 @@ class Reason(StrEnum):
     UNGUARDED = "unguarded"
     SAMPLED = "sampled"
     BLUNT = "blunt"
+    OUT_OF_MEMORY = "out-of-memory"
+    MEMORY_FAULT = "memory-fault"
     # The tool of compute-sanitizer that found the fault.
     MEMCHECK = "memcheck"
     RACECHECK = "racecheck"
@@ -63,6 +65,8 @@ _PHRASES = {
     Reason.UNGUARDED: "no guard was set",
     Reason.SAMPLED: "judged on a sample",
     Reason.BLUNT: "on these inputs the budget is too wide to tell right from wrong",
+    Reason.OUT_OF_MEMORY: "memory ran out",
+    Reason.MEMORY_FAULT: "the call touched memory that is not mapped",
     **{tool: f"compute-sanitizer's {tool}" for tool in SANITIZER_TOOLS},
 }
 
