@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from attn_conformance.cases.problem import Problem
-from attn_conformance.clauses import RULES, STEP_NAMED, STEPS, dropout
+from attn_conformance.clauses import RULES, STEP_NAMED, STEPS, WATCHED, dropout
 from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure import pictures
 from attn_conformance.measure.answer import Answer
@@ -73,7 +73,20 @@ def _judge(
         expected = Expected(section)
         for tally in waiting:
             tally.add(Comparison(expected, tally.answer))
-    return [tally.findings(problem) for tally in tallies]
+    return [with_sighting(tally.findings(problem), tally.answer) for tally in tallies]
+
+
+def with_sighting(findings: Findings, answer: Answer) -> Findings:
+    """Adds what a watcher saw, which may come long after the rest. It can add a fault, and cannot take one away."""
+    if answer.sighting is None:
+        return findings
+    tool = answer.sighting.tool
+    clause = WATCHED[tool]
+    seen = RULES[clause].watchers[tool](answer.sighting)
+    own = findings.get(clause)
+    if seen is None or (own and own.outcome not in (Outcome.PASS, Outcome.UNJUDGED)):
+        return findings
+    return findings | {clause: seen}
 
 
 def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
@@ -91,7 +104,7 @@ def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
             during = f"{step.during}: " if step.during and outcome not in DECLINED else ""
             if _unclaimed(STEPS[step], answer):  # it could not be measured, and nothing was promised
                 outcome = Outcome.UNSUPPORTED
-            found.setdefault(STEPS[step], Finding(outcome, during + message, lead=Lead(name)))
+            found.setdefault(STEPS[step], Finding(outcome, during + message, lead=Lead(name), reason=reason))
     for clause in (clause for clause in clauses if clause not in found and _observed(clause, answer)):
         rule = RULES[clause]
         if MERGE_OP_STEP.name in answer.further:

@@ -11,6 +11,8 @@ RULES: dict[Clause, Rule] = {clause: import_module(f"{__name__}.{clause.name.low
 # In the order that they run, each with the clause that is to blame if it does not return.
 STEPS = dict(sorted(((s, c) for c, rule in RULES.items() for s in rule.steps), key=lambda pair: pair[0].turn))
 STEP_NAMED = {step.name: step for step in STEPS}
+# By the tool of a watcher: the clause that its sightings bear on.
+WATCHED = {tool: clause for clause, rule in RULES.items() for tool in rule.watchers}
 
 
 def steps_for(caller: Caller, clauses: Collection[Clause]) -> Iterator[Step]:

@@ -1,62 +1,65 @@
 """`bounds`: the kernel touches nothing before or past its inputs, its results and the scratch that it gets from torch.
 
-Its calls need an allocator of their own and can end the process, so `runner/guarding.py` has another worker make them.
+Its calls need an allocator of their own and can end the process, so a watcher makes them. See `runner/guarding.py`.
 """
 
 from collections.abc import Callable, Collection
 from copy import copy
-from typing import NamedTuple
 
 from attn_conformance.backends.call import Call
-from attn_conformance.backends.guard_pages import TORCH_ROUNDING, Guard, Guards, Key, Side
+from attn_conformance.backends.guard_pages import TORCH_ROUNDING, Guard, Guards, Key, Side, Write
 from attn_conformance.backends.memory import finish_on_device
-from attn_conformance.cases import Case
-from attn_conformance.cases.problem import Problem
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses import sanitizers
+from attn_conformance.clauses.rule import Rule
 from attn_conformance.measure.compare import Measure
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
+from attn_conformance.measure.sightings import AtGuards, Edge, Overrun
 from attn_conformance.reports.diagnoses import overrun_id
-from attn_conformance.reports.records import Outcome
+from attn_conformance.reports.records import Outcome, Reason
 
-# compute-sanitizer's tools. Without padding, an overrun into the next allocation would pass.
-SANITIZERS = {
-    "memcheck": ("--tool=memcheck", "--padding=4096"),
-    "racecheck": ("--tool=racecheck",),
-    "initcheck": ("--tool=initcheck",),
-}
 _PASSES = ("forward", "backward")
 _SIDES: tuple[Side, ...] = ("past", "before")
-# A tensor and a side of it. All scratch counts as one tensor, since nothing tells its pieces apart between cases.
-Edge = tuple[str, Side]
+_LEAD = Lead(sanitizers.WATCHED_STEP.name)
+_FAR_OUTSIDE = Diagnosis("overrun", "the kernel reaches far outside its tensors; --sanitize memcheck says where")
+# By `Overrun.hidden`.
+_WORRIES = {
+    True: "torch's rounding of allocations hides it here, unless the tensor is part of a larger one",
+    False: "torch's rounding of allocations does not hide it, so it can reach another tensor or fault",
+    None: "no rounding of allocations hides that on the CPU",
+}
 
 
-class Overrun(NamedTuple):
-    tensor: str
-    side: Side
-    size: int  # of the tensor's storage
-    during: str  # the pass
-    written: int = 0  # how many bytes away a write was seen; 0 for a read
-    hidden: bool | None = None  # by torch's rounding of allocations; None on the CPU, where it does not round
+def _at_guards(seen: AtGuards) -> Finding:
+    if seen.overrun:
+        return _of_overrun(seen.overrun)
+    if seen.far_fault:
+        when = "once its tensors have megabytes of room between them, and nothing beyond"
+        return Finding(Outcome.FAIL, f"the call faults {when}: {seen.far_fault}", diagnosis=_FAR_OUTSIDE, lead=_LEAD)
+    if seen.inconclusive:
+        return Finding(Outcome.UNSUPPORTED, seen.inconclusive, reason=seen.reason)
+    if seen.spared:
+        edges = ", ".join(f"{side} {tensor}" for tensor, side in seen.spared)
+        message = f"{Reason.UNGUARDED.phrase} {edges}, where an earlier case reads; no other overrun"
+        return Finding(Outcome.UNSUPPORTED, message, reason=Reason.UNGUARDED)
+    return Finding(Outcome.PASS)
 
-    def finding(self) -> Finding:
-        where = "past the end of" if self.side == "past" else "before the start of"
-        what = "its scratch" if self.tensor == "scratch" else self.tensor
-        access = "writes" if self.written else "reads"
-        reach = f"up to {self.written:,} bytes " if self.written else ""
-        worry = {
-            True: "torch's rounding of allocations hides it here, unless the tensor is part of a larger one",
-            False: "torch's rounding of allocations does not hide it, so it can reach another tensor or fault",
-            None: "no rounding of allocations hides that on the CPU",
-        }[self.hidden]
-        message = f"the {self.during} pass {access} {reach}{where} {what}, which has {self.size:,} bytes; {worry}"
-        diagnosis = Diagnosis(overrun_id(access, self.side, self.tensor), f"the kernel {access} {where} {what}")
-        return Finding(Outcome.FAIL, message, diagnosis=diagnosis, lead=Lead(STEP.name))
+
+def _of_overrun(overrun: Overrun) -> Finding:
+    access = "writes" if overrun.written else "reads"
+    reach = f"up to {overrun.written:,} bytes " if overrun.written else ""
+    where = "past the end of" if overrun.side == "past" else "before the start of"
+    what = "its scratch" if overrun.tensor == "scratch" else overrun.tensor
+    happened = f"the {overrun.during} pass {access} {reach}{where} {what}, which has {overrun.size:,} bytes"
+    diagnosis = Diagnosis(overrun_id(access, overrun.side, overrun.tensor), f"the kernel {access} {where} {what}")
+    return Finding(Outcome.FAIL, f"{happened}; {_WORRIES[overrun.hidden]}", diagnosis=diagnosis, lead=_LEAD)
 
 
 class Trials:
     """The calls on one case. `announce` hears of each with guards, and of what it means if it does not return."""
 
-    def __init__(self, guards: Guards, call: Call, backward: bool, announce: Callable[[Overrun | None], None]) -> None:
+    def __init__(
+        self, guards: Guards, call: Call, *, backward: bool, announce: Callable[[Overrun | None], None]
+    ) -> None:
         self.guards = guards
         self.call = call
         self.announce = announce
@@ -64,44 +67,66 @@ class Trials:
         self.on_gpu = call.tensors[0].is_cuda
         self.names: dict[Key, str] = {}
 
-    def write(self) -> Overrun | None:
-        """Calls with canaries alone, which is safe. That also tells which blocks are results."""
-        with self.guards.trial(None) as writes:
-            results = self._run()
-        last_at = {address: key for key, address in self.guards.placed.items()}
-        named = {last_at.get(address): name for name, address in results.items()}
-        self.names = {
-            key: named.get(key, "scratch") if key.owner in _PASSES else key.owner for key in self.guards.placed
-        }
-        for key, side, reach in writes:
-            hidden = side == "past" and reach <= -key.size % TORCH_ROUNDING
-            during = key.owner if key.owner in _PASSES else "forward" if self.dout is None else "forward or backward"
-            return Overrun(self.names[key], side, key.size, during, reach, hidden if self.on_gpu else None)
-        return None
+    def run(self, *, spared: Collection[Edge], locate: bool, only: Edge | None, controls: int) -> AtGuards:
+        """The keywords are those of `messages.Bounds`. It returns only if the kernel touched no guard."""
+        for _ in range(1 + controls):
+            if write := self._with_canaries():
+                return AtGuards(overrun=write)
+        if locate:
+            self._guard_each(spared, only)
+        else:
+            self._guard_all(spared)
+        return AtGuards(spared=tuple(spared))
 
-    def guard_all(self, spared: Collection[Edge]) -> None:
+    def _with_canaries(self) -> Overrun | None:
+        """Calls with canaries alone, which is safe. That also tells which allocations are results."""
+        with self.guards.trial(None) as writes:
+            results = self._call()
+        # An address can be given out again once it is freed, and a result is the last to have got it.
+        last_at = {address: key for key, address in self.guards.placed.items()}
+        result_in = {last_at.get(address): name for name, address in results.items()}
+        self.names = {}
+        for key in self.guards.placed:
+            self.names[key] = result_in.get(key, "scratch") if key.owner in _PASSES else key.owner
+        return self._overrun(writes[0]) if writes else None
+
+    def _overrun(self, write: Write) -> Overrun:
+        key = write.key
+        # An input's canaries are looked at once both passes are done.
+        passes = "forward" if self.dout is None else "forward or backward"
+        during = key.owner if key.owner in _PASSES else passes
+        hidden = None
+        if self.on_gpu:
+            hidden = write.side == "past" and write.reach <= -key.size % TORCH_ROUNDING
+        return Overrun(self.names[key], write.side, key.size, during, written=write.reach, hidden=hidden)
+
+    def _guard_all(self, spared: Collection[Edge]) -> None:
+        """An allocation can touch only one end of its mapping, so each side takes a call."""
         self.announce(None)
         for side in _SIDES:
 
             def plan(key: Key, side: Side = side) -> Guard | None:
-                return None if (self.names.get(key, "scratch"), side) in spared else Guard(side)
+                edge = (self.names.get(key, "scratch"), side)
+                return None if edge in spared else Guard(side)
 
             with self.guards.trial(plan):
-                self._run()
+                self._call()
 
-    def guard_each(self, spared: Collection[Edge], only: Edge | None) -> None:
+    def _guard_each(self, spared: Collection[Edge], only: Edge | None) -> None:
         """Guards one edge at a time, so that the call that ends the process names it."""
-        guards = [Guard("past", rounded=True)] * self.on_gpu + [Guard("past"), Guard("before")]
+        guards = [Guard("past"), Guard("before")]
+        if self.on_gpu:  # first, whether a read gets past the room that torch would leave
+            guards.insert(0, Guard("past", rounded=True))
         for key, name in self.names.items():
-            for guard in (
-                guard for guard in guards if (name, guard.side) not in spared and only in (None, (name, guard.side))
-            ):
+            for guard in guards:
+                edge = (name, guard.side)
+                if edge in spared or only not in (None, edge):
+                    continue
                 hidden = (guard == Guard("past")) if self.on_gpu else None
-                suspect = Overrun(name, guard.side, key.size, "", hidden=hidden)
                 with self.guards.trial({key: guard}.get):
-                    self._run(suspect)
+                    self._call(Overrun(name, guard.side, key.size, "", hidden=hidden))
 
-    def _run(self, suspect: Overrun | None = None) -> dict[str, int]:
+    def _call(self, suspect: Overrun | None = None) -> dict[str, int]:
         """Returns the address of each result."""
         call = copy(self.call)
         call.move(self.guards.copy)
@@ -124,13 +149,10 @@ class Trials:
             finish_on_device()
 
 
-def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
-    return Replay(sanitizer=list(SANITIZERS.values())[which[0] if which else 0], loss="out")
-
-
-# The case's own worker never takes this step. It says how a script shows the fault.
-STEP = Step("guarded", lambda caller: {}, Turn.SPOT_CHECK, when=lambda caller: False, replay=_replay)
-
 RULE = Rule(
-    applies=lambda expected: True, measure=lambda comparison: Measure(), steps=(STEP,), observed=lambda answer: False
+    applies=lambda expected: True,
+    measure=lambda comparison: Measure(),
+    steps=(sanitizers.WATCHED_STEP,),
+    observed=lambda answer: False,  # nothing that the case's own worker gives bears on it
+    watchers={AtGuards.tool: _at_guards, "memcheck": sanitizers.finding},
 )

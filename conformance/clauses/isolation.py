@@ -10,14 +10,17 @@ from attn_conformance.backends.caller import Caller, same_bits
 from attn_conformance.cases import tensors, variations
 from attn_conformance.cases.fields import PLAIN
 from attn_conformance.cases.problem import PER_KEY, Results
+from attn_conformance.clauses import sanitizers
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import REFILL, UNINITIALISED, Symptoms, unwritten
-from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.findings import Diagnosis, Finding, Lead
+from attn_conformance.measure.sightings import UnderSanitizer
 from attn_conformance.reports.records import Element
 
 _REPEATS = 8
 _CHANGED = "changed"
+_GAPS = "gaps"
 _NEIGHBOURS = "neighbours"
 
 
@@ -83,7 +86,7 @@ _DIAGNOSES = {
         replay=lambda *_: Replay(dirty_memory=True),
     ): UNINITIALISED,
     Step(
-        "gaps",
+        _GAPS,
         lambda caller: caller.whole(caller.problem, fill=variations.poison_value(caller.case)),
         Turn.HOSTILE,
         when=lambda caller: layout_of(caller.backend, caller.case).has_gaps or caller.case.views != PLAIN,
@@ -133,10 +136,17 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     return diagnosis._replace(sentence=diagnosis.sentence.format(miss.name))
 
 
+def _sanitized(seen: UnderSanitizer) -> Finding | None:
+    """A sanitizer looks for one way of many to break this clause, so its silence is no pass."""
+    return sanitizers.finding(seen) if seen.faults or seen.troubles else None
+
+
 RULE = Rule(
     applies=lambda expected: expected.section.count("out"),
     measure=_measure,
     diagnose=_diagnose,
     steps=tuple(_DIAGNOSES),
     observed=lambda answer: _CHANGED in answer.further and not answer.died,
+    watchers={"racecheck": _sanitized, "initcheck": _sanitized},
+    scripted=_GAPS,
 )

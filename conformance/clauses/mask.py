@@ -106,4 +106,5 @@ RULE = Rule(
     diagnose=_diagnose,
     steps=(Step(probes.STEP, _call, during="with Q = 0 and V one-hot", replay=_replay),),
     observed=lambda answer: probes.STEP in answer.further,
+    picture=recover,
 )

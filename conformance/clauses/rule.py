@@ -1,8 +1,9 @@
 """`Rule`: how one clause is judged. `Step`: a call, or group of calls, that a clause needs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from typing import Any
 
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case
@@ -12,8 +13,9 @@ from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.expected import Expected
-from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.findings import Diagnosis, Finding, Lead
 from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import Picture
 
 
 class Turn(IntEnum):
@@ -70,3 +72,7 @@ class Rule:
     follows: tuple[Clause, ...] = ()  # the clauses whose failure can cause this one's, the likeliest first
     of_merge_ops: bool = False  # it holds for them too
     takes_its_causes_name: bool = False  # when it follows from another failure, it has no evidence of its own
+    # By the tool of a watcher: what its `Sighting` says of the clause, or None if it says nothing.
+    watchers: Mapping[str, Callable[[Any], Finding | None]] = field(default_factory=dict)
+    picture: Callable[[Caller, Lead], Picture] | None = None  # draws a failure, with further calls of the kernel
+    scripted: str = ""  # the step that a script takes where nothing failed; by default the problem's own call

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_conformance.cases.problem import Results
+from attn_conformance.measure.sightings import Sighting
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Outcome, Reason
 
@@ -31,6 +32,7 @@ class Answer:
     precision: str = "fp32"
     lse_base: str = "e"
     claims: tuple[Clause, ...] = ()
+    sighting: Sighting | None = None  # what a watcher saw of its own calls
 
     @property
     def losses(self) -> int:

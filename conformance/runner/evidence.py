@@ -4,8 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from attn_conformance.cases import Case
+from attn_conformance.clauses import RULES
+from attn_conformance.measure.diagnosis import UNEXPLAINED
 from attn_conformance.measure.findings import Finding, Lead
-from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Outcome, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
@@ -21,22 +22,27 @@ class Evidence:
         self._smallest = Smallest()
 
     def attach(self, verdict: Verdict, finding: Finding, backend: Description, case: Case) -> Verdict:
-        if not (finding.lead and self._smallest.offer(verdict, case)):
+        lead = finding.lead
+        if lead is None or not self._smallest.offer(verdict, case):
             return verdict
         worker = self.pool.clerk(backend)
         picture = finding.picture
         script = None
-        if verdict.clause == Clause.MASK and finding.lead.result:
+        if RULES[verdict.clause].picture and lead.result:
             with suppress(WorkerFailed):
-                picture = worker.ask(messages.RecoverMask(verdict.backend, case, finding.lead))
+                picture = worker.ask(messages.Illustrate(verdict.backend, case, verdict.clause, lead))
         with suppress(WorkerFailed):
-            script = worker.ask(self._script_request(verdict, case, finding.lead))
+            script = worker.ask(self._script_request(verdict, case, lead))
         return replace(verdict, picture=picture, script=script)
 
     def _script_request(self, verdict: Verdict, case: Case, lead: Lead) -> messages.Script:
-        said = verdict.message if verdict.diagnosis == "unexplained" else verdict.explanation
-        title = f"`{verdict.clause}`: {said or verdict.outcome}"
-        hang = self.pool.timeout if verdict.outcome == Outcome.TIMEOUT else 0.0
+        said = verdict.message if verdict.diagnosis == UNEXPLAINED.id else verdict.explanation
         return messages.Script(
-            verdict.backend, case, lead, verdict.clause, title, standalone=self.standalone, hang_seconds=hang
+            name=verdict.backend,
+            case=case,
+            lead=lead,
+            clause=verdict.clause,
+            title=f"`{verdict.clause}`: {said or verdict.outcome}",
+            standalone=self.standalone,
+            hang_seconds=self.pool.timeout if verdict.outcome == Outcome.TIMEOUT else 0.0,
         )

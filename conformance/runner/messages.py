@@ -1,20 +1,33 @@
 """What a supervisor and its worker say to each other. A request's type parameter is what it is answered with."""
 
+import re
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem
-from attn_conformance.clauses.bounds import Edge, Overrun
 from attn_conformance.measure.answer import Answer, Bytes, Stop
 from attn_conformance.measure.findings import Findings, Lead
+from attn_conformance.measure.sightings import AtGuards, Edge, Overrun
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import Picture
+from attn_conformance.reports.records import Outcome, Picture, Reason
 from attn_conformance.runner.describe import Description
 
 T = TypeVar("T")
+# 700 is the driver's number for an illegal address.
+_MEMORY_FAULT = re.compile("illegal memory access|illegal address|CUDA error 700|SIGSEGV|SIGBUS", re.IGNORECASE)
+
+
+def stop_of(outcome: Outcome, said: str) -> Stop:
+    """For an exception or a death. Libraries and drivers give the cause only in words, so those are read here, once."""
+    if ran_out(said):
+        return Stop(outcome, said, Reason.OUT_OF_MEMORY)
+    if _MEMORY_FAULT.search(said):
+        return Stop(outcome, said, Reason.MEMORY_FAULT)
+    return Stop(outcome, said)
 
 
 class Request(Struct, Generic[T]):
@@ -54,7 +67,7 @@ class Attempt(Request[int]):
 
 
 class Guarded(Struct):
-    write: Overrun | None
+    seen: AtGuards
     mapped_bytes: int
 
 
@@ -85,9 +98,12 @@ class Judge(Request[list[Findings]]):
     answers: list[Answer]
 
 
-class RecoverMask(Request[Picture]):
+class Illustrate(Request[Picture]):
+    """Draws a failure, for a clause whose picture takes further calls of the kernel."""
+
     name: str
     case: Case
+    clause: Clause
     lead: Lead
 
 
@@ -125,7 +141,7 @@ class Judged(Struct):
     findings: Findings
 
 
-class Guarding(Struct):
+class GuardsSet(Struct):
     """The next call has guards."""
 
     overrun: Overrun | None  # what it has done if it does not return; None if several edges are guarded
@@ -139,5 +155,5 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | Guarding | Done | Failed
+Note = Began | Gave | Stopped | Judged | GuardsSet | Done | Failed
 JUDGING = "judging"  # the step of `Began` that is no kernel's

@@ -1,22 +1,20 @@
 """Second tries in a fresh worker, which tell a kernel's fault from bad luck or from what an earlier case left."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.gate.ruling import Gate, Status
 from attn_conformance.measure.findings import Finding, Findings
 from attn_conformance.reports.clauses import PROPERTIES, Clause
-from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DIED, Outcome, Reason, Verdict
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.scheduler import Job, RunAhead
 from attn_conformance.runner.supervisor import Report
 
 _FLAKY_TRIES = 16
-_UNTROUBLED = (Outcome.PASS, Outcome.UNSUPPORTED, Outcome.VARIES)
+_UNTROUBLED = (Outcome.PASS, Outcome.UNSUPPORTED, Outcome.VARIES, Outcome.UNJUDGED)
 
 
 @dataclass(frozen=True)
@@ -40,48 +38,57 @@ class Retries:
         self, job: Job, backend: Description, report: Report, findings: Findings
     ) -> tuple[Findings, Blame | None]:
         """The findings that stand, and any earlier case that turns out to be at fault."""
-
-        def where(holds: Callable[[Verdict], object]) -> list[Clause]:
-            troubled = ((c, f) for c, f in findings.items() if f.outcome not in _UNTROUBLED)
-            return [c for c, finding in troubled if holds(finding.verdict(backend.info.name, job.case.id, c))]
-
-        def unknown(verdict: Verdict) -> bool:
-            return self.gate.status(verdict, backend.info) != Status.KNOWN
-
-        if report.starved and where(lambda verdict: ran_out(verdict.message) and unknown(verdict)):
+        if report.starved and self._is_starved_anew(job, backend, findings):
             # A leak or another process may have taken the memory, so only a try with it all says anything.
             report = self._alone([(job, backend)])
             (findings,) = job.judge([report])
+        findings = self._after_flaky_tries(job, backend, findings)
+        doubts = [v.clause for v in _troubles(job, backend, findings) if self._in_doubt(v, backend, report)]
+        if not doubts:
+            return findings, None
+        second = self._again(job, backend)
+        for clause, finding in second.items():
+            self._confirmed.add(_kind(finding.verdict(backend.info.name, "", clause)))
+        deaths = {clause: findings[clause] for clause in doubts if findings[clause].outcome in DIED}
+        died_again = any(finding.outcome in DIED for finding in second.values())
+        if deaths and report.earlier and not died_again:
+            return self._blame(job, backend, earlier=report.earlier, deaths=deaths, alone=second)
+        return _marked_unstable(findings, second), None
+
+    def _is_unknown(self, verdict: Verdict, backend: Description) -> bool:
+        return self.gate.status(verdict, backend.info) != Status.KNOWN
+
+    def _is_starved_anew(self, job: Job, backend: Description, findings: Findings) -> bool:
+        starved = [v for v in _troubles(job, backend, findings) if v.reason is Reason.OUT_OF_MEMORY]
+        return any(self._is_unknown(verdict, backend) for verdict in starved)
+
+    def _after_flaky_tries(self, job: Job, backend: Description, findings: Findings) -> Findings:
+        """A failure that is on record as `unstable` gets many tries to show that it still is."""
         for _ in range(_FLAKY_TRIES):
-            if not (flaky := where(lambda v: v.outcome == Outcome.FAIL and self.gate.was_unstable(v, backend.info))):
+            failures = [v for v in _troubles(job, backend, findings) if v.outcome == Outcome.FAIL]
+            flaky = [v.clause for v in failures if self.gate.was_unstable(v, backend.info)]
+            if not flaky:
                 break
             again = self._again(job, backend)
             findings = _marked_unstable(findings, {clause: again[clause] for clause in flaky if clause in again})
+        return findings
 
-        def in_doubt(verdict: Verdict) -> bool:
-            """The first failure of each kind, and crashes that may be inherited."""
-            if _speaks_for_itself(verdict.clause, verdict.outcome):
-                return False
-            inherited = verdict.outcome == Outcome.CRASH and report.earlier is not None
-            return (
-                verdict.outcome in BROKEN and unknown(verdict) and (inherited or _kind(verdict) not in self._confirmed)
-            )
-
-        if not (doubts := where(in_doubt)):
-            return findings, None
-        second = self._again(job, backend)
-        self._confirmed.update(_kind(finding.verdict(backend.info.name, "", c)) for c, finding in second.items())
-        deaths = [clause for clause in doubts if findings[clause].outcome in DIED]
-        if deaths and report.earlier and not any(finding.outcome in DIED for finding in second.values()):
-            return self._blame(job, backend, report.earlier, deaths[0], findings[deaths[0]], second)
-        return _marked_unstable(findings, second), None
+    def _in_doubt(self, verdict: Verdict, backend: Description, report: Report) -> bool:
+        """The first failure of each kind is, and so is a crash that may be inherited from an earlier case."""
+        if _speaks_for_itself(verdict.clause, verdict.outcome):
+            return False
+        if verdict.outcome not in BROKEN or not self._is_unknown(verdict, backend):
+            return False
+        may_be_inherited = verdict.outcome == Outcome.CRASH and report.earlier is not None
+        return may_be_inherited or _kind(verdict) not in self._confirmed
 
     def _blame(
-        self, job: Job, backend: Description, earlier: tuple[str, Case], clause: Clause, death: Finding, alone: Findings
+        self, job: Job, backend: Description, *, earlier: tuple[str, Case], deaths: Findings, alone: Findings
     ) -> tuple[Findings, Blame | None]:
         """A case died in a used worker and not in a fresh one. Finds out whether the case before it is the cause."""
-        worker = self.pool.worker_for(backend.info.name, job.case)
+        clause, death = next(iter(deaths.items()))
         name, case = earlier
+        worker = self.pool.worker_for(backend.info.name, job.case)
         with self.ahead.paused(distrust=worker):
             worker.stop()
         replayed = self._afresh([(Job(case), self._backends[name]), (job, backend)])
@@ -106,7 +113,8 @@ class Retries:
     def _in_new_process(self, turns: list[tuple[Job, Description]]) -> Report:
         """How the last of `turns` goes."""
         with self.pool.fresh(turns[-1][1]) as fresh:
-            return [job.attempt(fresh, backend) for job, backend in turns][-1]
+            reports = [job.attempt(fresh, backend) for job, backend in turns]
+        return reports[-1]
 
 
 def _speaks_for_itself(clause: Clause, outcome: Outcome) -> bool:
@@ -114,20 +122,32 @@ def _speaks_for_itself(clause: Clause, outcome: Outcome) -> bool:
     return clause in PROPERTIES and outcome in (Outcome.PASS, Outcome.FAIL)
 
 
+def _troubles(job: Job, backend: Description, findings: Findings) -> list[Verdict]:
+    name = backend.info.name
+    troubled = {clause: finding for clause, finding in findings.items() if finding.outcome not in _UNTROUBLED}
+    return [finding.verdict(name, job.case.id, clause) for clause, finding in troubled.items()]
+
+
 def _kind(verdict: Verdict) -> tuple[object, ...]:
-    cause = re.sub(r"\d+", "", verdict.message)[:120] if verdict.outcome == Outcome.RAISED else verdict.diagnosis
+    """Equal for the failures of which one second try is enough."""
+    cause = verdict.diagnosis
+    if verdict.outcome == Outcome.RAISED:
+        # An exception has no diagnosis. Its own words tell it from another, but for the sizes in them.
+        cause = re.sub(r"\d+", "", verdict.message)[:120]
     return verdict.backend, verdict.clause, verdict.outcome, cause
 
 
 def _marked_unstable(first: Findings, second: Findings) -> Findings:
+    """`first`, with `unstable` wherever the two runs disagree and one of them broke the clause."""
     marked = dict(first)
     for clause, finding in first.items():
         again = second.get(clause)
-        if _speaks_for_itself(clause, finding.outcome):
+        if again is None or again.outcome == finding.outcome:
             continue
-        if again and again.outcome != finding.outcome and {again.outcome, finding.outcome} & BROKEN:
-            worse = finding if finding.outcome in BROKEN else again
+        if finding.outcome == Outcome.UNSTABLE or _speaks_for_itself(clause, finding.outcome):
+            continue
+        worse = finding if finding.outcome in BROKEN else again
+        if worse.outcome in BROKEN:
             message = f"two runs gave `{finding.outcome}` and `{again.outcome}`: {worse.message}"
-            if finding.outcome != Outcome.UNSTABLE:
-                marked[clause] = replace(worse, outcome=Outcome.UNSTABLE, message=message, diagnosis=None)
+            marked[clause] = replace(worse, outcome=Outcome.UNSTABLE, message=message, diagnosis=None)
     return marked

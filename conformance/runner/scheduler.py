@@ -10,17 +10,20 @@ from threading import Lock
 
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Case, families, tensors
+from attn_conformance.clauses import WATCHED
 from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP
 from attn_conformance.judge import exercised, judge_all, unmeasured
 from attn_conformance.measure.answer import Answer, Stop
 from attn_conformance.measure.findings import Findings
+from attn_conformance.measure.sightings import AtGuards, Sighting
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.records import Outcome
-from attn_conformance.runner import messages, sanitizer
+from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.guarding import Guarding
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.resources import elements, is_large
+from attn_conformance.runner.sanitizer import Sanitizing
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 
@@ -45,18 +48,26 @@ class Job:
     judged: Future[None] | None = None  # done once a judging process has had its turn
     family: str = ""
     spot_checks: dict[str, tuple[Clause, ...]] = field(default_factory=dict)  # by backend
-    watched: dict[str, Future[Findings]] = field(default_factory=dict)  # what guard pages or a sanitizer saw
+    watched: dict[str, Future[Sighting | None]] = field(default_factory=dict)  # by backend
 
     def __post_init__(self) -> None:
-        self.clauses = tuple(exercised(tensors.outline(self.case), set().union(*self.spot_checks.values())))
+        spot_checks = set[Clause]().union(*self.spot_checks.values())
+        self.clauses = tuple(exercised(tensors.outline(self.case), spot_checks))
+
+    def sighting(self, name: str) -> Sighting | None:
+        """What guard pages or a sanitizer saw of a backend. It waits for the watcher."""
+        return self.watched[name].result() if name in self.watched else None
 
     def asks(self, name: str, clause: Clause) -> bool:
         return clause not in SPOT_CHECKS or clause in self.spot_checks.get(name, ())
 
     def why_not(self, backend: Description) -> str | None:
         """The reasons that are known without asking a worker."""
-        too_slow = self.family in families.FOR_GPUS and backend.info.arch == "cpu"
-        return backend.capabilities.why_not(self.case) or (_FOR_GPUS if too_slow else None)
+        if reason := backend.capabilities.why_not(self.case):
+            return reason
+        if self.family in families.FOR_GPUS and backend.info.arch == "cpu":
+            return _FOR_GPUS
+        return None
 
     def attempt(self, worker: Worker, backend: Description, overrides: Mapping[str, str] = {}) -> Report:
         """`overrides` are options of `@kernel`, in place of those declared."""
@@ -70,21 +81,21 @@ class Job:
 
     def judge(self, reports: list[Report], judging_process: Worker | None = None) -> list[Findings]:
         """Gives findings to the reports that have none yet."""
-        waiting = [
-            report for report in reports if report.findings is None and (report.answer.main or report.answer.further)
-        ]
-        if answers := [report.answer for report in waiting]:
-            if judging_process:
-                found = judging_process.ask(messages.Judge(self.case, self.clauses, answers))
-            else:
-                found = judge_all(tensors.build(self.case), answers, self.clauses)
+        waiting = [report for report in reports if report.awaits_judging]
+        if waiting:
+            found = self._findings([report.answer for report in waiting], judging_process)
             for report, findings in zip(waiting, found, strict=True):
                 report.findings = findings
         return [unmeasured(each.answer, self.clauses) if each.findings is None else each.findings for each in reports]
 
+    def _findings(self, answers: list[Answer], judging_process: Worker | None) -> list[Findings]:
+        if judging_process:
+            return judging_process.ask(messages.Judge(self.case, self.clauses, answers))
+        return judge_all(tensors.build(self.case), answers, self.clauses)
+
     def reports(self, backends: list[Description]) -> list[Report]:
         """Waits for the workers."""
-        with suppress(WorkerFailed):
+        with suppress(WorkerFailed):  # what a judging process leaves undone, `judge` does here
             if self.judged:
                 self.judged.result()
         return [self._report(backend) for backend in backends]
@@ -96,21 +107,25 @@ class Job:
 
 
 class RunAhead:
+    """Starts the jobs of a window of coming cases. Each worker, watcher and judging process has a queue of its own."""
+
     def __init__(self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks) -> None:
         self.pool = pool
         self._abandoned = abandoned
         self._spot_checks = spot_checks
         self._backends = {backend.info.name: backend for backend in pool.usable}
-        self._watching = {
-            name: sanitizer.Sanitizing(name, pool.sanitize) if pool.sanitize and pool.sanitizes(b) else Guarding(name)
-            for name, b in self._backends.items()
-        }
+        self._watching = {name: self._way_of_watching(backend) for name, backend in self._backends.items()}
         self._judges = cycle(pool.judges)
         self._coming: deque[Case] = deque()
         self._families: Mapping[Case, str] = {}
         self._started: dict[Case, Job] = {}
-        self._elements = 0
+        self._elements = 0  # the sum of the started cases' weights
         self._whole_device = Lock()
+
+    def _way_of_watching(self, backend: Description) -> Sanitizing | Guarding:
+        if self.pool.sanitize and self.pool.sanitizes(backend):
+            return Sanitizing(backend.info.name, self.pool.sanitize)
+        return Guarding(backend.info.name)
 
     def announce(self, cases: Mapping[Case, str]) -> None:
         self._coming = deque(cases)
@@ -124,7 +139,7 @@ class RunAhead:
         while True:
             first = next(iter(self._started))
             job = self._started.pop(first)
-            self._elements = self._elements - self._weight(first)
+            self._elements -= self._weight(first)
             if first == case:
                 return job
             self._fill()
@@ -133,7 +148,9 @@ class RunAhead:
     def paused(self, distrust: Worker | None = None) -> Iterator[None]:
         """No kernel runs ahead meanwhile. Whatever the worker `distrust` has done ahead is done again."""
         attempts = [future for job in self._started.values() for future in job.attempts.values()]
-        wait([future for future in reversed(attempts) if not future.cancel()])
+        # From the back, so that a worker that finishes one attempt does not get to start the next.
+        under_way = [future for future in reversed(attempts) if not future.cancel()]
+        wait(under_way)
         wait([future for job in self._started.values() for future in job.watched.values()])
         try:
             yield
@@ -170,7 +187,7 @@ class RunAhead:
     def _start(self, case: Case, family: str, only: str | None = None) -> Job:
         spot_checks = {name: self._spot_checks.of(case, family, backend) for name, backend in self._backends.items()}
         job = Job(case, family=family, spot_checks=spot_checks)
-        able = (name for name, backend in self._backends.items() if not job.why_not(backend))
+        able = [name for name, backend in self._backends.items() if not job.why_not(backend)]
         self._submit(job, [name for name in able if only in (None, name)])
         return job
 
@@ -180,7 +197,9 @@ class RunAhead:
     def _submit(self, job: Job, names: list[str]) -> None:
         def run(worker: Worker, name: str) -> Report:
             with self._turn(job.case):
-                return Report() if name in self._abandoned else job.attempt(worker, self._backends[name])
+                if name in self._abandoned:
+                    return Report()
+                return job.attempt(worker, self._backends[name])
 
         for name in names:
             worker = self.pool.worker_for(name, job.case)
@@ -189,31 +208,33 @@ class RunAhead:
 
     def _watch(self, job: Job, backend: Description) -> None:
         name = backend.info.name
-        attempt = job.attempts[backend.info.name]
-        if (not job.asks(name, Clause.BOUNDS) and not self.pool.sanitizes(backend)) or LAYOUTS[backend.layout].merges:
+        wanted = job.asks(name, WATCHED[AtGuards.tool]) or self.pool.sanitizes(backend)
+        if not wanted or LAYOUTS[backend.layout].merges:
             return
+        attempt = job.attempts[name]
         watching = self._watching[name]
         worker = self.pool.watcher(backend, job.case)
 
-        def run() -> Findings:
+        def run() -> Sighting | None:
+            # The case's own call comes first, since it tells which passes return at all.
             stops = attempt.result().answer.stops
             stop = stops.get(FORWARD_STEP.name) or stops.get(BACKWARD_STEP.name)
             with self._turn(job.case):
                 if stop and stop.outcome == Outcome.CRASH:
-                    found = watching.explain(worker, job.case, stop.message)
-                elif FORWARD_STEP.name in stops or name in self._abandoned:
-                    found = None
-                else:
-                    found = watching.check(worker, job.case, backward=stop is None)
-            return {watching.clause: found} if found else {}
+                    return watching.explain(worker, job.case, stop)
+                if FORWARD_STEP.name in stops or name in self._abandoned:
+                    return None
+                return watching.check(worker, job.case, backward=stop is None)
 
         job.watched[name] = worker.queue.submit(run)
 
     def _have_judged(self, job: Job) -> None:
-        if (attempts := [*job.attempts.values()]) and self.pool.judges:
-            process = next(self._judges)
+        attempts = list(job.attempts.values())
+        if not attempts or not self.pool.judges:
+            return
+        process = next(self._judges)
 
-            def run() -> None:
-                job.judge([future.result() for future in attempts], process)
+        def run() -> None:
+            job.judge([future.result() for future in attempts], process)
 
-            job.judged = process.queue.submit(run)
+        job.judged = process.queue.submit(run)

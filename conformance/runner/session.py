@@ -1,9 +1,13 @@
 """Judges one case on every backend: the path that the CLI, pytest and the fuzzer share."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from attn_conformance.cases import Case
+from attn_conformance.clauses import STEPS
+from attn_conformance.clauses.completes import FORWARD_STEP
 from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.judge import with_sighting
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Outcome, Verdict
@@ -12,7 +16,7 @@ from attn_conformance.runner.evidence import Evidence
 from attn_conformance.runner.giving_up import GiveUpRule
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.resources import threads
-from attn_conformance.runner.retries import Retries
+from attn_conformance.runner.retries import Blame, Retries
 from attn_conformance.runner.scheduler import Job, RunAhead
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report
@@ -48,7 +52,8 @@ class Session:
 
     def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
         """Every verdict on `case`, and any that replaces one on an earlier case."""
-        backends = [b for name, b in self.backends.items() if name not in self.abandoned and only in (None, name)]
+        names = [name for name in self.backends if name not in self.abandoned and only in (None, name)]
+        backends = [self.backends[name] for name in names]
         self._families[case] = family
         verdicts = list[Verdict]()
         with threads(1):  # more would only fight the workers for cores
@@ -56,32 +61,42 @@ class Session:
             reports = job.reports(backends)
             for backend, report, findings in zip(backends, reports, job.judge(reports), strict=True):
                 verdicts += self._verdicts(job, backend, report, findings)
+        return [verdict for verdict in verdicts if self._is_wanted(verdict)]
+
+    def _is_wanted(self, verdict: Verdict) -> bool:
         # A call that did not return cannot be filtered out: it leaves the chosen clauses unchecked.
-        return [v for v in verdicts if not self.clauses or v.clause in self.clauses or v.outcome in _UNFILTERED]
+        return not self.clauses or verdict.clause in self.clauses or verdict.outcome in _UNFILTERED
 
     def _verdicts(self, job: Job, backend: Description, report: Report, findings: Findings) -> list[Verdict]:
-        case = job.case
         name = backend.info.name
         findings, blame = self._retries.settle(job, backend, report, findings)
-        verdicts = []
         findings = {clause: finding for clause, finding in findings.items() if job.asks(name, clause)}
-        for clause, seen in (job.watched[name].result() if name in job.watched else {}).items():
-            # A sanitizer can add a fault to a clause, and cannot take one away.
-            passes = clause not in findings or findings[clause].outcome == Outcome.PASS
-            if clause == Clause.BOUNDS or (passes and seen.outcome != Outcome.PASS):
-                findings[clause] = seen
+        # A watcher confirms what it sees by itself, so its part comes in after the second tries.
+        findings = with_sighting(findings, replace(report.answer, sighting=job.sighting(name)))
+        verdicts = []
         for clause, finding in findings.items():
-            verdict = finding.verdict(name, case.id, clause, self._families[case])
+            verdict = finding.verdict(name, job.case.id, clause, self._families[job.case])
             if verdict.outcome in BROKEN:
-                verdict = self._evidence.attach(self.gate.label(verdict, backend.info), finding, backend, case)
+                verdict = self.gate.label(verdict, backend.info)
+                verdict = self._evidence.attach(verdict, finding, backend, job.case)
             verdicts.append(verdict)
-        if red := [verdict for verdict in verdicts if self.gate.status(verdict, backend.info) == Status.NEW]:
-            self.red.setdefault(name, []).extend(red)
-        if any(v.outcome not in DECLINED for v in verdicts) and (reason := self._give_up[name].count(case, red)):
-            self.abandoned[name] = reason
+        self._count(backend, job.case, verdicts)
         if blame:
-            verdict = blame.finding.verdict(
-                blame.backend, blame.case.id, Clause.COMPLETES, self._families.get(blame.case, "")
-            )
-            verdicts.append(self.gate.label(verdict, self.backends[blame.backend].info))
+            verdicts.append(self._on_earlier_case(blame))
         return verdicts
+
+    def _count(self, backend: Description, case: Case, verdicts: list[Verdict]) -> None:
+        """Keeps the unexpected failures, and gives up on a backend that has had too many."""
+        name = backend.info.name
+        red = [verdict for verdict in verdicts if self.gate.status(verdict, backend.info) == Status.NEW]
+        if red:
+            self.red.setdefault(name, []).extend(red)
+        if all(verdict.outcome in DECLINED for verdict in verdicts):
+            return
+        if reason := self._give_up[name].count(case, red):
+            self.abandoned[name] = reason
+
+    def _on_earlier_case(self, blame: Blame) -> Verdict:
+        family = self._families.get(blame.case, "")
+        verdict = blame.finding.verdict(blame.backend, blame.case.id, STEPS[FORWARD_STEP], family)
+        return self.gate.label(verdict, self.backends[blame.backend].info)

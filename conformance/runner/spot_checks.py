@@ -5,6 +5,8 @@ from collections.abc import Collection
 from functools import cache
 
 from attn_conformance.cases import Case, corpus
+from attn_conformance.clauses import WATCHED
+from attn_conformance.measure.sightings import AtGuards
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.resources import elements, is_large
@@ -24,12 +26,20 @@ class SpotChecks:
             return ()
         if self._clauses:
             return tuple(clause for clause in SPOT_CHECKS if clause in self._clauses)
-        if elements(case) > 2**24 or case.scores > 2**27 if on_gpu else is_large(case, on_gpu=False):
+        if _too_costly(case, on_gpu=on_gpu):
             return ()
         if family not in corpus.FAMILIES or case in self._named or _in_sample(case):
             return SPOT_CHECKS
-        # On a GPU's host, another worker does this one while the case's own goes on.
-        return (Clause.BOUNDS,) if on_gpu and elements(case) <= 2**22 and case.scores <= 2**24 else ()
+        if on_gpu and elements(case) <= 2**22 and case.scores <= 2**24:
+            # A GPU's host has cores to spare, so a watcher does this one while the case's own worker goes on.
+            return (WATCHED[AtGuards.tool],)
+        return ()
+
+
+def _too_costly(case: Case, *, on_gpu: bool) -> bool:
+    if on_gpu:
+        return elements(case) > 2**24 or case.scores > 2**27
+    return is_large(case, on_gpu=False)
 
 
 def _in_sample(case: Case) -> bool:

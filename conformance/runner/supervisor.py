@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED, STEPS
@@ -18,7 +17,7 @@ from attn_conformance.clauses.completes import FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure.answer import Answer, Stop, from_bytes
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import PROPERTIES
-from attn_conformance.reports.records import Outcome
+from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
 from attn_conformance.runner.process import Launcher, Process
@@ -34,7 +33,7 @@ class WorkerFailed(Exception):
 
     def __init__(self, outcome: Outcome, message: str) -> None:
         super().__init__(message)
-        self.stop = Stop(outcome, message)
+        self.stop = messages.stop_of(outcome, message)
 
 
 @dataclass
@@ -47,7 +46,11 @@ class Report:
 
     @property
     def starved(self) -> bool:
-        return any(ran_out(stop.message) for stop in self.answer.stops.values())
+        return any(stop.reason is Reason.OUT_OF_MEMORY for stop in self.answer.stops.values())
+
+    @property
+    def awaits_judging(self) -> bool:
+        return self.findings is None and bool(self.answer.main or self.answer.further)
 
 
 class Worker:
@@ -88,7 +91,8 @@ class Worker:
 
     def start(self) -> Process:
         if self._process is None and not self._closed:
-            self._process = process = self.launcher.take()
+            process = self.launcher.take()
+            self._process = process
             try:
                 self.names = _value(self._notes(process, COMPILE_SECONDS))
             except WorkerFailed:
@@ -122,7 +126,8 @@ class Worker:
         fatal = report.answer.fatal
         # The results of a large case end with the process. So does any harm that a case did to it, which the next
         # case would have shown had no property been measured. Either way, the steps that returned are run again.
-        lost = not report.answer.main or any(STEPS[STEP_NAMED[step]] in PROPERTIES for step in fatal)
+        died_on_a_property = any(STEPS[STEP_NAMED[step]] in PROPERTIES for step in fatal)
+        lost = not report.answer.main or died_on_a_property
         if fatal and lost and fatal.keys().isdisjoint(_FIRST_STEPS):
             report.findings = self._attempt(msgspec.structs.replace(request, fatal=fatal)).findings
         return report
@@ -140,9 +145,8 @@ class Worker:
                     case messages.Began():
                         step = note.step
                     case messages.Gave():
-                        (answer.main if note.main else answer.further.setdefault(step, {})).update(
-                            from_bytes(note.results)
-                        )
+                        results = answer.main if note.main else answer.further.setdefault(step, {})
+                        results.update(from_bytes(note.results))
                     case messages.Stopped():
                         answer.stops[note.step] = note.stop
                     case messages.Judged():
@@ -152,7 +156,8 @@ class Worker:
             self._last = request.name, request.case
         except WorkerFailed as failure:
             if step == messages.JUDGING:
-                answer.stops = {FORWARD_STEP.name: Stop(Outcome.ERROR, f"judging the results failed: {failure}")}
+                stop = Stop(Outcome.ERROR, f"judging the results failed: {failure}", failure.stop.reason)
+                answer.stops = {FORWARD_STEP.name: stop}
             else:
                 answer.stops[step] = failure.stop
         if any(stop.outcome == Outcome.CRASH for stop in answer.stops.values()):
@@ -163,9 +168,12 @@ class Worker:
         return report
 
     def _notes(
-        self, process: Process, timeout: float, request: Request[Any] | None = None, patience: float = 0.0
+        self, process: Process, timeout: float, request: Request[Any] | None = None, *, patience: float = 0.0
     ) -> Iterator[messages.Note]:
-        """The notes that answer `request`, or without one, the request that is under way."""
+        """The notes that answer `request`, or without one, the request that is under way.
+
+        `patience` takes the place of `timeout` until the worker says that it has begun a step.
+        """
         try:
             if request:
                 process.request(request)
@@ -186,7 +194,9 @@ class Worker:
             raise WorkerFailed(Outcome.CRASH, cause) from None
 
     def _wait(self, process: Process, seconds: float) -> None:
-        start = idle_since = time.monotonic()
+        """Waits for a note. The time that a compiler runs does not count against `seconds`."""
+        start = time.monotonic()
+        idle_since = start
         while not process.connection.poll(min(seconds, 1.0)):
             now = time.monotonic()
             # A child of the worker can hold the pipe open after the worker itself has died.

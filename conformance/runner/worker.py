@@ -31,14 +31,14 @@ from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.sampling import sampled
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.clauses import mask, steps_for
+from attn_conformance.clauses import RULES, STEPS, steps_for
 from attn_conformance.clauses.bounds import Trials
 from attn_conformance.clauses.completes import FORWARD_STEP
 from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sections import sample_size
-from attn_conformance.reports.clauses import Clause
+from attn_conformance.measure.sightings import Overrun
 from attn_conformance.reports.records import Outcome, Picture, Reason
 from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages
@@ -147,9 +147,11 @@ class Server:
 
     @answer.register
     def _load(self, request: messages.Load) -> list[str]:
-        self.backends = {backend.name: backend for backend in (discovery.load(self.source) if self.source else ())}
+        backends = discovery.load(self.source) if self.source else []
+        self.backends = {backend.name: backend for backend in backends}
         # Describing imports the library, in the environment that its adapter asks for.
-        if [name for name in request.prepare if describe(self.backends[name], self.source).info.arch.startswith("sm")]:
+        descriptions = [describe(self.backends[name], self.source) for name in request.prepare]
+        if any(each.info.arch.startswith("sm") for each in descriptions):
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
         return list(self.backends)
@@ -163,7 +165,10 @@ class Server:
         backend = self.backends[request.name]
         groups = dict[Hashable, list[Case]]()
         for case in sorted(request.cases, key=lambda case: case.size):
-            if not why_not(backend, case) and (variant := backend.variant(case)) is not None:
+            if why_not(backend, case):
+                continue
+            variant = backend.variant(case)
+            if variant is not None:
                 groups.setdefault(variant, []).append(case)
         return groups
 
@@ -176,17 +181,18 @@ class Server:
         return judge_all(tensors.build(request.case), request.answers, request.clauses)
 
     @answer.register
-    def _recover_mask(self, request: messages.RecoverMask) -> Picture:
+    def _illustrate(self, request: messages.Illustrate) -> Picture:
         backend = self.backends[request.name]
         case = request.case
+        draw = RULES[request.clause].picture
+        assert draw is not None
         self.send(messages.Began("recovery", self._may_compile(backend, case)))
-        return mask.recover(Caller(backend, case, _problem(case, device_of(backend))), request.lead)
+        return draw(Caller(backend, case, _problem(case, device_of(backend))), request.lead)
 
     @answer.register
     def _script(self, request: messages.Script) -> str:
         backend = self._overridden(request)
         case = request.case
-        clause = request.clause
         if reason := why_not(backend, case):
             raise InputError(f"{request.name} cannot run {case}: {reason}")
         if request.lead:
@@ -201,8 +207,9 @@ class Server:
                 hang_seconds=request.hang_seconds,
             )
         problem = _problem(case, device_of(backend))
-        tolerances = widest(problem, backend.precision, clause == Clause.LSE_GRAD)
-        lead = Lead("gaps" if clause == Clause.ISOLATION else FORWARD_STEP.name, sample=problem.sample)
+        rule = RULES[request.clause or STEPS[FORWARD_STEP]]
+        tolerances = widest(problem, backend.precision, "dq_lse" in rule.needs)
+        lead = Lead(rule.scripted or FORWARD_STEP.name, sample=problem.sample)
         return repro.script(backend, self.source, case, lead, tolerances=tolerances)
 
     def _overridden(self, request: messages.Attempt | messages.Script) -> Backend:
@@ -236,21 +243,20 @@ class Server:
         if isinstance(guards, Exception):
             raise InputError(f"guard pages cannot be set up here: {guards}")
         guards.tight = request.tight
-        backward = request.backward and call.backward
-        trials = Trials(guards, call, backward, lambda overrun: self.send(messages.Guarding(overrun)))
+
+        def announce(overrun: Overrun | None) -> None:
+            self.send(messages.GuardsSet(overrun))
+
+        trials = Trials(guards, call, backward=request.backward and call.backward, announce=announce)
         try:
-            for _ in range(1 + request.controls):
-                if write := trials.write():
-                    return messages.Guarded(write, guards.mapped_bytes)
-            if request.locate:
-                trials.guard_each(request.spared, request.only)
-            else:
-                trials.guard_all(request.spared)
+            seen = trials.run(
+                spared=request.spared, locate=request.locate, only=request.only, controls=request.controls
+            )
         except Exception:
             if on_gpu:
                 finish_on_device()  # a fault on the device says more than what a library made of it
             raise
-        return messages.Guarded(None, guards.mapped_bytes)
+        return messages.Guarded(seen, guards.mapped_bytes)
 
     def _begin(self, name: str, case: Case) -> Call:
         backend = self.backends[name]
@@ -270,15 +276,19 @@ class Server:
                 break
             self.send(messages.Began(step.name, slow))
             try:
-                caller.note(step.name, results := step.run(caller), step.main)
+                results = step.run(caller)
             except BaseException as error:
-                stops[step.name] = stop = classify(error, backend, case)
+                stop = _stop_for(error, backend, case)
+                stops[step.name] = stop
                 self._held.append(messages.Stopped(step.name, stop))
                 if step is FORWARD_STEP or stop.outcome == Outcome.CRASH:
                     return
             else:
-                self._held += [] if large else [messages.Gave(step.name, step.main, to_bytes(results))]
+                caller.note(step.name, results, step.main)
+                if not large:
+                    self._held.append(messages.Gave(step.name, step.main, to_bytes(results)))
         if large and request.clauses:
+            # Its results would take too long to send, so they are judged here.
             self.send(messages.Began(messages.JUDGING, slow=True))
             problem = caller.problem
             answer = Answer(caller.main, caller.further, stops)
@@ -286,19 +296,21 @@ class Server:
             answer.lse_base = backend.lse_base
             answer.claims = claims_of(backend)
             del caller  # and with it the kernel's own copy of the inputs
-            self._held.append(messages.Judged(judge_all(problem, [answer], request.clauses)[0]))
+            (findings,) = judge_all(problem, [answer], request.clauses)
+            self._held.append(messages.Judged(findings))
 
     def _may_compile(self, backend: Backend, case: Case) -> bool:
-        variant = backend.name, backend.variant(case)
-        new = variant[1] is not None and variant not in self.compiled
-        self.compiled.add(variant)
-        return new
+        """Whether this is the process's first call of the case's variant."""
+        variant = backend.variant(case)
+        if variant is None or (backend.name, variant) in self.compiled:
+            return False
+        self.compiled.add((backend.name, variant))
+        return True
 
 
-if __name__ == "__main__":  # under a sanitizer
-    inherited = Connection(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _answer_requests(Server(inherited, sys.argv[1]))
+def _stop_for(error: BaseException, backend: Backend, case: Case) -> Stop:
+    stop = classify(error, backend, case)
+    return stop if stop.reason else messages.stop_of(stop.outcome, stop.message)
 
 
 def _declined(backend: Backend, case: Case) -> Stop | None:
@@ -307,3 +319,9 @@ def _declined(backend: Backend, case: Case) -> Stop | None:
     if why := why_too_large(backend, case):
         return Stop(Outcome.UNSUPPORTED, why, Reason.TOO_LARGE)
     return None
+
+
+if __name__ == "__main__":  # under a sanitizer
+    inherited = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _answer_requests(Server(inherited, sys.argv[1]))

@@ -3,6 +3,8 @@
 import pytest
 
 from attn_conformance import Case
+from attn_conformance.judge import with_sighting
+from attn_conformance.measure.answer import Answer
 from attn_conformance.runner import sanitizer
 from attn_conformance.runner.process import Launcher
 from attn_conformance.runner.supervisor import Worker
@@ -36,7 +38,7 @@ RACECHECK = """\
     ],
 )
 def test_a_report_becomes_a_finding(tool, output, outcome, said):
-    found = sanitizer.finding(tool, sanitizer.reports(output))
+    (found,) = with_sighting({}, Answer(sighting=sanitizer.read(tool, output))).values()
     assert found.outcome == outcome and said in found.message
 
 
@@ -44,8 +46,8 @@ def test_a_report_is_laid_to_the_case_that_caused_it(write_kernel):
     kernel = write_kernel(f"if q.shape[1] == 3: print({MEMCHECK!r}, flush=True)\n{RIGHT}")
     watching, case = sanitizer.Sanitizing("mine", "memcheck"), Case.parse(CASE)
     with Worker(Launcher(kernel, Role(under=("/usr/bin/env",))), 60) as worker:
-        found = [watching.check(worker, each, backward=False).outcome for each in (case, case.but(q=(4,)))]
-    assert found == ["fail", "pass"]
+        found = [len(watching.check(worker, each, backward=False).faults) for each in (case, case.but(q=(4,)))]
+    assert found == [1, 0]
 
 
 def test_what_cannot_be_sanitized_is_refused(write_kernel, judge_cases, monkeypatch, tmp_path):

@@ -1,7 +1,10 @@
 """When `bounds` is given up, with a watcher that has too little memory at times."""
 
 from attn_conformance.cases import Case
-from attn_conformance.reports.records import Outcome
+from attn_conformance.judge import with_sighting
+from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.sightings import AtGuards
+from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.guarding import Guarding
 from attn_conformance.runner.supervisor import WorkerFailed
@@ -17,14 +20,19 @@ class Watcher:
         self.requests.append(request)
         if len(self.requests) <= self.short_for:
             raise WorkerFailed(Outcome.CRASH, "cuMemCreate gave CUDA error 2 (out of memory)")
-        return messages.Guarded(None, 0)
+        return messages.Guarded(AtGuards(), 0)
 
     def stop(self, wait=True):
         pass
 
 
+def finding(guarding, watcher):
+    answer = Answer(sighting=guarding.check(watcher, CASE, backward=False))
+    return with_sighting({}, answer)["bounds"]
+
+
 def outcomes(guarding, watcher, cases):
-    return [guarding.check(watcher, CASE, False).outcome for _ in range(cases)]
+    return [finding(guarding, watcher).outcome for _ in range(cases)]
 
 
 def test_a_shortage_that_ends_costs_only_its_own_cases():
@@ -38,4 +46,4 @@ def test_a_shortage_that_ends_costs_only_its_own_cases():
 def test_a_shortage_that_lasts_ends_the_tries():
     guarding, watcher = Guarding("mine"), Watcher(short_for=1000)
     assert set(outcomes(guarding, watcher, 50)) == {Outcome.UNSUPPORTED} and len(watcher.requests) == 40
-    assert "memory ran out" in guarding.check(watcher, CASE, False).message
+    assert finding(guarding, watcher).reason is Reason.OUT_OF_MEMORY
