@@ -3,7 +3,7 @@ PYTHON ?= $(shell python3 -c 'import importlib.util as u; print("python3" if u.f
 PYTHON := $(PYTHON)
 PINS = $(if $(filter .venv/%,$(PYTHON)),-c constraints.txt)
 
-.PHONY: report test test-slow lint install generated mutants confirm history bench matrix
+.PHONY: report test lint install generated mutants confirm history bench matrix
 
 report: | $(filter .venv/%,$(PYTHON))
 	$(PYTHON) scripts/install.py report $(PINS)
@@ -15,7 +15,7 @@ install: | $(filter .venv/%,$(PYTHON))
 .venv/bin/python:
 	python3 -m venv .venv
 
-test test-slow lint generated mutants confirm history bench matrix: install
+test lint generated mutants confirm history bench matrix: install
 
 lint:
 	$(PYTHON) -m ruff check .
@@ -24,10 +24,7 @@ lint:
 
 test:
 	$(PYTHON) -m pytest -q -m conformance conformance --attn-backend torch-sdpa-cpu-flash --attn-profile smoke --attn-out build/smoke
-	$(PYTHON) -m pytest -q -n 2 -m "not conformance and not slow"
-
-test-slow:
-	$(PYTHON) -m pytest -q -n 2 -m slow
+	$(PYTHON) -m pytest -q -n 2 -m "not conformance"
 
 generated:
 	$(PYTHON) scripts/draw_generated.py 150 0
@@ -47,4 +44,5 @@ bench:
 matrix:
 	$(PYTHON) -m attn_conformance report docs/matrix/*.jsonl.xz --out docs/matrix
 	$(PYTHON) scripts/readme_findings.py
+	$(PYTHON) scripts/budget_table.py
 	$(PYTHON) scripts/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png

@@ -24,9 +24,10 @@ def same_faults(seen: Iterable[tuple[BackendInfo, Cause, T]]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = defaultdict(list)
     for key, versions in by_backend.items():
         backend, cause, _ = versions[0]
-        if backend.built_in and not (first := cause.smallest).known:
+        first = cause.smallest
+        if backend.built_in and not first.known:
             where = (first.case, first.clause) if first.diagnosis in VAGUE else None
-            key = backend.library, cause.fault, where
+            key = backend.library, cause.fault, where, cause.gravity
         groups[key] += [item for _, _, item in versions]
     return list(groups.values())
 
@@ -37,7 +38,8 @@ def identity(cause: Cause) -> Hashable:
 
 
 def distinct(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo]) -> list[Distinct]:
-    """By backend, and then the fault with the most cases first."""
+    """The gravest first, and then by backend."""
     infos = {backend.name: backend for backend in backends}
     groups = same_faults((infos[cause.smallest.backend], cause, cause) for cause in faults_of(verdicts))
+    groups.sort(key=lambda group: -max(cause.gravity for cause in group))
     return [Distinct(first, others) for first, *others in groups]

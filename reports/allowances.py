@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.records import BackendInfo, Verdict
 
 RECORDED_SINCE = 2  # the first revision whose results and locks hold them

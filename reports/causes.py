@@ -1,28 +1,25 @@
 """Groups verdicts by cause. Every view of a failure starts here: the terminal, JUnit, `accept` and the page."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 
-from attn_conformance.cases.case import Case
+from attn_conformance.reports.case_ids import case_of as case_of
+from attn_conformance.reports.case_ids import size_of as size_of
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import Outcome, Verdict
+from attn_conformance.reports.error_sizes import WHOLLY_WRONG, are_far_apart
+from attn_conformance.reports.records import DIED, Outcome, Verdict
 
 _ORDER = {clause: place for place, clause in enumerate(Clause)}
 # These say how a result looks and not why, so they can stand for several faults.
 VAGUE = (None, "nan", "unexplained")
+# Where a fault that has no size ranks, such as an overrun: after a result that is plainly wrong, before a slight error.
+_UNSIZED = 0.05
 
-
-@lru_cache(maxsize=2**16)
-def case_of(case_id: str) -> Case:
-    return Case.parse(case_id)
-
-
-@lru_cache(maxsize=2**16)
-def size_of(case_id: str) -> tuple[int, int, int, str]:
-    return case_of(case_id).size
+Call = dict[Clause, Verdict]  # one backend's failures on one case
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,20 @@ class Cause:
     def smallest(self) -> Verdict:
         return self.verdicts[0]
 
+    @cached_property
+    def worst(self) -> Verdict | None:
+        """The smallest case among those with the largest error, if any error was measured."""
+        return max((v for v in self.verdicts if v.error is not None), key=lambda v: v.error or 0, default=None)
+
     @property
+    def gravity(self) -> int:
+        """Its worst error's order of magnitude, from 0 for a wholly wrong result or a crash downwards."""
+        if self.smallest.outcome in DIED:
+            return 0
+        errors = [part.worst.error for part in self.parts if part.worst and part.worst.error]
+        return round(math.log10(min(max(errors, default=_UNSIZED), WHOLLY_WRONG)))
+
+    @cached_property
     def cases(self) -> set[str]:
         return {verdict.case for verdict in self.verdicts}
 
@@ -53,44 +63,78 @@ class Cause:
 
 
 def causes_of(verdicts: Iterable[Verdict]) -> list[Cause]:
-    """By backend, and then the cause with the most cases first."""
-    calls: dict[Hashable, dict[Clause, Verdict]] = defaultdict(dict)
+    """By backend, and then the gravest first."""
+    calls: dict[Hashable, Call] = defaultdict(dict)
     for verdict in sorted(verdicts, key=_place):
         calls[verdict.backend, verdict.case][verdict.clause] = verdict
-    groups = defaultdict(list)
+    # Each verdict with its root: the failure on the same case that it is a consequence of, or itself.
+    groups: dict[tuple[str, Hashable], list[tuple[Verdict, Verdict]]] = defaultdict(list)
     for call in calls.values():
         for verdict in call.values():
-            groups[verdict.backend, _fault(verdict, call)].append(verdict)
-    causes = (Cause(group, fault) for (_, fault), group in groups.items())
-    return sorted(causes, key=lambda cause: (cause.smallest.backend, -len(cause.cases)))
+            root = _root(verdict, call)
+            groups[verdict.backend, _fault(root, call)].append((verdict, root))
+    causes = []
+    for (_, fault), group in groups.items():
+        for number, band in enumerate(_by_size(group)):
+            causes.append(Cause(band, (fault, number) if number else fault))
+    return sorted(causes, key=gravest_first)
+
+
+def gravest_first(cause: Cause) -> tuple[object, ...]:
+    return cause.smallest.backend, -cause.gravity, -len(cause.cases)
 
 
 def title_of(verdict: Verdict) -> str:
     """What went wrong, in a line."""
     if verdict.known:
         return verdict.known.reason
-    told = verdict.explanation if verdict.diagnosis != "unexplained" else ""
-    # A traceback says what happened on its last line.
-    return told or verdict.message.strip().rpartition("\n")[2] or f"{verdict.clause}: {verdict.outcome}"
+    if verdict.explanation and verdict.diagnosis != "unexplained":
+        return verdict.explanation
+    last_line = verdict.message.strip().rpartition("\n")[2]  # where a traceback says what happened
+    return last_line or f"{verdict.clause}: {verdict.outcome}"
 
 
 def _place(verdict: Verdict) -> tuple[object, ...]:
+    # A probe of the mask names the keys that are wrong, which a wrong number does not.
     return size_of(verdict.case), verdict.follows is not None, verdict.clause != Clause.MASK, _ORDER[verdict.clause]
 
 
-def _fault(verdict: Verdict, call: dict[Clause, Verdict]) -> Hashable:
-    """Equal for the verdicts of one cause. `call` holds those on the same case."""
+def _root(verdict: Verdict, call: Call) -> Verdict:
     if verdict.known:
-        return verdict.known
+        return verdict
     if verdict.follows in call and not call[verdict.follows].known:
         verdict = call[verdict.follows]
-    # A capture cannot see the work on another stream.
-    stream = call.get(Clause.STREAM)
-    if verdict.diagnosis == "not-in-graph" and stream and (stream.diagnosis, stream.known) == ("wrong-stream", None):
-        verdict = stream
-    if verdict.outcome not in (Outcome.FAIL, Outcome.UNSTABLE):
-        return verdict.outcome, re.sub(r"0x[\da-f]+|[\d.]+", "", verdict.message)[:80]
-    look = verdict.outcome, verdict.diagnosis, None
-    if verdict.diagnosis not in VAGUE:
+    if verdict.diagnosis == "not-in-graph":  # a capture cannot see the work on another stream
+        return next((v for v in call.values() if v.diagnosis == "wrong-stream" and not v.known), verdict)
+    return verdict
+
+
+def _fault(root: Verdict, call: Call) -> Hashable:
+    """Equal for the roots of one cause."""
+    if root.known:
+        return root.known
+    if root.outcome not in (Outcome.FAIL, Outcome.UNSTABLE):
+        return root.outcome, re.sub(r"0x[\da-f]+|[\d.]+", "", root.message)[:80]
+    look = root.outcome, root.diagnosis, None
+    if root.diagnosis not in VAGUE:
         return look
-    return look, next(clause for clause, v in call.items() if (v.outcome, v.diagnosis, v.known) == look)
+    first_to_look_so = next(clause for clause, v in call.items() if (v.outcome, v.diagnosis, v.known) == look)
+    return look, first_to_look_so
+
+
+def _by_size(group: list[tuple[Verdict, Verdict]]) -> list[list[Verdict]]:
+    """Parts failures that no diagnosis or entry ties together wherever their sizes leave a wide gap, gravest first."""
+    first_root = group[0][1]
+    if first_root.known or first_root.diagnosis not in VAGUE:
+        return [[verdict for verdict, _ in group]]
+    band_of: dict[float | None, int] = {}
+    band = 0
+    errors = sorted({root.error for _, root in group if root.error is not None}, reverse=True)
+    for previous, error in zip(errors[:1] + errors, errors, strict=False):
+        band += are_far_apart(previous, error)
+        band_of[error] = band
+    band_on_case = {root.case: band_of[root.error] for _, root in group if root.error is not None}
+    bands = defaultdict(list)
+    for verdict, root in group:
+        bands[band_of.get(root.error, band_on_case.get(root.case, 0))].append(verdict)
+    return [bands[number] for number in sorted(bands)]

@@ -1,18 +1,23 @@
 """What changed between two runs, or two versions of a backend, cause by cause."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from attn_conformance.reports.causes import Cause, size_of, title_of
+from attn_conformance.reports.baseline import Change, Move
+from attn_conformance.reports.case_ids import size_of
+from attn_conformance.reports.causes import Cause, title_of
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.diff import Change, Diff, compare
+from attn_conformance.reports.diff import Diff, compare
+from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, mark_of
 from attn_conformance.reports.records import DECLINED, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import one_line, plural
+
+Check = tuple[str, str, Clause]
 
 
 class Sort(NamedTuple):
@@ -21,13 +26,21 @@ class Sort(NamedTuple):
     many: str
 
 
-REGRESSED = Sort("Regression", "regression", "regressions")
-FIXED = Sort("Fix", "fix", "fixes")
-ACCEPTED = Sort("Declined before, fails now", "fault on cases it declined before", "faults on cases it declined before")
-ALTERED = Sort("Failed before, in another way", "fault that looks different", "faults that look different")
-UNSEEN = Sort("Not run before, fails now", "fault on cases not run before", "faults on cases not run before")
-LOST = Sort("No longer judged", "loss of coverage", "losses of coverage")
-SORTS = (REGRESSED, FIXED, ACCEPTED, ALTERED, UNSEEN, LOST)
+SORT_OF = {
+    Move.REGRESSED: Sort("Regression", "regression", "regressions"),
+    Move.FIXED: Sort("Fix", "fix", "fixes"),
+    Move.GROWN: Sort("Failed before, far worse now", "fault that has grown", "faults that have grown"),
+    Move.TAKEN_ON: Sort(
+        "Declined before, fails now", "fault on cases it declined before", "faults on cases it declined before"
+    ),
+    Move.ALTERED: Sort("Failed before, in another way", "fault that looks different", "faults that look different"),
+    Move.UNSEEN: Sort("Not run before, fails now", "fault on cases not run before", "faults on cases not run before"),
+    Move.LOST: Sort("No longer judged", "loss of coverage", "losses of coverage"),
+}
+PENDING = Sort("Found by a newer suite", "fault that a newer suite found", "faults that a newer suite found")
+SORTS = (*SORT_OF.values(), PENDING)
+_FIX = SORT_OF[Move.FIXED]
+_ALWAYS_COUNTED = (SORT_OF[Move.REGRESSED], _FIX)
 
 
 class Shift(NamedTuple):
@@ -61,77 +74,104 @@ class Upgrade(NamedTuple):
 
 def tally(shifts: list[Shift]) -> str:
     counts = {sort: sum(shift.sort == sort for shift in shifts) for sort in SORTS}
-    return ", ".join(plural(n, sort.one, sort.many) for sort, n in counts.items() if n or sort in SORTS[:2])
+    return ", ".join(plural(n, sort.one, sort.many) for sort, n in counts.items() if n or sort in _ALWAYS_COUNTED)
 
 
 def upgrade_of(old: Row, new: Row) -> Upgrade:
     diff = compare(old.alone, new.alone)
-    return Upgrade(old, new, _shifts(diff, old.causes, new.causes), diff.widened + diff.notes)
+    return Upgrade(old, new, _shifts(diff, old.verdicts, old.causes, new.causes), diff.widened + diff.notes)
 
 
 def changes_text(diff: Diff, old: Run, new: Run) -> str:
     """What `diff` prints: a block for each cause that moved, and last their numbers."""
-    before, after = (faults_of(v for v in run.verdicts if mark_of(v) in TROUBLE) for run in (old, new))
-    shifts = _shifts(diff, before, after)
-    counts = [tally(shifts), *([plural(len(diff.widened), "wider budget")] if diff.widened else [])]
-    ending = [*diff.widened, *diff.notes, f"{', '.join(counts)}."]
-    return "\n\n".join([*("\n".join(_block(shift)) for shift in shifts), "\n".join(ending)])
+    before = faults_of(verdict for verdict in old.verdicts if mark_of(verdict) in TROUBLE)
+    after = faults_of(verdict for verdict in new.verdicts if mark_of(verdict) in TROUBLE)
+    shifts = _shifts(diff, old.verdicts, before, after)
+    counts = tally(shifts)
+    if diff.widened:
+        counts += f", {plural(len(diff.widened), 'wider budget')}"
+    blocks = ["\n".join(_block(shift)) for shift in shifts]
+    return "\n\n".join([*blocks, "\n".join([*diff.widened, *diff.notes, f"{counts}."])])
 
 
 def _block(shift: Shift) -> Iterator[str]:
     first = shift.telling
-    clauses = ", ".join(f"`{clause}`" for clause in Clause if any(v.clause == clause for v in shift.verdicts))
+    broken = {verdict.clause for verdict in shift.verdicts}
+    clauses = ", ".join(f"`{clause}`" for clause in Clause if clause in broken)
     look = f" [{first.diagnosis or first.outcome}]" if shift.cause else ""
     yield one_line(f"{shift.sort.heading}: {first.backend}: {shift.title or shift.note:.300}{look}")
     yield f"  {clauses} on {plural(shift.cases, 'case')}, from {first.case}"
-    if shift.cause and (more := shift.note if shift.sort == FIXED else first.message) not in ("", shift.title):
-        yield f"  {one_line(more):.300}"
+    if shift.cause:
+        details = [shift.note] if shift.sort == _FIX else [first.message, shift.note]
+        yield from (f"  {one_line(detail):.300}" for detail in details if detail not in ("", shift.title))
 
 
-def _shifts(diff: Diff, before: list[Cause], after: list[Cause]) -> list[Shift]:
-    moved = {id(change.new): _worsening(change) for change in diff.regressions}
-    moved |= {id(change.new): UNSEEN for change in diff.unseen} | {id(change.old): FIXED for change in diff.fixes}
-    failing = {(v.backend, v.case, v.clause) for cause in after for v in _all_of(cause)}
-    shifts = []
-    for cause in (*before, *after):
+def _shifts(diff: Diff, old_verdicts: list[Verdict], before: list[Cause], after: list[Cause]) -> list[Shift]:
+    changes = {_check(change.verdict): change for change in diff.changes}
+    shifts = [*_fixes(changes, before, after), *_worsenings(changes, after), *_losses(changes, old_verdicts)]
+
+    def place(shift: Shift) -> tuple[object, ...]:
+        gravity = shift.cause.gravity if shift.cause else 0
+        first = shift.telling
+        return SORTS.index(shift.sort), first.backend, -gravity, -shift.cases, _place(first), shift.note
+
+    return sorted(shifts, key=place)
+
+
+def _fixes(changes: dict[Check, Change], before: list[Cause], after: list[Cause]) -> Iterator[Shift]:
+    fixed = {check for check, change in changes.items() if change.move == Move.FIXED}
+    failing = {_check(verdict) for cause in after for verdict in _all_of(cause)}
+    for cause in before:
+        verdicts = _all_of(cause)
+        mended = [verdict for verdict in verdicts if _check(verdict) in fixed]
+        if not mended:
+            continue
+        # A fix of some cases must not read as a fix of the fault.
+        still = {verdict.case for verdict in verdicts if _check(verdict) in failing}
+        unjudged = {verdict.case for verdict in verdicts} - still - {verdict.case for verdict in mended}
+        left = {"Still failing": still, "No longer judged": unjudged}
+        note = " ".join(f"{words}: {plural(len(cases), 'case')}." for words, cases in left.items() if cases)
+        yield Shift(_FIX, sorted(mended, key=_place), cause, note, mended[0])
+
+
+def _worsenings(changes: dict[Check, Change], after: list[Cause]) -> Iterator[Shift]:
+    for cause in after:
         by_sort = defaultdict(list)
-        for verdict in (verdict for verdict in _all_of(cause) if id(verdict) in moved):
-            by_sort[moved[id(verdict)]].append(verdict)
-        for sort, verdicts in by_sort.items():
-            note = _remainder(cause, verdicts, failing) if sort == FIXED else ""
-            shifts.append(Shift(sort, _in_order(verdicts), cause, note, verdicts[0]))
+        for verdict in _all_of(cause):
+            if change := changes.get(_check(verdict)):
+                by_sort[PENDING if change.pending else SORT_OF[change.move]].append(change)
+        for sort, moved in by_sort.items():
+            verdicts = [change.verdict for change in moved]
+            note = _growth(moved) if sort == SORT_OF[Move.GROWN] else ""
+            yield Shift(sort, sorted(verdicts, key=_place), cause, note, verdicts[0])
+
+
+def _growth(changes: list[Change]) -> str:
+    verdict, _, was, _ = max(changes, key=lambda change: change.verdict.error or 0)
+    if was is None or verdict.error is None:
+        return ""
+    return f"On {verdict.case} it was {was.size}, and is now {error_words(verdict.error)}."
+
+
+def _losses(changes: dict[Check, Change], old_verdicts: list[Verdict]) -> Iterator[Shift]:
     by_reason = defaultdict(list)
-    for change in diff.lost:
-        if change.old:
-            reason = f"Declined: {change.new.message}" if change.new else "No verdict now"
-            by_reason[change.backend, reason].append(change.old)
+    for verdict in old_verdicts:
+        change = changes.get(_check(verdict))
+        if change and change.move == Move.LOST:
+            now = change.verdict
+            reason = f"Declined: {now.message}" if now.outcome in DECLINED else "No verdict now"
+            by_reason[verdict.backend, reason].append(verdict)
     for (_, reason), verdicts in by_reason.items():
-        shifts.append(Shift(LOST, _in_order(verdicts), None, reason, min(verdicts, key=_place)))
-    return sorted(shifts, key=lambda s: (SORTS.index(s.sort), s.telling.backend, -s.cases, _place(s.telling), s.note))
+        verdicts.sort(key=_place)
+        yield Shift(SORT_OF[Move.LOST], verdicts, None, reason, verdicts[0])
 
 
-def _all_of(cause: Cause) -> Iterable[Verdict]:
-    return (verdict for part in cause.parts for verdict in part.verdicts)
+def _check(verdict: Verdict) -> Check:
+    return verdict.backend, verdict.case, verdict.clause
 
 
-def _worsening(change: Change) -> Sort:
-    if change.old is None:
-        return REGRESSED
-    if change.old.outcome in DECLINED:
-        return ACCEPTED
-    return ALTERED if mark_of(change.old) in TROUBLE else REGRESSED
-
-
-def _remainder(cause: Cause, mended: list[Verdict], failing: set[tuple[str, str, Clause]]) -> str:
-    """Keeps a fix of some cases from reading as a fix of the fault."""
-    still = {v.case for v in _all_of(cause) if (v.backend, v.case, v.clause) in failing}
-    unjudged = {v.case for v in _all_of(cause)} - still - {verdict.case for verdict in mended}
-    counts = {"Still failing": len(still), "No longer judged": len(unjudged)}
-    return " ".join(f"{words}: {plural(count, 'case')}." for words, count in counts.items() if count)
-
-
-def _in_order(verdicts: list[Verdict]) -> list[Verdict]:
-    return sorted(verdicts, key=_place)
+def _all_of(cause: Cause) -> list[Verdict]:
+    return [verdict for part in cause.parts for verdict in part.verdicts]
 
 
 def _place(verdict: Verdict) -> tuple[object, ...]:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.marks import Bucket, Mark
+from attn_conformance.reports.marks import NO_EVIDENCE, Bucket, Mark
 from attn_conformance.reports.records import BROKEN, NONE_IS_ENOUGH, Outcome, Verdict
 from attn_conformance.reports.rows import Row
 
@@ -37,7 +37,7 @@ def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
     """Each thing that the kernel was seen to return for an empty row, commonest first."""
     seen: dict[str, tuple[Mark, list[str]]] = {}
     for bucket in row.buckets:
-        if bucket.clause == clause and bucket.mark not in (Mark.UNSUPPORTED, Mark.ERROR):
+        if bucket.clause == clause and bucket.mark not in (*NO_EVIDENCE, Mark.ERROR):
             cases = [verdict.case for verdict in bucket.verdicts]
             if clause == Clause.EMPTY_LSE and bucket.mark == Mark.PASS:
                 cases = [case for case in cases if not case_of(case).sinks]  # their LSE is the sink's logit
@@ -53,7 +53,7 @@ def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
 
 def merge_fixup(row: Row) -> list[Advice]:
     """What to do to the kernel's LSE before merging partial results, in order."""
-    judged = [b for b in row.buckets if b.clause == Clause.MERGE and b.mark != Mark.UNSUPPORTED]
+    judged = [b for b in row.buckets if b.clause == Clause.MERGE and b.mark not in NO_EVIDENCE]
     if judged and row.only_merges:
         return [Advice(f"takes LSE in base {row.info.lse_base}", "none")]
     advice = [Advice("multiply by ln 2", "fix")] if row.info.lse_base == "2" else []

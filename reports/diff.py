@@ -1,81 +1,56 @@
-"""What changed between two runs, check by check."""
+"""What changed between two runs, check by check. The older run is the baseline."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from attn_conformance.reports import allowances
-from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
-from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Outcome, Reason, Verdict
+from attn_conformance.reports.baseline import Baseline, Change, Held, Move, calls_of, was_chosen_by_the_suite
+from attn_conformance.reports.case_ids import corpus_ids
+from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line
 
-_BAD = BROKEN | {Outcome.ERROR}
-_JUDGED = BROKEN | {Outcome.PASS}
-
-
-class Change(NamedTuple):
-    backend: str
-    case: str
-    clause: Clause
-    old: Verdict | None
-    new: Verdict | None
+# A failure on a case that the older run never had is listed, and says nothing of the change.
+_WORSE = frozenset(Move) - {Move.SAME, Move.FIXED, Move.UNSEEN}
 
 
 @dataclass
 class Diff:
-    regressions: list[Change] = field(default_factory=list)
-    fixes: list[Change] = field(default_factory=list)
-    lost: list[Change] = field(default_factory=list)  # judged before; now declined or missing
-    unseen: list[Change] = field(default_factory=list)  # failing now, and never run before
+    changes: list[Change] = field(default_factory=list)  # without those that stayed the same
     widened: list[str] = field(default_factory=list)  # in words, each backend whose budget has grown
     notes: list[str] = field(default_factory=list)  # why the runs may not be comparable
 
-
-def _caveats(old: Run, new: Run) -> list[str]:
-    notes = [f"The {name} run is partial." for name, run in (("old", old), ("new", new)) if run.partial]
-    if (before := old.header.revision) != (after := new.header.revision):
-        notes.append(f"The suite's revision went from {before} to {after}, so a change may not be the kernel's.")
-    return notes
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.widened) or any(change.move in _WORSE and not change.pending for change in self.changes)
 
 
 def compare(old: Run, new: Run) -> Diff:
-    diff = Diff(widened=_widened(old, new), notes=_caveats(old, new))
-    earlier = {(v.backend, v.case, v.clause): v for v in _binding(old)}
-    # A right answer gets no verdict where the budget is too wide to prove anything, so a call that ran speaks for
-    # every clause that was asked for. Under a clause filter such a call can leave no verdict at all.
-    calls = {(v.backend, v.case) for v in old.verdicts}
-    asked = old.header.filters.get("clause") or list(Clause)
-    repeated = "clause" in old.header.filters and not old.partial and _selection(old) == _selection(new)
-    ran_all = {backend.name for backend in old.header.backends if repeated and not backend.absent}
-    for now in _binding(new):
-        key = now.backend, now.case, now.clause
-        was = earlier.pop(key, None)
-        if was is None:
-            if now.outcome in _BAD:
-                tried = now.backend in ran_all or (key[:2] in calls and (now.clause in asked or now.outcome in DIED))
-                tried = tried and now.clause not in SPOT_CHECKS  # these always leave a verdict where they are made
-                (diff.regressions if tried else diff.unseen).append(Change(*key, None, now))
-        elif now.outcome in _BAD:
-            if (was.outcome, was.diagnosis) != (now.outcome, now.diagnosis):
-                diff.regressions.append(Change(*key, was, now))
-        elif now.outcome in DECLINED:
-            if was.outcome in _JUDGED and not now.message.startswith(Reason.UNGUARDED.phrase):
-                diff.lost.append(Change(*key, was, now))
-        elif was.outcome in _BAD:
-            diff.fixes.append(Change(*key, was, now))
-    whole = not new.header.filters.get("clause")
-    ran = {(v.backend, v.case) for v in new.verdicts if whole and (v.clause, v.outcome) == ("completes", "pass")}
-    for key, was in earlier.items():
-        if was.outcome in _JUDGED:
-            mended = was.outcome in BROKEN and key[:2] in ran and was.clause not in SPOT_CHECKS
-            (diff.fixes if mended else diff.lost).append(Change(*key, was, None))
+    diff = Diff(notes=_caveats(old, new))
+    earlier = {backend.name: (backend, verdicts) for backend, verdicts in old.by_backend()}
+    asked = new.header.filters.get("clause", ())
+    for backend, verdicts in new.by_backend():
+        before = earlier.get(backend.name)
+        baseline = _baseline(old, new, *before) if before else Baseline(new.header.revision)
+        for call in calls_of(verdicts).values():
+            changes = baseline.compare_call(call, backend, revision=new.header.revision, clauses=asked)
+            diff.changes += [change for change in changes if change.move != Move.SAME]
+        gained = baseline.wider_budget(backend, verdicts)
+        if gained and baseline.revision >= allowances.RECORDED_SINCE:
+            diff.widened.append(one_line(f"{backend.name} now has a wider budget, for {gained}."))
+    diff.changes += _not_run_again(old, new)
     return diff
 
 
-def _binding(run: Run) -> list[Verdict]:
-    """Without the properties that a backend does not claim."""
-    backends = {backend.name: backend for backend in run.header.backends}
-    return [verdict for verdict in run.verdicts if backends[verdict.backend].is_held_to(verdict.clause)]
+def _baseline(old: Run, new: Run, backend: BackendInfo, verdicts: list[Verdict]) -> Baseline:
+    clauses = old.header.filters.get("clause", ())
+    baseline = Baseline(
+        old.header.revision,
+        allowances=allowances.allowances(backend, verdicts),
+        clauses=clauses,
+        ran_every_case=bool(clauses) and not old.partial and _selection(old) == _selection(new),
+    )
+    baseline.add(backend, verdicts)
+    return baseline
 
 
 def _selection(run: Run) -> tuple[object, ...]:
@@ -83,14 +58,32 @@ def _selection(run: Run) -> tuple[object, ...]:
     return header.command, header.revision, header.profile, header.model, header.filters, header.shard
 
 
-def _widened(old: Run, new: Run) -> list[str]:
-    if old.header.revision < allowances.RECORDED_SINCE:
-        return []
-    before = {backend.name: allowances.allowances(backend, verdicts) for backend, verdicts in old.by_backend()}
-    judged = {(v.backend, v.case, v.clause) for v in old.verdicts if v.outcome in _JUDGED}
-    found = []
-    for backend, verdicts in new.by_backend():
-        again = (v for v in verdicts if (v.backend, v.case, v.clause) in judged)
-        if backend.name in before and (gained := allowances.gained(before[backend.name], backend, again)):
-            found.append(one_line(f"{backend.name} now has a wider budget, for {gained}."))
-    return found
+def _not_run_again(old: Run, new: Run) -> list[Change]:
+    """The judged checks whose case or clause the new run left out. A gate notes the like, since it may run less."""
+    calls = {(verdict.backend, verdict.case) for verdict in new.verdicts}
+    asked = new.header.filters.get("clause", ())
+    backends = {backend.name: backend for backend in old.header.backends}
+    lost = []
+    for was in old.verdicts:
+        judged = was.outcome in (*BROKEN, Outcome.PASS) and backends[was.backend].is_held_to(was.clause)
+        if not judged or ((was.backend, was.case) in calls and (not asked or was.clause in asked)):
+            continue
+        if old.header.revision < new.header.revision and _is_retired(was):
+            continue
+        stand_in = Verdict(was.backend, was.case, was.clause, Outcome.UNJUDGED, family=was.family)
+        lost.append(Change(stand_in, Move.LOST, Held.of(was)))
+    return lost
+
+
+def _is_retired(verdict: Verdict) -> bool:
+    """Whether an older suite chose the case, and today's corpus does not have it."""
+    return was_chosen_by_the_suite(verdict) and verdict.case not in corpus_ids()
+
+
+def _caveats(old: Run, new: Run) -> list[str]:
+    notes = [f"The {name} run is partial." for name, run in (("old", old), ("new", new)) if run.partial]
+    before = old.header.revision
+    after = new.header.revision
+    if before != after:
+        notes.append(f"The suite's revision went from {before} to {after}, so a change may not be the kernel's.")
+    return notes

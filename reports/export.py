@@ -15,8 +15,8 @@ from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.text import csv_text, markdown_text
 
 _CSV_TEXT = ["library", "backend", "version", "device", "date", "underneath", "notes", "clause", "status"]
-# The newest comes last, so that the other columns keep their places.
-_CSV_MARKS = sorted(Mark, key=lambda mark: mark == Mark.VARIES)
+# Programs may read these columns by their places, so a mark that is added goes last.
+_CSV_MARKS = [*(mark for mark in Mark if mark not in (Mark.VARIES, Mark.UNJUDGED)), Mark.VARIES, Mark.UNJUDGED]
 
 
 def write_report(runs: Sequence[Run], out: Path, *, tables: bool = True) -> None:
@@ -54,7 +54,8 @@ def _markdown(rows: list[Row], absent: dict[str, list[str]]) -> str:
         table = [["Backend", "Version", "Device", *Clause], ["---"] * 3 + ["---:"] * len(Clause)]
         for row, cells in zip(rows, matrix.cells(rows), strict=True):
             labels = ", ".join(label.word for label in row.labels)
-            about = (row.info.name + (labels and f" ({labels})"), row.info.version or "", row.info.device)
+            name = f"{row.info.name} ({labels})" if labels else row.info.name
+            about = (name, row.info.version or "", row.info.device)
             table.append([*map(markdown_text, about), *map(_markdown_cell, cells.values())])
         legend = ", ".join(f"{look.symbol} {look.label}" for look in [*LOOKS.values(), NOT_RUN])
         blocks += ["\n".join(f"| {' | '.join(line)} |" for line in table), f"Numbers are cases. {legend}."]
@@ -69,4 +70,5 @@ def _markdown_cell(cell: matrix.Cell) -> str:
         f"**{LOOKS[mark].symbol} {count} new**" if mark == Mark.NEW else f"{LOOKS[mark].symbol} {count}"
         for mark, count in cell.shown.items()
     ]
-    return (", ".join(parts) or NOT_RUN.symbol) + (f" of {cell.judged}" if cell.mark in (*TROUBLE, Mark.VARIES) else "")
+    text = ", ".join(parts) or NOT_RUN.symbol
+    return f"{text} of {cell.judged}" if cell.mark in (*TROUBLE, Mark.VARIES) else text

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from attn_conformance.reports.across_backends import identity, same_faults
-from attn_conformance.reports.causes import Cause, size_of, title_of
-from attn_conformance.reports.clauses import PROPERTIES, Clause
+from attn_conformance.reports.case_ids import size_of
+from attn_conformance.reports.causes import Cause, title_of
+from attn_conformance.reports.clauses import Group
 from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.records import DIED, Outcome, Verdict
 from attn_conformance.reports.rows import Row
-from attn_conformance.reports.text import plural
-from attn_conformance.reports.traits import is_everyday, telling_words, trigger_words
+from attn_conformance.reports.traits import is_everyday
+from attn_conformance.reports.triggers import trigger_of
 
 TIERS = (
     "Silent wrong answers on inputs that models send",
@@ -22,8 +23,6 @@ TIERS = (
     "Differences of convention",
     "Errors of the suite or an adapter",
 )
-_NOT_ANSWERS = (Clause.COMPLETES, Clause.BOUNDS, *PROPERTIES)
-_ON_EMPTY_ROWS = {Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE}
 
 
 class Sighting(NamedTuple):
@@ -60,7 +59,7 @@ class Finding:
         if self.mark in (Mark.CONVENTION, Mark.ERROR):
             return 3 if self.mark == Mark.CONVENTION else 4
         everyday = [verdict for verdict in self.verdicts if is_everyday(verdict.case)]
-        if any(v.outcome not in DIED and v.clause not in _NOT_ANSWERS for v in everyday):
+        if any(v.outcome not in DIED and v.clause.declared.of_results for v in everyday):
             return 0
         return 1 if everyday else 2
 
@@ -77,19 +76,27 @@ class Finding:
             if bucket.clause in clauses and bucket.smallest.outcome == Outcome.PASS
             for verdict in bucket.verdicts
         } - failed
-        named = telling_words(failed, passed, self.title)
-        words = ["a query that sees no key"] * (clauses <= _ON_EMPTY_ROWS) + named
-        alike = len(failed) + sum(trigger_words(case).issuperset(named) for case in passed)
-        if not words:
-            return f"No feature stands out. Seen on {len(failed):,} of {plural(alike, 'case')} judged."
-        listed = " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-        return f"Seen only with {listed}: on {len(failed):,} of {plural(alike, 'such case')}."
+        trigger = trigger_of(failed, passed, self.title)
+        # Of the gradients, such a clause also speaks of keys that no query sees.
+        if all(c.declared.group == Group.EMPTY_ROWS and "backward" not in c.declared.needs for c in clauses):
+            trigger = trigger._replace(words=["a query that sees no key", *trigger.words])
+        return str(trigger)
+
+    @cached_property
+    def worst(self) -> Verdict | None:
+        sized = [part.worst for _, cause in self.sightings for part in cause.parts if part.worst]
+        return max(sized, key=lambda verdict: verdict.error or 0, default=None)
 
 
 def findings_of(rows: Sequence[Row]) -> list[Finding]:
-    groups = same_faults((row.info, cause, Sighting(row, cause)) for row in rows for cause in row.causes)
-    findings = [
-        Finding(hashlib.sha256(ascii(identity(group[0].cause)).encode()).hexdigest()[:10], group) for group in groups
-    ]
-    marks = list(Mark)
-    return sorted(findings, key=lambda f: (f.tier, marks.index(f.mark), -len(f.sightings), -len(f.verdicts)))
+    findings = []
+    for group in same_faults((row.info, cause, Sighting(row, cause)) for row in rows for cause in row.causes):
+        digest = hashlib.sha256(ascii(identity(group[0].cause)).encode())
+        findings.append(Finding(digest.hexdigest()[:10], group))
+    return sorted(findings, key=_place)
+
+
+def _place(finding: Finding) -> tuple[int, ...]:
+    gravity = max(cause.gravity for _, cause in finding.sightings)
+    mark = list(Mark).index(finding.mark)
+    return finding.tier, mark, -gravity, -len(finding.sightings), -len(finding.verdicts)

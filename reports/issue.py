@@ -1,41 +1,21 @@
 """One cause as Markdown that can be filed with the kernel's maintainers, who need not know this suite."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 
 from attn_conformance.cases import Case, features, ids
-from attn_conformance.reports.causes import Cause, case_of, size_of
-from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.case_ids import case_of, size_of
+from attn_conformance.reports.causes import Cause, title_of
+from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdict
 from attn_conformance.reports.text import log_text, markdown_text, one_line, plural, web_link
+from attn_conformance.reports.triggers import trigger_of
 
 # These start the comments in which a script names its libraries, and whatever of the user's it does not hold.
 WRITTEN_WITH = "# Written with: "
 NOT_STANDALONE = "# Not standalone: "
 
-_EXPECTED = {
-    Clause.EMPTY_OUTPUT: "A query that can see no key has an output of exactly 0.",
-    Clause.EMPTY_LSE: "A query that can see no key has a log-sum-exp (LSE) of -inf, or the sink's logit if it has one.",
-    Clause.EMPTY_GRAD: "Gradients are finite, and exactly 0 for a query that sees no key and a key that no query sees.",
-    Clause.OUTPUT: "The output equals attention computed in float64, up to rounding.",
-    Clause.LSE: "The log-sum-exp (LSE) equals that of the logits in float64, up to rounding.",
-    Clause.GRAD: "dQ, dK and dV equal those of attention computed in float64, up to rounding.",
-    Clause.LSE_GRAD: "A gradient sent into the log-sum-exp (LSE) reaches Q and K.",
-    Clause.LEARNED_GRAD: "The gradient of the bias or the sinks equals that in float64, up to rounding.",
-    Clause.DROPOUT: "Dropout follows torch's generator, at the rate asked for, and its choices do not repeat.",
-    Clause.CACHE: "After the call the cache holds the new keys and values, and nothing else in it has changed.",
-    Clause.MASK: "Each query attends to exactly the keys that the arguments ask for.",
-    Clause.MERGE: "Attention over parts of the keys, merged by their log-sum-exp (LSE), equals one pass over all.",
-    Clause.ISOLATION: "The call leaves its inputs unchanged, and a request's result depends on nothing else.",
-    Clause.COMPLETES: "The forward and backward calls return.",
-    Clause.BOUNDS: "The kernel reads and writes nothing outside its tensors.",
-    Clause.STREAM: "Called on a side stream, the kernel does its work on that stream.",
-    Clause.GRAPH: "Captured in a CUDA graph and replayed on other inputs, the kernel is right.",
-    Clause.DETERMINISTIC: "The same call gives the same bits.",
-    Clause.BATCH_INVARIANT: "A request's bits do not depend on the rest of the batch.",
-    Clause.DECODE_INVARIANT: "A token's bits are the same in prefill and in decode.",
-}
 _ENDINGS = {
     Outcome.CRASH: "the call crashes",
     Outcome.TIMEOUT: "the call does not return",
@@ -52,7 +32,7 @@ def issue_text(cause: Cause, backend: BackendInfo, header: Header, others: Itera
     blocks = [
         f"# {markdown_text(_title(verdict, backend))}",
         "## Expected",
-        _EXPECTED[verdict.clause],
+        verdict.clause.declared.promise,
         "## Actual",
         *_actual(verdict),
         "## Trigger",
@@ -94,6 +74,8 @@ def _title(verdict: Verdict, backend: BackendInfo) -> str:
 def _actual(verdict: Verdict) -> list[str]:
     said = one_line(_diagnosis(verdict) or _ENDINGS.get(verdict.outcome, "the result is wrong"))
     blocks = [markdown_text(f"{said[:1].upper()}{said[1:].rstrip('.')}."), fenced(log_text(one_line(verdict.message)))]
+    if verdict.error:
+        blocks.append(markdown_text(f"The worst row is {error_words(verdict.error)}."))
     if verdict.ratio:
         blocks.append("The budget is the error that rounding in this dtype can explain.")
     if drawing := mask_drawing(verdict):
@@ -111,17 +93,15 @@ def _trigger(verdict: Verdict, cause: Cause, others: Iterable[Verdict]) -> list[
     check = verdict.backend, verdict.clause, Outcome.PASS
     passing = {other.case for other in others if (other.backend, other.clause, other.outcome) == check}
     if len(cause.cases) > 1:
-        shared = ", ".join(_shared_terms(case.id, cause.cases, passing))
-        blocks.append(f"The fault showed on {plural(len(cause.cases), 'case')}{shared and f', all with {shared}'}.")
+        blocks.append(markdown_text(str(trigger_of(cause.cases, passing - cause.cases, title_of(verdict)))))
     if changes := _passing_changes(case.id, passing):
         blocks.append(f"The same check passes after any one of these changes: {'; '.join(changes)}.")
     return blocks
 
 
 def _in_words(case: Case) -> str:
-    queries, keys = ((f"{min(n):,} to " if min(n) < max(n) else "") for n in (case.q, case.kv))
-    queries = queries + plural(max(case.q), "query", "queries")
-    keys = keys + plural(max(case.kv), "key")
+    queries = _lengths(case.q, "query", "queries")
+    keys = _lengths(case.kv, "key", "keys")
     grouped = f" on {plural(case.kv_heads, 'KV head')}" if case.kv_heads != case.heads else ""
     of_v = f" ({case.dv} for V)" if case.dv != case.d else ""
     options = [_spelt(key, value) for key, value in _terms(case.id).items() if value and key in _FEATURE_KEYS]
@@ -129,6 +109,11 @@ def _in_words(case: Case) -> str:
         options[0] = f"a causal mask aligned {'bottom-right' if case.align == 'br' else 'top-left'}"
     sizes = f"{plural(case.heads, 'head')}{grouped}, head dim {case.d}{of_v}"
     return ", ".join([f"{plural(case.batch, 'sequence')} of {queries} and {keys}", sizes, case.dtype, *options])
+
+
+def _lengths(lengths: tuple[int, ...], noun: str, nouns: str) -> str:
+    longest = plural(max(lengths), noun, nouns)
+    return f"{min(lengths):,} to {longest}" if min(lengths) < max(lengths) else longest
 
 
 @lru_cache(maxsize=2**16)
@@ -141,16 +126,6 @@ def _spelt(key: str, value: str) -> str:
     return f"`{key}={value}`" if value else f"no `{key}`"
 
 
-def _shared_terms(case_id: str, failing: set[str], passing: set[str]) -> Iterator[str]:
-    """What every failing case has, unless most passing ones have it too."""
-    for key, value in _terms(case_id).items():
-        values = {_terms(each)[key] for each in failing}
-        if values == {value} != {""} and 2 * sum(_terms(each)[key] == value for each in passing) <= len(passing):
-            yield _spelt(key, value)
-        elif len(values) > 1 and all(values) and key in _FEATURE_KEYS:
-            yield f"`{key}`"
-
-
 def _passing_changes(case_id: str, passing: set[str]) -> list[str]:
     """For each key, the value of the largest passing case that differs from the failing one in that key alone."""
     own = _terms(case_id)
@@ -158,8 +133,10 @@ def _passing_changes(case_id: str, passing: set[str]) -> list[str]:
     for other in sorted(passing, key=size_of):
         differing = [(key, value) for key, value in _terms(other).items() if value != own[key]]
         # Another seed or one more option says nothing of what the fault needs.
-        if len(differing) == 1 and own[key := differing[0][0]] and key != "seed":
-            changes[key] = _spelt(*differing[0])
+        if len(differing) == 1:
+            ((key, value),) = differing
+            if own[key] and key != "seed":
+                changes[key] = _spelt(key, value)
     return [changes[key] for key in own if key in changes]
 
 

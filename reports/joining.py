@@ -1,111 +1,73 @@
-"""Which causes of one backend may be one fault. A diagnosis names a fault on some cases, and seldom on all."""
+"""Which causes of one backend may be one fault. A diagnosis names a fault on some cases, and seldom on all.
+
+There is one rule. A cause that only describes a result goes under another if their errors are of like size, they are
+about the same results, and they show on the same cases or have the same trigger.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 
-from attn_conformance.cases import features
-from attn_conformance.cases.capabilities import BASIC
-from attn_conformance.reports.causes import VAGUE, Cause, case_of, causes_of
-from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.causes import VAGUE, Cause, causes_of, gravest_first
+from attn_conformance.reports.error_sizes import are_far_apart
 from attn_conformance.reports.records import Outcome, Verdict
+from attn_conformance.reports.traits import SHAPE_TRAITS
+from attn_conformance.reports.triggers import traits_shared_by
 
-_FEATURE_OF = {diagnosis: feature for feature in features.ALL for diagnosis in feature.diagnoses}
-# So many cases have these that a few failures share them by chance.
-_COMMON = frozenset({"causal", "br", "tl", "lookahead"})
-# The clauses that look at the same result as another. What is wrong on empty rows alone says nothing of live ones.
-_ALSO_SHOWS_IN = {
-    Clause.MASK: (Clause.OUTPUT, Clause.EMPTY_OUTPUT),
-    Clause.OUTPUT: (Clause.MASK, Clause.EMPTY_OUTPUT),
-    Clause.LSE: (Clause.EMPTY_LSE,),
-    Clause.GRAD: (Clause.EMPTY_GRAD, Clause.LSE_GRAD),
-    Clause.EMPTY_GRAD: (Clause.LSE_GRAD,),
-}
-# A call whose output is wrong, or that reads what it should not, can get any value wrong.
-_SPOIL_THE_CALL = {Clause.OUTPUT, Clause.MASK, Clause.ISOLATION}
-_BACKWARD = (Clause.GRAD, Clause.EMPTY_GRAD)
-_NAN = ("nan", "uninitialised")
-# An error in every logit fits these by accident on a few cases: this many times fewer than it breaks.
-_BY_ACCIDENT = ("narrow-scores", "scale-ignored")
-_FEWER = 8
-# Near the end of exp's range in fp32. A softmax that leaves it gives NaN, zeros or a few lost digits.
-_LARGE_LOGIT = 80
+_SYMPTOMS = (*VAGUE, "zeros")
+_TELLING_SHAPES = frozenset({"causal", "gqa", "batch", "decode", "dv"})
+_LEAST_OVERLAP = 1 / 3  # of the symptom's cases
 
 
 def faults_of(verdicts: Iterable[Verdict]) -> list[Cause]:
     """`causes_of`, with each cause that may be part of another moved into that one's `perhaps`."""
-    causes = causes_of(verdicts)
-    suspects = [_Suspect(c) for c in causes if c.smallest.outcome == Outcome.FAIL and not c.smallest.known]
-    homes = sorted(suspects, key=lambda each: (each.is_symptom, -len(each.cases)))
-    parts = {id(cause): list[Cause]() for cause in causes}
-    for suspect in reversed([*homes]):
-        if home := next((home for home in homes if home is not suspect and home.may_explain(suspect)), None):
-            homes.remove(suspect)
-            parts[id(home.cause)] += [suspect.cause, *parts.pop(id(suspect.cause))]
-    return [
-        replace(cause, perhaps=tuple(sorted(parts[id(cause)], key=lambda part: -len(part.cases))))
-        for cause in causes
-        if id(cause) in parts
-    ]
+    faults = []
+    homes: list[Cause] = []
+    # Named causes come first, so that a symptom goes under one of those if it can.
+    for cause in sorted(causes_of(verdicts), key=lambda cause: (_is_symptom(cause), -len(cause.cases))):
+        if cause.smallest.outcome != Outcome.FAIL or cause.smallest.known:
+            faults.append(cause)
+            continue
+        place = next((place for place, home in enumerate(homes) if _may_explain(home, cause)), None)
+        if place is None:
+            homes.append(cause)
+        else:
+            homes[place] = replace(homes[place], perhaps=(*homes[place].perhaps, cause))
+    return sorted(faults + homes, key=gravest_first)
 
 
-class _Suspect:
-    """A wrong result that no known deviation covers."""
+def _is_symptom(cause: Cause) -> bool:
+    return cause.smallest.diagnosis in _SYMPTOMS
 
-    def __init__(self, cause: Cause) -> None:
-        self.cause = cause
-        self.cases = cause.cases
-        self.clauses = set(cause.clauses)
-        self.backend = cause.smallest.backend
-        self.clause = cause.smallest.clause
-        self.diagnosis = cause.smallest.diagnosis
-        self.reach = self.clauses.union(*(_ALSO_SHOWS_IN.get(clause, ()) for clause in self.clauses))
 
-    @property
-    def is_symptom(self) -> bool:
-        """Whether its diagnosis says how the result looks, and not why."""
-        return self.diagnosis in (*VAGUE, "zeros") or (self.diagnosis, self.clause) == ("lse-plus-inf", Clause.LSE)
+def _may_explain(home: Cause, other: Cause) -> bool:
+    if home.smallest.backend != other.smallest.backend or not _is_symptom(other):
+        return False
+    if not _are_of_like_size(home, other) or not _reaches(home, other):
+        return False
+    if len(home.cases & other.cases) >= _LEAST_OVERLAP * len(other.cases):
+        return True
+    trigger = _trigger(home)
+    return bool(trigger) and trigger <= traits_shared_by(other.cases)
 
-    @cached_property
-    def shared(self) -> frozenset[str]:
-        return frozenset.intersection(*(case_of(case).features for case in self.cases)) - (BASIC - {"views"})
 
-    @cached_property
-    def trigger(self) -> frozenset[str]:
-        feature = _FEATURE_OF.get(self.diagnosis or "")
-        return (feature and self.shared - _COMMON.difference(feature.words)) or self.shared
+def _trigger(cause: Cause) -> frozenset[str]:
+    """The options that all its cases have. Where they have none, what their shapes have in common."""
+    shared = traits_shared_by(cause.cases)
+    return shared - SHAPE_TRAITS or shared & _TELLING_SHAPES
 
-    @cached_property
-    def needs_large_logits(self) -> bool:
-        """Most of its cases ask for them. A few others reach them through their values or their scale."""
-        return 2 * sum(abs(case_of(case).logits or 0) >= _LARGE_LOGIT for case in self.cases) > len(self.cases)
 
-    def may_explain(self, other: "_Suspect") -> bool:
-        if self.backend != other.backend:
-            return False
-        if (self.diagnosis, other.diagnosis) == ("mean-of-v", "lse-finite"):  # both come of a finite mask value
-            return other.cases <= self.cases
-        if other.diagnosis in _BY_ACCIDENT:
-            everywhere = (self.diagnosis, self.clause) == ("unexplained", Clause.OUTPUT) and not self.trigger
-            return everywhere and len(self.cases) >= _FEWER * len(other.cases)
-        if other.diagnosis == "unowned-storage":  # a wrong address lies outside the tensor only on some cases
-            return self.diagnosis == "unexplained" and other.cases < self.cases
-        if not other.is_symptom:
-            return False
-        if self.needs_large_logits and other.needs_large_logits:
-            return True
-        if 3 * len(self.cases & other.cases) >= len(other.cases):
-            return other.clause in self.reach or bool(self.clauses & _SPOIL_THE_CALL)
-        if not self._looks_like(other):
-            return False
-        if self.trigger:
-            return self.trigger <= other.shared
-        alike = self.diagnosis == other.diagnosis or (not self.is_symptom and len(other.cases) < len(self.cases))
-        # With no trigger to go by, one that has a trigger of its own must break the very same clauses.
-        return alike and (other.clauses == self.clauses if other.shared - _COMMON else other.clauses <= self.reach)
+def _are_of_like_size(home: Cause, other: Cause) -> bool:
+    """A failure with no size, such as a write to an input, says nothing of a wrong number."""
+    if home.worst is None or other.worst is None:
+        return home.worst is other.worst
+    return not are_far_apart(home.worst.error or 0, other.worst.error or 0)
 
-    def _looks_like(self, other: "_Suspect") -> bool:
-        """A fault of the backward pass alone is not a forward one, and NaN is not a wrong number."""
-        if other.clause in _BACKWARD and self.clause not in _BACKWARD:
-            return False
-        return other.clause in self.reach and (self.diagnosis in _NAN) == (other.diagnosis in _NAN)
+
+def _reaches(home: Cause, other: Cause) -> bool:
+    """A wrong output can spoil the LSE and the gradients of its own cases, and neither of those can spoil the output."""
+    return _needs(home) == _needs(other) or (_needs(home) < _needs(other) and bool(home.cases & other.cases))
+
+
+def _needs(cause: Cause) -> set[str]:
+    """What a kernel must offer for the cause to show at all."""
+    return set.intersection(*(set(clause.declared.needs) for clause in cause.clauses))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attn_conformance.cases.compat import StrEnum
-from attn_conformance.reports.causes import Cause, size_of
+from attn_conformance.reports.case_ids import size_of
+from attn_conformance.reports.causes import Cause
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, Verdict
 
 
 class Mark(StrEnum):
@@ -21,6 +22,7 @@ class Mark(StrEnum):
     CONVENTION = "convention"
     VARIES = "varies"
     PASS = "pass"
+    UNJUDGED = "unjudged"
     UNSUPPORTED = "unsupported"
 
 
@@ -39,10 +41,12 @@ LOOKS = {
     Mark.CONVENTION: Look("≠", "conv", "differs by convention", "breaks this contract, not the library's docs"),
     Mark.VARIES: Look("≈", "varies", "bits vary", "lacks a property that it does not claim, which fails nothing"),
     Mark.PASS: Look("✓", "ok", "pass", "the clause was exercised and held"),
+    Mark.UNJUDGED: Look("○", "blunt", "not judged", "the kernel answered, and right could not be told from wrong"),
     Mark.UNSUPPORTED: Look("⊘", "n/a", "unsupported", "the kernel cannot express the case, or refused it"),
 }
 NOT_RUN = Look("·", ".", "not run", "no case exercised the clause")
-TROUBLE = tuple(mark for mark in Mark if mark not in (Mark.VARIES, Mark.PASS, Mark.UNSUPPORTED))
+NO_EVIDENCE = (Mark.UNJUDGED, Mark.UNSUPPORTED)
+TROUBLE = tuple(mark for mark in Mark if mark not in (Mark.VARIES, Mark.PASS, *NO_EVIDENCE))
 
 
 def mark_of(verdict: Verdict) -> Mark:
@@ -50,7 +54,7 @@ def mark_of(verdict: Verdict) -> Mark:
         return Mark(verdict.known.kind) if verdict.known else Mark.NEW
     if verdict.outcome in DECLINED:
         return Mark.UNSUPPORTED
-    return {Outcome.PASS: Mark.PASS, Outcome.VARIES: Mark.VARIES}.get(verdict.outcome, Mark.ERROR)
+    return Mark(verdict.outcome)
 
 
 @dataclass(frozen=True)
@@ -70,15 +74,22 @@ class Bucket:
 
 def buckets_of(verdicts: Iterable[Verdict], causes: Iterable[Cause]) -> list[Bucket]:
     """`causes` are those of the failures among `verdicts`. In the order of the clauses, then worst and commonest."""
-    untroubled = sorted((v for v in verdicts if mark_of(v) not in TROUBLE), key=lambda v: size_of(v.case))
-    buckets = []
-    for cause, part in ((None, None), *((each, part) for each in causes for part in each.parts)):
-        groups = defaultdict(list)
-        for v in part.verdicts if part else untroubled:
-            groups[v.clause, v.outcome, v.message if v.outcome in DECLINED else v.diagnosis].append(v)
-        buckets += [Bucket(vs[0].clause, mark_of(vs[0]), vs, cause, part is not cause) for vs in groups.values()]
-    clauses = list(Clause)
-    marks = list(Mark)
-    return sorted(
-        buckets, key=lambda b: (clauses.index(b.clause), marks.index(b.mark), -len(b.verdicts), b.smallest.case)
-    )
+    untroubled = [verdict for verdict in verdicts if mark_of(verdict) not in TROUBLE]
+    untroubled.sort(key=lambda verdict: size_of(verdict.case))
+    buckets = _alike(untroubled, None, perhaps=False)
+    for cause in causes:
+        for part in cause.parts:
+            buckets += _alike(part.verdicts, cause, perhaps=part is not cause)
+    return sorted(buckets, key=_place)
+
+
+def _alike(verdicts: list[Verdict], cause: Cause | None, *, perhaps: bool) -> list[Bucket]:
+    groups = defaultdict(list)
+    for verdict in verdicts:
+        detail = verdict.message if verdict.outcome in DECLINED else verdict.diagnosis
+        groups[verdict.clause, verdict.outcome, detail].append(verdict)
+    return [Bucket(group[0].clause, mark_of(group[0]), group, cause, perhaps) for group in groups.values()]
+
+
+def _place(bucket: Bucket) -> tuple[object, ...]:
+    return list(Clause).index(bucket.clause), list(Mark).index(bucket.mark), -len(bucket.verdicts), bucket.smallest.case

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.marks import TROUBLE, Mark
+from attn_conformance.reports.marks import NO_EVIDENCE, TROUBLE, Mark
 from attn_conformance.reports.rows import Row
 
 
@@ -26,7 +26,7 @@ class Cell:
 
     @property
     def judged(self) -> int:
-        return sum(n for mark, n in self.counts.items() if mark != Mark.UNSUPPORTED)
+        return sum(n for mark, n in self.counts.items() if mark not in NO_EVIDENCE)
 
 
 def counts(rows: Sequence[Row]) -> pd.DataFrame:

@@ -9,46 +9,23 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from attn_conformance.reports.causes import case_of, size_of
+from attn_conformance.reports.case_ids import case_of, size_of
 from attn_conformance.reports.changes import SORTS, Upgrade
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.conventions import fixup_words
+from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.findings import TIERS, Finding
 from attn_conformance.reports.issue import issue_text
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
 from attn_conformance.reports.model_needs import model_needs
 from attn_conformance.reports.records import Verdict
 from attn_conformance.reports.rows import Row
-from attn_conformance.reports.text import web_link
+from attn_conformance.reports.text import abridged, web_link
 from attn_conformance.reports.traits import WORDS, traits_of
 
 # Every verdict is counted and can be searched for, but only a bucket's smallest cases keep their own message.
 DETAILED_CASES = 100
 MAX_MESSAGE = 2000
-
-# In the order of `Clause`, which is that of the page's columns.
-CLAUSES = {
-    Clause.EMPTY_OUTPUT: "The output of a row with no visible key is exactly 0.",
-    Clause.EMPTY_LSE: "The log-sum-exp of a row with no visible key is exactly -inf (with a sink: the sink's logit).",
-    Clause.EMPTY_GRAD: "With empty rows or unseen keys every gradient is finite, and theirs are exactly 0.",
-    Clause.OUTPUT: "The output is within the error budget of a float64 reference.",
-    Clause.LSE: "The log-sum-exp is within the error budget of a float64 reference.",
-    Clause.GRAD: "dQ, dK and dV are within the error budget of a float64 reference.",
-    Clause.LSE_GRAD: "A gradient sent into a differentiable LSE reaches Q and K, as ring attention needs.",
-    Clause.LEARNED_GRAD: "The gradient of a bias or of sinks is within the error budget of a float64 reference.",
-    Clause.MASK: "The kernel attends to exactly the keys asked for: causal, window and mask are not ignored.",
-    Clause.DROPOUT: "Dropout follows torch's generator, has the right rate, and differs between heads and sequences.",
-    Clause.CACHE: "A call that appends writes the new keys and values to the cache, and changes nothing else there.",
-    Clause.MERGE: "KV split in parts, some empty, and merged by the kernel's LSE equals one pass.",
-    Clause.ISOLATION: "Nothing depends on storage that the call does not own, and inputs come back unchanged.",
-    Clause.COMPLETES: "The call returns: no crash, hang or exception on a supported case.",
-    Clause.BOUNDS: "The kernel reads and writes nothing before or past its inputs, results and scratch.",
-    Clause.STREAM: "Called on a side stream, the kernel does its work there.",
-    Clause.GRAPH: "Captured in a CUDA graph and replayed with other values and lengths, the kernel is right.",
-    Clause.DETERMINISTIC: "Where it is claimed, the same call gives the same bits, forward and backward.",
-    Clause.BATCH_INVARIANT: "Where it is claimed, a request's bits do not depend on the batch that it is in.",
-    Clause.DECODE_INVARIANT: "Measured, and never required: a token gets the same bits in decode as in prefill.",
-}
 
 Places = dict[tuple[str, str], int]
 
@@ -61,13 +38,14 @@ def pack(rows: Sequence[Row], findings: Sequence[Finding], upgrades: Sequence[Up
     faults = {id(cause): finding.id for finding in findings for _, cause in finding.sightings}
     data = {
         "looks": {mark: look._asdict() for mark, look in [*LOOKS.items(), ("none", NOT_RUN)]},
-        "clauses": CLAUSES,
+        "clauses": {clause: asdict(clause.declared) for clause in Clause},
         "traits": WORDS,
         "tiers": TIERS,
         "sorts": [sort._asdict() for sort in SORTS],
         "models": model_needs(),
         "cases": [(case, family or "other", case_of(case).dtype, sorted(traits_of(case))) for case, family in cases],
-        "rows": [_row(row, places, faults) for row in rows],
+        "rows": [_row(row) for row in rows],
+        "buckets": _in_columns([_bucket(row, bucket, places, faults) for row in rows for bucket in row.buckets]),
         "findings": [_finding(finding) for finding in findings],
         "upgrades": [_upgrade(upgrade, places) for upgrade in upgrades],
     }
@@ -81,9 +59,10 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "id": finding.id,
         "mark": finding.mark,
         "tier": finding.tier,
-        "title": _clipped(finding.title),
+        "title": _abridged(finding.title),
         "trigger": finding.trigger,
         "cases": len({verdict.case for verdict in finding.verdicts}),
+        "worst": finding.worst and (error_words(finding.worst.error or 0), finding.worst.case),
         "link": known and web_link(known.link),
     }
 
@@ -105,9 +84,22 @@ def _steps(positions: list[int]) -> list[int]:
     return [after - before for before, after in pairwise([0, *positions])]
 
 
-def _row(row: Row, places: Places, faults: dict[int, str]) -> dict[str, Any]:
-    buckets = [_bucket(row, bucket, places, faults) for bucket in row.buckets]
-    return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "buckets": buckets}
+def _row(row: Row) -> dict[str, Any]:
+    return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "buckets": len(row.buckets)}
+
+
+def _in_columns(buckets: list[dict[str, Any]]) -> dict[str, Any]:
+    """Deflate looks back only 32 KB. So like values are put side by side, and long ones that recur are held once."""
+    paragraphs: dict[str, int] = {}
+    step_lists: dict[tuple[int, ...], int] = {}
+    for bucket in buckets:
+        bucket["steps"] = step_lists.setdefault(tuple(bucket["steps"]), len(step_lists))
+        for document in filter(None, (bucket.get("script"), bucket.get("issue"))):
+            pieces = document["text"].split("\n\n")
+            document["text"] = [paragraphs.setdefault(piece, len(paragraphs)) for piece in pieces]
+    names = dict.fromkeys(name for bucket in buckets for name in bucket)
+    columns = {name: [bucket.get(name) for bucket in buckets] for name in names}
+    return {"columns": columns, "paragraphs": list(paragraphs), "stepLists": list(step_lists)}
 
 
 def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) -> dict[str, Any]:
@@ -135,12 +127,12 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) ->
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
             "script": scripted and {"text": _script(scripted), "case": scripted.case},
-            "issue": _issue(row, bucket),  # next to the script that it repeats, so that it deflates well
+            "issue": _issue(row, bucket),
         }
     elif bucket.mark == Mark.VARIES:
-        data |= {"reason": _clipped(first.explanation), "example": (first.case, _clipped(first.message))}
+        data |= {"reason": _abridged(first.explanation), "example": (first.case, _abridged(first.message))}
     else:
-        data["reason"] = _clipped(first.message)
+        data["reason"] = _abridged(first.message)
     return data
 
 
@@ -168,9 +160,10 @@ def _script(verdict: Verdict) -> str:
 def _detail(verdict: Verdict) -> dict[str, Any]:
     element = verdict.element
     detail = {
-        "message": _clipped(verdict.message),
-        "explanation": _clipped(verdict.explanation),
+        "message": _abridged(verdict.message),
+        "explanation": _abridged(verdict.explanation),
         "element": element and (element.where, element.expected, element.actual),
+        "error": verdict.error and error_words(verdict.error),
         "follows": verdict.follows,
         "fixup": verdict.fixup and fixup_words(verdict.fixup),
     }
@@ -181,7 +174,5 @@ def _hundredths(ratio: float | None) -> int | None:
     return round(ratio * 100) if ratio is not None and math.isfinite(ratio * 100) else None
 
 
-def _clipped(text: str) -> str:
-    """Keeps both ends: a traceback says what happened on its last line."""
-    half = MAX_MESSAGE // 2
-    return text if len(text) <= MAX_MESSAGE else f"{text[:half]} … {text[-half:]}"
+def _abridged(text: str) -> str:
+    return abridged(text, MAX_MESSAGE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from attn_conformance.cases.models.edges import EDGES
 from attn_conformance.cases.models.phases import PHASES
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import DIED, ModelInfo, Verdict
 from attn_conformance.reports.results import Run
@@ -59,7 +59,9 @@ def reach_of(verdicts: Iterable[Verdict]) -> dict[str, dict[str, Reach]]:
 
 
 def title(model: ModelInfo) -> str:
-    dtypes = ", ".join(model.dtypes) + f", with KV in {model.kv_dtype}" * (model.kv_dtype != "model")
+    dtypes = ", ".join(model.dtypes)
+    if model.kv_dtype != "model":
+        dtypes += f", with KV in {model.kv_dtype}"
     return one_line(f"{model.name} at tp {model.tp}, batch {model.batch:,}, context {model.context:,}, in {dtypes}")
 
 

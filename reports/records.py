@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.reports.clauses import PROPERTIES, Clause
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Outcome(StrEnum):

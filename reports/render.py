@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from itertools import pairwise
+from itertools import groupby
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
@@ -13,7 +13,7 @@ from attn_conformance.reports import conventions, matrix, payload
 from attn_conformance.reports.changes import upgrade_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.findings import TIERS, findings_of
-from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
+from attn_conformance.reports.marks import LOOKS, NO_EVIDENCE, NOT_RUN, TROUBLE
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
 from attn_conformance.reports.text import plural, web_link
@@ -23,14 +23,6 @@ _SCRIPTS = (
     "dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "findings.js", "needs.js", "chooser.js", "backend.js",
     "changes.js", "main.js",
 )  # fmt: skip
-# Each stands over the columns from its clause to the next heading's.
-_HEADINGS = {
-    Clause.EMPTY_OUTPUT: "Rows with no visible key",
-    Clause.OUTPUT: "Accuracy on other rows",
-    Clause.MASK: "Masks, dropout, caches, merging and safety",
-    Clause.BOUNDS: "Memory and streams",
-    Clause.DETERMINISTIC: "Same bits",
-}
 
 
 def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -> str:
@@ -49,7 +41,7 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         finding_of={id(cause): finding for finding in findings for _, cause in finding.sightings},
         changes=changes,
         case_count=len({verdict.case for row in rows for verdict in row.verdicts}),
-        check_count=sum(len(b.verdicts) for row in rows for b in row.buckets if b.mark != Mark.UNSUPPORTED),
+        check_count=sum(len(b.verdicts) for row in rows for b in row.buckets if b.mark not in NO_EVIDENCE),
         data=payload.pack(rows, findings, list(changes.values())),
         style="\n".join(map(_source, _STYLES)),
         script="\n".join(map(_source, _SCRIPTS)),
@@ -67,19 +59,14 @@ def _environment() -> Environment:
         looks=LOOKS,
         not_run=NOT_RUN,
         trouble=TROUBLE,
-        clauses=payload.CLAUSES,
-        spans=_spans(),
+        clauses={clause: clause.declared.promise for clause in Clause},
+        spans=[(group, len(list(columns))) for group, columns in groupby(Clause, lambda c: c.declared.group)],
         conventions=conventions,
         tiers=TIERS,
         scope=scope,
         id=id,
     )
     return environment
-
-
-def _spans() -> dict[str, int]:
-    starts = [*map(list(payload.CLAUSES).index, _HEADINGS), len(payload.CLAUSES)]
-    return {heading: end - start for heading, (start, end) in zip(_HEADINGS.values(), pairwise(starts), strict=True)}
 
 
 def _source(name: str) -> str:

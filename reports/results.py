@@ -6,8 +6,8 @@ import lzma
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,9 @@ import msgspec
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.packing import Batch, Cases, NamedCase, pack, unpack
 from attn_conformance.reports.records import (
+    DECLINED,
     FORMAT,
     BackendInfo,
     Closing,
@@ -29,6 +31,7 @@ from attn_conformance.reports.records import (
     ModelInfo,
     Outcome,
     Picture,
+    Reason,
     Verdict,
 )
 
@@ -38,13 +41,28 @@ MAX_LINE = 2**22
 MAX_SHARDS = 100_000
 
 Record = Header | Verdict | Closing
+Line = Record | Cases | Batch
 
 _DEFAULTS = {field.name: field.default for field in fields(Verdict)}
-_RECORDS: dict[str, Any] = {"verdict": Verdict, "header": Header, "closing": Closing}
+_RECORDS: dict[str, Any] = {"verdict": Verdict, "header": Header, "closing": Closing, "cases": Cases, "batch": Batch}
 _PARTS = {"backends": BackendInfo, "known": Known, "element": Element, "picture": Picture}
-_PARTS |= {"model": ModelInfo, "layers": LayerInfo}
+_PARTS |= {"model": ModelInfo, "layers": LayerInfo, "like": Verdict}
 _FIELDS = {shape: {field.name for field in fields(shape)} for shape in (*_RECORDS.values(), *_PARTS.values())}
 _WORDS: dict[str, Iterable[str]] = {"clause": Clause, "follows": Clause, "outcome": Outcome, "kind": Kind}
+# How the messages of format 1 start. Today's may be reworded; these may not.
+_FORMAT_1_DECLINES = {
+    "returns no LSE": Reason.NO_LSE,
+    "has no backward pass": Reason.NO_BACKWARD,
+    "its LSE is detached": Reason.DETACHED_LSE,
+    "only merges states": Reason.ONLY_MERGES,
+    "does not fit the device": Reason.TOO_LARGE,
+    "no guard was set": Reason.UNGUARDED,
+}
+_FORMAT_1_FAILURES = {
+    "compute-sanitizer's memcheck": Reason.MEMCHECK,
+    "compute-sanitizer's racecheck": Reason.RACECHECK,
+    "compute-sanitizer's initcheck": Reason.INITCHECK,
+}
 
 
 @dataclass
@@ -74,24 +92,37 @@ class Run:
         return "; ".join(sorted({*self.closing.abandoned.values()})) if self.closing else "it has no closing record"
 
 
-def encode(record: Record) -> str:
+def encode(record: Line) -> str:
     """One line of the file."""
     if isinstance(record, Verdict):
-        values = ((name, getattr(record, name), default) for name, default in _DEFAULTS.items())
-        data = {name: value for name, value, default in values if value != default or name == "diagnosis"}
-        if not math.isfinite(record.ratio or 0):
-            del data["ratio"]  # JSON has no inf or NaN
+        data = _fields_that_are_set(record)
+    elif isinstance(record, Batch):
+        data = vars(record) | {"like": _fields_that_are_set(record.like)}
     else:
-        # Earlier releases refuse a field that they do not know.
         data = {name: value for name, value in asdict(record).items() if value or name != "model"}
     tagged = {"type": type(record).__name__.lower(), **data}
     return json.dumps(tagged, separators=(",", ":"), default=asdict, allow_nan=False) + "\n"
 
 
-def write(path: Path, run: Run) -> None:
-    """Writes a whole run, compressed if `path` ends in .gz or .xz."""
+def _fields_that_are_set(verdict: Verdict) -> dict[str, Any]:
+    data = {}
+    for name, default in _DEFAULTS.items():
+        value = getattr(verdict, name)
+        if value != default or name == "diagnosis":
+            data[name] = value
+    if not math.isfinite(verdict.ratio or 0):
+        del data["ratio"]  # JSON has no inf or NaN
+    return data
+
+
+def write(path: Path, run: Run, *, packed: bool = False) -> None:
+    """Writes a whole run, compressed if `path` ends in .gz or .xz. `packed` puts like verdicts in batches."""
+    lines: list[Line] = [*run.records]
+    if packed:
+        closing = [run.closing] if run.closing else []
+        lines = [replace(run.header, format=FORMAT), *pack(run.verdicts), *closing]
     with _open(path, "w") as file:
-        file.writelines(map(encode, run.records))
+        file.writelines(map(encode, lines))
 
 
 def read(path: Path | str) -> Run:
@@ -117,24 +148,66 @@ def locate(path: Path | str) -> Path:
 
 
 def stream(path: Path) -> Iterator[Record]:
-    """The records of a file, one at a time. The first is its header."""
-    names: set[str] | None = None
+    """The records of a file, one at a time and with batches unpacked. The first is its header."""
+    reader = _Reader()
     for number, line in _lines(path):
         try:
-            record = decode(json.loads(line), first=names is None)
-            if isinstance(record, Header):
-                names = {backend.name for backend in record.backends}
-            elif isinstance(record, Verdict) and record.backend not in (names or ()):
-                raise unknown("backend", record.backend, names or ())
+            records = reader.records_of(decode(json.loads(line), first=reader.header is None))
         except json.JSONDecodeError as error:
-            if names is not None and not line.endswith("\n"):
+            if reader.header is not None and not line.endswith("\n"):
                 return  # the writer was killed in mid-line
             raise InputError(f"{path}:{number}: not a results record: {error.msg}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}:{number}: {error}") from None
-        yield record
-    if names is None:
+        yield from records
+    if reader.header is None:
         raise InputError(f"{path}: the file is empty")
+
+
+class _Reader:
+    """What the earlier lines of a file say about the later ones."""
+
+    def __init__(self) -> None:
+        self.header: Header | None = None
+        self._backends: set[str] = set()
+        self._cases: list[NamedCase] = []
+        self._verdicts = 0
+
+    def records_of(self, line: Line) -> Sequence[Record]:
+        if isinstance(line, Header):
+            self.header = line
+            self._backends = {backend.name for backend in line.backends}
+            return [line]
+        if isinstance(line, Closing):
+            return [line]
+        if isinstance(line, Cases):
+            if len(line.ids) != len(line.families):
+                raise InputError(f"the record lists {len(line.ids):,} ids and {len(line.families):,} families")
+            self._cases += zip((_word("case", case) for case in line.ids), line.families, strict=True)
+            return []
+        verdicts = unpack(line, self._cases) if isinstance(line, Batch) else [line]
+        self._verdicts += len(verdicts)
+        if self._verdicts > MAX_RECORDS:
+            raise InputError(f"the file is past the limit of {MAX_RECORDS:,} verdicts")
+        if verdicts and verdicts[0].backend not in self._backends:
+            raise unknown("backend", verdicts[0].backend, self._backends)
+        assert self.header
+        return verdicts if self.header.format > 1 else [*map(_with_reason, verdicts)]
+
+
+def _with_reason(verdict: Verdict) -> Verdict:
+    """Format 1 has no `reason`, and says it in the message."""
+    reason = _reason_in(verdict.message, verdict.outcome in DECLINED)
+    return replace(verdict, reason=reason) if reason and not verdict.reason else verdict
+
+
+@lru_cache(maxsize=2**12)
+def _reason_in(message: str, declined: bool) -> Reason | None:
+    starts = _FORMAT_1_DECLINES if declined else _FORMAT_1_FAILURES
+    for start, reason in starts.items():
+        if message.startswith(start):
+            return reason
+    return Reason.SAMPLED if "judged on a sample" in message else None
 
 
 def _open(path: Path, mode: str) -> IO[str]:
@@ -162,7 +235,7 @@ def _lines(path: Path) -> Iterable[tuple[int, str]]:
         raise InputError(f"{path}: cannot read results: {getattr(error, 'strerror', None) or error}") from None
 
 
-def decode(data: Any, first: bool) -> Record:
+def decode(data: Any, first: bool) -> Line:
     if not isinstance(data, dict) or "type" not in data:
         raise InputError("not a results record: expected an object with a `type`")
     kind = data.pop("type")
@@ -175,7 +248,7 @@ def decode(data: Any, first: bool) -> Record:
         raise InputError(f"results format {data['format']} is newer than format {FORMAT}; upgrade attn-conformance")
     _tidy(data, shape)
     try:
-        record: Record = msgspec.convert(data, shape)
+        record: Line = msgspec.convert(data, shape)
     except msgspec.ValidationError as error:
         cause = re.sub(r"(Expected .*) - at `\$\.(.*?\w)(\[[\d.]+\])*`", r"\2 has the wrong type: \1", str(error))
         raise InputError(cause) from None

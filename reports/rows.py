@@ -54,13 +54,13 @@ class Row:
     def has_lse(self) -> bool:
         """A user's kernel is declared with a log base whether or not it turns out to return an LSE."""
         on_lse = [verdict for verdict in self.verdicts if verdict.clause == Clause.LSE]
-        never = any(v.message == Reason.NO_LSE.phrase for v in on_lse) and all(v.outcome in DECLINED for v in on_lse)
+        never = any(v.reason == Reason.NO_LSE for v in on_lse) and all(v.outcome in DECLINED for v in on_lse)
         return self.info.lse_base is not None and not never
 
     @cached_property
     def only_merges(self) -> bool:
         """A library's merge op is given an LSE, and computes no attention."""
-        return any(v.message == Reason.ONLY_MERGES.phrase for v in self.verdicts)
+        return any(v.reason == Reason.ONLY_MERGES for v in self.verdicts)
 
     @cached_property
     def causes(self) -> list[Cause]:
@@ -84,7 +84,7 @@ class Row:
         return labels
 
 
-class Section(NamedTuple):
+class RowGroup(NamedTuple):
     """The rows of one library on one architecture."""
 
     library: str
@@ -118,7 +118,8 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
     keys = Counter(row.key for row in rows)
     for row in rows:
         row.repeated = keys[row.key] > 1
-    libraries, archs = ([getattr(row.info, key) for row in rows] for key in ("library", "arch"))
+    libraries = [row.info.library for row in rows]
+    archs = [row.info.arch for row in rows]
 
     def place(row: Row) -> tuple[int, int, bool, str, Version]:
         info = row.info
@@ -127,11 +128,11 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
     return sorted(rows, key=place)
 
 
-def sections_of(rows: Sequence[Row]) -> list[Section]:
+def sections_of(rows: Sequence[Row]) -> list[RowGroup]:
     sections = []
     for (library, _), members in groupby(rows, lambda row: (row.info.library, row.info.arch)):
         group = list(members)
-        sections.append(Section(library, [f for f in group[0].facts if all(f in row.facts for row in group)], group))
+        sections.append(RowGroup(library, [f for f in group[0].facts if all(f in row.facts for row in group)], group))
     return sections
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.records import DECLINED, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
@@ -10,7 +10,7 @@ _MOST_LISTED = 8
 
 
 def is_judged(verdict: Verdict) -> bool:
-    return verdict.outcome not in DECLINED and verdict.outcome != Outcome.ERROR
+    return verdict.outcome not in DECLINED and verdict.outcome not in (Outcome.ERROR, Outcome.UNJUDGED)
 
 
 def shapes_lines(run: Run) -> list[str]:

@@ -14,7 +14,7 @@ from attn_conformance.reports.text import one_line, plural
 
 WIDTH = 140
 # All the clauses do not fit one table of that width.
-_APART = ((Clause.LEARNED_GRAD, Clause.DROPOUT, Clause.CACHE), SPOT_CHECKS)
+_APART = (tuple(clause for clause in Clause if clause.declared.of_one_feature), SPOT_CHECKS)
 # Worst first.
 _SPOT_WORDS: dict[Mark, str] = {mark: "error" if mark == Mark.ERROR else "broken" for mark in TROUBLE}
 _SPOT_WORDS |= {Mark.VARIES: "varies", Mark.PASS: "held"}
@@ -37,9 +37,15 @@ def _lines(rows: list[Row]) -> str:
     sections: dict[str, list[str]] = {}
     for row in rows:
         judged = len({verdict.case for verdict in row.verdicts if is_judged(verdict)})
-        said = "; ".join([f"{plural(judged, 'case')} judged", *_spot_checks(row)])
+        said = "; ".join([f"{plural(judged, 'case')} judged", *_unjudged(row), *_spot_checks(row)])
         sections.setdefault(_title(row), []).append(f"  {one_line(row.info.name)}: {said}")
     return "\n".join(line for title, lines in sections.items() for line in (title, *lines))
+
+
+def _unjudged(row: Row) -> list[str]:
+    """Such as `too blunt to judge: output (12), grad (3)`, in numbers of cases."""
+    counts = [f"{bucket.clause} ({len(bucket.verdicts):,})" for bucket in row.buckets if bucket.mark == Mark.UNJUDGED]
+    return [f"too blunt to judge: {', '.join(counts)}"] if counts else []
 
 
 def _spot_checks(row: Row) -> list[str]:

@@ -1,21 +1,59 @@
 """Keeps text from kernels and results files as text, whatever it is written into."""
 
 import re
+from itertools import chain
 from typing import TextIO
 
 # Control characters, lone surrogates, and the marks that reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+# A terminal's colours, cursor moves and titles, as compilers print them.
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,2000}(\x07|\x1b\\)|[()][0-B])")
+# Where a long message says what went wrong, the surest first.
+_TELLING = (
+    re.compile(r"(?i)(error|exception|fatal|cause)\w*[:(]|assertion"),
+    re.compile(r"(?i)\b(cause|because|must|cannot|can't|invalid|unsupported|not supported|expected|requires?|fail)"),
+)
 _MARKDOWN = {ord(c): f"\\{c}" for c in "\\`*_[]~#$"} | {ord(c): f"&#{ord(c)};" for c in "&<>|"}
 
 
 def one_line(text: str) -> str:
     """Safe for a terminal: no escape sequences and no line breaks."""
-    return " ".join(_UNPRINTABLE.sub(" ", text).split())
+    return " ".join(_printable(text).split())
+
+
+def _printable(line: str) -> str:
+    return _UNPRINTABLE.sub(" ", _ESCAPE_SEQUENCE.sub("", line))
+
+
+def abridged(text: str, limit: int) -> str:
+    """About `limit` characters of a message: its start, its end, and the places between that name a cause.
+
+    A compiler's log starts with the command and ends with "build stopped". What went wrong is in the middle.
+    """
+    if len(text) <= limit:
+        return text
+    piece = limit // 5
+    end = len(text) - piece
+    starts: list[int] = []
+    for match in chain.from_iterable(pattern.finditer(text, piece, end) for pattern in _TELLING):
+        start = match.start() - piece // 4
+        if all(abs(start - other) > piece // 2 for other in starts):
+            starts.append(start)
+        if len(starts) == 3:
+            break
+    kept = text[:piece]
+    reached = piece
+    for start in [*sorted(starts or [(len(text) - piece) // 2]), end]:
+        if start > reached:
+            kept += " ... "
+        kept += text[max(start, reached) : start + piece]
+        reached = max(reached, start + piece)
+    return kept
 
 
 def log_text(text: str) -> str:
     """Safe in a CI log, whose runner obeys `::` at the start of a line and `##[` anywhere. Keeps the layout."""
-    lines = (re.sub(r"^(\W*?:)(?=:)", r"\1 ", _UNPRINTABLE.sub(" ", line)) for line in text.split("\n"))
+    lines = (re.sub(r"^(\W*?:)(?=:)", r"\1 ", _printable(line)) for line in text.split("\n"))
     return re.sub(r"##(?=\w*\[)", "## ", "\n".join(lines))
 
 

@@ -1,11 +1,10 @@
 """What a case asks of a kernel, in the words that the page searches by, chooses by and describes a trigger with."""
 
-from collections.abc import Collection
 from functools import lru_cache
 
 from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.selector import terms
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 
 # The traits that can make up a trigger. Of two that explain as much, the earlier is named.
 WORDS = {
@@ -59,9 +58,10 @@ WORDS = {
     "parts": "KV split in parts",
 }
 _ODD = frozenset({"scale<=0", "extreme", "no-queries", "poison", "far", *ODD_VIEWS})
-_MOST_NAMED = 3
-# Something is not named if that many cases, picked at random, would share it more often than this.
-_CHANCE = 0.05
+# Every case has some of these, so a few cases share them by chance.
+SHAPE_TRAITS = frozenset(
+    {"causal", "noncausal", "q>kv", "q<kv", "q>128", "decode", "prefill", "ragged", "batch", "gqa", "dv"}
+)
 
 
 @lru_cache(maxsize=2**16)
@@ -73,30 +73,3 @@ def is_everyday(case_id: str) -> bool:
     """Whether a model could send this call. One empty sequence in a batch is padding; a call of nothing else is odd."""
     case = case_of(case_id)
     return _ODD.isdisjoint(traits_of(case_id)) and any(case.kv) and 0 not in (case.parts or ())
-
-
-@lru_cache(maxsize=2**16)
-def trigger_words(case_id: str) -> frozenset[str]:
-    case = case_of(case_id)
-    return frozenset({*(WORDS[trait] for trait in traits_of(case_id)), f"head dim {case.d}", case.dtype})
-
-
-def telling_words(failed: Collection[str], passed: Collection[str], description: str) -> list[str]:
-    """The few things that every failed case has, and that best set those cases apart from the passed ones.
-
-    One that the fault's `description` speaks of is named even if the cases are too few to single it out.
-    """
-    shared = frozenset.intersection(*map(trigger_words, failed))
-    if WORDS["no-keys"] in shared:
-        shared -= {WORDS["q>kv"]}  # which follows from it
-    candidates = [words for words in WORDS.values() if words in shared] + sorted(shared.difference(WORDS.values()))
-    named = [words for words in candidates if words.removeprefix("a ") in description][:_MOST_NAMED]
-    alike = [case for case in map(trigger_words, passed) if case.issuperset(named)]
-    while candidates and alike and len(named) < _MOST_NAMED:
-        best = min(candidates, key=lambda words: sum(words in case for case in alike))
-        left = [case for case in alike if best in case]
-        if (len(left) / len(alike)) ** len(failed) > _CHANCE:
-            break
-        named.append(best)
-        alike = left
-    return [words for words in candidates if words in named]

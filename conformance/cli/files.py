@@ -48,6 +48,7 @@ def report(arguments: Namespace) -> int:
 
 
 def diff(arguments: Namespace) -> int:
+    from attn_conformance.reports.baseline import Move
     from attn_conformance.reports.changes import changes_text
     from attn_conformance.reports.diff import compare
 
@@ -55,13 +56,13 @@ def diff(arguments: Namespace) -> int:
     new = results.read(arguments.new)
     if not {verdict.backend for verdict in old.verdicts} & {verdict.backend for verdict in new.verdicts}:
         raise InputError("nothing was compared: the runs have no backend in common")
-    changes = compare(old, new)
-    say(changes_text(changes, old, new))
+    difference = compare(old, new)
+    say(changes_text(difference, old, new))
     if new.partial:
         raise InputError(f"{new.path} is partial: {new.why_partial}")
-    if changes.regressions or changes.lost or changes.widened:
+    if difference.is_worse:
         return 1
-    if old.partial and changes.unseen:
+    if old.partial and any(change.move == Move.UNSEEN for change in difference.changes):
         raise InputError(f"{old.path} is partial, and did not reach checks that fail now: {old.why_partial}")
     return 0
 

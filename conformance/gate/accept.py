@@ -2,6 +2,7 @@
 
 import glob
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,18 @@ from attn_conformance.gate import editing, expectations, lock
 from attn_conformance.gate.entry_index import Index
 from attn_conformance.gate.expectations import Entry
 from attn_conformance.reports import allowances
-from attn_conformance.reports.causes import Cause, case_of, causes_of
+from attn_conformance.reports.baseline import Move
+from attn_conformance.reports.case_ids import case_of
+from attn_conformance.reports.causes import Cause, causes_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Kind, Outcome
+from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Kind, Known, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.text import one_line, plural
 
 _CONVENTIONS = ("lse-plus-inf", "lse-finite", "lse-base-2", "lse-grad-dropped")
+# What nearly every case has says nothing of a fault.
+_DULL = {"q", "kv", "h", "d", "dv", "b", "seed", "align", "values", "prefill", "noncausal"}
 
 
 def accept(runs: list[Run], path: Path) -> str:
@@ -30,32 +35,32 @@ def accept(runs: list[Run], path: Path) -> str:
     for run in runs:
         _check(run)
     text = read_text(path) if path.exists() else editing.PREAMBLE
-    lock_path = lock.path_for(path)
     entries = expectations.parse(path, text)
+    lock_path = lock.path_for(path)
     locked = lock.read(lock_path) if lock_path.exists() else []
-    backends = [backend for run in runs for backend in run.header.backends if not backend.absent]
+    backends = [backend for run in runs for backend in run.header.backends]
+    present = [backend for backend in backends if not backend.absent]
 
-    needed_before = _needed(entries, locked, backends)
-    remarks = [remark for run in runs for remark in _relock(locked, run)]
-    gone = [each for each in locked if each.is_gone_from([b for run in runs for b in run.header.backends])]
-    remarks += [f"{each.name} is dropped from the lock: {each.library} no longer defines it" for each in gone]
-    locked = [each for each in locked if each not in gone]
-    stale = needed_before - _needed(entries, locked, backends)
+    needed_before = _needed(entries, locked, present)
+    remarks = []
+    for run in runs:
+        for backend, verdicts in run.by_backend():
+            if verdicts:
+                remarks += _relock(_table_for(locked, backend), run, backend, verdicts)
+    for gone in [each for each in locked if each.is_gone_from(backends)]:
+        remarks.append(f"{gone.name} is dropped from the lock: {gone.library} no longer defines it")
+        locked.remove(gone)
+    stale = needed_before - _needed(entries, locked, present)
 
-    failures = 0
-    uncovered = []
-    for backend, verdicts in (pair for run in runs for pair in run.by_backend()):
-        index = Index(entry for entry in entries if entry.applies_to(backend))
-        broken = [verdict for verdict in verdicts if verdict.outcome in BROKEN]
-        failures += len(broken)
-        uncovered += [verdict for verdict in broken if not any(index.covering(verdict))]
-    tables = [_table(cause) for cause in causes_of(uncovered)]
-    text = editing.updated(path, text, [entry in stale for entry in entries], tables)
+    added = [_entry_for(cause) for cause in causes_of(_uncovered(runs, entries))]
+    text = editing.updated(path, text, [entry in stale for entry in entries], added)
     expectations.parse(path, text)  # never write what could not be read back
     if path.exists() and b"\r\n" in path.read_bytes():
         text = text.replace("\n", "\r\n")
     write_atomically({path: text, lock_path: lock.text(locked)})
-    changes = f"{plural(len(tables), 'entry', 'entries')} added, {len(stale)} removed as fixed"
+
+    failures = sum(verdict.outcome in BROKEN for run in runs for verdict in run.verdicts)
+    changes = f"{plural(len(added), 'entry', 'entries')} added, {len(stale)} removed as fixed"
     return "\n".join(
         [
             f"accepted {plural(failures, 'failing check')}: {changes}",
@@ -63,6 +68,13 @@ def accept(runs: list[Run], path: Path) -> str:
             f"wrote {path} and {lock_path}; commit both",
         ]
     )
+
+
+def _uncovered(runs: list[Run], entries: list[Entry]) -> Iterator[Verdict]:
+    for run in runs:
+        for backend, verdicts in run.by_backend():
+            index = Index(entry for entry in entries if entry.applies_to(backend))
+            yield from (v for v in verdicts if v.outcome in BROKEN and not any(index.covering(v)))
 
 
 def _check(run: Run) -> None:
@@ -83,35 +95,47 @@ def _check(run: Run) -> None:
         raise InputError(f"{name} checked nothing, so there is nothing to accept")
 
 
-def _relock(locked: list[lock.Locked], run: Run) -> list[str]:
+def _table_for(locked: list[lock.Locked], backend: BackendInfo) -> lock.Locked:
+    """The backend's table on its architecture, which is added if the lock has none."""
+    for each in locked:
+        if (each.name, each.arch) == (backend.name, backend.arch):
+            if each.revision > revisions.REVISION:
+                raise InputError(f"{each.name} was accepted with a newer suite; upgrade attn-conformance")
+            each.library = backend.library
+            return each
+    locked.append(lock.Locked(revisions.REVISION, name=backend.name, arch=backend.arch, library=backend.library))
+    return locked[-1]
+
+
+def _relock(own: lock.Locked, run: Run, backend: BackendInfo, verdicts: list[Verdict]) -> list[str]:
     """What the run did not cover keeps its locked outcome, so accepting a narrow run loses nothing."""
     clauses = set(run.header.filters.get("clause") or Clause)
+    ran = {lock.case_key(verdict.case) for verdict in verdicts}
+    judged_before = own.judged()
+    grown = sum(own.compare(verdict, own.revision).move == Move.GROWN for verdict in verdicts)
+
+    # Cases that the corpus has retired can never run again.
+    own.cases = {key: checks for key, checks in own.cases.items() if own.case_named(key) or key in ran}
+    not_run = own.cases.keys() - ran
+    for key in ran & own.cases.keys():
+        own.cases[key] = {clause: held for clause, held in own.cases[key].items() if clause not in clauses}
+    own.add(backend, verdicts)
+
     remarks = []
-    for backend, verdicts in (pair for pair in run.by_backend() if pair[1]):
-        own = next((each for each in locked if (each.name, each.arch) == (backend.name, backend.arch)), None)
-        if own is None:
-            locked.append(own := lock.Locked(backend.name, backend.arch, backend.library, revisions.REVISION))
-        if own.revision > revisions.REVISION:
-            raise InputError(f"{own.name} was accepted with a newer suite; upgrade attn-conformance")
-        judged_before = own.judged()
-        ran = {lock.case_key(verdict.case): verdict.case for verdict in verdicts}
-        own.library = backend.library
-        own.ids = {key: case for key, case in (own.ids | ran).items() if key not in lock.corpus_ids()}
-        # Cases that the corpus has retired can never run again.
-        old = {key: outcomes for key, outcomes in own.cases.items() if key in own.ids or key in lock.corpus_ids()}
-        own.cases = old | {key: {c: o for c, o in old.get(key, {}).items() if c not in clauses} for key in ran}
-        for verdict in (verdict for verdict in verdicts if backend.is_held_to(verdict.clause)):
-            own.outcomes(verdict.case)[verdict.clause] = lock.signature(verdict)
-        if lost := sum(key in ran for key, _ in judged_before - own.judged()):
-            remarks.append(f"{own.name}: {plural(lost, 'check')} that had a verdict before now have none")
-        if gained := judged_before and allowances.gained(own.allowances, backend, verdicts):
-            remarks.append(f"{own.name}: the lock now allows a wider budget, for {gained}")
-        own.allowances |= (now := allowances.allowances(backend, verdicts))
-        if clauses == set(Clause) and ran.keys() >= old.keys() - own.ids.keys():
-            own.revision = revisions.REVISION
-            own.allowances = now if ran.keys() >= old.keys() else own.allowances
-        elif own.revision < revisions.REVISION:
-            remarks.append(f"{own.name} stays at revision {own.revision} until a run of all its cases is accepted")
+    if lost := sum(key in ran for key, _ in judged_before - own.judged()):
+        remarks.append(f"{own.name}: {plural(lost, 'check')} that had a verdict before now have none")
+    if grown:
+        remarks.append(f"{own.name}: the lock now allows a far larger error in {plural(grown, 'check')}")
+    if gained := judged_before and allowances.gained(own.allowances, backend, verdicts):
+        remarks.append(f"{own.name}: the lock now allows a wider budget, for {gained}")
+
+    every_clause = clauses == set(Clause)
+    used = allowances.allowances(backend, verdicts)
+    own.allowances = used if every_clause and not not_run else own.allowances | used
+    if every_clause and not_run <= own.ids.keys():
+        own.revision = revisions.REVISION
+    elif own.revision < revisions.REVISION:
+        remarks.append(f"{own.name} stays at revision {own.revision} until a run of all its cases is accepted")
     return remarks
 
 
@@ -120,31 +144,48 @@ def _needed(entries: list[Entry], locked: list[lock.Locked], backends: list[Back
     needed = {entry for entry in entries if not any(map(entry.applies_to, backends))}
     for each in locked:
         index = Index(entry for entry in entries if entry.names(each.name, each.arch))
-        needed.update(entry for verdict in each.failures() for entry in index.covering(verdict))
+        needed.update(entry for verdict, _ in each.failures() for entry in index.covering(verdict))
     return needed
 
 
-def _table(cause: Cause) -> dict[str, Any]:
-    """The entry that covers a cause."""
+def _entry_for(cause: Cause) -> dict[str, Any]:
     first = cause.smallest
-    verdicts = cause.verdicts
-    outcomes = sorted({str(v.outcome) for v in verdicts})
-    diagnoses = {v.diagnosis or "" for v in verdicts}
-    shared = frozenset.intersection(*(terms(case_of(case)) for case in cause.cases))
-    # What nearly every case has says nothing, and a bare key says less than its key=value.
-    dull = {"q", "kv", "h", "d", "dtype", "dv", "b", "seed", "align", "values", "prefill", "noncausal"}
-    telling = {t for t in shared if t not in dull and t.partition("=")[0] not in dull - {"dtype"}}
-    telling -= {term.partition("=")[0] for term in telling if "=" in term}
-    said = Counter(v.explanation or v.message for v in verdicts if not v.follows or v is first).most_common(1)[0][0]
-    known = first.known
-    table = {
+    outcomes = sorted({str(verdict.outcome) for verdict in cause.verdicts})
+    diagnoses = {verdict.diagnosis or "" for verdict in cause.verdicts}
+    known = first.known or Known(_kind(first), _reason(cause))
+    entry = {
         "backend": glob.escape(first.backend),
-        "clause": [*map(str, cause.clauses)],
-        "outcome": None if outcomes == [Outcome.FAIL] else outcomes,
-        "diagnosis": None if "" in diagnoses else sorted(diagnoses),
-        "cases": first.case if len(cause.cases) == 1 else ",".join(sorted(telling)),
-        "kind": str(known.kind if known else Kind.CONVENTION if first.diagnosis in _CONVENTIONS else Kind.BUG),
-        "reason": known.reason if known else f"{one_line(said)[:200] or first.outcome}, as on {first.case}",
+        "clause": _one_or_list([*map(str, cause.clauses)]),
+        "outcome": None if outcomes == [Outcome.FAIL] else _one_or_list(outcomes),
+        "diagnosis": None if "" in diagnoses else _one_or_list(sorted(diagnoses)),
+        "cases": _selector(cause),
+        "kind": str(known.kind),
+        "reason": known.reason,
     }
-    table = {key: v[0] if isinstance(v, list) and len(v) == 1 else v for key, v in table.items() if v}
-    return table | {"link": (known and known.link) or ""}
+    # An empty link is written, to invite one.
+    return {key: value for key, value in entry.items() if value} | {"link": known.link or ""}
+
+
+def _one_or_list(values: list[str]) -> str | list[str]:
+    return values[0] if len(values) == 1 else values
+
+
+def _kind(verdict: Verdict) -> Kind:
+    return Kind.CONVENTION if verdict.diagnosis in _CONVENTIONS else Kind.BUG
+
+
+def _reason(cause: Cause) -> str:
+    first = cause.smallest
+    own = [verdict for verdict in cause.verdicts if not verdict.follows or verdict is first]
+    commonest = Counter(verdict.explanation or verdict.message for verdict in own).most_common(1)[0][0]
+    return f"{one_line(commonest)[:200] or first.outcome}, as on {first.case}"
+
+
+def _selector(cause: Cause) -> str:
+    """The terms that all its cases have."""
+    if len(cause.cases) == 1:
+        return cause.smallest.case
+    shared = frozenset.intersection(*(terms(case_of(case)) for case in cause.cases))
+    telling = {term for term in shared if term != "dtype" and term.partition("=")[0] not in _DULL}
+    bare_keys = {term.partition("=")[0] for term in telling if "=" in term}  # which say less than their key=value
+    return ",".join(sorted(telling - bare_keys))

@@ -8,8 +8,8 @@ from attn_conformance.gate import summary
 from attn_conformance.gate.junit import junit
 from attn_conformance.gate.ruling import Gate, Ruling, Status
 from attn_conformance.reports import export, results
+from attn_conformance.reports.baseline import FAILING
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import BROKEN, Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.terminal import backends_text
 from attn_conformance.settings import Settings
@@ -57,6 +57,6 @@ def report_text(runs: Sequence[Run], ruled: Sequence[tuple[Ruling, Run]], page: 
 def _as_labelled(run: Run) -> Ruling:
     ruling = Ruling(frozenset())
     for verdict in run.verdicts:
-        if verdict.outcome in (*BROKEN, Outcome.ERROR):
+        if verdict.outcome in FAILING:
             ruling.verdicts[Status.KNOWN if verdict.known else Status.NEW].append(verdict)
     return ruling

@@ -6,7 +6,7 @@ from heapq import merge
 
 from attn_conformance.cases.selector import terms
 from attn_conformance.gate.expectations import Entry
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.records import Verdict
 
 

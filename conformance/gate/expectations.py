@@ -16,7 +16,7 @@ from attn_conformance.cases.compat import tomllib
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.selector import Selector
 from attn_conformance.cases.user_input import InputError, one_of, unknown
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.diagnoses import DIAGNOSES, OVERRUNS, SPOT_DIAGNOSES
 from attn_conformance.reports.records import BROKEN, BackendInfo, Kind, Known, Verdict
@@ -52,9 +52,11 @@ class Entry:
     def place(self) -> str:
         return f"{self.path}:{self.line}"
 
+    def matches_name(self, backend: str) -> bool:
+        return any(fnmatchcase(backend.lower(), glob.lower()) for glob in self.backends)
+
     def names(self, backend: str, arch: str) -> bool:
-        named = any(fnmatchcase(backend.lower(), glob.lower()) for glob in self.backends)
-        return named and (not self.arches or arch in self.arches)
+        return self.matches_name(backend) and (not self.arches or arch in self.arches)
 
     def applies_to(self, backend: BackendInfo) -> bool:
         if not self.names(backend.name, backend.arch):

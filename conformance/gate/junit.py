@@ -47,6 +47,8 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
             add(backend, case, "skipped", f"known {known.kind}: {known.reason}")
         elif all(verdict.outcome in DECLINED for verdict in verdicts):
             add(backend, case, "skipped", verdicts[0].message)
+        elif blunt := [verdict for verdict in verdicts if verdict.outcome == Outcome.UNJUDGED]:
+            add(backend, case, "skipped", f"not judged on {', '.join(v.clause for v in blunt)}: {blunt[0].message}")
         else:
             add(backend, case)
     for number, problem in enumerate(ruling.problems + ruling.refusals, 1):

@@ -2,11 +2,30 @@
 
 from collections.abc import Iterator
 
-from attn_conformance.cases.models.edges import EDGES
-from attn_conformance.gate.coverage import NO_VERDICT, NOTE, Remark
+from attn_conformance.cases.models.phases import PHASES
+from attn_conformance.gate.remarks import Remark, no_verdict, note
+from attn_conformance.reports.clauses import Group
 from attn_conformance.reports.phases import Reach, largest_batch, most_keys, reach_of
-from attn_conformance.reports.records import LayerInfo
+from attn_conformance.reports.records import BROKEN, Kind, Known, LayerInfo, ModelInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
+
+
+def harms_the_model(verdict: Verdict, known: Known | None) -> bool:
+    """Whether a failure is a wrong result or a crash in a call that the model makes."""
+    if not _is_of_a_phase(verdict) or verdict.outcome not in BROKEN:
+        return False
+    if verdict.outcome != Outcome.FAIL:
+        return True
+    clause = verdict.clause.declared
+    if known and known.kind == Kind.CONVENTION:
+        # A convention about the LSE or about padding is the caller's to know. One that reaches real rows is harm.
+        return clause.group == Group.ACCURACY and "lse" not in clause.needs
+    return clause.of_results
+
+
+def _is_of_a_phase(verdict: Verdict) -> bool:
+    """The other cases of a model's run are the corpus's edges at its shapes, which it may never send."""
+    return verdict.family.partition("/")[2] in PHASES
 
 
 def of_model(run: Run) -> Iterator[Remark]:
@@ -14,36 +33,38 @@ def of_model(run: Run) -> Iterator[Remark]:
     model = run.header.model
     if model is None:
         return
-    yield from ((NOTE, note) for note in model.notes)
+    yield from map(note, model.notes)
     if run.partial or run.header.shard:
         return
-    reach = {backend.name: _by_layer(run, backend.name) for backend, _ in run.by_backend()}
-    idle = {name for name, layers in reach.items() if layers and not any(each.judged for each in layers.values())}
+    reach = {backend.name: _by_layer(verdicts) for backend, verdicts in run.by_backend()}
+    idle = set()
     for backend, _ in run.by_backend():
-        if backend.name in idle:
-            first = next(iter(reach[backend.name].values()))
-            asked = (backend.name,) in model.teams or not backend.built_in
-            said = f"{backend.name} was judged on no phase of {model.name}: {first.why_not(first.given)}"
-            yield NO_VERDICT if asked else NOTE, said
+        layers = list(reach[backend.name].values())
+        if layers and not any(layer.judged for layer in layers):
+            idle.add(backend.name)
+            said = f"{backend.name} was judged on no phase of {model.name}: {layers[0].why_not(layers[0].given)}"
+            was_named = (backend.name,) in model.teams or not backend.built_in
+            yield no_verdict(said) if was_named else note(said)
     for team in dict.fromkeys(model.teams):
-        members = [name for name in team if name in reach]
-        if len(team) == 1 and team[0] in idle:
-            continue
-        who = f"{team[0]} was not" if len(team) == 1 else f"none of {', '.join(members)} was"
-        for layer in model.layers:
-            together = Reach([v for name in members if (own := reach[name].get(layer.name)) for v in own.verdicts])
-            if together.verdicts and (gap := _gap(layer, together)):
-                yield NO_VERDICT, f"{who} judged on the {layer.name} layers{gap}"
+        if len(team) > 1 or not idle.issuperset(team):
+            yield from _of_team(model, team, reach)
 
 
-def _by_layer(run: Run, name: str) -> dict[str, Reach]:
+def _of_team(model: ModelInfo, team: tuple[str, ...], reach: dict[str, dict[str, Reach]]) -> Iterator[Remark]:
+    members = [name for name in team if name in reach]
+    who = f"{team[0]} was not" if len(team) == 1 else f"none of {', '.join(members)} was"
+    for layer in model.layers:
+        reaches = [reach[name][layer.name] for name in members if layer.name in reach[name]]
+        together = Reach([verdict for each in reaches for verdict in each.verdicts])
+        gap = _gap(layer, together) if together.verdicts else None
+        if gap:
+            yield no_verdict(f"{who} judged on the {layer.name} layers{gap}")
+
+
+def _by_layer(verdicts: list[Verdict]) -> dict[str, Reach]:
     """Edge cases do not count: a kernel may return from an empty call before it looks at the heads."""
-    layers = reach_of(verdict for verdict in run.verdicts if verdict.backend == name and not _is_edge(verdict.family))
+    layers = reach_of(filter(_is_of_a_phase, verdicts))
     return {layer: Reach([v for each in phases.values() for v in each.verdicts]) for layer, phases in layers.items()}
-
-
-def _is_edge(family: str) -> bool:
-    return family.endswith(f"/{EDGES}")
 
 
 def _gap(layer: LayerInfo, reach: Reach) -> str | None:
@@ -54,6 +75,7 @@ def _gap(layer: LayerInfo, reach: Reach) -> str | None:
         (largest_batch, layer.batch, "a batch of {:,}", "--batch"),
     ):
         reached = size(reach.judged)
-        if reached < wanted and (larger := [case for case in reach.given if size([case]) > reached]):
+        larger = [case for case in reach.given if size([case]) > reached]
+        if reached < wanted and larger:
             return f" past {words.format(reached)}: {reach.why_not(larger)}; {option} can ask for less"
     return None

@@ -1,93 +1,130 @@
-"""What the built-in backends were seen to do. It holds the shipped deviations as a lock holds a user's own.
+"""What the built-in backends were seen to do, which holds the shipped deviations as a lock holds a user's own.
 
-The file has a line for each recorded run of a backend: its name, version and architecture, a tab, and its lock table.
+Each file of shipped deviations has a lock beside it, with a table for each recorded run of a backend that it names.
 """
 
-import json
-import lzma
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
-from attn_conformance.cases import revisions
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.gate import expectations, lock, upgrades
-from attn_conformance.reports.clauses import SPOT_CHECKS
+from attn_conformance.gate import expectations, lock
+from attn_conformance.gate.expectations import Entry
+from attn_conformance.reports.baseline import Change, Held, Move
+from attn_conformance.reports.case_ids import case_of
+from attn_conformance.reports.error_sizes import ErrorSize
+from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
-PATH = expectations.SHIPPED / "seen.xz"
+
+def records_of(entries: Iterable[Entry], backend: BackendInfo, case: str) -> list[lock.Locked]:
+    """The runs of this release on this architecture that judged the case, at the latest revision that did."""
+    found = [
+        locked
+        for path in {entry.path for entry in entries}
+        for locked in _lock_beside(path)
+        if _is_of(locked, backend) and locked.held(case)
+    ]
+    latest = max((locked.revision for locked in found), default=0)
+    return [locked for locked in found if locked.revision == latest]
 
 
-def sightings(backend: BackendInfo, case: str) -> list[lock.Locked]:
-    """The runs of this release on this architecture that had the case, at the latest revision that did."""
-    found = [each for each in _recorded(PATH, row_of(backend)) if each.outcomes(case)]
-    return [each for each in found if each.revision == max(other.revision for other in found)]
-
-
-def allows(entry: expectations.Entry, verdict: Verdict, backend: BackendInfo, revision: int) -> bool:
-    """False only if runs of this very release judged the check, and none of them failed in this way."""
-    found = sightings(backend, verdict.case)
+def objection(entry: Entry, verdict: Verdict, backend: BackendInfo, revision: int) -> Change | None:
+    """Why the records do not let `entry` excuse a failure that it covers, or None if they do."""
     # A fault that comes and goes strikes other cases in each run. Only an entry that names `unstable` covers it.
     # Whether a spot check fails can depend on the GPU's size, which decides how keys are split.
-    if (
-        not found
-        or verdict.outcome == Outcome.UNSTABLE
-        or verdict.clause in SPOT_CHECKS
-        or found[0].revision > revision
-    ):
-        return True
-    changed = revisions.changed_between(found[0].revision, revision)
-    was_seen = any(
-        before.get(verdict.clause) in (lock.signature(verdict), *DECLINED)
-        or upgrades.explain_failure(changed, verdict, backend, before)
-        for before in (each.outcomes(verdict.case) for each in found)
-    )
+    if verdict.outcome == Outcome.UNSTABLE or verdict.clause.declared.spot_check:
+        return None
+    failures = _failures_under(entry, backend.name)
     # Memory that a kernel never writes holds something else in each run, which can even be the right answer.
-    return was_seen or any(map(entry.covers, _unwritten(PATH, row_of(backend))))
+    if any(failure.diagnosis == "uninitialised" for failure, _ in failures):
+        return None
+    records = [locked for locked in records_of([entry], backend, verdict.case) if locked.revision <= revision]
+    changes = [locked.compare(verdict, revision) for locked in records]
+    if any(change.move == Move.SAME for change in changes):
+        return None
+    if changes and not any(change.pending or change.move == Move.TAKEN_ON for change in changes):
+        return changes[0]
+    return _past_every_record(verdict, failures)
 
 
-def record(runs: Iterable[Run]) -> None:
-    """Adds the runs. They replace each earlier run of the same release whose cases they all ran again."""
-    new: dict[str, list[lock.Locked]] = {}
+def _past_every_record(verdict: Verdict, failures: Sequence[tuple[Verdict, ErrorSize]]) -> Change | None:
+    """Holds a check that no record speaks of to the worst that its entry was seen to cover, in any release."""
+    dtype = case_of(verdict.case).dtype
+    alike = [
+        (failure, size)
+        for failure, size in failures
+        if failure.clause == verdict.clause and (size.ratio is None or case_of(failure.case).dtype == dtype)
+    ]
+    if not alike or not all(size.is_outgrown_by(verdict) for _, size in alike):
+        return None
+    failure, size = max(alike, key=lambda pair: (pair[1].share or 0, pair[1].ratio or 0))
+    return Change(verdict, Move.GROWN, Held(failure.outcome, failure.diagnosis, size))
+
+
+@cache
+def _failures_under(entry: Entry, name: str) -> list[tuple[Verdict, ErrorSize]]:
+    """Those of this backend, or of the others that the entry names if this one has none on record."""
+    covered = [
+        (locked.name, failure, size)
+        for locked in _lock_beside(entry.path)
+        if entry.names(locked.name, locked.arch)
+        for failure, size in locked.failures()
+        if entry.covers(failure)
+    ]
+    own = [each for each in covered if each[0] == name]
+    return [(failure, size) for _, failure, size in own or covered]
+
+
+@cache
+def _lock_beside(path: Path) -> list[lock.Locked]:
+    lock_path = lock.path_for(path)
+    return lock.read(lock_path) if lock_path.exists() else []
+
+
+def _is_of(locked: lock.Locked, backend: BackendInfo) -> bool:
+    return (locked.name, locked.version, locked.arch) == (backend.name, backend.version, backend.arch)
+
+
+def record(runs: Iterable[Run]) -> list[Path]:
+    """Adds the runs, and returns the locks that changed. They replace each run whose cases they all ran again."""
+    new = []
     for run in runs:
         if "clause" in run.header.filters:
             raise InputError(f"{run.path} left clauses out, which would be recorded as never failing")
-        for backend, verdicts in run.by_backend():
-            locked = lock.Locked(backend.name, backend.arch, backend.library, run.header.revision)
-            for verdict in verdicts:
-                if (key := lock.case_key(verdict.case)) in lock.corpus_ids() and verdict.clause not in SPOT_CHECKS:
-                    locked.cases.setdefault(key, {})[verdict.clause] = lock.signature(verdict)
-            if backend.built_in and locked.cases:
-                new.setdefault(row_of(backend), []).append(locked)
-    lines = {line for line in _lines(PATH) if line.partition("\t")[0] not in new}
-    for row, added in new.items():
-        kept = [
-            old
-            for old in _recorded(PATH, row)
-            if old.cases.keys() - {key for each in added if each.revision >= old.revision for key in each.cases}
-        ]
-        lines |= {f"{row}\t{json.dumps(lock.table(each))}" for each in kept + added}
-    PATH.write_bytes(lzma.compress("\n".join(sorted(lines)).encode(), preset=6 | lzma.PRESET_EXTREME))
-    _lines.cache_clear()
-    _recorded.cache_clear()
-    _unwritten.cache_clear()
+        new += [_locked(run, backend, verdicts) for backend, verdicts in run.by_backend() if backend.built_in]
+    entries = expectations.shipped()
+    texts = {}
+    for path in {entry.path for entry in entries}:
+        own_entries = [entry for entry in entries if entry.path == path]
+        added = [each for each in new if each.cases and any(e.names(each.name, each.arch) for e in own_entries)]
+        if added:
+            kept = [old for old in _lock_beside(path) if not _is_superseded(old, added)]
+            texts[lock.path_for(path)] = lock.text(kept + added, writer="scripts/record_shipped.py")
+    write_atomically(texts)
+    _lock_beside.cache_clear()
+    _failures_under.cache_clear()
+    return sorted(texts)
 
 
-def row_of(backend: BackendInfo) -> str:
-    return f"{backend.name} {backend.version} {backend.arch}"
+def _locked(run: Run, backend: BackendInfo, verdicts: list[Verdict]) -> lock.Locked:
+    """Without the cases that were declined, of which a record would say no more than its silence does."""
+    verdicts = [verdict for verdict in verdicts if not verdict.clause.declared.spot_check]
+    judged = {verdict.case for verdict in verdicts if verdict.outcome not in DECLINED and verdict.family != "custom"}
+    locked = lock.Locked(
+        name=backend.name,
+        arch=backend.arch,
+        library=backend.library,
+        version=backend.version,
+        revision=run.header.revision,
+    )
+    locked.add(backend, (verdict for verdict in verdicts if verdict.case in judged))
+    return locked
 
 
-@cache
-def _lines(path: Path) -> list[str]:
-    return lzma.decompress(path.read_bytes()).decode().splitlines()
-
-
-@cache
-def _recorded(path: Path, row: str) -> list[lock.Locked]:
-    return [lock.from_table(json.loads(line[len(row) :])) for line in _lines(path) if line.startswith(f"{row}\t")]
-
-
-@cache
-def _unwritten(path: Path, row: str) -> list[Verdict]:
-    return [v for each in _recorded(path, row) for v in each.failures() if v.diagnosis == "uninitialised"]
+def _is_superseded(old: lock.Locked, added: list[lock.Locked]) -> bool:
+    row = (old.name, old.version, old.arch)
+    later = [each for each in added if (each.name, each.version, each.arch) == row and each.revision >= old.revision]
+    still_asked = {key for key in old.cases if key in lock.corpus_by_key()}
+    return bool(later) and still_asked <= {key for each in later for key in each.cases}

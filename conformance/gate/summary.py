@@ -8,24 +8,27 @@ from pathlib import Path
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
 from attn_conformance.reports.across_backends import Distinct, distinct
-from attn_conformance.reports.causes import Cause, size_of
+from attn_conformance.reports.case_ids import size_of
+from attn_conformance.reports.causes import Cause
+from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.issue import mask_drawing
 from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, SANITIZER_TOOLS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged, shapes_lines
-from attn_conformance.reports.text import log_text, one_line, plural, web_link
+from attn_conformance.reports.text import abridged, log_text, one_line, plural, web_link
 
 MAX_CAUSES = 25
 _WORTH_SHRINKING = 2048  # tokens
-_SHORT_MESSAGE = 300  # characters
+_SHORT_MESSAGE = 700  # characters
 _SHORT_DRAWING = 10  # lines
 _HEADINGS = {
     Status.NEW: "Not expected",
+    Status.IN_MODEL: "Wrong for this model, though it is no news (`accept` it if you can live with it)",
     Status.LOST: "Judged when accepted, and not now",
     Status.FIXED: "Fixed since they were accepted (run `accept` to record that)",
-    Status.PENDING: "Found by a newer suite than the one accepted with (not red until you `accept`)",
+    Status.PENDING: "Found by a newer suite than the one accepted with (`accept` records it; red only with --strict)",
 }
 
 
@@ -58,7 +61,7 @@ def _describe(problem: Distinct, backend: BackendInfo, history: Mapping[Verdict,
 
 def _symptom(verdict: Verdict, verbose: bool) -> Iterator[str]:
     if verdict.message:
-        yield verdict.message if verbose else _shortened(one_line(verdict.message))
+        yield verdict.message if verbose else abridged(one_line(verdict.message), _SHORT_MESSAGE)
     if verdict.diagnosis:
         follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
         yield f"diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}"
@@ -73,6 +76,7 @@ def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> 
         clauses = ", ".join(f"`{c}` ({n:,})" if counted else f"`{c}`" for c, n in cause.clauses.items())
         verb = "breaks" if verdict.outcome in BROKEN else "the same for"
         yield f"{verb} {clauses} on {plural(len(cause.cases), 'case')}"
+    yield from _worst(problem, verbose)
     if verbose:
         yield from _consequences(cause)
     yield from _perhaps(problem, verbose)
@@ -84,11 +88,17 @@ def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> 
         yield f"known {verdict.known.kind}: {verdict.known.reason}"
 
 
-def _shortened(message: str) -> str:
-    """Keeps the end, which says where an exception was raised."""
-    start = message[: _SHORT_MESSAGE // 2].rsplit(" ", 1)[0]
-    end = message[-_SHORT_MESSAGE // 4 :].split(" ", 1)[-1]
-    return f"{start} ... {end}" if len(message) > _SHORT_MESSAGE else message
+def _worst(problem: Distinct, verbose: bool) -> Iterator[str]:
+    sized = [cause.worst for cause in (problem.cause, *problem.elsewhere) if cause.worst]
+    if not sized:
+        return
+    worst = max(sized, key=lambda verdict: verdict.error or 0)
+    smallest = problem.cause.smallest
+    place = "this case" if worst.case == smallest.case else worst.case
+    if worst.backend != smallest.backend:
+        place += f" in {worst.backend}"
+    said = f"worst: `{worst.clause}` is {error_words(worst.error or 0)}, on {place}"
+    yield f"{said}: {worst.message}" if verbose and worst is not smallest else said
 
 
 def _consequences(cause: Cause) -> Iterator[str]:
@@ -105,8 +115,10 @@ def _perhaps(problem: Distinct, verbose: bool) -> Iterator[str]:
         alike[cause.smallest.clause, cause.smallest.diagnosis, cause.smallest.case].append(cause)
     for (clause, diagnosis, case), causes in alike.items():
         look = f" [{diagnosis}]" if diagnosis not in (None, "unexplained") else ""
-        said = f": {causes[0].smallest.message}" if verbose else ""
-        yield f"perhaps the same fault: `{clause}`{look} in {_who(causes)}, as on {case}{said}"
+        said = f"perhaps the same fault: `{clause}`{look} in {_who(causes)}, as on {case}"
+        if errors := [cause.worst.error or 0 for cause in causes if cause.worst]:
+            said += f", at worst {error_words(max(errors))}"
+        yield f"{said}: {causes[0].smallest.message}" if verbose else said
 
 
 def _who(causes: list[Cause]) -> str:
@@ -145,6 +157,7 @@ def verdict_line(ruling: Ruling, run: Run) -> str:
     for noun, nouns, members in (
         ("new cause", "", [v for v in verdicts[Status.NEW] if v.outcome != Outcome.ERROR]),
         ("error", "", [v for v in verdicts[Status.NEW] if v.outcome == Outcome.ERROR]),
+        ("fault in the model's calls", "faults in the model's calls", verdicts[Status.IN_MODEL]),
         ("cause of lost checks", "causes of lost checks", verdicts[Status.LOST]),
         ("pending cause", "", verdicts[Status.PENDING]),
         ("known cause", "", verdicts[Status.KNOWN]),
@@ -156,12 +169,19 @@ def verdict_line(ruling: Ruling, run: Run) -> str:
         counts.append(f"{plural(len({v.case for v in verdicts[Status.FIXED]}), 'case')} fixed")
     if ruling.problems:
         counts.append(f"{plural(len(ruling.problems), 'problem')} with the run")
-    given = len({v.case for v in run.verdicts})
-    judged = len({v.case for v in run.verdicts if is_judged(v)})
-    reach = f"{f'{judged:,} of ' * (judged < given)}{plural(given, 'case')} judged"
-    return (
-        f"{('GREEN', 'RED', 'NO VERDICT')[ruling.exit_status]}: {'; '.join(filter(None, [', '.join(counts), reach]))}"
-    )
+    word = ("GREEN", "RED", "NO VERDICT")[ruling.exit_status]
+    return f"{word}: {'; '.join(filter(None, [', '.join(counts), _reach_of_run(run)]))}"
+
+
+def _reach_of_run(run: Run) -> str:
+    given = len({verdict.case for verdict in run.verdicts})
+    judged = len({verdict.case for verdict in run.verdicts if is_judged(verdict)})
+    said = f"{plural(given, 'case')} judged"
+    if judged < given:
+        said = f"{judged:,} of {said}"
+    if blunt := sum(verdict.outcome == Outcome.UNJUDGED for verdict in run.verdicts):
+        said += f", but for {plural(blunt, 'check')} too blunt to judge"
+    return said
 
 
 def findings(ruling: Ruling, run: Run, verbose: bool = False) -> list[str]:
@@ -170,8 +190,10 @@ def findings(ruling: Ruling, run: Run, verbose: bool = False) -> list[str]:
     sections = []
     for status, heading in _HEADINGS.items():
         # A miswired kernel gets one line among the errors.
-        said = status == Status.NEW and ruling.refusals
-        if shown := [v for v in ruling.verdicts[status] if not (said and is_miswired(v, backends[v.backend]))]:
+        shown = ruling.verdicts[status]
+        if status == Status.NEW and ruling.refusals:
+            shown = [verdict for verdict in shown if not is_miswired(verdict, backends[verdict.backend])]
+        if shown:
             sections.append(f"{heading}:\n\n{blocks(shown, backends.values(), ruling.history, verbose)}")
     if verbose and ruling.verdicts[Status.KNOWN]:
         sections.append(f"Known:\n\n{blocks(ruling.verdicts[Status.KNOWN], backends.values(), {}, verbose)}")
@@ -191,6 +213,8 @@ def text(ruling: Ruling, run: Run, middle: Sequence[str], verbose: bool = False)
 def markdown(ruling: Ruling, run: Run, backends: str, matrix: str) -> str:
     # Indented, where no fence in a kernel's message can end the block.
     lines = text(ruling, run, [backends]).splitlines()
-    body = "\n".join(f"    {line}" for line in ([*lines[:400], "...", *lines[-200:]] if lines[600:] else lines))
+    if len(lines) > 600:
+        lines = [*lines[:400], "...", *lines[-200:]]
+    body = "\n".join(f"    {line}" for line in lines)
     heading = f"## attn-conformance: {verdict_line(ruling, run)}"
     return log_text(f"{heading}\n\n### Findings\n\n{body}\n\n### Matrix\n\n{matrix}\n")

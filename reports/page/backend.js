@@ -1,6 +1,5 @@
 // One backend's own view, and the table of all backends that leads to it.
 
-const SPOT_CHECKS = ["bounds", "stream", "graph", "deterministic", "batch-invariant", "decode-invariant"];
 const conventionLines = () => [...byId("conventions").querySelectorAll("tr[data-row]")];
 
 function filterBackends(view, keptFor) {
@@ -90,14 +89,15 @@ function conventionFacts(row) {
 
 function propertyFacts(row, view, kept) {
   const cells = tally(row, view, kept);
+  const spotChecks = Object.keys(data.clauses).filter((clause) => data.clauses[clause].spot_check);
   return facts(
-    SPOT_CHECKS.map((clause) => {
+    spotChecks.map((clause) => {
       const counts = cells.get(clause)?.counts ?? {};
       const marks = MARKS.filter((mark) => counts[mark] && (mark !== "unsupported" || !cells.get(clause).judged));
       const parts = marks.map((mark) => [chip(mark), ` ${data.looks[mark].label} on ${plural(counts[mark], "case")}`]);
       const name = el(
         "a",
-        { href: viewLink({ ...view, row: row.key, cell: clause, fault: "" }), title: data.clauses[clause] },
+        { href: viewLink({ ...view, row: row.key, cell: clause, fault: "" }), title: data.clauses[clause].promise },
         clause,
       );
       const claimed = row.claims.includes(clause) && [" ", el("span", { class: "badge" }, "claimed")];

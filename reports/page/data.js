@@ -6,6 +6,7 @@ const findingById = new Map(data.findings.map((finding) => [finding.id, finding]
 const families = [...new Set(data.cases.map((item) => item.family))].sort();
 const MARKS = Object.keys(data.looks); // worst first
 const isTrouble = (mark) => MARKS.indexOf(mark) < MARKS.indexOf("varies");
+const isEvidence = (mark) => mark !== "unsupported" && mark !== "unjudged";
 const DTYPE_NAMES = { bfloat16: "bf16", float16: "fp16", float32: "fp32" };
 const SYNONYMS = { paged: "page", paging: "page", sink: "sinks", sliding: "window", mla: "latent", varlen: "ragged" };
 
@@ -17,12 +18,29 @@ async function unpack(text) {
     const fields = id.split(",");
     return { id, family, dtype, fields, traits, terms: new Set([...traits, ...fields]) };
   });
-  const shifts = packed.upgrades.flatMap((upgrade) => upgrade.shifts);
-  for (const bucket of [...packed.rows.flatMap((row) => row.buckets), ...shifts]) {
-    let place = 0;
-    bucket.cases = Int32Array.from(bucket.steps, (step) => (place += step));
-  }
+  const buckets = fromColumns(packed.buckets);
+  let start = 0;
+  for (const row of packed.rows) row.buckets = buckets.slice(start, (start += row.buckets));
+  for (const shift of packed.upgrades.flatMap((upgrade) => upgrade.shifts)) shift.cases = placesOf(shift.steps);
   return packed;
+}
+
+function placesOf(steps) {
+  let place = 0;
+  return Int32Array.from(steps, (step) => (place += step));
+}
+
+function fromColumns({ columns, paragraphs, stepLists }) {
+  const caseLists = stepLists.map(placesOf);
+  const fields = Object.entries(columns);
+  return (columns.steps ?? []).map((list, i) => {
+    const bucket = { cases: caseLists[list] };
+    for (const [name, values] of fields) if (values[i] !== null) bucket[name] = values[i];
+    for (const each of [bucket.script, bucket.issue].filter(Boolean)) {
+      each.text = each.text.map((number) => paragraphs[number]).join("\n\n");
+    }
+    return bucket;
+  });
 }
 
 // `kv=1` is a whole field (or one length of a ragged batch), so it does not find kv=128. Other words match anywhere.
@@ -106,7 +124,7 @@ function tally(row, view, kept) {
       for (const place of bucket.cases) {
         if (!kept[place]) continue;
         const cell = column(view.by ? data.cases[place].family : bucket.clause);
-        if (bucket.mark !== "unsupported" && !judged[place]++) cell.judged++;
+        if (isEvidence(bucket.mark) && !judged[place]++) cell.judged++;
         if (wanted && !counted[place]++) cell.counts[bucket.mark] = (cell.counts[bucket.mark] ?? 0) + 1;
       }
     }

@@ -69,6 +69,7 @@ function findingCard(finding, seen, view) {
       ["Trigger", [finding.trigger, places.size < finding.cases && " That counts every backend, unfiltered."]],
       ["Breaks", clauses.join(", ")],
       ["Smallest case", caseId(smallest)],
+      ["Worst case", finding.worst && [caseId(finding.worst[1]), `, ${finding.worst[0]}`]],
       perhapsFact(buckets),
       ["Upstream", finding.mark === "bug" || finding.link ? upstream(finding.link) || "No report is linked." : null],
     ]),

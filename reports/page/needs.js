@@ -30,15 +30,6 @@ const OPT_IN = [
   ...["window", "sinks", "fp8", "softcap", "alibi", "chunk", "mask", "bias"],
   ...["fp8-q", "append", "topk", "dropout"],
 ];
-const RESULTS_JUDGED = {
-  "empty-lse": ["lse"],
-  lse: ["lse"],
-  merge: ["lse"],
-  "empty-grad": ["backward"],
-  grad: ["backward"],
-  "lse-grad": ["lse", "backward"],
-  "learned-grad": ["backward"],
-};
 
 const isResult = (need) => Object.hasOwn(RESULTS, need);
 const needWords = (need) => NEEDS[need] ?? data.traits[need] ?? need.replace("dtype=", "");
@@ -68,7 +59,7 @@ function evidence(row, needs) {
   const failed = new Set();
   for (const bucket of row.buckets) {
     const died = bucket.clause === "completes" && bucket.fault && bucket.mark !== "error";
-    if (!died && (!clauses.includes(bucket.clause) || ["error", "unsupported"].includes(bucket.mark))) continue;
+    if (!died && (!clauses.includes(bucket.clause) || bucket.mark === "error" || !isEvidence(bucket.mark))) continue;
     for (const place of bucket.cases) {
       if (!matching[place]) continue;
       if (died) failed.add(place);
@@ -102,7 +93,7 @@ function refusal(row, need) {
 // Why a fault does not bear on the needs, or "" if it may. A dtype or a head dim never rules one out, since the corpus
 // tries few of them on each edge.
 function ruledOut(buckets, needs) {
-  const lacking = (bucket) => (RESULTS_JUDGED[bucket.clause] ?? []).filter((need) => !needs.includes(need));
+  const lacking = (bucket) => data.clauses[bucket.clause].needs.filter((need) => !needs.includes(need));
   const bearing = buckets.filter((bucket) => !lacking(bucket).length);
   if (!bearing.length) return needWords(lacking(buckets[0])[0]);
   const cases = [...placesIn(bearing)].map((place) => data.cases[place]);

@@ -31,7 +31,7 @@ function drawPanel(row, view, kept) {
     "div",
     { class: "body", tabindex: 0, autofocus: "", role: "region", "aria-labelledby": "panel-title" },
     view.cell &&
-      el("p", { class: "lead" }, view.by ? familyTally(row, view, kept) : `The contract: ${data.clauses[view.cell]}`),
+      el("p", { class: "lead" }, view.by ? familyTally(row, view, kept) : `The contract: ${data.clauses[view.cell].promise}`),
     counted.length < found.length && el("p", { class: "lead" }, byId("family-note").lastChild.textContent),
     row.labels.map(([word, detail]) => el("p", { class: "note" }, el("span", { class: "badge" }, word), " ", detail)),
     row.warnings.map((warning) => el("p", { class: "banner" }, warning)),
@@ -42,6 +42,7 @@ function drawPanel(row, view, kept) {
     failures.map((buckets) => failureCard(row, view, buckets, kept)),
     found.filter((bucket) => bucket.mark === "varies").map((bucket) => variesCard(view, bucket)),
     passes.length > 0 && (view.by ? familyPasses(passes) : passes.map(passCard)),
+    found.filter((bucket) => bucket.mark === "unjudged").map((bucket) => unjudgedCard(view, bucket)),
     declinedCard(found.filter((bucket) => bucket.mark === "unsupported")),
     el("h3", {}, "About this row"),
     rowFacts(row),
@@ -103,7 +104,7 @@ function failureCard(row, view, buckets, kept) {
   const smallest = caseAt(bucket, picks[0]);
   const detail = bucket.details[picks[0]];
   // Past the cases that keep their own details, the bucket's first case stands in, and is named.
-  const { message, explanation, element, follows, fixup } = detail ?? bucket.details[0];
+  const { message, explanation, element, error, follows, fixup } = detail ?? bucket.details[0];
   const id = caseId(smallest);
   const cellLink = (clause) => el("a", { href: viewLink({ ...view, by: "", fault: "", cell: clause }) }, clause);
   const others = bucket.others.filter((clause) => clause !== follows);
@@ -127,6 +128,7 @@ function failureCard(row, view, buckets, kept) {
       ["Smallest case", [id, " ", copyButton("Copy", id)]],
       ["Values from", !detail && caseId(caseAt(bucket, 0))],
       ["Seen", explanation && message],
+      ["Worst row", error],
       ["At", element && el("code", {}, element[0])],
       ["Expected", element && el("code", { class: "expected" }, element[1])],
       ["Actual", element && el("code", { class: "actual" }, element[2])],
@@ -194,6 +196,11 @@ function variesCard(view, bucket) {
   const example = el("p", {}, "On ", caseId(smallest), el("span", { class: "muted" }, `: ${message}`));
   const said = el("p", {}, `Not claimed, so not a failure: ${bucket.reason}.`);
   return card("varies", data.looks.varies.label, [view.by && bucket.clause], bucket.picks.length, said, example);
+}
+
+function unjudgedCard(view, bucket) {
+  const example = el("p", {}, "On ", caseId(caseAt(bucket, 0)), el("span", { class: "muted" }, `: ${bucket.reason}`));
+  return card("unjudged", data.looks.unjudged.label, [view.by && bucket.clause], bucket.picks.length, example);
 }
 
 function declinedCard(buckets) {

@@ -36,14 +36,16 @@ class Said(NamedTuple):
 
 
 def write_run(name: str = "run.jsonl", checks: Any = TODAY, *, backend=MINE, closed=True, **fields: Any) -> str:
-    """A check whose outcome is None is left out. `@1.5` after an outcome gives its ratio; `unexplained` has 3."""
+    """A check whose outcome is None is left out. `@1.5` gives a ratio (`unexplained` has 3), then `~0.03` an error."""
     verdicts = []
     for (case, clause), spelt in checks.items():
         if spelt:
+            spelt, _, error = spelt.partition("~")
             spelt, _, given = spelt.partition("@")
             outcome, _, diagnosis = spelt.partition("/")
             ratio = float(given) if given else 3.0 if diagnosis == "unexplained" else None
             verdict = Verdict(backend.name, case, Clause(clause), Outcome(outcome), diagnosis or None, ratio=ratio)
+            verdict = replace(verdict, error=float(error) if error else None)
             verdicts.append(replace(verdict, message="" if outcome == "pass" else f"it gave {outcome}"))
     header = Header("0.1.0", revisions.REVISION, "2026-01-02T03:04:05+00:00", (backend,), profile="standard")
     closing = Closing("2026-01-02T03:05:05+00:00", 3) if closed else None

@@ -103,7 +103,7 @@ def test_the_revision_moves_once_every_surviving_case_is_accepted_again(accept, 
     first, second, retired = (case.id for case in list(corpus.select("smoke"))[:3])
     accept({(case, "output"): "pass" for case in (first, second, retired)})
     survivors = {lock.case_key(case): case for case in (first, second)}
-    monkeypatch.setattr(lock, "corpus_ids", lambda: survivors)
+    monkeypatch.setattr(lock, "corpus_by_key", lambda: survivors)
     monkeypatch.setattr(revisions, "REVISION", revisions.REVISION + 1)
     assert "stays at revision" in accept({(first, "output"): "pass"}).text
     accept({(case, "output"): "pass" for case in (first, second)})

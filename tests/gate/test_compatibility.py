@@ -56,9 +56,11 @@ def test_a_regression_is_still_red_under_its_lock(cli, old, new, words):
     assert status == 1 and words in text
 
 
-def test_what_only_a_newer_suite_can_find_is_not_red_under_its_lock(cli):
-    cases = ("--case=q=1,kv=4096,h=2,d=128,dtype=bf16", "--case=q=3,kv=8,h=2,d=72,dtype=fp32")
-    assert cli("run", "--backend=missed.py", *cases, "--expectations=missed.toml", "--strict").status == 0
+def test_a_check_that_its_lock_holds_as_a_pass_is_red_when_it_fails(cli):
+    status, text = cli(
+        "run", "--backend=missed.py", "--case=q=1,kv=4096,h=2,d=128,dtype=bf16", "--expectations=missed.toml"
+    )
+    assert status == 1 and "when accepted: pass" in text
 
 
 def test_its_results_pass_its_gate(cli):

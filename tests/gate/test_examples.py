@@ -17,7 +17,6 @@ from attn_conformance.gate import expectations, lock
 ACTION = (ROOT / "action.yml").read_text()
 
 
-@pytest.mark.slow
 def test_the_cpu_example_is_green_then_red_with_a_regression_then_green(cli):
     shutil.copytree(ROOT / "examples/cpu", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     kernel, run = Path("blockwise.py"), ("run", "--profile=smoke")

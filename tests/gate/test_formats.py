@@ -30,7 +30,7 @@ def test_stored_format_1_files_open_whole_however_they_are_saved(cli, encoding, 
     assert (entry.clauses, entry.arches, entry.known.link) == (("empty-lse",), ("cpu",), "https://example.org/1")
     (locked,) = lock.read(Path("expectations.lock"))
     assert sum(map(len, locked.cases.values())) == len(run.verdicts)
-    assert all(locked.outcomes(v.case)[v.clause] == lock.signature(v) for v in run.verdicts)
+    assert all(locked.held(v.case)[v.clause][:2] == (v.outcome, v.diagnosis) for v in run.verdicts)
     status, text = cli("report", "results.jsonl", "--expectations=expectations.toml", "--strict")
     assert status == 0 and "1 known cause on 2 cases" in text
 
@@ -63,7 +63,7 @@ def test_a_mistake_in_the_expectations_is_named(text, words):
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
-    [("format = 1", "format = 2", "lock format 2 is newer"), ("cases = 3", "cases = 4", "lists 3 cases, not 4")],
+    [("format = 1", "format = 3", "lock format 3 is newer"), ("cases = 3", "cases = 4", "lists 3 cases, not 4")],
 )
 def test_a_newer_or_damaged_lock_is_refused(old, new, words):
     Path("e.lock").write_text((STORED / "expectations.lock").read_text().replace(old, new))

@@ -39,7 +39,6 @@ def test_being_installed_changes_nothing():
     assert "attn" not in done.stdout and not Path("attn-results").exists()
 
 
-@pytest.mark.slow
 def test_xdist_beside_their_packages_writes_the_results_that_run_does(cli):
     write_their_project()
     Path("cases.txt").write_text("".join(f"q={q},kv=2,h=2,d=16,dtype=fp32,causal=br\n" for q in (6, 5, 9, 8, 3, 7, 2)))

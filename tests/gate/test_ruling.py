@@ -142,7 +142,6 @@ def test_own_expectations_replace_the_shipped_ones(cli, monkeypatch):
     assert cli("report", write_run(), "--gate").status == 1
 
 
-@pytest.mark.slow
 def test_a_thousand_entries_are_not_each_tried_on_a_thousand_failures(cli, monkeypatch):
     cases = [f"q={q},kv={kv},h=1,d=16,dtype=fp32" for q in range(1, 11) for kv in range(1, 101)]
     entry = '[[deviation]]\nbackend = "mine"\nclause = "output"\ncases = "{0}"\nreason = "{0}"\n'

@@ -73,10 +73,7 @@ def test_a_part_without_keys_is_named_when_the_call_on_it_ends():
 
 
 def test_a_merge_op_needs_no_fixup_and_says_what_it_takes():
-    verdicts = (
-        verdict(PLAIN, "merge", "fail"),
-        verdict(PLAIN, "output", "unsupported", message=Reason.ONLY_MERGES.phrase),
-    )
+    verdicts = (verdict(PLAIN, "merge", "fail"), verdict(PLAIN, "output", "unsupported", reason=Reason.ONLY_MERGES))
     (row,) = rows_of([run(*verdicts, backends=(backend(lse_base="2"),))])
     assert [step.text for step in merge_fixup(row)] == ["takes LSE in base 2"]
 

@@ -19,33 +19,23 @@ def one(state):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "section"),
+    ("before", "after", "move", "is_worse"),
     [
-        ("pass", "fail nan", "regressions"),
-        ("pass", "error", "regressions"),
-        ("unsupported", "crash", "regressions"),
-        ("fail nan", "fail unexplained", "regressions"),
-        ("fail nan", "timeout nan", "regressions"),
-        ("fail nan", "error", "regressions"),
-        ("fail nan", "pass", "fixes"),
-        ("error", "pass", "fixes"),
-        ("pass", "refused", "lost"),
-        ("fail nan", "unsupported", "lost"),
-        ("pass", "", "lost"),
-        ("crash", "", "lost"),
-        ("", "fail nan", "unseen"),
-        ("fail nan", "fail nan", None),
-        ("pass", "pass", None),
-        ("unsupported", "pass", None),
-        ("unsupported", "refused", None),
-        ("unsupported", "", None),
-        ("", "pass", None),
+        ("fail nan", "timeout nan", "altered", True),
+        ("fail nan", "error", "altered", True),
+        ("error", "pass", "fixed", False),
+        ("pass", "", "lost", True),
+        ("crash", "", "lost", True),
+        ("", "fail nan", "unseen", False),
+        ("unsupported", "", None, False),
+        ("", "pass", None, False),
     ],
 )
-def test_each_change_lands_in_one_section(before, after, section):
+def test_what_only_two_runs_can_show(before, after, move, is_worse):
+    """A lock holds no error, and a gate may run fewer cases. tests/gate/test_one_comparison.py has the rest."""
     diff = compare(one(before), one(after))
-    found = [name for name in ("regressions", "fixes", "lost", "unseen") for _ in getattr(diff, name)]
-    assert found == ([section] if section else [])
+    assert [change.move for change in diff.changes] == ([move] if move else [])
+    assert diff.is_worse == is_worse
 
 
 def test_text_has_a_block_for_each_cause_and_counts_those():

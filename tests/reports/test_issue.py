@@ -26,7 +26,10 @@ def test_an_issue_has_all_that_a_maintainer_needs():
     assert text.startswith("# alpha.flash: The window is ignored.")
     assert re.findall("(?m)^## (.*)", text) == ["Expected", "Actual", "Trigger", "Versions", "Script"]
     assert "1 sequence of 4 queries and 6 keys, 1 head, head dim 16, fp16, `window=1:0`" in text
-    assert "any one of these changes: `kv=1`; no `window`." in text and "on 2 cases, all with `window`." in text
+    assert (
+        "any one of these changes: `kv=1`; no `window`." in text
+        and "Seen only with a window and fewer queries than keys: on 2 of 2" in text
+    )
     assert all(part in text for part in ("alpha: 1.9", "torch: 2.11.0", "H200 (sm90)", samples.LINK, "++++#-"))
     assert text.endswith(f"```python\n{samples.SCRIPT}```\n") and "not standalone" not in text
 

@@ -4,18 +4,15 @@ from dataclasses import replace
 
 import pytest
 from planted.fault import Fault, options
-from planted.faults import FAULTS, FLASH, RING, SERVING
+from planted.faults import FAULTS, FLASH, SERVING
 from planted.harness import failures, run
 
 from attn_conformance.reports.causes import causes_of
 from attn_conformance.reports.joining import faults_of
 
-from .samples import PLAIN, verdict
-
 FAULTS = FAULTS | {
     "top-left": Fault("top-left", "mask", None, FLASH, options(align="tl")),
     "top-left-serving": Fault("top-left-serving", "mask", None, SERVING, options(align="tl")),
-    "finite-mask": replace(FAULTS["finite-mask-value"], design=RING),
 }
 
 
@@ -30,9 +27,8 @@ def seen(name, *cases):
 @pytest.mark.parametrize(
     ("name", "cases"),
     [
-        ("top-left", ["q=4,kv=6,causal=br", "q=64,kv=8,window=:20"]),
+        ("top-left", ["q=4,kv=6,causal=br", "q=34,kv=1,causal=br"]),
         ("top-left-serving", ["q=4,kv=6,causal=br", "q=34,kv=1,causal=br"]),
-        ("finite-mask", ["q=8,kv=3,causal=br"]),
         ("lone-last-row-unwritten", ["q=65,kv=65"]),
         ("v-taken-as-contiguous", ["q=37,kv=37,causal=br,views=padded+padded+padded+padded"]),
         ("chunk-ignored-in-decode", ["q=1,kv=128,causal=br,chunk=64", "q=70+1,kv=90+130,chunk=32"]),
@@ -56,22 +52,3 @@ def test_one_fault_with_several_looks_is_one(name, cases):
 )
 def test_two_faults_stay_two(first, second):
     assert len(faults_of(seen(*first) + seen(*second))) == 2
-
-
-@pytest.mark.parametrize(("cases", "count"), [(8, 1), (2, 2)])
-def test_a_diagnosis_that_fits_by_accident_does_not_lead(cases, count):
-    everywhere = [verdict(f"{PLAIN},seed={n}", "output", "fail", "unexplained") for n in range(cases)]
-    everywhere.append(verdict(f"{PLAIN},causal=br", "output", "fail", "unexplained"))
-    assert len(faults_of([*everywhere, verdict(f"{PLAIN},scale=0.5", "output", "fail", "scale-ignored")])) == count
-
-
-@pytest.mark.parametrize(("other", "count"), [("logits=-100", 1), ("logits=-10", 2)])
-def test_a_softmax_without_a_maximum_is_one_fault_on_either_side_of_zero(other, count):
-    above = verdict(f"{PLAIN},logits=100", "output", "fail", "nan")
-    assert len(faults_of([above, verdict(f"{PLAIN},{other}", "lse", "fail", "unexplained")])) == count
-
-
-@pytest.mark.parametrize(("seed", "count"), [(1, 1), (9, 2)])
-def test_a_read_of_unowned_storage_joins_wrong_results_only_on_their_cases(seed, count):
-    wrong = [verdict(f"{PLAIN},seed={n}", "grad", "fail", "unexplained") for n in range(1, 9)]
-    assert len(faults_of([*wrong, verdict(f"{PLAIN},seed={seed}", "isolation", "fail", "unowned-storage")])) == count

@@ -1,4 +1,4 @@
-"""The runs under docs/matrix. Each is held to its own header, so that the corpus can grow without running them again."""
+"""The runs under docs/matrix. Each is held to its own header, so that the corpus can grow without a new run."""
 
 from pathlib import Path
 
@@ -27,3 +27,7 @@ def test_a_published_run_is_whole_and_holds_only_known_deviations(path):
 def test_every_backend_has_a_published_run():
     published = {b.name for path in RUNS for b in next(results.stream(path)).backends if not b.absent}
     assert published == {backend.name for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
+
+
+def test_the_docs_stay_under_6_mb():
+    assert sum(path.stat().st_size for path in DOCS.rglob("*") if path.is_file()) < 6e6

@@ -41,9 +41,9 @@ def test_schema_has_the_fields_of_each_record(name):
 
 def test_schema_has_the_same_words_and_version():
     Draft202012Validator.check_schema(SCHEMA)
-    for words in (records.Clause, records.Outcome, records.Kind):
+    for words in (records.Outcome, records.Kind):
         assert SCHEMA["$defs"][words.__name__.lower()]["enum"] == list(words)
-    assert SCHEMA["$defs"]["header"]["properties"]["format"]["const"] == records.FORMAT
+    assert SCHEMA["$defs"]["header"]["properties"]["format"]["enum"][-1] == records.FORMAT
 
 
 def test_written_lines_fit_the_schema():
@@ -54,7 +54,7 @@ def test_written_lines_fit_the_schema():
 @pytest.mark.parametrize(
     ("line", "change", "message"),
     [
-        (0, {"format": 2}, "format 2 is newer"),
+        (0, {"format": 3}, "format 3 is newer"),
         (0, {"shard": [0, 2]}, "shard takes"),
         (0, {"shard": [1]}, "shard has the wrong type"),
         (0, {"started": 5}, "started has the wrong type"),
@@ -86,6 +86,60 @@ def test_round_trip(suffix, tmp_path):
     path = tmp_path / f"results.jsonl{suffix}"
     results.write(path, mixed())
     assert results.read(path) == replace(mixed(), path=path)
+
+
+def packed_lines(sample, path):
+    results.write(path, sample, packed=True)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_packed_run_holds_every_field_in_fewer_lines(tmp_path):
+    sample = mixed()
+    for number in range(1, 300):
+        case = f"{PLAIN},seed={number}"
+        sample.verdicts.append(verdict(case, "output", ratio=number / 100, catches=0.01, seconds=number % 2 / 8))
+        sample.verdicts += [verdict(case, clause, "refused", message="no") for clause in ("lse", "grad")]
+    lines = packed_lines(sample, tmp_path / "run.jsonl")
+    assert len(lines) < 25 and all(map(VALIDATOR.is_valid, lines))
+    again = results.read(tmp_path / "run.jsonl")
+    assert sorted(map(results.encode, again.verdicts)) == sorted(map(results.encode, sample.verdicts))
+    assert (again.header, again.closing) == (sample.header, sample.closing)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"steps": [7]}, "do not lead to one listed case"),
+        ({"steps": [-1]}, "do not lead to one listed case"),
+        ({"clauses": ["outptu"]}, "did you mean 'output'"),
+        ({"figures": {"ratio": [1, 2]}}, "1 verdicts and 2 values of ratio"),
+        ({"figures": {"backend": [1]}}, "unknown figure"),
+    ],
+)
+def test_a_damaged_batch_is_refused(change, message, tmp_path):
+    path = tmp_path / "run.jsonl"
+    lines = packed_lines(run(verdict(PLAIN, "output")), path)
+    lines[2] |= change
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with pytest.raises(InputError, match=f"run.jsonl:3: .*{message}"):
+        results.read(path)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message", "reason"),
+    [
+        ("unsupported", "no guard was set past k, where an earlier case reads", "unguarded"),
+        ("unsupported", "does not fit the device: it needs about 90 GiB", "too-large"),
+        ("unsupported", "returns no LSE", "no-lse"),
+        ("pass", "judged on a sample of about 256 queries of each sequence", "sampled"),
+        ("fail", "compute-sanitizer's racecheck: a hazard", "racecheck"),
+        ("raised", "no guard was set", None),
+    ],
+)
+def test_only_format_1_is_given_a_reason_from_its_message(outcome, message, reason, tmp_path):
+    for version, expected in ((1, reason), (2, None)):
+        results.write(tmp_path / "run.jsonl", run(verdict(PLAIN, "bounds", outcome, message=message), format=version))
+        assert results.read(tmp_path / "run.jsonl").verdicts[0].reason == expected
 
 
 def test_bom_crlf_and_blank_lines_change_nothing(tmp_path):
