@@ -11,7 +11,9 @@ RECORDED_SINCE = 2  # the first revision whose results and locks hold them
 def allowances(backend: BackendInfo, verdicts: Iterable[Verdict]) -> set[str]:
     """Such as `precision=scores16`, or `lse=bf16 on dtype=bf16`."""
     found = {f"lse={v.lse_dtype} on dtype={case_of(v.case).dtype}" for v in verdicts if v.lse_dtype}
-    return found if backend.precision in ("", "fp32") else found | {f"precision={backend.precision}"}
+    if backend.precision not in ("", "fp32"):
+        found.add(f"precision={backend.precision}")
+    return found
 
 
 def gained(before: Collection[str], backend: BackendInfo, verdicts: Iterable[Verdict]) -> str:

@@ -50,8 +50,10 @@ def _closing(shards: list[Run], missing: list[str]) -> Closing | None:
         return None
     reasons: dict[str, list[str]] = {}
     if missing:
-        listed = ", ".join(missing[:8]) + (f" and {len(missing) - 8} more" if missing[8:] else "")
-        gap = f"shards {listed} are missing" if missing[1:] else f"shard {listed} is missing"
+        listed = ", ".join(missing[:8])
+        if len(missing) > 8:
+            listed += f" and {len(missing) - 8} more"
+        gap = f"shards {listed} are missing" if len(missing) > 1 else f"shard {listed} is missing"
         reasons = {backend.name: [gap] for backend in shards[0].header.backends if backend.absent is None}
     for closing in closings:
         for name, reason in closing.abandoned.items():

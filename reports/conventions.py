@@ -46,7 +46,8 @@ def behaviours(row: Row, clause: Clause) -> list[Behaviour]:
         else:
             continue
         if cases:
-            seen.setdefault(_value(bucket, row.info.lse_base), (bucket.mark, []))[1].extend(cases)
+            _, so_far = seen.setdefault(_value(bucket, row.info.lse_base), (bucket.mark, []))
+            so_far += cases
     found = (Behaviour(value, _when(cases), mark, len(set(cases))) for value, (mark, cases) in seen.items())
     return sorted(found, key=lambda behaviour: -behaviour.cases)
 
@@ -115,7 +116,10 @@ def _sentinel(actuals: list[str], lse_base: str | None) -> str:
     if values[0] == values[-1]:
         return f"{usual:.5g}"
     share = sum(math.isclose(value, usual, rel_tol=0.01) for value in values) / len(values)
-    return f"{'' if share == 1 else 'mostly '}near {float(f'{usual:.2g}'):g}" if share >= 0.9 else "finite"
+    if share < 0.9:
+        return "finite"
+    near = f"near {float(f'{usual:.2g}'):g}"
+    return near if share == 1 else f"mostly {near}"
 
 
 def _when(case_ids: list[str]) -> str:

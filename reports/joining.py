@@ -64,7 +64,7 @@ def _are_of_like_size(home: Cause, other: Cause) -> bool:
 
 
 def _reaches(home: Cause, other: Cause) -> bool:
-    """A wrong output can spoil the LSE and the gradients of its own cases, and neither of those can spoil the output."""
+    """A wrong output can spoil the LSE and the gradients on its own cases. Neither of those can spoil the output."""
     return _needs(home) == _needs(other) or (_needs(home) < _needs(other) and bool(home.cases & other.cases))
 
 

@@ -103,12 +103,10 @@ def scope(header: Header) -> list[Label]:
         labels.append(Label("model", f"the shapes of {title(header.model)}"))
     if header.shard:
         labels.append(Label("shard {}/{}".format(*header.shard), "one part of a run"))
-    if narrowed := [
-        f"{key} {_some(values)}"
-        for key, values in sorted(header.filters.items())
-        if values and key not in ("seed", "model")
-    ]:
-        labels.append(Label("filtered", "only " + "; ".join(narrowed)))
+    filters = {key: values for key, values in header.filters.items() if values and key not in ("seed", "model")}
+    if filters:
+        narrowed = "; ".join(f"{key} {_some(values)}" for key, values in sorted(filters.items()))
+        labels.append(Label("filtered", f"only {narrowed}"))
     return labels
 
 
@@ -132,7 +130,8 @@ def sections_of(rows: Sequence[Row]) -> list[RowGroup]:
     sections = []
     for (library, _), members in groupby(rows, lambda row: (row.info.library, row.info.arch)):
         group = list(members)
-        sections.append(RowGroup(library, [f for f in group[0].facts if all(f in row.facts for row in group)], group))
+        shared = [fact for fact in group[0].facts if all(fact in row.facts for row in group)]
+        sections.append(RowGroup(library, shared, group))
     return sections
 
 
@@ -172,4 +171,5 @@ def _version(row: Row) -> Version:
 
 
 def _some(values: list[str]) -> str:
-    return " or ".join(values[:3]) + (f" or {len(values) - 3:,} more" if values[3:] else "")
+    named = " or ".join(values[:3])
+    return f"{named} or {len(values) - 3:,} more" if len(values) > 3 else named

@@ -71,9 +71,7 @@ class Seen(Sequence[Result]):
 
 
 class _Watcher:
-    def __init__(
-        self, signature: Signature | None, every: int, save: Path | None, keywords: Given
-    ) -> None:
+    def __init__(self, signature: Signature | None, every: int, save: Path | None, keywords: Given) -> None:
         self.signature = signature
         self.every = every
         self.save = save

@@ -46,9 +46,8 @@ def report_text(runs: Sequence[Run], ruled: Sequence[tuple[Ruling, Run]], page: 
     """What `report` prints. Without a gate nothing is ruled, and the verdicts' own labels say what is known."""
     middle = [backends_text(runs, verbose), f"Report: {page}"]
     if not ruled:
-        return "\n\n".join(
-            [*(part for run in runs for part in summary.findings(_as_labelled(run), run, verbose)), *middle]
-        )
+        findings = [part for run in runs for part in summary.findings(_as_labelled(run), run, verbose)]
+        return "\n\n".join([*findings, *middle])
     # The worst comes last, so that the last line agrees with the exit status.
     *earlier, last = sorted(ruled, key=lambda pair: pair[0].exit_status)
     return "\n\n".join([*(summary.text(*pair, [], verbose) for pair in earlier), summary.text(*last, middle, verbose)])

@@ -30,8 +30,9 @@ def updated(path: Path, text: str, stale: Sequence[bool], added: Sequence[dict[s
             pieces += _comments(entry) if gone else [tomlkit.dumps({"deviation": AoT([entry], parsed=True)})]
     elif added or any(stale):
         raise InputError(f"{path}: cannot update this file; start each entry with a [[deviation]] line of its own")
-    text = "".join(["" if "locked" in document else f"{_LOCKED}\n", document.as_string(), *pieces]).rstrip("\n")
-    return "\n".join([f"{text}\n", *(tomlkit.dumps({"deviation": [entry]}) for entry in added)])
+    start = "" if "locked" in document else f"{_LOCKED}\n"
+    kept = "".join([start, document.as_string(), *pieces]).rstrip("\n") + "\n"
+    return "\n".join([kept, *(tomlkit.dumps({"deviation": [entry]}) for entry in added)])
 
 
 def _comments(entry: Table) -> list[str]:
@@ -39,7 +40,8 @@ def _comments(entry: Table) -> list[str]:
     lines = [f"{entry.trivia.comment}\n"] if entry.trivia.comment else []
     for _, item in entry.value.body:
         if isinstance(item, Whitespace):
-            lines += [item.as_string()] if lines else []
+            if lines:
+                lines.append(item.as_string())
         else:
             inner = _within(item) if isinstance(item, Array) else ()
             lines += [f"{comment}\n" for comment in (*inner, item.trivia.comment) if comment]

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from heapq import merge
+from itertools import product
 
 from attn_conformance.cases.selector import terms
 from attn_conformance.gate.expectations import Entry
@@ -18,9 +19,9 @@ class Index:
         self._places: dict[str, dict[str, list[int]]] = defaultdict(dict)  # by clause, then term; "" is any case
         uses = Counter(term for entry in self.entries for selector in entry.cases for term in selector.required)
         for place, entry in enumerate(self.entries):
-            for term in {min(selector.required, key=uses.__getitem__, default="") for selector in entry.cases} or {""}:
-                for clause in entry.clauses:
-                    self._places[clause].setdefault(term, []).append(place)
+            rarest = {min(selector.required, key=uses.__getitem__, default="") for selector in entry.cases}
+            for term, clause in product(rarest or {""}, entry.clauses):
+                self._places[clause].setdefault(term, []).append(place)
 
     def selecting(self, verdict: Verdict) -> Iterator[Entry]:
         return (entry for entry in self._candidates(verdict) if entry.selects(verdict))

@@ -19,7 +19,7 @@ from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.diagnoses import DIAGNOSES, OVERRUNS, SPOT_DIAGNOSES
-from attn_conformance.reports.records import BROKEN, BackendInfo, Kind, Known, Verdict
+from attn_conformance.reports.records import BROKEN, BackendInfo, Kind, Known, Outcome, Verdict
 
 FORMAT = 1
 MAX_ENTRIES = 10_000
@@ -73,9 +73,12 @@ class Entry:
 
     def covers(self, verdict: Verdict) -> bool:
         # Unless it says otherwise an entry is about wrong results, so that it cannot excuse a crash.
-        outcomes = self.outcomes or (BROKEN if self.clauses == (Clause.COMPLETES,) else ("fail",))
-        diagnosed = not self.diagnoses or verdict.diagnosis in self.diagnoses
-        return verdict.outcome in outcomes and diagnosed and self.selects(verdict)
+        by_default = BROKEN if self.clauses == (Clause.COMPLETES,) else {Outcome.FAIL}
+        if verdict.outcome not in (self.outcomes or by_default):
+            return False
+        if self.diagnoses and verdict.diagnosis not in self.diagnoses:
+            return False
+        return self.selects(verdict)
 
 
 def shipped() -> list[Entry]:
@@ -99,8 +102,8 @@ def load_toml(path: Path, text: str, newest: int, what: str) -> dict[str, Any]:
         lines = text.split("\n")
         place = re.search(r"at line (\d+)", str(error))
         number = int(place[1]) if place else len(lines)
-        cause = next((f"; {words}" for mark, words in _PASTED.items() if re.search(mark, lines[number - 1])), "")
-        raise InputError(f"{path}:{number}: not valid TOML: {error}{cause}") from None
+        causes = [words for mark, words in _PASTED.items() if re.search(mark, lines[number - 1])]
+        raise InputError("; ".join([f"{path}:{number}: not valid TOML: {error}", *causes[:1]])) from None
     version = data.pop("format", 1)
     if type(version) is not int or version < 1:
         raise InputError(f"{path}: format takes a whole number from 1, not {version!r}")
@@ -118,7 +121,11 @@ def parse(path: Path, text: str) -> list[Entry]:
     lines = text.split("\n")
 
     def line_of(pattern: str, start: int = 0) -> int:
-        return next((n for n in range(start, len(lines)) if re.match(rf"[\s\[\"']*{pattern}", lines[n])), start) + 1
+        """The number of the first line after `start` that begins so. tomllib gives no positions."""
+        for index in range(start, len(lines)):
+            if re.match(rf"[\s\[\"']*{pattern}", lines[index]):
+                return index + 1
+        return start + 1
 
     for key in data.keys() - set(_TOP_KEYS):
         problem = f"{key} belongs under a [[deviation]] line" if key in _KEYS else unknown("key", key, _TOP_KEYS)
@@ -175,14 +182,14 @@ def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
     if link and not link.startswith(("http://", "https://")):
         raise _BadKey("link", f"link takes an http(s) address, not {link!r}")
     return Entry(
-        values("backend", required=True),
-        words("clause", Clause, required=True),
-        words("outcome", BROKEN),
-        words("diagnosis", (*DIAGNOSES, *SPOT_DIAGNOSES, *OVERRUNS)),
-        values("cases", Selector.parse),
-        next(iter(values("versions", SpecifierSet)), None),
-        values("arch", lambda arch: arch.strip().lower().replace("_", "")),
-        Known(Kind(next(iter(words("kind", Kind)), "bug")), values("reason", required=True)[0], link),
-        path,
-        line,
+        backends=values("backend", required=True),
+        clauses=words("clause", Clause, required=True),
+        outcomes=words("outcome", BROKEN),
+        diagnoses=words("diagnosis", (*DIAGNOSES, *SPOT_DIAGNOSES, *OVERRUNS)),
+        cases=values("cases", Selector.parse),
+        versions=next(iter(values("versions", SpecifierSet)), None),
+        arches=values("arch", lambda arch: arch.strip().lower().replace("_", "")),
+        known=Known(Kind(next(iter(words("kind", Kind)), Kind.BUG)), values("reason", required=True)[0], link),
+        path=path,
+        line=line,
     )

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 from attn_conformance.gate.ruling import Ruling
 from attn_conformance.gate.summary import blocks
+from attn_conformance.reports.baseline import calls_of
 from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.records import DECLINED, Outcome
 from attn_conformance.reports.results import Run
@@ -22,11 +23,11 @@ def junit(ruled: Sequence[tuple[Ruling, Run]]) -> str:
 
 def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
     red = defaultdict(list)
-    tests = defaultdict(list)
-    for verdict in run.verdicts:
-        tests[verdict.backend, verdict.case].append(verdict)
-    for verdict in (verdict for cause in faults_of(ruling.red) for part in cause.parts for verdict in part.verdicts):
-        red[verdict.backend, verdict.case].append(verdict)
+    tests = calls_of(run.verdicts)
+    for cause in faults_of(ruling.red):
+        for part in cause.parts:
+            for verdict in part.verdicts:
+                red[verdict.backend, verdict.case].append(verdict)
     known_first = sorted(tests, key=lambda test: not any(verdict.known for verdict in tests[test]))
     suite = ElementTree.Element("testsuite", name="attn-conformance")
 
@@ -37,7 +38,7 @@ def _junit_suite(ruling: Ruling, run: Run) -> ElementTree.Element:
             ElementTree.SubElement(test, result, message=_xml(one_line(message))).text = _xml(body)
 
     for backend, case in dict.fromkeys([*red, *known_first]):
-        verdicts = tests[backend, case]
+        verdicts = tests.get((backend, case), [])
         if failed := red[backend, case]:
             result = "error" if any(verdict.outcome == Outcome.ERROR for verdict in failed) else "failure"
             message = ", ".join(f"{verdict.clause}: {verdict.outcome}" for verdict in failed)

@@ -22,7 +22,8 @@ def held(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing to {folder}; give this one its own --out") from None
@@ -43,7 +44,8 @@ def discard(settings: Settings, *, failed: bool = False) -> None:
         for name in _VIEWS if settings.resume else (*_VIEWS, path.name):
             path.with_name(name).unlink(missing_ok=True)
         if settings.resume and failed:
-            write_atomically({path: "".join(map(results.encode, replace(results.read(path), closing=None).records))})
+            partial = replace(results.read(path), closing=None)
+            write_atomically({path: "".join(map(results.encode, partial.records))})
 
 
 def as_given(options: Mapping[str, Any]) -> Settings:
