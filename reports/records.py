@@ -146,6 +146,16 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True)
+class FamilyAims:
+    """How much of one family a backend was asked. Each case of the family is one aim."""
+
+    family: str
+    total: int
+    asked: int  # as the case stands, or through a case fitted to what the backend takes
+    why_lost: str = ""  # the commonest reason among the others, such as "takes no window"
+
+
+@dataclass(frozen=True, slots=True)
 class BackendInfo:
     name: str
     library: str
@@ -162,11 +172,12 @@ class BackendInfo:
     path: str | None = None
     commit: str | None = None
     warnings: tuple[str, ...] = ()
-    declares: tuple[str, ...] = ()  # what a user's kernel says it supports, as selector terms
+    declares: tuple[str, ...] = ()  # what a user's kernel says it supports: selector terms, and "backward"
     precision: str = ""  # the arithmetic that it declares, which sets its budget; revision 1 did not record it
     unpicked: tuple[str, ...] = ()  # the kernels of its file that `--backend FILE.py:NAME` left out
     claims: tuple[Clause, ...] = ()  # the properties that it promises
     layout: str = ""  # as in `@kernel`; revision 1 did not record it
+    aims: tuple[FamilyAims, ...] = field(default=(), compare=False)  # of the whole run, in each of its shards
 
     @property
     def built_in(self) -> bool:
