@@ -41,9 +41,9 @@ def one_hot(keys: int, columns: int, device: torch.device) -> Tensor:
 def counting(q: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Q = 0, and V one-hot on keys start..stop of each sequence, so that the output counts the attended keys."""
     lengths = torch.tensor(kv_lens, device=v.device)
-    key = torch.arange(len(v), device=v.device) - (lengths.cumsum(0) - lengths).repeat_interleave(
-        lengths, output_size=len(v)
-    )
+    starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths, output_size=len(v))
+    key = torch.arange(len(v), device=v.device) - starts
+    # A row of zeros at each end stands for the keys outside the range.
     marks = torch.nn.functional.pad(one_hot(stop - start, v.shape[2], v.device).to(v.dtype), (0, 0, 1, 1))
     return torch.zeros_like(q), marks[(key - start + 1).clamp(0, len(marks) - 1), None].expand_as(v)
 
@@ -108,6 +108,14 @@ def poisoned(k: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, poison: float) -
     return k.masked_fill(odd, poison), v.masked_fill(odd, poison)
 
 
+def poisoned_queries(x: Tensor, q_lens: tuple[int, ...], *, poison: float) -> Tensor:
+    return x.masked_fill(in_odd_sequence(q_lens, x.device), poison)
+
+
 def poisoned_neighbours(case: Case) -> Recipe:
     """Every second request holds poison, which must not reach the others."""
-    yield Assignment("k v", poisoned, "k", "v", "kv_lens", poison=poison_value(case))
+    poison = poison_value(case)
+    yield Assignment("k v", poisoned, "k", "v", "kv_lens", poison=poison)
+    if case.poison == "queries":
+        yield Assignment("q", poisoned_queries, "q", "q_lens", poison=poison)
+        yield Assignment("dout", poisoned_queries, "dout", "q_lens", poison=poison)

@@ -3,7 +3,7 @@
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.syntax import choice
 
-_POISONS = ("nan", "inf", "huge")
+_POISONS = ("nan", "inf", "huge", "queries")  # the last is NaN, in the other requests' Q and dO too
 
 FEATURE = Feature(
     "poison",
