@@ -60,7 +60,7 @@ def _can_regroup(caller: Caller) -> bool:
     return not caller.case.random and not caller.case.learned
 
 
-_STEP = Step("regrouped", _call, Turn.SPOT_CHECK, _can_regroup, "in another batch", replay=_replay)
+_STEP = Step("regrouped", _call, turn=Turn.SPOT_CHECK, when=_can_regroup, during="in another batch", replay=_replay)
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,

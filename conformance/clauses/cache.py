@@ -1,5 +1,7 @@
 """`cache`: after a call that appends, the cache holds the new keys and values, and nothing else in it has changed."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from attn_conformance.backends.call import Call
 from attn_conformance.backends.caller import Caller, as_bits
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.reports.records import Element
@@ -26,24 +28,35 @@ def stray_slots(before: Tensor, after: Tensor, slots: Tensor) -> Tensor:
 
 def _read_back(caller: Caller) -> Results:
     call = caller.attend(caller.problem, fill=_FILL)
-    before = Call(caller.backend, caller.case, caller.problem, _FILL)
-    strays = (stray_slots(*pair, call.slots()) for pair in zip(before.tensors[1:], call.tensors[1:], strict=True))
-    return caller.kept(call.caches() | {_STRAY: torch.cat([*strays]).unique()})
+    untouched = Call(caller.backend, caller.case, caller.problem, _FILL)
+    caches = zip(untouched.tensors[1:], call.tensors[1:], strict=True)
+    strays = [stray_slots(before, after, call.slots()) for before, after in caches]
+    return caller.kept(call.caches() | {_STRAY: torch.cat(strays).unique()})
 
 
-def _packed(comparison: Comparison, name: str) -> tuple[Tensor, Tensor, Tensor]:
-    """What the cache holds, what it should hold, and what was given."""
+class _Contents(NamedTuple):
+    """Of the cache of keys, or that of values, for one section."""
+
+    got: Tensor
+    right: Tensor
+    given: Tensor  # before any rotary embedding
+
+
+def _contents(comparison: Comparison, name: str) -> _Contents:
     section = comparison.section
     tensor = name.removeprefix("cached_")
-    right = section.pack(name, (getattr(attention, tensor) for attention in comparison.expected.attentions))
-    got = comparison.answer.further[STEP.name][name]
-    given = getattr(comparison.problem, tensor)
-    return section.cut(name, got), right, section.cut(name, given)
+    return _Contents(
+        got=section.cut(name, comparison.answer.further[STEP.name][name]),
+        right=section.pack(name, (getattr(attention, tensor) for attention in comparison.expected.attentions)),
+        given=section.cut(name, getattr(comparison.problem, tensor)),
+    )
 
 
 def _new(comparison: Comparison) -> Tensor:
-    each = (torch.arange(batch.keys) >= batch.keys - batch.queries for batch in comparison.section.batches)
-    return comparison.section.pack("dk", (x[None, None, :, None] for x in each)).to(comparison.problem.k.device)
+    """Whether each key is one that the call appends."""
+    section = comparison.section
+    is_new = [torch.arange(batch.keys) >= batch.keys - batch.queries for batch in section.batches]
+    return section.pack("dk", (x[None, None, :, None] for x in is_new)).to(comparison.problem.k.device)
 
 
 def _stray(comparison: Comparison) -> Tensor:
@@ -52,24 +65,27 @@ def _stray(comparison: Comparison) -> Tensor:
 
 
 def _miss(comparison: Comparison, name: str) -> Miss | None:
-    got, right, given = _packed(comparison, name)
+    got, right, given = _contents(comparison, name)
     limit = torch.zeros_like(right[..., :1])
-    if name == "cached_k" and comparison.problem.options.get("rotary_cos") is not None and right.numel():
+    turned = name == "cached_k" and comparison.problem.options.get("rotary_cos") is not None
+    if turned and right.numel():
         plain = Arithmetic.of(comparison.problem.q.dtype, "fp32")
-        limit = _new(comparison) * (_ROUNDINGS * plain.u * given.abs().amax(2, keepdim=True).double() + 2 * plain.eta)
+        largest = given.abs().amax(2, keepdim=True).double()
+        limit = _new(comparison) * (_ROUNDINGS * plain.u * largest + 2 * plain.eta)
     bad = ~((got - right).abs() <= limit) & (got != right) & ~right.isnan()
-    return comparison.miss(name, bad, got, "of the cache are wrong after the call", right, limit)
+    return comparison.miss(name, bad, got, "of the cache are wrong after the call", right=right, limit=limit)
 
 
 def _measure(comparison: Comparison) -> Measure:
-    if miss := _miss(comparison, "cached_k") or _miss(comparison, "cached_v"):
+    if miss := first_of(_miss(comparison, name) for name in ("cached_k", "cached_v")):
         return Measure(miss.leading(step=STEP.name))
-    if len(stray := _stray(comparison)):
-        slot = int(stray[0])
-        message = f"{len(stray):,} slots of the cache changed that hold no key of any request; the first is slot {slot}"
-        element = Element(f"cache[slot={slot}]", "unchanged", "changed")
-        return Measure(Miss(_STRAY, torch.ones(1), (), element, message, Lead(STEP.name)))
-    return Measure()
+    stray = _stray(comparison)
+    if not len(stray):
+        return Measure()
+    slot = int(stray[0])
+    message = f"{len(stray):,} slots of the cache changed that hold no key of any request; the first is slot {slot}"
+    element = Element(f"cache[slot={slot}]", "unchanged", "changed")
+    return Measure(Miss(name=_STRAY, element=element, message=message, lead=Lead(STEP.name)))
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
@@ -78,7 +94,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
         return Diagnosis("cache-stray-write", "the call writes to slots of the cache that are not the new keys'")
     if symptoms.fits.forward:
         return only(symptoms.fits.forward)
-    got, _, given = _packed(comparison, miss.name)
+    got, _, given = _contents(comparison, miss.name)
     rows = miss.bad.any(2)
     if len(_stray(comparison)):
         return Diagnosis("cache-stray-write", "new keys are written to other slots of the cache than their own")

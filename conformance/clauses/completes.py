@@ -27,9 +27,10 @@ def _backward(caller: Caller) -> Results:
 
 def _merge_op(caller: Caller) -> Results:
     """Gives a library's merge op the right state of each part, and returns its answer as the one state left."""
-    states = (Expected(Section.whole(part)).forward() for part in variations.parts(caller.problem))
-    stacked = [torch.stack(x) for x in zip(*states, strict=True)]
-    outs, lses = to_states(stacked[0], stacked[1], caller.device, caller.problem.q.dtype, base=log_base(caller.backend))
+    states = [Expected(Section.whole(part)).forward() for part in variations.parts(caller.problem)]
+    outs = torch.stack([out for out, _ in states])
+    lses = torch.stack([lse for _, lse in states])
+    outs, lses = to_states(outs, lses, caller.device, caller.problem.q.dtype, base=log_base(caller.backend))
     with caller.free_memory():
         returned = caller.backend.attend((outs, lses), {})
     out, lse = checked(returned, outs, layout_of(caller.backend), caller.case)
@@ -38,21 +39,22 @@ def _merge_op(caller: Caller) -> Results:
     return caller.kept({"out": out[None], "lse": lse.mT[None, ..., None]})
 
 
-FORWARD_STEP = Step("forward", _forward, Turn.OWN_CALL, main=True)
+FORWARD_STEP = Step("forward", _forward, turn=Turn.OWN_CALL, main=True)
 BACKWARD_STEP = Step(
     "backward",
     _backward,
-    Turn.OWN_CALL,
+    turn=Turn.OWN_CALL,
     when=lambda caller: caller.first.backward,
     during="in the backward pass",
     main=True,
     replay=lambda case, problem, which: Replay(loss="out"),
 )
-MERGE_OP_STEP = Step("states", _merge_op, Turn.OWN_CALL, merges=True)
+MERGE_OP_STEP = Step("states", _merge_op, turn=Turn.OWN_CALL, merges=True)
 
 RULE = Rule(
     applies=lambda expected: True,
     measure=lambda comparison: Measure(),
     steps=(FORWARD_STEP, BACKWARD_STEP, MERGE_OP_STEP),
     of_merge_ops=True,
+    whatever_the_choice=True,
 )

@@ -34,7 +34,14 @@ def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
     return Replay([*regrouping.last_queries(_decode(case))], _decode(case), same_bits="changes")
 
 
-_STEP = Step("decoded", _call, Turn.SPOT_CHECK, lambda caller: _is_prefill(caller.case), "in decode", replay=_replay)
+_STEP = Step(
+    "decoded",
+    _call,
+    turn=Turn.SPOT_CHECK,
+    when=lambda caller: _is_prefill(caller.case),
+    during="in decode",
+    replay=_replay,
+)
 
 RULE = Rule(
     applies=lambda expected: expected.any_live and max(expected.problem.q_lens) > 1,

@@ -25,7 +25,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     return Diagnosis("backward-varies", "the gradients get other bits from one call to the next, as with atomic sums")
 
 
-_STEP = Step("again", _call, Turn.SPOT_CHECK, during="on a repeat", replay=lambda *_: Replay(same_bits="repeats"))
+_STEP = Step("again", _call, turn=Turn.SPOT_CHECK, during="on a repeat", replay=lambda *_: Replay(same_bits="repeats"))
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,

@@ -12,7 +12,7 @@ from torch import Tensor
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import Problem, Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Choice, Replay, Rule, Step
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.dropout_masks import alike, as_planes, key_weights, rate_is_wrong, repetition, wrong_rate
@@ -50,51 +50,57 @@ def _is_seeded(found: Results) -> bool:
 
 
 def awaits_kept_set(problem: Problem) -> bool:
-    return (
-        bool(problem.options.get("dropout_p") and max(problem.kv_lens)) and problem.options.get("dropout_mask") is None
-    )
+    drops = problem.options.get("dropout_p") and max(problem.kv_lens)
+    return bool(drops) and problem.options.get("dropout_mask") is None
 
 
 def with_kept_set(problem: Problem, answer: Answer) -> Problem | None:
     """The problem that the kernel solved, or None if there is no telling which that was."""
-    if not (found := answer.further.get(STEP.name)) or not _is_seeded(found):
+    found = answer.further.get(STEP.name)
+    if not found or not _is_seeded(found):
         return None
     kept = as_planes(found["kept"].to(problem.q.device), problem.q_lens) != 0
     return replace(problem, options={**problem.options, "dropout_mask": kept})
 
 
 def _visible(comparison: Comparison, keys: int) -> Tensor:
-    grids = (each.grid(slice(0, len(each.rows)), slice(0, each.keys)) for each in comparison.expected.visibilities)
-    return comparison.section.pack("out", (torch.nn.functional.pad(x, (0, keys - x.shape[3])) for x in grids))
+    """[T, H, keys]."""
+    grids = []
+    for visibility in comparison.expected.visibilities:
+        grid = visibility.grid(slice(0, len(visibility.rows)), slice(0, visibility.keys))
+        grids.append(torch.nn.functional.pad(grid, (0, keys - visibility.keys)))
+    return comparison.section.pack("out", grids)
 
 
 def _measure(comparison: Comparison) -> Measure:
     found = comparison.further(STEP.name)
     p = comparison.problem.options["dropout_p"]
     q_lens = tuple(len(batch.rows) for batch in comparison.section.batches for _ in batch.sequences)
-    visible = as_planes(_visible(comparison, found["kept"].shape[2]) & (found["kept"] < 2), q_lens)
-    kept, following = (as_planes(found[name], q_lens) != 0 for name in ("kept", "next"))
-    first = (..., slice(following.shape[3]))
-    rate = wrong_rate(kept, visible, p)
-    faults = {
-        "dropout-unseeded": "" if _is_seeded(found) else "two calls under one seed drop other probabilities",
-        "dropout-ignored": "" if (visible & ~kept).any() else rate,
-        "dropout-rate": rate,
-        "dropout-frozen": "two calls in a row drop the same probabilities"
-        * bool(alike(kept[first], following, visible[first], p).any()),
-        "dropout-repeats": repetition(kept, visible, p),
-    }
-    for fault, message in faults.items():
-        if message:
-            lead = Lead(STEP.name, which=(FAULTS.index(fault),))
-            return Measure(Miss(fault, torch.ones(1), (), Element("the kept set", "random", "not so"), message, lead))
+    readable = found["kept"] < 2
+    visible = as_planes(_visible(comparison, found["kept"].shape[2]) & readable, q_lens)
+    kept = as_planes(found["kept"], q_lens) != 0
+    following = as_planes(found["next"], q_lens) != 0
+    first_keys = (..., slice(following.shape[3]))
+    if not _is_seeded(found):
+        return _broken("dropout-unseeded", "two calls under one seed drop other probabilities")
+    if message := wrong_rate(kept, visible, p):
+        return _broken("dropout-rate" if (visible & ~kept).any() else "dropout-ignored", message)
+    if alike(kept[first_keys], following, visible[first_keys], p).any():
+        return _broken("dropout-frozen", "two calls in a row drop the same probabilities")
+    if message := repetition(kept, visible, p):
+        return _broken("dropout-repeats", message)
     return Measure(exercised=rate_is_wrong(0, int(visible.sum()), p))
+
+
+def _broken(fault: str, message: str) -> Measure:
+    element = Element("the kept set", "random", "not so")
+    lead = Lead(STEP.name, which=(FAULTS.index(fault),))
+    return Measure(Miss(name=fault, element=element, message=message, lead=lead))
 
 
 STEP = Step(
     "kept",
     _recover,
-    Turn.OTHER_INPUTS,
     when=lambda caller: awaits_kept_set(caller.problem),
     during="with Q = 0 and V one-hot",
     always=True,
@@ -109,4 +115,6 @@ RULE = Rule(
     observed=lambda answer: STEP.name in answer.further,
     follows=(Clause.MASK,),
     takes_its_causes_name=True,
+    choice=Choice(is_open=awaits_kept_set, made=with_kept_set),
+    whatever_the_choice=True,
 )

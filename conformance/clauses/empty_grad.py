@@ -8,11 +8,14 @@ from attn_conformance.measure.hypotheses import FORWARD
 
 
 def _measure(comparison: Comparison) -> Measure:
-    def finite(name: str) -> Measure:
-        got = comparison.got[name]
-        return Measure(comparison.miss(name, comparison.error(name, got).isinf(), got, "are not finite"))
+    zero = [comparison.exactly(name, 0.0) for name in GRADIENTS]
+    finite = [_finite(comparison, name) for name in GRADIENTS]
+    return all_of(*zero, *finite)
 
-    return all_of(*(comparison.exactly(name, 0.0) for name in GRADIENTS), *map(finite, GRADIENTS))
+
+def _finite(comparison: Comparison, name: str) -> Measure:
+    got = comparison.got[name]
+    return Measure(comparison.miss(name, comparison.error(name, got).isinf(), got, "are not finite"))
 
 
 RULE = Rule(

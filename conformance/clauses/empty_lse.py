@@ -34,4 +34,5 @@ RULE = Rule(
     diagnose=_diagnose,
     needs=("lse",),
     follows=(Clause.MASK,),
+    whatever_the_choice=True,
 )

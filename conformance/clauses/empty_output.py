@@ -24,4 +24,5 @@ RULE = Rule(
     measure=lambda comparison: comparison.exactly("out", 0.0),
     diagnose=_diagnose,
     follows=(Clause.MASK,),
+    whatever_the_choice=True,
 )

@@ -9,7 +9,7 @@ from attn_conformance.backends.memory import ran_out
 from attn_conformance.backends.streams import NotCapturable, through_graph
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
@@ -18,10 +18,9 @@ def _call(caller: Caller, other_lengths: bool) -> Results:
     caller.require_gpu()
     call = Call(caller.backend.for_graph(caller.case), caller.case, caller.problem)
     lengths = call.layout.other_lengths(caller.case) if other_lengths else {}
+    at_capture = [(call.options[name], other) for name, other in lengths.items()]
     try:
-        call.out, call.lse = through_graph(
-            call.attend, call.tensors, [(call.options[name], other) for name, other in lengths.items()]
-        )
+        call.out, call.lse = through_graph(call.attend, call.tensors, at_capture)
     except NotCapturable as error:
         if ran_out(str(error)):  # which says nothing of capture, and earns the case another try
             raise (error.__cause__ or error) from None
@@ -29,25 +28,31 @@ def _call(caller: Caller, other_lengths: bool) -> Results:
     return caller.differing(call.results())
 
 
-def _step(name: str, other_lengths: bool) -> Step:
+def _step(name: str, *, other_lengths: bool) -> Step:
     def when(caller: Caller) -> object:
-        lengths = layout_of(caller.backend, caller.case).other_lengths(caller.case)
-        return (lengths and "replayed" in caller.further) if other_lengths else not caller.case.random
+        if not other_lengths:
+            return not caller.case.random
+        # Without the plain replay, a failure here could not be laid to the lengths.
+        return "replayed" in caller.further and layout_of(caller.backend, caller.case).other_lengths(caller.case)
 
     replay = Replay(graph="lengths" if other_lengths else "values")
     run = partial(_call, other_lengths=other_lengths)
-    return Step(name, run, Turn.SPOT_CHECK, when, "in a CUDA graph", replay=lambda *_: replay)
+    return Step(name, run, turn=Turn.SPOT_CHECK, when=when, during="in a CUDA graph", replay=lambda *_: replay)
 
 
 _DIAGNOSES = {
-    _step("replayed", False): Diagnosis("not-in-graph", "the capture succeeds, and misses some of the call's work"),
-    _step("replayed-longer", True): Diagnosis("baked-length", "the graph keeps the lengths that it was captured with"),
+    _step("replayed", other_lengths=False): Diagnosis(
+        "not-in-graph", "the capture succeeds, and misses some of the call's work"
+    ),
+    _step("replayed-longer", other_lengths=True): Diagnosis(
+        "baked-length", "the graph keeps the lengths that it was captured with"
+    ),
 }
 
 
 def _measure(comparison: Comparison) -> Measure:
     misses = (comparison.second_miss(step.name, "went wrong when replayed from a CUDA graph") for step in _DIAGNOSES)
-    return Measure(next(filter(None, misses), None))
+    return Measure(first_of(misses))
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

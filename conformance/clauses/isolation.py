@@ -1,9 +1,9 @@
 """`isolation`: inputs come back unchanged, and nothing depends on memory or calls that are not the problem's own."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from attn_conformance.backends.call import Call, layout_of
 from attn_conformance.backends.caller import Caller, same_bits
@@ -12,16 +12,14 @@ from attn_conformance.cases.fields import PLAIN
 from attn_conformance.cases.problem import PER_KEY, Results
 from attn_conformance.clauses import sanitizers
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure import bitwise
+from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import REFILL, UNINITIALISED, Symptoms, unwritten
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
 from attn_conformance.measure.sightings import UnderSanitizer
 from attn_conformance.reports.records import Element
 
 _REPEATS = 8
-_CHANGED = "changed"
-_GAPS = "gaps"
-_NEIGHBOURS = "neighbours"
 
 
 def _changed(caller: Caller) -> Results:
@@ -31,25 +29,27 @@ def _changed(caller: Caller) -> Results:
 
 
 def _dirty(caller: Caller) -> Results:
+    """The call again, after a larger one that leaves other values in any workspace."""
     case = caller.case
+    # The larger call stays a decode or a square prefill if the case is one, so that it takes the same kernel.
     q = case.q if max(case.q) == 1 else tuple(2 * n + 3 for n in case.q)
-    longer = tuple(kv + n + 3 + (0 if case.q == case.kv else 2048) for n, kv in zip(case.q, case.kv, strict=True))
-    other = {"parts": None, "seed": case.seed ^ 1, "values": "offset", "logits": None, "dropout": None, "learned": None}
-    larger = case.but(q=q, kv=longer, **other)
+    more_keys = 3 if case.q == case.kv else 3 + 2048
+    kv = tuple(keys + queries + more_keys for queries, keys in zip(case.q, case.kv, strict=True))
+    larger = case.but(
+        q=q, kv=kv, parts=None, seed=case.seed ^ 1, values="offset", logits=None, dropout=None, learned=None
+    )
     caller.whole(tensors.build(larger, caller.problem.q.device), larger)
     return caller.whole(caller.problem)
 
 
 def _repeat(caller: Caller) -> Results:
     """For each element of each result, the repeat that strays furthest from the first call."""
-    furthest: Results = {}
+    strayed: Results = {}
     for _ in range(_REPEATS):
         for name, again in caller.whole(caller.problem).items():
-            first = caller.main[name].float()
-            so_far = furthest.get(name, caller.main[name])
-            strayed = [(x - first).abs().nan_to_num(math.inf).masked_fill(x == first, 0) for x in (again, so_far)]
-            furthest[name] = torch.where(strayed[0] > strayed[1], again, so_far)
-    return furthest
+            first = caller.main[name]
+            strayed[name] = bitwise.furthest(first, strayed.get(name, first), again)
+    return strayed
 
 
 def _graph(caller: Caller) -> Results:
@@ -60,75 +60,99 @@ def _graph(caller: Caller) -> Results:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call.attend()
-    for x, wanted in zip(call.inputs().values(), Call(backend, case, caller.problem).inputs().values(), strict=True):
-        x.copy_(wanted)
+    wanted = Call(backend, case, caller.problem).inputs()
+    for name, x in call.inputs().items():
+        x.copy_(wanted[name])
     graph.replay()
     return caller.kept(call.results())
 
 
-def _reuse(name: str, run: Callable[[Caller], Results], during: str, calls: int = 1) -> Step:
+def _reuse(name: str, run: Callable[[Caller], Results], *, during: str = "", calls: int = 1) -> Step:
+    """The step of the cases with `reuse=name`."""
     replay = Replay(calls=calls, loss="out")
-    return Step(name, run, Turn.HOSTILE, lambda caller: caller.case.reuse == name, during, replay=lambda *_: replay)
+    return Step(
+        name,
+        run,
+        turn=Turn.HOSTILE,
+        when=lambda caller: caller.case.reuse == name,
+        during=during,
+        replay=lambda *_: replay,
+    )
 
 
-# Each step with what it means if that step finds something. All but the first two repeat the call under a change that
-# must not matter.
+_CHANGED_STEP = Step(
+    "changed", _changed, turn=Turn.RIGHT_AFTER, replay=lambda *_: Replay(watch_inputs=True, loss="out")
+)
+# A NaN that goes away when free memory holds zeros was never written.
+_REFILL_STEP = Step(
+    REFILL,
+    lambda caller: caller.whole(caller.problem, byte=0),
+    turn=Turn.RIGHT_AFTER,
+    when=lambda caller: any(x.isnan().any() for x in caller.main.values()),
+    always=True,
+    replay=lambda *_: Replay(dirty_memory=True),
+)
+# The hostile steps repeat the call under a change that must not matter.
+_GAPS_STEP = Step(
+    "gaps",
+    lambda caller: caller.whole(caller.problem, fill=variations.poison_value(caller.case)),
+    turn=Turn.HOSTILE,
+    when=lambda caller: layout_of(caller.backend, caller.case).has_gaps or caller.case.views != PLAIN,
+    during="with poison in unowned storage",
+    replay=lambda case, *_: Replay(fill=variations.poison_value(case), loss="out"),
+)
+_NEIGHBOURS_STEP = Step(
+    "neighbours",
+    lambda caller: caller.whole(caller.problem.changed(variations.poisoned_neighbours(caller.case))),
+    turn=Turn.HOSTILE,
+    when=lambda caller: caller.case.poison and caller.case.batch > 1,
+    during="with poison in other requests",
+    replay=lambda case, *_: Replay([*variations.poisoned_neighbours(case)], loss="out"),
+)
+_DIRTY_STEP = _reuse("dirty", _dirty, during="around a larger call")
+_REPEAT_STEP = _reuse("repeat", _repeat, calls=1 + _REPEATS)
+_GRAPH_STEP = _reuse("graph", _graph, during="under CUDA graph capture")
+
+# What it means if a step finds something.
 _DIAGNOSES = {
-    Step(_CHANGED, _changed, Turn.RIGHT_AFTER, replay=lambda *_: Replay(watch_inputs=True, loss="out")): Diagnosis(
-        "input-modified", "the call writes to its input {}"
-    ),
-    Step(
-        REFILL,  # a NaN that goes away when free memory holds zeros was never written
-        lambda caller: caller.whole(caller.problem, byte=0),
-        Turn.RIGHT_AFTER,
-        when=lambda caller: any(x.isnan().any() for x in caller.main.values()),
-        always=True,
-        replay=lambda *_: Replay(dirty_memory=True),
-    ): UNINITIALISED,
-    Step(
-        _GAPS,
-        lambda caller: caller.whole(caller.problem, fill=variations.poison_value(caller.case)),
-        Turn.HOSTILE,
-        when=lambda caller: layout_of(caller.backend, caller.case).has_gaps or caller.case.views != PLAIN,
-        during="with poison in unowned storage",
-        replay=lambda case, *_: Replay(fill=variations.poison_value(case), loss="out"),
-    ): Diagnosis("unowned-storage", "the result depends on storage that the call does not own"),
-    Step(
-        _NEIGHBOURS,
-        lambda caller: caller.whole(caller.problem.changed(variations.poisoned_neighbours(caller.case))),
-        Turn.HOSTILE,
-        when=lambda caller: caller.case.poison and caller.case.batch > 1,
-        during="with poison in other requests",
-        replay=lambda case, *_: Replay([*variations.poisoned_neighbours(case)], loss="out"),
-    ): Diagnosis("other-request", "the result depends on the keys or values of another request"),
-    _reuse("dirty", _dirty, "around a larger call"): Diagnosis("stale-state", "the result changes after a larger call"),
-    _reuse("repeat", _repeat, "", 1 + _REPEATS): Diagnosis(
-        "stale-state", "the result changes when the call is repeated"
-    ),
-    _reuse("graph", _graph, "under CUDA graph capture"): Diagnosis(
-        "stale-state", "the result changes when the call is replayed from a CUDA graph"
-    ),
+    _CHANGED_STEP: Diagnosis("input-modified", "the call writes to its input {}"),
+    _REFILL_STEP: UNINITIALISED,
+    _GAPS_STEP: Diagnosis("unowned-storage", "the result depends on storage that the call does not own"),
+    _NEIGHBOURS_STEP: Diagnosis("other-request", "the result depends on the keys or values of another request"),
+    _DIRTY_STEP: Diagnosis("stale-state", "the result changes after a larger call"),
+    _REPEAT_STEP: Diagnosis("stale-state", "the result changes when the call is repeated"),
+    _GRAPH_STEP: Diagnosis("stale-state", "the result changes when the call is replayed from a CUDA graph"),
 }
 
 
 def _measure(comparison: Comparison) -> Measure:
-    problem = comparison.problem
-    for name in comparison.answer.further[_CHANGED]:
+    return Measure(first_of(_misses(comparison)))
+
+
+def _misses(comparison: Comparison) -> Iterator[Miss | None]:
+    for name in comparison.answer.further[_CHANGED_STEP.name]:
         element = Element(name, "unchanged", "changed")
         message = f"the call changed its input {name}"
-        return Measure(Miss(name, torch.ones(1), (), element, message, Lead(_CHANGED)))
+        yield Miss(name=name, element=element, message=message, lead=Lead(_CHANGED_STEP.name))
     for name, bad in unwritten(comparison).items():
         miss = comparison.miss(name, bad, comparison.got[name], "hold what free memory held")
-        return Measure(miss and miss.leading(step=REFILL))
-    for step in (step.name for step in _DIAGNOSES if step.turn is Turn.HOSTILE):
-        for name, again in comparison.further(step).items():
+        yield miss and miss.leading(step=REFILL)
+    for step in _DIAGNOSES:
+        if step.turn is not Turn.HOSTILE:
+            continue
+        for name, again in comparison.further(step.name).items():
             bad = comparison.newly_wrong(name, again)
-            if step == _NEIGHBOURS:
-                odd = variations.in_odd_sequence(problem.kv_lens if name in PER_KEY else problem.q_lens, bad.device)
-                bad &= ~odd[comparison.section.tokens(name)]
-            if miss := comparison.miss(name, bad, again, "went wrong on a second call"):
-                return Measure(miss.leading(step=step))
-    return Measure()
+            if step is _NEIGHBOURS_STEP:
+                bad &= ~_poisoned(comparison, name)
+            miss = comparison.miss(name, bad, again, "went wrong on a second call")
+            yield miss and miss.leading(step=step.name)
+
+
+def _poisoned(comparison: Comparison, name: str) -> Tensor:
+    """The tokens of the requests that hold the poison, whose own results may be anything."""
+    problem = comparison.problem
+    lengths = problem.kv_lens if name in PER_KEY else problem.q_lens
+    return variations.in_odd_sequence(lengths, problem.q.device)[comparison.section.tokens(name)]
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
@@ -146,7 +170,7 @@ RULE = Rule(
     measure=_measure,
     diagnose=_diagnose,
     steps=tuple(_DIAGNOSES),
-    observed=lambda answer: _CHANGED in answer.further and not answer.died,
+    observed=lambda answer: _CHANGED_STEP.name in answer.further and not answer.died,
     watchers={"racecheck": _sanitized, "initcheck": _sanitized},
-    scripted=_GAPS,
+    scripted=_GAPS_STEP.name,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure import learned_gradients
+from attn_conformance.measure import learned_gradients, sizes
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
@@ -25,13 +25,15 @@ def _call(caller: Caller) -> Results:
     name = str(caller.case.learned)
     with caller.free_memory(backward=True):
         gradient = call.learned_gradient()
-    return caller.kept({f"d{name}": torch.zeros_like(call.options[name]) if gradient is None else gradient})
+    if gradient is None:
+        gradient = torch.zeros_like(call.options[name])
+    return caller.kept({f"d{name}": gradient})
 
 
 def _applies(expected: Expected) -> object:
     """The gradient sums over the whole problem, so it is judged once, with the first section."""
     section = expected.section
-    first = section.sequences.start == section.kv_heads.start == 0
+    first = section.sequences.start == 0 and section.kv_heads.start == 0
     return expected.problem.learned and first and not expected.problem.sample
 
 
@@ -55,8 +57,10 @@ def _measure(comparison: Comparison) -> Measure:
     element = Element(f"{name}{[*index]}", f"{right[index].item() + 0.0:.7g}", f"{got[index].item():.7g}")
     counted = f"{int(bad.sum()):,} of {bad.numel():,} elements are outside the budget"
     message = f"{element.where}: expected {element.expected}, got {element.actual}; {counted}"
-    lead = Lead(STEP.name, name, index, float(limit[index]))
-    return Measure(Miss(name, bad, (), element, message, lead), worst)
+    lead = Lead(STEP.name, result=name, index=index, tolerance=float(limit[index]))
+    # A row is a query's for a bias, and all the heads' for sinks.
+    error = sizes.of_rows(got=got, right=right, rows=bad.any(-1, keepdim=True), budget=limit)
+    return Measure(Miss(name=name, element=element, message=message, lead=lead, bad=bad, error=error), worst)
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
@@ -71,8 +75,10 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
         return Diagnosis("learned-grad-dropped", f"{option} requires grad, and gets none")
     right, limit = learned_gradients.gradient(comparison.problem, comparison.answer.precision)
     factor = float((got * right).sum() / right.square().sum())
-    # Any one number is a multiple of any other.
-    if (right.abs() > 4 * limit).sum() > 1 and ((got - factor * right).abs() <= limit * max(1, abs(factor))).all():
+    is_multiple = ((got - factor * right).abs() <= limit * max(1, abs(factor))).all()
+    # Any one number is a multiple of any other, so it takes two that stand clear of their rounding.
+    clear = int((right.abs() > 4 * limit).sum())
+    if is_multiple and clear > 1:
         return Diagnosis("learned-grad-scaled", f"{name} is {factor:.3g} times what it should be")
     return UNEXPLAINED
 

@@ -12,9 +12,10 @@ from attn_conformance.reports.clauses import Clause
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     if (symptoms.wrong_values(miss) == math.inf).all():
         return Diagnosis("lse-plus-inf", "the LSE is +inf")
-    return symptoms.nan(miss) or (
-        only(fitting) if (fitting := symptoms.fits.forward or symptoms.fits.lse) else symptoms.narrow_scores
-    )
+    if nan := symptoms.nan(miss):
+        return nan
+    fitting = symptoms.fits.forward or symptoms.fits.lse
+    return only(fitting) if fitting else symptoms.narrow_scores
 
 
 RULE = Rule(
@@ -23,4 +24,5 @@ RULE = Rule(
     diagnose=_diagnose,
     needs=("lse",),
     follows=(Clause.MASK, Clause.OUTPUT),
+    whatever_the_choice=True,
 )

@@ -9,7 +9,7 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, variations
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure import pictures, probes
+from attn_conformance.measure import pictures, probes, sizes
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
@@ -25,41 +25,74 @@ def _probe(caller: Caller, keys: tuple[int, int]) -> Tensor:
 
 
 def _call(caller: Caller) -> Results:
-    slices = variations.probe_slices(caller.problem)
-    return {str(keys): caller.kept({"out": _probe(caller, keys)})["out"] for keys in slices}
+    outputs: Results = {}
+    for keys in variations.probe_slices(caller.problem):
+        outputs |= caller.kept({str(keys): _probe(caller, keys)})
+    return outputs
 
 
 def _measure(comparison: Comparison) -> Measure:
+    arithmetic = comparison.arithmetic
     seen = comparison.expected.keys_seen
     sharp = True
     for keys, got in probes.outputs(comparison).items():
         counts = comparison.expected.probe_counts(keys)
-        if (bad := probes.miscounted(comparison.arithmetic, got, counts, seen)).any():
-            right, limit = (
-                x / seen.clamp(min=1) for x in (counts, probes.tolerance(comparison.arithmetic, counts, seen))
-            )
-            miss = comparison.miss("out", bad, got, "count other keys than those asked for", right, limit)
-            assert miss
-            miss = replace(miss, message=f"with Q = 0 and V one-hot, {miss.message}", keys=_wrong_keys(comparison))
-            return Measure(miss.leading(step=probes.STEP, which=keys))
-        if comparison.arithmetic.out_floor:  # an fp8 output cannot hold the weight of one key among many
-            sharp &= bool((probes.tolerance(comparison.arithmetic, counts, seen) < 1).all())
+        bad = probes.miscounted(arithmetic, got=got, counts=counts, keys_seen=seen)
+        if bad.any():
+            return Measure(_miss(comparison, keys, got=got, bad=bad))
+        if arithmetic.out_floor:  # an fp8 output cannot hold the weight of one key among many
+            sharp &= bool((probes.tolerance(arithmetic, counts, seen) < 1).all())
     return Measure(exercised=sharp)
+
+
+def _miss(comparison: Comparison, keys: tuple[int, int], *, got: Tensor, bad: Tensor) -> Miss:
+    seen = comparison.expected.keys_seen
+    counts = comparison.expected.probe_counts(keys)
+    right = counts / seen.clamp(min=1)
+    limit = probes.tolerance(comparison.arithmetic, counts, seen) / seen.clamp(min=1)
+    miss = comparison.miss("out", bad, got, "count other keys than those asked for", right=right, limit=limit)
+    assert miss
+    message = f"with Q = 0 and V one-hot, {miss.message}"
+    miss = replace(miss, message=message, keys=_wrong_keys(comparison), error=_size(comparison))
+    return miss.leading(step=probes.STEP, which=keys)
+
+
+def _size(comparison: Comparison) -> float:
+    """The probes of a row, side by side, are its weights. So they count as one row."""
+    seen = comparison.expected.keys_seen
+    errors = []
+    rights = []
+    wrong = torch.zeros_like(seen, dtype=torch.bool)
+    for keys, got in probes.outputs(comparison).items():
+        counts = comparison.expected.probe_counts(keys)
+        right = counts / seen.clamp(min=1)
+        errors.append(sizes.norms(sizes.distance(got, right)))
+        rights.append(sizes.norms(right))
+        wrong |= probes.miscounted(comparison.arithmetic, got=got, counts=counts, keys_seen=seen).any(2, keepdim=True)
+    return sizes.of_norms(
+        errors=sizes.norms(torch.cat(errors, 2)), sizes=sizes.norms(torch.cat(rights, 2)), rows=wrong, width=1
+    )
 
 
 def _wrong_keys(comparison: Comparison) -> str:
     """The probes that count a key too few or too many. One wrong key also moves every other count a little."""
+    outputs = probes.outputs(comparison)
     wrong = []
-    for keys, got in probes.outputs(comparison).items():
-        counts = comparison.expected.probe_counts(keys)
+    for (start, stop), got in outputs.items():
+        counts = comparison.expected.probe_counts((start, stop))
         marked = (got > 0) != (counts > 0)
-        if (marked & ~comparison.expected.empty).any():
+        if not (marked & ~comparison.expected.empty).any():
+            continue
+        if stop - start <= got.shape[2]:  # each key has a column of its own
             columns = marked.flatten(0, 1).any(0).nonzero()[:, 0]
-            own_columns = keys[1] - keys[0] <= got.shape[2]
-            wrong += [keys[0] + int(columns[0]), keys[0] + int(columns[-1])] if own_columns else [keys[0], keys[1] - 1]
-    probed = sum(stop - start for start, stop in probes.outputs(comparison))
+            wrong += [start + int(columns[0]), start + int(columns[-1])]
+        else:
+            wrong += [start, stop - 1]
+    if not wrong:
+        return ""
+    probed = sum(stop - start for start, stop in outputs)
     which = "the wrong keys" if probed == max(comparison.problem.kv_lens) else f"of {probed:,} keys probed, the wrong"
-    return f"{which} lie within {wrong[0]}-{wrong[-1]}{edge(wrong[0], comparison.problem.page)}" if wrong else ""
+    return f"{which} lie within {wrong[0]}-{wrong[-1]}{edge(wrong[0], comparison.problem.page)}"
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
@@ -77,7 +110,7 @@ def recover(caller: Caller, lead: Lead) -> Picture:
         return _recovered(caller, lead, 0, keys)
     for start, stop in (each for each in variations.probe_slices(problem) if each[0] < keys):
         picture = _recovered(caller, lead, start, min(stop, keys))
-        if set("".join(picture.rows)) - set("#."):
+        if picture.shows_a_fault:
             break
     return picture
 
@@ -89,10 +122,13 @@ def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
     first = sum(problem.q_lens[:sequence])
     width = problem.v.shape[2]
     top = (lead.index[0] - first) // _MAX_RECOVERY_ROWS * _MAX_RECOVERY_ROWS
-    own = slice(first + top, first + min(top + _MAX_RECOVERY_ROWS, problem.q_lens[sequence])), lead.index[1]
-    ranges = ((start, min(start + width, right)) for start in range(left, right, width))
-    weights = [_probe(caller, keys)[own].to(problem.q.device, copy=True) for keys in ranges]
-    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top, left)
+    bottom = min(top + _MAX_RECOVERY_ROWS, problem.q_lens[sequence])
+    head = lead.index[1]
+    weights = []
+    for start in range(left, right, width):
+        out = _probe(caller, (start, min(start + width, right)))
+        weights.append(out[first + top : first + bottom, head].to(problem.q.device, copy=True))
+    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top=top, left=left)
 
 
 def _replay(case: Case, problem: Problem, keys: tuple[int, ...]) -> Replay:
@@ -107,4 +143,5 @@ RULE = Rule(
     steps=(Step(probes.STEP, _call, during="with Q = 0 and V one-hot", replay=_replay),),
     observed=lambda answer: probes.STEP in answer.further,
     picture=recover,
+    whatever_the_choice=True,
 )

@@ -14,7 +14,7 @@ from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.completes import MERGE_OP_STEP
 from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss, all_of
+from attn_conformance.measure.compare import Comparison, Measure, Miss, all_of, first_of
 from attn_conformance.measure.diagnosis import UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.oracle import merge_states
@@ -32,10 +32,10 @@ _FIXUPS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _call(caller: Caller, byte: int = NAN_BYTE) -> Results:
-    states = [
-        caller.kept(caller.attend(part, variations.part_case(caller.case, number), byte=byte).results())
-        for number, part in enumerate(variations.parts(caller.problem))
-    ]
+    states = []
+    for number, part in enumerate(variations.parts(caller.problem)):
+        case = variations.part_case(caller.case, number)
+        states.append(caller.kept(caller.attend(part, case, byte=byte).results()))
     return {name: torch.stack([state[name] for state in states]) for name in ("out", "lse")}
 
 
@@ -49,8 +49,8 @@ def _states(comparison: Comparison) -> Results:
 
 def _part_states(comparison: Comparison) -> Results:
     """The right state of each part."""
-    states = (comparison.expected.of(part).forward() for part in variations.parts(comparison.problem))
-    return dict(zip(("out", "lse"), map(torch.stack, zip(*states, strict=True)), strict=True))
+    states = [comparison.expected.of(part).forward() for part in variations.parts(comparison.problem)]
+    return {"out": torch.stack([out for out, _ in states]), "lse": torch.stack([lse for _, lse in states])}
 
 
 def _measure(comparison: Comparison) -> Measure:
@@ -58,30 +58,39 @@ def _measure(comparison: Comparison) -> Measure:
     measure = _merged(comparison, states["out"], states["lse"])
     if measure.miss is None or _PARTS not in comparison.answer.further:
         return measure
-    enough = (name for name, fix in _FIXUPS.items() if not _merged(comparison, states["out"], fix(states["lse"])).miss)
     miss = replace(measure.miss, lead=_worst_part(comparison))
-    return replace(measure, miss=miss, fixup=next(enough, NONE_IS_ENOUGH))
+    return replace(measure, miss=miss, fixup=_fixup(comparison, states))
+
+
+def _fixup(comparison: Comparison, states: Results) -> str:
+    for name, fix in _FIXUPS.items():
+        if not _merged(comparison, states["out"], fix(states["lse"])).miss:
+            return name
+    return NONE_IS_ENOUGH
 
 
 def _merged(comparison: Comparison, outs: Tensor, lses: Tensor) -> Measure:
     out, lse = merge_states(outs, lses[..., 0].mT)
-    measures = []
-    for name, got in (("lse", lse.mT[..., None]), ("out", out)):
-        # A part's output carries one budget, and its weight another.
-        budget = 2 * comparison.budget(name)
-        if name == "out" and comparison.lse_dtype.itemsize == 2:
-            weights = UNIT_ROUNDOFF[comparison.lse_dtype] * lses.abs().nan_to_num(0, 0, 0).amax(0)
-            budget = budget + 2 * weights * outs.double().abs().nan_to_num(0).amax(0)
-        error = comparison.error(name, got)
-        ratios = error / budget
-        why = "differ from one pass once the parts are merged"
-        miss = comparison.miss(name, ratios > ELEMENT_LIMIT, got, why, limit=ELEMENT_LIMIT * budget)
-        if not miss and comparison.lse_dtype.itemsize > 2:
-            limits = comparison.row_limits(name, error)
-            miss = comparison.row_miss(name, got, error, None if limits is None else math.sqrt(2) * limits)
-        exercised = bool((comparison.right[name].abs() > ELEMENT_LIMIT * budget).any())
-        measures.append(Measure(miss, float(ratios.max()), exercised))
-    return all_of(*measures)
+    # A part's output carries one budget, and its weight another.
+    lse_budget = 2 * comparison.budget("lse")
+    out_budget = 2 * comparison.budget("out")
+    if comparison.lse_dtype.itemsize == 2:
+        weight_error = UNIT_ROUNDOFF[comparison.lse_dtype] * lses.abs().nan_to_num(0, 0, 0).amax(0)
+        out_budget = out_budget + 2 * weight_error * outs.double().abs().nan_to_num(0).amax(0)
+    return all_of(_held(comparison, "lse", lse.mT[..., None], lse_budget), _held(comparison, "out", out, out_budget))
+
+
+def _held(comparison: Comparison, name: str, got: Tensor, budget: Tensor) -> Measure:
+    error = comparison.error(name, got)
+    ratios = error / budget
+    why = "differ from one pass once the parts are merged"
+    miss = comparison.miss(name, ratios > ELEMENT_LIMIT, got, why, limit=ELEMENT_LIMIT * budget)
+    # The row rule has no term for the weights that a 16-bit LSE gives.
+    limits = comparison.row_limits(name, error) if comparison.lse_dtype.itemsize > 2 else None
+    if limits is not None:
+        miss = first_of([miss, comparison.row_miss(name, got, error=error, limits=math.sqrt(2) * limits)])
+    exercised = bool((comparison.right[name].abs() > ELEMENT_LIMIT * budget).any())
+    return Measure(miss, float(ratios.max()), exercised)
 
 
 def _worst_part(comparison: Comparison) -> Lead:
@@ -93,8 +102,10 @@ def _worst_part(comparison: Comparison) -> Lead:
         for number, state in enumerate(states):
             error = comparison.error(name, state, right[name][number])
             if miss := comparison.miss(name, error == error.max(), state, "", limit=limit):
-                candidates.append((float(error.max() / limit), replace(miss.lead, step=_PARTS, which=(number,))))
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+                lead = replace(miss.lead, step=_PARTS, which=(number,))
+                candidates.append((float(error.max() / limit), lead))
+    _, worst = max(candidates, key=lambda candidate: candidate[0])
+    return worst
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
@@ -105,9 +116,12 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
         return UNINITIALISED if refilled and not _has_nan(refilled) else Diagnosis("nan", "a state is NaN")
     if _PARTS not in comparison.answer.further:
         return UNEXPLAINED
-    sentinels = states["lse"][(_part_states(comparison)["lse"] == -math.inf) & (states["lse"] != -math.inf)]
+    empty = _part_states(comparison)["lse"] == -math.inf
+    sentinels = states["lse"][empty & (states["lse"] != -math.inf)]
+    if not len(sentinels):
+        return UNEXPLAINED
     follows = Clause.EMPTY_LSE if symptoms.failed(Clause.EMPTY_LSE) else None
-    return symptoms.sentinel(sentinels)._replace(follows=follows) if len(sentinels) else UNEXPLAINED
+    return symptoms.sentinel(sentinels)._replace(follows=follows)
 
 
 def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from attn_conformance.cases.problem import Data
 from attn_conformance.clauses.rule import Rule
@@ -11,7 +12,7 @@ from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis
-from attn_conformance.measure.output_rows import Row
+from attn_conformance.measure.output_rows import OutputRow
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.rounding import Terms, g
 
@@ -28,8 +29,9 @@ def _measure(comparison: Comparison) -> Measure:
 
 
 def _misweighted_keys(comparison: Comparison, miss: Miss) -> str:
-    row = miss.first[:2]
-    if not (found := Row(comparison.expected, *row).misweighted(comparison.got["out"][row])):
+    token, head, _ = miss.first
+    found = OutputRow(comparison.expected, token, head).misweighted(comparison.got["out"][token, head])
+    if found is None:
         return ""
     keys, factor = found
     start = edge(keys.start, comparison.problem.page)
@@ -42,23 +44,32 @@ def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
     live = ~comparison.expected.empty
     got = comparison.got["out"]
     right = comparison.right["out"]
+    slack = ELEMENT_LIMIT * _error_of_sum(comparison) * torch.maximum(low.abs(), high.abs())
+    outside = ((got < low - slack) | (got > high + slack)) & live
+    limit = torch.where(got > right, high - right, right - low) + slack
+    miss = comparison.miss("out", outside, got, "are not between the least and the greatest visible V", limit=limit)
+    zeros_would_fail = bool(((low > slack) & live).any())
+    return Measure(miss, measure.ratio, measure.exercised or zeros_would_fail)
+
+
+def _error_of_sum(comparison: Comparison) -> Tensor:
+    """How far from 1 rounding can put the sum of a row's weights, however wrong its logits are."""
     arithmetic = comparison.arithmetic
     lse = comparison.right["lse"].abs().nan_to_num(posinf=0)
     keys = max(comparison.problem.kv_lens)
-    rounding = 3 * arithmetic.u + Terms(arithmetic, 1, keys).g(keys) + g(0) * lse + keys * arithmetic.eta
-    slack = ELEMENT_LIMIT * rounding * torch.maximum(low.abs(), high.abs())
-    outside = ((got < low - slack) | (got > high + slack)) & live
-    why = "are not between the least and the greatest visible V"
-    miss = comparison.miss("out", outside, got, why, limit=torch.where(got > right, high - right, right - low) + slack)
-    return Measure(miss, measure.ratio, measure.exercised or bool(((low > slack) & live).any()))
+    summing = Terms(arithmetic, power=1, length=keys).g(keys)
+    return 3 * arithmetic.u + summing + g(0) * lse + keys * arithmetic.eta
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     if nan := symptoms.nan(miss):
         return nan
-    if not symptoms.fits.forward and not symptoms.comparison.got["out"][miss.bad.any(2)].any():
+    if symptoms.fits.forward:
+        return only(symptoms.fits.forward)
+    wrong_rows = symptoms.comparison.got["out"][miss.bad.any(2)]
+    if not wrong_rows.any():
         return Diagnosis("zeros", "rows that have keys come back as zeros")
-    return only(symptoms.fits.forward) if symptoms.fits.forward else symptoms.narrow_scores
+    return symptoms.narrow_scores
 
 
 RULE = Rule(

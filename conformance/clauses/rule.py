@@ -1,7 +1,7 @@
 """`Rule`: how one clause is judged. `Step`: a call, or group of calls, that a clause needs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum, auto
 from typing import Any
 
@@ -34,6 +34,7 @@ class Replay:
 
     changes: Sequence[Assignment] = ()  # to the problem's tensors
     case: Case | None = None  # in place of the one asked
+    _: KW_ONLY
     fill: float = 0.0  # of storage that the call does not own
     loss: str = ""  # "out" or "lse", for a backward pass that is made whatever result is looked at
     calls: int = 1
@@ -52,6 +53,7 @@ class Replay:
 class Step:
     name: str
     run: Callable[[Caller], Results]
+    _: KW_ONLY
     turn: Turn = Turn.OTHER_INPUTS
     when: Callable[[Caller], object] = lambda caller: True
     during: str = ""  # starts the message if the step does not return
@@ -61,7 +63,15 @@ class Step:
     replay: Callable[[Case, Problem, tuple[int, ...]], Replay] = lambda case, problem, which: Replay()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """Something that a problem leaves to the kernel, and that the clause's steps find out."""
+
+    is_open: Callable[[Problem], bool]
+    made: Callable[[Problem, Answer], Problem | None]  # the problem as the kernel solved it, if that can be told
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rule:
     applies: Callable[[Expected], object]  # whether the problem exercises the clause
     measure: Callable[[Comparison], Measure]
@@ -72,6 +82,8 @@ class Rule:
     follows: tuple[Clause, ...] = ()  # the clauses whose failure can cause this one's, the likeliest first
     of_merge_ops: bool = False  # it holds for them too
     takes_its_causes_name: bool = False  # when it follows from another failure, it has no evidence of its own
+    choice: Choice | None = None
+    whatever_the_choice: bool = False  # it can be judged even where a kernel's `Choice` cannot be told
     # By the tool of a watcher: what its `Sighting` says of the clause, or None if it says nothing.
     watchers: Mapping[str, Callable[[Any], Finding | None]] = field(default_factory=dict)
     picture: Callable[[Caller, Lead], Picture] | None = None  # draws a failure, with further calls of the kernel

@@ -11,7 +11,7 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.streams import on_side_stream, side_stream
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
@@ -53,7 +53,9 @@ def _call(caller: Caller, busy: str) -> Results:
 
 def _step(name: str, busy: str) -> Step:
     replay = Replay(busy_stream=busy)
-    return Step(name, partial(_call, busy=busy), Turn.SPOT_CHECK, during="on a side stream", replay=lambda *_: replay)
+    return Step(
+        name, partial(_call, busy=busy), turn=Turn.SPOT_CHECK, during="on a side stream", replay=lambda *_: replay
+    )
 
 
 _DIAGNOSES = {
@@ -64,7 +66,7 @@ _DIAGNOSES = {
 
 def _measure(comparison: Comparison) -> Measure:
     misses = (comparison.second_miss(step.name, "went wrong on a side stream") for step in _DIAGNOSES)
-    return Measure(next(filter(None, misses), None))
+    return Measure(first_of(misses))
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

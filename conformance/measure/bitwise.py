@@ -1,5 +1,7 @@
 """Compares two calls bit for bit. A step does so where the tensors are, and gives only a few numbers."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,12 +28,23 @@ def differences(first: Results, again: Results, tokens: Tensor | None = None) ->
     return found
 
 
+def furthest(first: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    """For each element, whichever of the two lies further from `first`."""
+
+    def distance(x: Tensor) -> Tensor:
+        return (x.float() - first.float()).abs_().nan_to_num_(math.inf).masked_fill_(x == first, 0)
+
+    return torch.where(distance(other) > distance(one), other, one)
+
+
 def miss(comparison: Comparison, step: str, name: str, numbers: Tensor, when: str) -> Miss:
     *whole, was, now = numbers.tolist()
     count, total, *index = map(int, whole)
     element = Element(comparison.element(name, tuple(index)), f"{was:.9g}", f"{now:.9g}")
     said = f"{element.where} was {element.expected}, and is {element.actual} {when}"
-    return Miss(name, torch.ones(1), (), element, f"{said}; {count:,} of {total:,} elements differ", Lead(step, name))
+    return Miss(
+        name=name, element=element, message=f"{said}; {count:,} of {total:,} elements differ", lead=Lead(step, name)
+    )
 
 
 def measure(comparison: Comparison, step: str, when: str) -> Measure:

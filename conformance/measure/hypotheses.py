@@ -176,9 +176,8 @@ class Fits:
         if leaks or not hypothesis.counted:
             return hypothesis if failing or self._probes_leak(hypothesis) else None
         for keys, got in probes.outputs(self.comparison).items():
-            if probes.miscounted(
-                self.comparison.arithmetic, got, expected.probe_counts(keys, visibilities), seen
-            ).any():
+            counts = expected.probe_counts(keys, visibilities)
+            if probes.miscounted(self.comparison.arithmetic, got=got, counts=counts, keys_seen=seen).any():
                 return None
         return hypothesis
 

@@ -15,17 +15,21 @@ from attn_conformance.rounding import Arithmetic, g
 _SAME_LOGIT = 2.0**-22
 _RUNS = (16, 128, 1024, 8192)  # of keys, whose partial output a split kernel may round
 _MOST_RUNS = 512
+_FEWEST_COLUMNS = 32  # with fewer, some run of keys would explain any error by chance
 DEVIATIONS = ROW_LIMITS["out"]
 
 
 def alike(logarithms: Tensor, u: float) -> Iterator[Tensor]:
     """Ways to number the terms of a sum, in which those with nearly the same value share a number."""
     finite = logarithms.nan_to_num(0, 0, 0)
-    return ((finite / width).floor().unique(return_inverse=True)[1] for width in (u / 2, u / 32, _SAME_LOGIT))
+    for width in (u / 2, u / 32, _SAME_LOGIT):
+        _, numbers = (finite / width).floor().unique(return_inverse=True)
+        yield numbers
 
 
 def runs(terms: Tensor) -> Iterator[Tensor]:
-    return (terms // n for n in _RUNS)
+    """Ways to number them in which neighbours share a number."""
+    return (terms // length for length in _RUNS)
 
 
 def summed_by(sets: Tensor, errors: Tensor) -> Tensor:
@@ -33,23 +37,28 @@ def summed_by(sets: Tensor, errors: Tensor) -> Tensor:
     return torch.zeros_like(errors).index_add_(0, sets, errors).norm()
 
 
-class Row:
+class OutputRow:
     """`token` and `head` are within the section, and the row has keys."""
 
     def __init__(self, expected: Expected, token: int, head: int) -> None:
         section = expected.section
-        group = expected.problem.group
-        sequence, query = section.place("out", int(section.in_problem("out", torch.tensor(token))))
-        own = section.kv_heads[head // group :][:1]
-        (self.attention,) = Expected(
-            replace(section, sequences=range(sequence, sequence + 1), kv_heads=own, only=query)
-        ).attentions
+        kv_head, member = divmod(head, expected.problem.group)
+        sequence, query = section.place_of_own("out", token)
+        own = replace(
+            section,
+            sequences=range(sequence, sequence + 1),
+            kv_heads=section.kv_heads[kv_head : kv_head + 1],
+            only=query,
+        )
+        (self.attention,) = Expected(own).attentions
         (self.block,) = self.attention.blocks()
-        self._head = (0, head % group, 0)
-        self.probs, self.out = self.block.probs[self._head], self.block.out[self._head]
+        self.index = (0, member, 0)  # of the row in the block
+        self.probs = self.block.probs[self.index]
+        self.out = self.block.out[self.index]
         self.values = self.attention.v[0, 0, self.block.keys].nan_to_num(0, 0, 0)
         if self.block.gain is not None:
-            self.values = self.values * self.block.gain.expand_as(self.block.probs)[self._head][:, None]
+            gain = self.block.gain.expand_as(self.block.probs)[self.index]
+            self.values = self.values * gain[:, None]
 
     @staticmethod
     def least_allowance(reference: Reference) -> Tensor:
@@ -65,47 +74,69 @@ class Row:
         """
         block = self.block
         keys = len(self.probs)
-        budget = Budget(self.attention, arithmetic, 1, {"lse": block.lse})
-        relative, of_sum = (x[self._head].double() for x in budget.probability_errors(block))
-        if of_sum > 1:  # the model is of the first order
+        logits = block.logits[self.index]
+        budget = Budget(self.attention, arithmetic, power=1, right={"lse": block.lse})
+        exp_errors, lse_errors = budget.probability_errors(block)
+        exp_error = exp_errors[self.index].double()
+        lse_error = lse_errors[self.index].double()
+        if lse_error > 1:  # the model is of the first order
             return math.inf
-        flushed = budget.underflow(block, block.probs)[self._head] if arithmetic.flush else 0
-        terms = (self.probs * relative + flushed)[:, None] * self.values
-        sets = *alike(block.logits[self._head], arithmetic.u), *runs(torch.arange(keys, device=terms.device))
-        spread = max(terms.norm(), *(summed_by(each, terms) for each in sets))
+
+        # What averages out: each weight's own error.
+        flushed = budget.underflow(block, block.probs)[self.index] if arithmetic.flush else 0
+        terms = (self.probs * exp_error + flushed)[:, None] * self.values
+        ways = [*alike(logits, arithmetic.u), *runs(torch.arange(keys, device=terms.device))]
+        deviation = max(terms.norm(), *(summed_by(sets, terms) for sets in ways))
+
+        # What does not: float32 sums, underflow, and a factor on the whole row.
         sizes = self.values.abs()
-        sums = g(keys) * (self.probs @ sizes).norm() + arithmetic.eta * (1 + sizes.sum(0)).norm()
-        sums += arithmetic.out_floor * math.sqrt(len(self.out))
+        fixed = g(keys) * (self.probs @ sizes).norm()
+        fixed += arithmetic.eta * (1 + sizes.sum(0)).norm()
+        fixed += arithmetic.out_floor * math.sqrt(len(self.out))
         if arithmetic.us:  # dequantising can shrink all the keys alike, which acts as another scale
-            tilt = self.probs * block.logits[self._head].nan_to_num(0, 0, 0)
-            sums += arithmetic.us * (tilt @ (self.values - self.out)).norm()
-        whole = 1.5 * (of_sum + arithmetic.u + budget.g(keys)) * self.out.norm()
-        return float(DEVIATIONS * spread + sums + whole)
+            tilt = self.probs * logits.nan_to_num(0, 0, 0)
+            fixed += arithmetic.us * (tilt @ (self.values - self.out)).norm()
+        whole_row = 1.5 * (lse_error + arithmetic.u + budget.g(keys)) * self.out.norm()
+        return float(DEVIATIONS * deviation + fixed + whole_row)
 
     def misweighted(self, got: Tensor) -> tuple[range, float] | None:
-        """The run of keys whose weight, times some factor, gives nearly all of the error; and that factor."""
+        """The run of keys whose weight, times some factor, gives nearly all of the error; and that factor.
+
+        More weight on a run moves the output along the sum of P (V - O) over that run. Prefix sums give that direction
+        for every run at once, and the run is the one onto whose direction the error projects best.
+        """
         error = got.double() - self.out
-        keys = self.block.keys
-        if len(error) < 32 or not error.isfinite().all():  # with few columns, some run would fit by chance
+        if len(error) < _FEWEST_COLUMNS or not error.isfinite().all():
             return None
-        step = 16
-        while len(self.probs) > step * _MOST_RUNS:
-            step *= 2
-        ends = torch.arange(keys.start // step * step, keys.stop + step, step, device=error.device).clamp_(
-            keys.start, keys.stop
-        )
-        moves = self.probs[:, None] * torch.cat([self.values - self.out, torch.ones_like(self.probs)[:, None]], 1)
-        sums = torch.nn.functional.pad(moves.cumsum(0), (0, 0, 1, 0))[ends - keys.start]
-        along = sums[:, :-1] @ error
-        products = sums[:, :-1] @ sums[:, :-1].T
+        ends = self._ends_of_runs()
+        moves = self._before(ends, self.probs[:, None] * (self.values - self.out))
+        weights = self._before(ends, self.probs[:, None])[:, 0]
+        # In each matrix, entry [first, last] is for the keys from ends[first] up to ends[last].
+        projections = moves @ error
+        along = projections - projections[:, None]
+        products = moves @ moves.T
         squares = products.diag() + products.diag()[:, None] - 2 * products
-        explained = ((along - along[:, None]) ** 2 / squares).masked_fill_(squares <= 1e-9 * squares.max(), 0).triu_(1)
+        explained = along**2 / squares
+        explained.masked_fill_(squares <= 1e-9 * squares.max(), 0).triu_(1)
         # A run at one end and all the other keys tell the same story, so the shorter is named.
         explained *= 1 - 1e-6 * (ends - ends[:, None]) / len(self.probs)
         first, last = divmod(int(explained.argmax()), len(ends))
         if not explained[first, last] > 0.9 * error.square().sum():
             return None
-        amount = (along[last] - along[first]) / squares[first, last]
-        return range(int(ends[first]), int(ends[last])), float(
-            1 + amount / (1 - amount * (sums[last, -1] - sums[first, -1]))
-        )
+        amount = along[first, last] / squares[first, last]
+        # The sum that normalises the row has changed with the run's weight.
+        factor = 1 + amount / (1 - amount * (weights[last] - weights[first]))
+        return range(int(ends[first]), int(ends[last])), float(factor)
+
+    def _ends_of_runs(self) -> Tensor:
+        """The keys at which a tile could start or stop."""
+        keys = self.block.keys
+        step = 16
+        while len(self.probs) > step * _MOST_RUNS:
+            step *= 2
+        ends = torch.arange(keys.start // step * step, keys.stop + step, step, device=self.probs.device)
+        return ends.clamp_(keys.start, keys.stop)
+
+    def _before(self, ends: Tensor, of_keys: Tensor) -> Tensor:
+        """The sum of `of_keys`, which is [keys, n], over the keys before each end."""
+        return torch.nn.functional.pad(of_keys.cumsum(0), (0, 0, 1, 0))[ends - self.block.keys.start]

@@ -1,5 +1,7 @@
 """Small pictures of a failure: the keys that a kernel really attended to, or where its errors lie."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,11 +13,12 @@ from attn_conformance.reports.records import Picture
 
 MAX_ROWS = 32
 MAX_COLUMNS = 64
+_MASK_SYMBOLS = ".#+-?"  # as `Picture` defines them, the most telling last
 
 
 def _shrink(codes: Tensor, symbols: str) -> tuple[str, ...]:
     """Each cell shows the highest code in its patch, so that one wrong key survives."""
-    patch = (-(-codes.shape[0] // MAX_ROWS), -(-codes.shape[1] // MAX_COLUMNS))
+    patch = (math.ceil(codes.shape[0] / MAX_ROWS), math.ceil(codes.shape[1] / MAX_COLUMNS))
     small = torch.nn.functional.max_pool2d(codes[None].float(), patch, ceil_mode=True)[0]
     return tuple("".join(symbols[code] for code in row) for row in small.int().tolist())
 
@@ -24,10 +27,9 @@ def errors(section: Section, miss: Miss) -> Picture | None:
     """Of the sequence and head of the first bad element."""
     if not miss.first:
         return None
-    sequence = section.place(miss.name, int(section.in_problem(miss.name, torch.tensor(miss.first[0]))))[0]
+    sequence = section.place_of_own(miss.name, miss.first[0])[0]
     head = miss.first[1] + section.heads(miss.name).start
-    pieces = zip(section.batches, section.split(miss.name, miss.bad), strict=True)
-    bad = next(piece[batch.sequences.index(sequence)] for batch, piece in pieces if sequence in batch.sequences)
+    bad = section.of_sequence(miss.name, miss.bad, sequence)
     if miss.name == "lse":
         bad = bad[..., 0].T
         axes = "heads down, queries across"
@@ -38,7 +40,7 @@ def errors(section: Section, miss: Miss) -> Picture | None:
     return Picture("errors", f"{miss.name}, sequence {sequence}, {axes}", (len(bad), bad.shape[1]), _shrink(bad, ".x"))
 
 
-def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, top: int, left: int) -> Picture:
+def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, *, top: int, left: int) -> Picture:
     """`weights` is [queries, keys] of the lead's sequence and head, from query `top` and key `left` on."""
     section = Section(problem, lead.sequences, lead.kv_heads)
     head = lead.index[1]
@@ -49,9 +51,12 @@ def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, top: int, left
     asked = section.visibility(batch._replace(rows=rows)).grid(slice(0, len(rows)), keys)[0]
     asked = asked[head % len(asked)]
     attended = weights > 0
-    codes = torch.where(asked, torch.where(attended, 1, 3), torch.where(attended, 2, 0))
-    codes = codes.masked_fill(~weights.isfinite(), 4)
+    codes = torch.zeros_like(weights, dtype=torch.int64)
+    codes[asked & attended] = _MASK_SYMBOLS.index("#")
+    codes[~asked & attended] = _MASK_SYMBOLS.index("+")
+    codes[asked & ~attended] = _MASK_SYMBOLS.index("-")
+    codes[~weights.isfinite()] = _MASK_SYMBOLS.index("?")
     down = "queries" if len(rows) == batch.queries else f"queries {top}-{rows[-1]}"
     across = "keys" if weights.shape[1] == batch.keys else f"keys {left}-{keys.stop - 1}"
     caption = f"sequence {batch.sequences[0]}, head {head}: {down} down, {across} across"
-    return Picture("mask", caption, (len(codes), codes.shape[1]), _shrink(codes, ".#+-?"))
+    return Picture("mask", caption, (len(codes), codes.shape[1]), _shrink(codes, _MASK_SYMBOLS))

@@ -11,15 +11,19 @@ STEP = "probes"
 
 def outputs(comparison: Comparison) -> dict[tuple[int, int], Tensor]:
     """By the range of keys probed."""
-    return dict(zip(variations.probe_slices(comparison.problem), comparison.further(STEP).values(), strict=False))
+    ranges = variations.probe_slices(comparison.problem)
+    return dict(zip(ranges, comparison.further(STEP).values(), strict=False))
 
 
 def tolerance(arithmetic: Arithmetic, counts: Tensor, keys_seen: Tensor) -> Tensor:
-    """A third of a key. In fp16 an output of 1 / keys can be subnormal."""
-    return (4 * arithmetic.u * counts).clamp(min=0.3) + 2 * keys_seen * (
-        arithmetic.eta * (1 + counts) + arithmetic.out_floor
-    )
+    """In keys: about a third of one."""
+    rounding = (4 * arithmetic.u * counts).clamp(min=0.3)
+    # In fp16 an output of 1 / keys can be subnormal.
+    underflow = 2 * keys_seen * (arithmetic.eta * (1 + counts) + arithmetic.out_floor)
+    return rounding + underflow
 
 
-def miscounted(arithmetic: Arithmetic, got: Tensor, counts: Tensor, keys_seen: Tensor) -> Tensor:
-    return ~((got.double() * keys_seen - counts).abs() <= tolerance(arithmetic, counts, keys_seen)) & (keys_seen > 0)
+def miscounted(arithmetic: Arithmetic, *, got: Tensor, counts: Tensor, keys_seen: Tensor) -> Tensor:
+    off_by = (got.double() * keys_seen - counts).abs()
+    within = off_by <= tolerance(arithmetic, counts, keys_seen)  # which NaN is not
+    return ~within & (keys_seen > 0)

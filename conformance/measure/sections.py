@@ -117,6 +117,17 @@ class Section:
         sequence = bisect_right(starts, token) - 1
         return sequence, token - starts[sequence]
 
+    def place_of_own(self, name: str, token: int) -> tuple[int, int]:
+        """The same for one of the section's tokens."""
+        return self.place(name, int(self.in_problem(name, torch.tensor(token))))
+
+    def of_sequence(self, name: str, x: Tensor, sequence: int) -> Tensor:
+        """One sequence's share of a tensor that has been cut."""
+        for batch, piece in zip(self.batches, self.split(name, x), strict=True):
+            if sequence in batch.sequences:
+                return piece[batch.sequences.index(sequence)]
+        raise ValueError(f"sequence {sequence} is not in the section")
+
     def visibility(self, batch: Batch) -> Visibility:
         def own(name: str, x: Any) -> Any:
             # Slices come first, since they copy nothing.
