@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Unsupported, check_attention
 from attn_conformance.cases.tensors import TORCH_DTYPES
+from attn_conformance.direct import dumps
 from attn_conformance.direct.spying import SdpaSpy
 from attn_conformance.direct.watched_calls import of_sdpa
 
@@ -58,16 +59,25 @@ def run(model, tokenizer, tokens, padded=False):
     return model(**inputs).last_hidden_state
 
 
-def recorded(name):
-    """Each call's inputs, and the gradient that reaches its output from a loss on the next token's embedding."""
-    model, tokenizer = load(name)
+def calls_with_gradients(model, tokenizer, tokens, padded=False):
+    """Each call as `check_attention` takes it, with the gradients of a loss on the next token's embedding."""
     calls = []
-    with SdpaSpy(lambda arguments, out: calls.append((of_sdpa(arguments, out), out))):
-        hidden = run(model, tokenizer, 160)
+    with SdpaSpy(lambda arguments, out: calls.append((arguments, out))):
+        hidden = run(model, tokenizer, tokens, padded)
     loss = torch.nn.functional.cosine_similarity(hidden[:, :-1], hidden[:, 1:].detach(), 2).sum()
-    for n, dout in zip(_SAVED[name], torch.autograd.grad(loss, [calls[n][1] for n in _SAVED[name]]), strict=True):
-        given = {key: calls[n][0].get(key) for key in ("q", "k", "v", "bias", "causal", "scale")}
-        given["dout"] = dout / dout.abs().max() * 8  # as a loss scale does, so that fp16 holds it
+    douts = torch.autograd.grad(loss, [out for _, out in calls], retain_graph=True)
+    for (arguments, out), dout in zip(calls, douts, strict=True):
+        dout = dout / dout.abs().max() * 8  # as a loss scale does, so that fp16 holds it
+        inputs = [arguments[name] for name in ("query", "key", "value")]
+        grads = torch.autograd.grad(out, inputs, dout, retain_graph=True)
+        yield {**of_sdpa(arguments, out), "dout": dout, "grads": grads}
+
+
+def recorded(name):
+    """The inputs of the calls that are saved."""
+    calls = [*calls_with_gradients(*load(name), 160)]
+    for n in _SAVED[name]:
+        given = {key: calls[n].get(key) for key in ("q", "k", "v", "dout", "bias", "causal", "scale")}
         if given["bias"] is not None:
             given["bias"] = given["bias"].masked_fill(given["bias"] < -1e4, -torch.inf)
         yield {key: x.half().contiguous() if torch.is_tensor(x) else x for key, x in given.items()}
@@ -76,7 +86,12 @@ def recorded(name):
 def save(folder):
     folder.mkdir(parents=True, exist_ok=True)
     for name in MODELS:
-        torch.save([*recorded(name)], folder / f"{name}.pt")
+        for n, call in zip(_SAVED[name], recorded(name), strict=True):
+            dumps.save(folder / f"{name}-{n}.safetensors", call)
+
+
+def saved_calls(folder, name):
+    return [{"bias": None, "scale": None} | dumps.load(folder / f"{name}-{n}.safetensors") for n in _SAVED[name]]
 
 
 def sdpa(backend, q, k, v, *, causal, scale, bias):
@@ -132,15 +147,25 @@ class Tally:
 
         result = judged()
         faults = {name: judged(name) for name in RESULTS} | {"grads": judged(*RESULTS[1:])}
-        self.judged, self.ratio = self.judged + 1, max(self.ratio, result.ratio)
+        self.judged += 1
+        self.ratio = max(self.ratio, result.ratio)
         self.right += result.status == "right"
         self.caught.update(name for name, faulty in faults.items() if faulty.status == "wrong")
-        self.remarks.update([] if result.status == "right" else [str(result)])
+        if not result.ok:
+            self.remarks[str(result)] += 1
 
     @property
     def holds(self):
         declined = all(remark.startswith("Unsupported") for remark in self.remarks)
         return declined and self.right == self.caught["out"] == self.caught["grads"] == self.judged
+
+
+def remark_on(error):
+    remark = f"{type(error).__name__}: {error!s:.200}"
+    if not isinstance(error, Unsupported):
+        for frame in reversed(extract_tb(error.__traceback__)[-3:]):
+            remark += f" < {Path(frame.filename).name}:{frame.lineno}"
+    return remark
 
 
 def check(folder):
@@ -150,7 +175,7 @@ def check(folder):
     print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, torch {torch.__version__}")
     print("Calls that are judged, that pass as they are, and that fail with a 5% fault in each result:")
     print(f"{'kernel':13}dtype {'model':8}judged  pass  worst", *(f"{name:>5}" for name in faults), "seconds")
-    saved = {name: torch.load(folder / f"{name}.pt", weights_only=True) for name in MODELS}
+    saved = {name: saved_calls(folder, name) for name in MODELS}
     for name, (kernel, dtypes, gqa) in KERNELS[device].items():
         for dtype, model in ((dtype, model) for dtype in dtypes for model in MODELS):
             tally = Tally()
@@ -159,12 +184,7 @@ def check(folder):
                 try:
                     tally.add(kernel, call, TORCH_DTYPES[dtype], device, gqa)
                 except Exception as error:  # the other rows are still worth having
-                    where = "".join(
-                        f" < {Path(f.filename).name}:{f.lineno}" for f in extract_tb(error.__traceback__)[:-4:-1]
-                    )
-                    tally.remarks[
-                        f"{type(error).__name__}: {error!s:.200}{where * (type(error) is not Unsupported)}"
-                    ] += 1
+                    tally.remarks[remark_on(error)] += 1
             counts = f"{tally.judged:6}{tally.right:6}{tally.ratio:7.2f}", *(f"{tally.caught[x]:5}" for x in faults)
             print(f"{name:13}{dtype:6}{model:8}" + " ".join(counts), f"{time.perf_counter() - start:7.1f}", flush=True)
             for remark, count in tally.remarks.most_common(2):

@@ -3,16 +3,19 @@
 import argparse
 import io
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from attn_conformance import __version__
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.reports.text import say
+from attn_conformance.reports.text import one_line, say
 from attn_conformance.settings import GATE_NAMES, NAMES, add_options
 
 _EXIT = (
-    "Exit status: 0 nothing unexpected; 1 the gate is red; 2 a wrong call, a backend that cannot run, or no verdict."
+    "Exit status: 0 nothing unexpected; 1 the gate is red; 2 a wrong call, a backend that cannot run, no verdict,"
+    " or a failure of this program."
 )
 
 
@@ -92,6 +95,7 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     add("--precision", metavar="P", help="of the scores: fp32, tf32 or scores16 (default: fp32)")
     add("--dtype", metavar="D", help="the kernel's, if the file stores the tensors in another")
     add("--name", metavar="NAME=ENTRY", action="append", default=[], help="which entry is q, out, ...; NAME= for none")
+    add("--ignore", metavar="ENTRY", action="append", default=[], help="an entry or a glob that does not matter")
     add("--under", metavar="PREFIX", help="take the entries whose names start so, from a file of several calls")
     add("--backend", metavar="B", action="append", help="also run this kernel on the inputs, and shrink a failure")
     add("--out", metavar="DIR", help="where a shrunk failure is written (default: attn-results)")
@@ -101,10 +105,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # reasons and kernels' messages may hold what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
-    if arguments.module in ("kernels", "scripts"):
-        import_module("attn_conformance.runner.forkserver").start()
     try:
-        return getattr(import_module(f"{__name__}.{arguments.module}"), arguments.command)(arguments)
+        return _run(arguments)
     except InputError as error:
         say(f"attn-conformance: {error}", file=sys.stderr)
     except BrokenPipeError:
@@ -114,4 +116,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("attn-conformance: interrupted; `run --resume` finishes a partial run", file=sys.stderr)
         return 130
+    except Exception as error:  # Python would exit with 1, which says that the kernel is wrong
+        say(f"attn-conformance: no verdict: {_own_failure(error)}", file=sys.stderr)
     return 2
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.module in ("kernels", "scripts"):
+        import_module("attn_conformance.runner.forkserver").start()
+    module = import_module(f"{__name__}.{arguments.module}")
+    return getattr(module, arguments.command)(arguments)
+
+
+def _own_failure(error: Exception) -> str:
+    cause = one_line(f"{type(error).__name__}: {error}").removesuffix(":")
+    # For the CPU's memory torch raises a plain RuntimeError.
+    if isinstance(error, MemoryError) or "out of memory" in cause.lower() or "allocate memory" in cause:
+        advice = "free some, take fewer sequences or heads, or hide a full GPU with CUDA_VISIBLE_DEVICES="
+        return f"it ran out of memory ({cause:.300}); {advice}"
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    where = ", from ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
+    return f"the suite itself failed, which says nothing of the kernel; please report it: {cause:.1000} (at {where})"

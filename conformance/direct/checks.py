@@ -1,15 +1,13 @@
 """`check_attention` and `assert_attention`. docs/your-tensors.md describes them."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from attn_conformance.cases.problem import GRADIENTS
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.direct.hints import hints
+from attn_conformance.direct.hints import hint_for
 from attn_conformance.direct.judging import result_of, undisturbed
 from attn_conformance.direct.keywords import LEARNED_GRADIENTS, Given
 from attn_conformance.direct.problems import read
@@ -34,15 +32,23 @@ def check_attention(
     `grads` is `(dq, dk, dv)` for the gradient `dout`. The keywords are those of a kernel (`causal`, `scale`, `window`,
     `mask`, ...) and of `@kernel` (`layout`, `align`, `lse_base`, `precision`). A wrong shape or dtype is a ValueError.
 
-        result = check_attention(out, q, k, v, causal=True)
-        result.ok, result.verdicts["output"].diagnosis, str(result)
+    >>> q, k, v = torch.randn(3, 2, 128, 4, 64)
+    >>> out = reference_attention(q, k, v)[0].float()
+    >>> check_attention(out, q, k, v).ok
+    True
+    >>> check_attention(out, q, k, v, causal=True).verdicts["output"].diagnosis
+    'causal-ignored'
     """
     __tracebackhide__ = True
     given = {"out": out, "q": q, "k": k, "v": v, "lse": lse, "dout": dout, **keywords}
     try:
         if out is None:
             raise InputError("out must be a torch tensor, not None")
-        return check(given | _named(grads, given))
+        given |= _by_name(grads)
+        asks_for_gradients = any(x is not None for x in (grads, dout, given.get("dlse")))
+        if asks_for_gradients and not has_gradient(given):
+            raise InputError("there is no gradient to judge; give grads=(dq, dk, dv) from after the backward pass")
+        return check(given)
     except InputError as error:
         raise error.with_traceback(None) from None
 
@@ -58,26 +64,26 @@ def assert_attention(
     grads: Sequence[Tensor | None] | None = None,
     **keywords: Any,
 ) -> None:
-    """`check_attention`, which raises an AssertionError unless the result is ok, and warns if it proves nothing.
+    """`check_attention`, which raises an AssertionError if a result is wrong or could not be judged.
 
-    assert_attention(out, q, k, v, lse=lse, dout=dout, grads=(dq, dk, dv), layout="bhsd", window=(127, None))
+    >>> assert_attention(out, q, k, v, lse=lse, dout=dout, grads=(dq, dk, dv), layout="bhsd", window=(127, None))
     """
     __tracebackhide__ = True
     result = check_attention(out, q, k, v, lse=lse, dout=dout, grads=grads, **keywords)
     if not result.ok:
         raise AssertionError(str(result))
-    if result.status == Status.UNPROVEN and out.numel():
-        warnings.warn(str(result), stacklevel=2)
 
 
-def _named(grads: Any, given: Given) -> dict[str, Tensor | None]:
-    if grads is not None and not (isinstance(grads, tuple | list) and len(grads) == 3):
+def _by_name(grads: Any) -> dict[str, Tensor]:
+    if grads is None:
+        return {}
+    if not (isinstance(grads, tuple | list) and len(grads) == 3):
         raise InputError("grads takes (dq, dk, dv), with None for any that is not to be judged")
-    named = {name: x for name, x in zip(GRADIENTS, grads or (), strict=False) if x is not None}
-    sent = [name for name in ("dout", "dlse") if given.get(name) is not None]
-    if (sent or grads) and not named and all(given.get(name) is None for name in (*GRADIENTS, *LEARNED_GRADIENTS)):
-        raise InputError("there is no gradient to judge; give grads=(dq, dk, dv) from after the backward pass")
-    return named
+    return {name: gradient for name, gradient in zip(GRADIENTS, grads, strict=True) if gradient is not None}
+
+
+def has_gradient(given: Given) -> bool:
+    return any(given.get(name) is not None for name in (*GRADIENTS, *LEARNED_GRADIENTS))
 
 
 def _where_quickest(given: Given) -> Given:
@@ -94,4 +100,5 @@ def check(given: Given) -> Result:
     problem, answer = read(given)
     with undisturbed(problem.q.device):
         result = result_of(problem, answer)
-        return replace(result, notes=(*result.notes, *hints(given))) if result.status == Status.WRONG else result
+        hint = hint_for(given) if result.status == Status.WRONG else None
+    return result.with_notes(hint) if hint else result

@@ -1,10 +1,10 @@
-"""Files that hold one attention call: safetensors, .pt or .npz. Reading one never runs code."""
+"""Files that hold one attention call: safetensors, .pt or .npz. No pickle is loaded where that could run code."""
 
 import json
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.keywords import Given
 
 _WRITTEN = (".safetensors", ".pt", ".pth")
+_SAFE_TORCH = Version("2.10")  # before it, a crafted file can run code even as weights only: CVE-2026-24747
 _DEPTH = 4  # of dicts and lists within one another
 
 
@@ -29,42 +30,62 @@ def check_suffix(path: Path) -> None:
 
 def save(path: Path, given: Given) -> None:
     """In a safetensors file, each keyword that is no tensor is JSON in the metadata."""
-    tensors = {
-        name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, x in given.items()
-        if isinstance(x, Tensor)
-    }
-    others = {name: x for name, x in given.items() if name not in tensors and x is not None}
+    tensors = {}
+    others = {}
+    for name, value in given.items():
+        if isinstance(value, Tensor):
+            tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        elif value is not None:
+            others[name] = value
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix.lower() == ".safetensors":
-        path.write_bytes(to_safetensors(tensors, {name: json.dumps(x) for name, x in others.items()}))
+        metadata = {name: json.dumps(value) for name, value in others.items()}
+        path.write_bytes(to_safetensors(tensors, metadata))
     else:
         torch.save(tensors | others, path)
 
 
 def load(path: Path) -> dict[str, Any]:
     """Every entry, on the CPU. One within a dict or list has a dotted name, such as `inputs.q` or `grads.0`."""
-    with path.open("rb") as file:
-        start = file.read(9)
+    reader = _reader_for(path)
     try:
-        # By what the file holds, since people write all three under any ending.
-        if start[8:] == b"{":
-            return dict(_flat("", _safetensors(path), _DEPTH))
-        if zipfile.is_zipfile(path) and all(name.endswith(".npy") for name in zipfile.ZipFile(path).namelist()):
-            return dict(_flat("", _npz(path), _DEPTH))
-        if start.startswith((b"PK", b"\x80")):
-            if Version(torch.__version__).release < (2, 6):
-                raise ValueError("before torch 2.6, loading weights only can still run code; save it as safetensors")
-            with path.open("rb") as file:
-                return dict(_flat("", torch.load(file, map_location="cpu", weights_only=True), _DEPTH))
+        return dict(_flat("", reader(path), _DEPTH))
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         why = f"loading it would run code ({needed[1]})" if needed else "it is a pickle that is not safe to load"
         raise InputError(f"{path}: {why}; use torch.save on a dict of torch tensors, numbers and text") from None
+    except MemoryError:  # which says nothing of the file
+        raise
     except Exception as error:  # each reader has errors of its own for a damaged file
-        raise InputError(f"{path} cannot be read: {str(error).partition(chr(10))[0] or 'it is cut short'}") from None
-    what = "holds one array" if start.startswith(b"\x93NUMPY") else "is something else" if start else "is empty"
+        first_line = str(error).partition("\n")[0]
+        raise InputError(f"{path} cannot be read: {first_line or 'it is cut short'}") from None
+
+
+def _reader_for(path: Path) -> Callable[[Path], Any]:
+    """By what the file holds, since people write all three under any ending."""
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":
+        return _safetensors
+    if start.startswith((b"PK", b"\x80")):
+        return _npz_or_pickle
+    what = "is something else" if start else "is empty"
+    if start.startswith(b"\x93NUMPY"):
+        what = "holds one array"
     raise InputError(f"{path} {what}; give a safetensors, .pt or .npz file that holds q, k, v and out")
+
+
+def _npz_or_pickle(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if all(name.endswith(".npy") for name in archive.namelist()):
+                return _npz(path)
+    # A build from before the release, such as 2.10.0a0, compares as older, and may lack the fix.
+    if Version(torch.__version__) < _SAFE_TORCH:
+        danger = f"before torch {_SAFE_TORCH}, a .pt file can run code even when it is loaded as weights only"
+        raise ValueError(f"{danger}, and this is {torch.__version__}; upgrade torch, or save the call as safetensors")
+    with path.open("rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _safetensors(path: Path) -> dict[str, Any]:
@@ -75,9 +96,11 @@ def _safetensors(path: Path) -> dict[str, Any]:
 
 def parsed(text: str) -> Any:
     """A value that was written as JSON or by `str`, or else the text itself."""
-    spelt = re.sub(r"(?i)\b(true|false|none)\b", lambda word: word[0].lower().replace("none", "null"), text)
+    as_json = re.sub(r"(?i)\b(true|false)\b", lambda word: word[0].lower(), text)
+    as_json = re.sub(r"(?i)\bnone\b", "null", as_json)
+    as_json = as_json.translate(str.maketrans("()'", '[]"'))
     try:
-        return json.loads(spelt.replace("(", "[").replace(")", "]").replace("'", '"'))
+        return json.loads(as_json)
     except (ValueError, RecursionError):
         return text
 
@@ -93,20 +116,24 @@ def _from_numpy(name: str, file: Mapping[str, Any]) -> Any:
     except ValueError as error:
         if "allow_pickle" not in str(error):
             raise
-        raise ValueError(
-            f"{name} is a pickled object, such as None, and loading it could run code; leave it out"
-        ) from None
+        why = f"{name} is a pickled object, such as None, and loading it could run code; leave it out"
+        raise ValueError(why) from None
     if x.dtype.kind in "US":
         return parsed(x.astype(str).item()) if x.size == 1 else x.tolist()
     if x.dtype.kind == "V" and x.itemsize == 2:  # how NumPy stores the bfloat16 of JAX and ml_dtypes
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(x.astype(x.dtype.newbyteorder("="), copy=False)) if x.dtype.kind in "biuf" else x
+    if x.dtype.kind not in "biuf":
+        return x
+    in_native_order = x.astype(x.dtype.newbyteorder("="), copy=False)
+    return torch.from_numpy(in_native_order)
 
 
 def _flat(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    several = isinstance(value, tuple | list) and any(isinstance(x, Tensor | Mapping | tuple | list) for x in value)
-    if depth and (several or isinstance(value, Mapping)):
-        for key, x in enumerate(value) if several else value.items():
-            yield from _flat(f"{name}.{key}" if name else str(key), x, depth - 1)
-    else:
+    """A list of plain values, such as a window, stays one entry."""
+    if isinstance(value, tuple | list) and any(isinstance(item, Tensor | Mapping | tuple | list) for item in value):
+        value = dict(enumerate(value)) if depth else value
+    if not (depth and isinstance(value, Mapping)):
         yield name, value
+        return
+    for key, item in value.items():
+        yield from _flat(f"{name}.{key}" if name else str(key), item, depth - 1)

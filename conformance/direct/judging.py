@@ -10,21 +10,24 @@ from torch import Tensor
 
 from attn_conformance.cases.fields import dtype_name
 from attn_conformance.cases.problem import GRADIENTS, Problem
-from attn_conformance.clauses import RULES
-from attn_conformance.direct import bad_inputs
+from attn_conformance.clauses import RULES, STEP_NAMED, STEPS
+from attn_conformance.clauses.rule import Rule
+from attn_conformance.direct.bad_inputs import BadInputs, at_the_limit, overflows
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Expected
-from attn_conformance.measure.findings import Findings
+from attn_conformance.measure.findings import Finding, Findings
 from attn_conformance.measure.independence import data_of
 from attn_conformance.measure.sections import Section, sections
-from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import BROKEN
+from attn_conformance.reports.clauses import Clause, Group
+from attn_conformance.reports.records import BROKEN, Outcome, Reason
 
-# The clauses that one call's tensors can show. The others need calls of their own.
-OF_VALUES = (Clause.OUTPUT, Clause.LSE, Clause.GRAD, Clause.LSE_GRAD, Clause.LEARNED_GRAD)
-CLAUSES = (Clause.EMPTY_OUTPUT, Clause.EMPTY_LSE, Clause.EMPTY_GRAD, *OF_VALUES, Clause.CACHE)
+# The gradients of a loss on the output, and of one on the LSE. The judge takes each set as a whole.
+_GRADIENT_SETS = (GRADIENTS, ("dq_lse", "dk_lse"))
+_WHAT_TO_DO = "judge the kernel on tamer inputs too: smaller logits, -inf in place of a huge bias, or a wider dtype"
+_MOST_LENGTHS_SHOWN = 6
 
 
 @contextmanager
@@ -34,99 +37,177 @@ def undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
-def clauses_for(answer: Answer) -> list[Clause]:
-    able = [clause for clause in CLAUSES if {"out", *RULES[clause].needs} <= answer.main.keys()]
-    able = [clause for clause in able if RULES[clause].observed(answer)]
-    # Beside a loss on the LSE, the gradients of the output's loss are zeros of our own.
-    return [c for c in able if c not in (Clause.GRAD, Clause.EMPTY_GRAD)] if Clause.LSE_GRAD in able else able
-
-
 def result_of(problem: Problem, answer: Answer) -> Result:
-    call = terms(problem)
-    if not len(problem.q) + len(problem.k) * answer.losses:
-        return Result(Status.UNPROVEN, call, notes=("there are no queries, so there is nothing to judge",))
-    bad = bad_inputs.BadInputs(problem)
+    has_key_gradients = len(problem.k) > 0 and not answer.main.keys().isdisjoint(("dk", "dv"))
+    if not (len(problem.q) or has_key_gradients or answer.stops):
+        return Result(Status.RIGHT, terms(problem), notes=("there are no queries, so the right results are empty",))
+
+    bad = BadInputs(problem)
     if bad.notes and bad.only_hidden:
-        if (result := result_of(bad.without_hidden(), answer)).ok:
-            return replace(result, notes=(*result.notes, *(f"no query sees these: {note}" for note in bad.notes)))
-        if not bad_inputs.at_the_limit(answer.main):  # the failure owes nothing to them
+        # NaN in keys that no query sees matters only if a result shows it.
+        result = result_of(bad.without_hidden(), answer)
+        if result.status in (Status.RIGHT, Status.UNPROVEN):
+            return result.with_notes(*(f"no query sees these: {note}" for note in bad.notes))
+        if not at_the_limit(answer.main):  # the failure owes nothing to them
             return result
-    problem = problem if bad.notes else replace(problem, data=data_of(problem))
-    parts = [*(bad.untouched() if bad.notes else sections(problem))]
-    answer = _completed(problem, answer)
-    may_overflow = "out" in problem.fp8 or bad_inputs.at_the_limit(answer.main)
-    too_large = bad_inputs.overflows(problem, answer, parts) if may_overflow else {}
-    clauses = [clause for clause in clauses_for(answer) if not _spoilt(clause, too_large, answer)]
-    # That gradient sums over the whole problem, so no part of it can be left out.
-    clauses = [clause for clause in clauses if clause != Clause.LEARNED_GRAD or not (bad.notes or too_large)]
-    clauses += [Clause.COMPLETES] * bool(answer.stops)
-    findings = judge_all(problem, [answer], clauses, parts)[0] if clauses else {}
-    notes = [*bad.notes, *too_large.values()]
-    if any(finding.outcome in BROKEN for finding in findings.values()):
-        status = Status.WRONG
-        notes = [f"apart from that failure: {note}" for note in notes]
-    elif notes:
-        status = Status.BAD_INPUTS if bad.notes else Status.OVERFLOW
-        findings = {}
+    return _result_beside(bad, problem, answer)
+
+
+def _result_beside(bad: BadInputs, problem: Problem, answer: Answer) -> Result:
+    """Judges all that neither a bad input nor an overflow reaches."""
+    if bad.notes:
+        parts = [*bad.untouched()]
     else:
-        notes = [*_too_wide(problem, clauses, findings)]
-        status = Status.UNPROVEN if notes else Status.RIGHT
-    return Result(status, call, findings, tuple(notes))
+        problem = replace(problem, data=data_of(problem))
+        parts = [*sections(problem)]
+    answer, blunt_gradients = _with_placeholders(problem, answer)
+    may_overflow = "out" in problem.fp8 or at_the_limit(answer.main)
+    too_large = overflows(problem, answer, parts) if may_overflow else {}
+    excuses = (*bad.notes, *too_large.values())
+
+    clauses = [clause for clause in clauses_for(answer) if not _is_spoilt(clause, too_large, answer)]
+    if excuses:
+        clauses = [clause for clause in clauses if not _sums_over_the_problem(clause)]
+    clauses += [STEPS[STEP_NAMED[step]] for step in answer.stops]  # those to blame for a call that did not return
+    findings = judge_all(problem, [answer], [*dict.fromkeys(clauses)], parts)[0] if clauses else {}
+
+    call = terms(problem)
+    is_wrong = any(finding.outcome in BROKEN for finding in findings.values())
+    if excuses and is_wrong:
+        return Result(Status.WRONG, call, findings, tuple(f"apart from that failure: {note}" for note in excuses))
+    if excuses:
+        return Result(Status.BAD_INPUTS if bad.notes else Status.OVERFLOW, call, notes=excuses)
+    findings = _not_vouched_for(findings, blunt_gradients)
+    findings |= _silent_clauses(problem, clauses, findings)
+    if is_wrong:
+        return Result(Status.WRONG, call, findings)
+    if findings and all(finding.outcome == Outcome.PASS for finding in findings.values()):
+        return Result(Status.RIGHT, call, findings)
+    return Result(Status.UNPROVEN, call, findings, (_WHAT_TO_DO,))
 
 
-def _spoilt(clause: Clause, too_large: dict[str, str], answer: Answer) -> bool:
+def clauses_for(answer: Answer) -> list[Clause]:
+    """Those that the results at hand can show. The others need calls of their own."""
+    clauses = [clause for clause, rule in RULES.items() if _can_show(answer, rule)]
+    if "dq_lse" in answer.main and not answer.main["dv"].any():
+        # Beside a loss on the LSE, the output's loss is a zero of our own. Only a user's dV could fail on it.
+        clauses = [clause for clause in clauses if RULES[clause].needs != ("dq",)]
+    return clauses
+
+
+def _can_show(answer: Answer, rule: Rule) -> bool:
+    has_results = {"out", *rule.needs} <= answer.main.keys()
+    has_steps = all(step.main or step.name in answer.further for step in rule.steps)
+    return has_results and has_steps and bool(rule.observed(answer))
+
+
+def _sums_over_the_problem(clause: Clause) -> bool:
+    """Whether it is on the gradient of an option, from which no sequence or head can be left out."""
+    return clause.declared.of_one_feature and "backward" in clause.declared.needs
+
+
+def _is_spoilt(clause: Clause, too_large: dict[str, str], answer: Answer) -> bool:
     """An overflow spreads, as NaN, to whatever is computed from it."""
-    own_lse = "lse" in answer.main and answer.main["lse"].itemsize == 2
-    if "out" in too_large or ("lse" in too_large and not own_lse):
+    if not too_large:
+        return False
+    # A 16-bit LSE can overflow alone. If a float32 one does, so did the logits.
+    lse_is_narrow = "lse" in answer.main and answer.main["lse"].itemsize == 2
+    if "out" in too_large or ("lse" in too_large and not lse_is_narrow):
         return True
     needs = RULES[clause].needs
-    return bool(too_large) and ("dq" in needs or ("lse" in needs and "lse" in too_large))
+    return "dq" in needs or ("lse" in needs and "lse" in too_large)
 
 
-def _too_wide(problem: Problem, clauses: list[Clause], findings: Findings) -> Iterator[str]:
-    silent = [clause for clause in clauses if clause in OF_VALUES and clause not in findings]
-    for clause in silent if silent and Expected(Section.whole(problem)).any_live else ():
-        yield f"`{clause}` gets no verdict: on these inputs the budget is too wide to prove anything; zeros would pass"
+def _unjudged(why: str) -> Finding:
+    return Finding(Outcome.UNJUDGED, f"{Reason.BLUNT.phrase}; {why}", reason=Reason.BLUNT)
 
 
-def _completed(problem: Problem, answer: Answer) -> Answer:
-    """With the right values in place of the gradients that the user left out, as the judge takes them together."""
-    for losses, names in enumerate((GRADIENTS, ("dq_lse", "dk_lse")), 1):
+def _silent_clauses(problem: Problem, clauses: list[Clause], findings: Findings) -> Findings:
+    """A finding for each clause that the problem exercises, and on which the judge said nothing."""
+    expected = Expected(Section.whole(problem))
+    silent = [clause for clause in clauses if clause not in findings and RULES[clause].applies(expected)]
+    return dict.fromkeys(silent, _unjudged("zeros would pass"))
+
+
+def _with_placeholders(problem: Problem, answer: Answer) -> tuple[Answer, dict[str, list[str]]]:
+    """The answer with the right values for each gradient that the user left out, since the judge needs them all.
+
+    A placeholder always passes, so it must vouch for nothing. For each set that has one, under its first name, this
+    also lists the user's own gradients that would pass as zeros.
+    """
+    blunt_gradients = {}
+    for losses, names in enumerate(_GRADIENT_SETS, 1):
+        given = [name for name in names if name in answer.main]
         missing = [name for name in names if name not in answer.main]
-        if 0 < len(missing) < len(names):
-            filled = {name: torch.empty_like(getattr(problem, name[1]), dtype=torch.float64) for name in missing}
-            for section in sections(problem):
-                right = Expected(section).reference(answer.precision, losses).right
-                for name, x in filled.items():
-                    x[section.tokens(name), section.heads(name)] = right[name]
-            answer = replace(answer, main=answer.main | filled)
-    return answer
+        if not (given and missing):
+            continue
+        inputs = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
+        placeholders = {name: torch.empty_like(inputs[name[:2]], dtype=torch.float64) for name in missing}
+        answer = replace(answer, main=answer.main | placeholders)
+        judged = set()
+        for section in sections(problem):
+            expected = Expected(section)
+            right = expected.reference(answer.precision, losses).right
+            for name, placeholder in placeholders.items():
+                placeholder[section.tokens(name), section.heads(name)] = right[name]
+            if expected.any_live:
+                comparison = Comparison(expected, answer)
+                judged.update(name for name in given if comparison.live(name).exercised)
+        blunt_gradients[names[0]] = [name for name in given if name not in judged]
+    return answer, blunt_gradients
+
+
+def _not_vouched_for(findings: Findings, blunt_gradients: dict[str, list[str]]) -> Findings:
+    """Takes back what a pass owes to a placeholder."""
+    findings = dict(findings)
+    for clause, finding in findings.items():
+        needs = RULES[clause].needs
+        on_accuracy = clause.declared.group == Group.ACCURACY
+        if finding.outcome == Outcome.PASS and on_accuracy and needs and needs[-1] in blunt_gradients:
+            blunt = blunt_gradients[needs[-1]]
+            findings[clause] = _unjudged(f"zeros in {' or '.join(blunt)} would pass") if blunt else finding
+    return findings
 
 
 def terms(problem: Problem) -> str:
-    """Spelt like a case id."""
-
-    def lengths(each: tuple[int, ...]) -> str:
-        shown = each[:1] if len(set(each)) == 1 else each[:6]
-        return "+".join(map(str, shown or (0,))) + "+..." * (1 < len(shown) < len(each))
-
-    def value(x: Any) -> str:
-        if isinstance(x, Tensor):
-            return f"[{'x'.join(map(str, x.shape))}]"
-        if isinstance(x, tuple):
-            return ":".join("" if side is None else str(side) for side in x)
-        return f"{x:g}"
-
+    """The problem's shapes and options, spelt like a case id."""
     d = problem.q.shape[2]
     dv = problem.v.shape[2]
+    words = {"q": _lengths_words(problem.q_lens), "kv": _lengths_words(problem.kv_lens)}
+    words["h"] = f"{problem.heads}/{problem.kv_heads}" if problem.group > 1 else str(problem.heads)
+    words["d"] = str(d)
+    if dv != d:
+        words["dv"] = str(dv)
+    words["dtype"] = dtype_name(problem.q.dtype)
+    if len(problem.q_lens) != 1:
+        words["b"] = str(len(problem.q_lens))
+
     options = dict(problem.options)
-    words = {"q": lengths(problem.q_lens), "kv": lengths(problem.kv_lens)}
-    words["h"] = f"{problem.heads}{f'/{problem.kv_heads}' * (problem.group > 1)}"
-    words |= {"d": str(d), **({"dv": str(dv)} if dv != d else {}), "dtype": dtype_name(problem.q.dtype)}
-    words |= {"b": str(len(problem.q_lens))} if len(problem.q_lens) != 1 else {}
     align = options.pop("align")
-    words |= {"causal": align} if options.pop("causal") else {"align": align} if align == "tl" else {}
-    if abs(options["scale"] * d**0.5 - 1) < 1e-9:
+    if options.pop("causal"):
+        words["causal"] = align
+    elif align == "tl":
+        words["align"] = align
+    if is_default_scale(options["scale"], d):
         del options["scale"]
-    words |= {name: value(x) for name, x in options.items() if x is not None}
+    words |= {name: _option_words(value) for name, value in options.items() if value is not None}
     return ",".join(f"{key}={word}" for key, word in words.items())
+
+
+def is_default_scale(scale: float, head_dim: int) -> bool:
+    return abs(scale * head_dim**0.5 - 1) < 1e-9
+
+
+def _lengths_words(lengths: tuple[int, ...]) -> str:
+    if len(set(lengths)) <= 1:
+        return str(max(lengths, default=0))
+    words = "+".join(map(str, lengths[:_MOST_LENGTHS_SHOWN]))
+    return f"{words}+..." if len(lengths) > _MOST_LENGTHS_SHOWN else words
+
+
+def _option_words(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"[{'x'.join(map(str, value.shape))}]"
+    if isinstance(value, tuple):
+        return ":".join("" if side is None else str(side) for side in value)
+    return f"{value:g}"

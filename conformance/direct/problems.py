@@ -212,5 +212,8 @@ def _as_second_loss(inputs: dict[str, Any], results: Results) -> tuple[Tensor, R
     if "lse" not in results:
         raise InputError("dlse needs lse, the result that it was sent into")
     of_lse = {f"{name}_lse": results[name] for name in ("dq", "dk") if name in results}
-    zeros = {name: torch.zeros_like(inputs[name[1]]) for name in GRADIENTS if of_lse}
-    return inputs["q"].new_zeros(*inputs["q"].shape[:2], inputs["v"].shape[2]), results | zeros | of_lse
+    zeros = {name: torch.zeros_like(inputs[name[1]]) for name in GRADIENTS} if of_lse else {}
+    if "dv" in results:  # the LSE does not depend on V, so a dV that is given is held to that zero
+        zeros.pop("dv", None)
+    dout = inputs["q"].new_zeros(*inputs["q"].shape[:2], inputs["v"].shape[2])
+    return dout, results | zeros | of_lse

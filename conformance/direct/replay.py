@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from attn_conformance.backends.layouts.packed import offsets, to_lse
 from attn_conformance.cases import Case, features, tensors
@@ -15,7 +16,7 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses.dropout import with_kept_set
 from attn_conformance.direct import dumps
-from attn_conformance.direct.judging import result_of, undisturbed
+from attn_conformance.direct.judging import is_default_scale, result_of, undisturbed
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.direct.shrinking import shrunk
 from attn_conformance.measure.answer import Answer
@@ -32,6 +33,8 @@ _OF_THE_INPUTS = (*features.BY_KEYWORD["k_scale"].keywords, *features.BY_KEYWORD
 
 
 class Rerun(NamedTuple):
+    """One call of a backend on a user's inputs, or on a part of them."""
+
     case: Case
     problem: Problem
     answer: Answer
@@ -48,25 +51,36 @@ class Replayer:
         self.worker = worker
         self.name = backend.info.name
 
-    def adapted(self, problem: Problem) -> Problem:
+    def first_run(self, problem: Problem) -> Rerun:
+        """On the whole of the user's problem. Its result says what of that the backend was not asked for."""
+        rerun = self._run(self._adapted(problem))
+        result = rerun.result
+        if problem.dlse is not None:
+            result = result.leaving_unjudged("the loss on the LSE, which is not replayed; leave it out of the file")
+        elif problem.dout is not None and "dq" not in rerun.answer.main and not rerun.answer.stops:
+            advice = "declare it with backward=True, or leave out dout and the gradients with --ignore"
+            result = result.leaving_unjudged(f"the backward pass, which the kernel did not make; {advice}")
+        elif problem.learned:
+            name = f"d{problem.learned}"
+            result = result.leaving_unjudged(f"{name}, which is not replayed; leave it out with --name {name}=")
+        return rerun._replace(result=result)
+
+    def _adapted(self, problem: Problem) -> Problem:
         """As the suite gives a problem to this backend: in its dtypes, and with no loss on the LSE."""
         problem = _as_attended(problem)
-        dtype = problem.q.dtype
         options = dict(problem.options)
         takes = self.backend.capabilities.features
         del options["dropout_mask"]  # the backend draws its own
-        for name, x in options.items():
-            if torch.is_tensor(x):
-                x = x.expand(-1, -1, -1, max(problem.kv_lens, default=0)) if x.ndim == 4 else x
-                options[name] = x.to(dtype if name == "bias" else torch.float32) if x.is_floating_point() else x
-                options[name] = x.int() if name == "indices" else options[name]
+        for name, value in options.items():
+            if torch.is_tensor(value):
+                options[name] = _as_kernels_take_it(name, value, problem)
         # With as many queries as keys the alignments agree, and only the backend's own lets them be cut apart.
         if problem.q_lens == problem.kv_lens and options["align"] not in takes:
             options["align"] = "br" if "br" in takes else "tl"
         dout = problem.dout if problem.dlse is None else None
         return replace(problem, dout=dout, dlse=None, options=options)
 
-    def run(self, problem: Problem) -> Rerun:
+    def _run(self, problem: Problem) -> Rerun:
         """Raises an InputError, with the reason, if the backend cannot be given this problem."""
         case = self._case(problem)
         given = {name: x for name, x in problem.options.items() if torch.is_tensor(x)}
@@ -74,14 +88,16 @@ class Replayer:
         sent = problem
         if problem.dout is None and not self.backend.is_function:  # it cannot be told to leave out its backward pass
             sent = replace(problem, dout=problem.q.new_zeros(*problem.q.shape[:2], case.dv))
-        answer = self.worker.attempt(messages.Attempt(self.name, case, (), _overrides(problem), problem=sent)).answer
+        request = messages.Attempt(self.name, case, (), _overrides(problem), problem=sent)
+        answer = self.worker.attempt(request).answer
         answer.precision = self.backend.info.precision
         answer.lse_base = self.backend.lse_base
         for step, stop in [*answer.stops.items()]:
-            if stop.outcome not in BROKEN:
-                if not answer.main:
-                    raise InputError(f"{stop.outcome}: {stop.message}")
-                del answer.stops[step]
+            if stop.outcome in BROKEN:
+                continue
+            if not answer.main:
+                raise InputError(f"{stop.outcome}: {stop.message}")
+            del answer.stops[step]  # `first_run` says what is missing
         if problem.dout is None:
             answer.main = {name: x for name, x in answer.main.items() if name in ("out", "lse")}
         with undisturbed(problem.q.device):
@@ -97,7 +113,7 @@ class Replayer:
             if value is not None:
                 key = features.BY_KEYWORD[keyword].key
                 fields[key] = value.shape[2] if key == "topk" else _STAND_INS.get(key, value)
-        if abs(fields["scale"] * d**0.5 - 1) < 1e-9:
+        if is_default_scale(fields["scale"], d):
             del fields["scale"]
         if "window" in fields:
             fields["window"] = tuple(None if side is None or side > 2**30 else side for side in fields["window"])
@@ -115,12 +131,13 @@ class Replayer:
         def fails(problem: Problem) -> bool:
             nonlocal smallest
             try:
-                again = self.run(problem)
+                again = self._run(problem)
             except InputError:
                 return False
-            if same := again.result.status == Status.WRONG and _alike(first, again.failure):
-                smallest = again
-            return same
+            if again.result.status != Status.WRONG or not _alike(first, again.failure):
+                return False
+            smallest = again
+            return True
 
         _, finished = shrunk(run.problem, fails)
         name = re.sub(r"[^\w.-]+", "_", f"{stem.name}-{self.name}", flags=re.ASCII)
@@ -139,11 +156,22 @@ class Replayer:
         title = f"`{failure.clause}`: {failure.explanation or failure.outcome}"
         lead = run.result.findings[failure.clause].lead
         request = messages.Script(self.name, run.case, lead, failure.clause, title, file.name, _overrides(run.problem))
+        script = file.with_suffix(".py")
         try:
-            file.with_suffix(".py").write_text(self.worker.ask(request), encoding="utf-8")
+            script.write_text(self.worker.ask(request), encoding="utf-8")
         except WorkerFailed as error:
             return f"no script: {error}"
-        return f"its script: {shlex.join(['python', str(file.with_suffix('.py'))])}"
+        return f"its script: {shlex.join(['python', str(script)])}"
+
+
+def _as_kernels_take_it(name: str, option: Tensor, problem: Problem) -> Tensor:
+    if option.ndim == 4:  # a mask or bias may not broadcast over the keys
+        option = option.expand(-1, -1, -1, max(problem.kv_lens, default=0))
+    if name == "indices":
+        return option.int()
+    if option.is_floating_point():
+        return option.to(problem.q.dtype if name == "bias" else torch.float32)
+    return option
 
 
 def _as_attended(problem: Problem) -> Problem:
@@ -174,14 +202,20 @@ def _as_given(run: Rerun) -> dict[str, Any]:
     """The problem and the kernel's results, as a file holds them: in `bshd` unless the batch is ragged."""
     problem = with_kept_set(run.problem, run.answer) or run.problem
     answer = run.answer
-    batch = () if run.case.ragged else (run.case.batch,)
+    given = dict(problem.options) | {"precision": answer.precision, "lse_base": answer.lse_base}
+    if run.case.ragged:
+        given["layout"] = "varlen"
+        given["cu_seqlens_q"] = offsets(problem.q_lens, "cpu")
+        given["cu_seqlens_k"] = offsets(problem.kv_lens, "cpu")
+    else:
+        given["layout"] = "bshd"
+    batch = run.case.batch
     packed = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, **answer.main}
-    given: dict[str, Any] = {
-        name: to_lse(x, "cpu", batch=batch) if name == "lse" else x.unflatten(0, (*batch, len(x) // (batch or (1,))[0]))
-        for name, x in packed.items()
-        if x is not None
-    }
-    if not batch:
-        given |= {"cu_seqlens_q": offsets(problem.q_lens, "cpu"), "cu_seqlens_k": offsets(problem.kv_lens, "cpu")}
-    declared = {"layout": "bshd" if batch else "varlen", "precision": answer.precision, "lse_base": answer.lse_base}
-    return given | dict(problem.options) | declared
+    for name, tensor in packed.items():
+        if tensor is None:
+            continue
+        if name == "lse":
+            given[name] = to_lse(tensor, "cpu", batch=() if run.case.ragged else (batch,))
+        else:
+            given[name] = tensor if run.case.ragged else tensor.unflatten(0, (batch, len(tensor) // batch))
+    return given

@@ -1,35 +1,54 @@
 """`Result`: what became of one check of a user's tensors, and how it reads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from attn_conformance.cases.compat import StrEnum
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import BROKEN, Verdict
+from attn_conformance.reports.records import BROKEN, UNBOUNDED, Outcome, Verdict
 from attn_conformance.reports.text import one_line
 
 
 class Status(StrEnum):
+    """From the best to the worst. The three in the middle are the ways of not being judged."""
+
     RIGHT = "right"
-    WRONG = "wrong"
-    BAD_INPUTS = "bad-inputs"
-    OVERFLOW = "overflow"
     UNPROVEN = "unproven"
+    OVERFLOW = "overflow"
+    BAD_INPUTS = "bad-inputs"
+    WRONG = "wrong"
+
+    @property
+    def gravity(self) -> int:
+        return list(Status).index(self)
+
+    @property
+    def exit_status(self) -> int:
+        return {Status.RIGHT: 0, Status.WRONG: 1}.get(self, 2)
 
 
 _HEADLINES = {
     Status.RIGHT: "the kernel is right",
-    Status.WRONG: "the kernel is wrong",
-    Status.BAD_INPUTS: "the inputs were already bad",
+    Status.UNPROVEN: "the kernel could not be judged in full",
     Status.OVERFLOW: "the right answer does not fit the dtype",
-    Status.UNPROVEN: "no error shows, but not all is proved",
+    Status.BAD_INPUTS: "the inputs were already bad",
+    Status.WRONG: "the kernel is wrong",
+}
+_ADVICE = {
+    Status.OVERFLOW: "not judged: the results that overflow; scale the inputs or dout down, or take a wider dtype",
+    Status.BAD_INPUTS: "not judged: the results that these inputs reach; look for the fault in what made them",
 }
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """It is true if it is `ok`, and prints as a report."""
+    """It is true if it is `ok`, and prints as a report.
+
+    >>> result = check_attention(2 * out, q, k, v)
+    >>> result.ok, str(result.status), str(result.verdicts["output"].outcome)
+    (False, 'wrong', 'fail')
+    """
 
     status: Status
     call: str  # its shapes and keywords, in the terms of a case id
@@ -38,13 +57,13 @@ class Result:
 
     @property
     def verdicts(self) -> Mapping[Clause, Verdict]:
-        """For each clause that was judged, by its name, such as `verdicts["output"]`."""
+        """For each clause that the call exercises, by its name, such as `verdicts["output"]`."""
         return {clause: finding.verdict("", self.call, clause) for clause, finding in self.findings.items()}
 
     @property
     def ok(self) -> bool:
-        """Whether the inputs could be judged, and no clause failed."""
-        return self.status in (Status.RIGHT, Status.UNPROVEN)
+        """Whether every result was judged, and is right."""
+        return self.status == Status.RIGHT
 
     def __bool__(self) -> bool:
         return self.ok
@@ -58,19 +77,55 @@ class Result:
         """The worst finite error of any element, over its budget. The limit is 2."""
         return max((verdict.ratio or 0.0 for verdict in self.verdicts.values()), default=0.0)
 
+    def with_notes(self, *notes: str) -> "Result":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def leaving_unjudged(self, what: str) -> "Result":
+        """`what` names a result that was not judged, and says what to do. A failure elsewhere still stands."""
+        status = Status.UNPROVEN if self.ok else self.status
+        return replace(self, status=status).with_notes(f"not judged: {what}")
+
     def __repr__(self) -> str:
-        lines = [line for verdict in self.failures for line in _lines(verdict)]
-        if passed := [verdict for verdict in self.verdicts.values() if verdict.outcome not in BROKEN]:
-            lines.append("; ".join(map(_pass, passed)))
-        return "\n  ".join([f"{_HEADLINES[self.status]} on {self.call}", *lines, *map(one_line, self.notes)])
+        lines = [f"{_HEADLINES[self.status]} on {self.call}"]
+        for verdict in self.failures:
+            lines += _failure_lines(verdict)
+        passes = []
+        for verdict in self.verdicts.values():
+            if verdict.outcome == Outcome.PASS:
+                passes.append(_pass_words(verdict))
+            elif verdict.outcome not in BROKEN:
+                lines.append(f"`{verdict.clause}` was not judged: {one_line(verdict.message)}")
+        if passes:
+            lines.append("; ".join(passes))
+        lines += map(one_line, self.notes)
+        if self.status in _ADVICE:
+            lines.append(_ADVICE[self.status])
+        return "\n  ".join(lines)
 
 
-def _lines(verdict: Verdict) -> list[str]:
-    follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
-    cause = [f"  diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}"] if verdict.diagnosis else []
-    return [f"`{verdict.clause}` {verdict.outcome}: {one_line(verdict.message)}", *cause]
+def _percent(share: float) -> str:
+    return f"{share:,.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def _pass(verdict: Verdict) -> str:
-    used = "" if verdict.ratio is None else f" (worst error {verdict.ratio:.2g} x budget)"
-    return f"`{verdict.clause}` {verdict.outcome}{used}{verdict.message and f', but {verdict.message}'}"
+def _failure_lines(verdict: Verdict) -> list[str]:
+    lines = [f"`{verdict.clause}` {verdict.outcome}: {one_line(verdict.message)}"]
+    if verdict.error is not None and verdict.error < UNBOUNDED:  # of a NaN, the message says all
+        lines.append(f"  size: the worst row is off by {_percent(verdict.error)} of the right value")
+    if verdict.diagnosis:
+        follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
+        lines.append(f"  diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
+    return lines
+
+
+def _pass_words(verdict: Verdict) -> str:
+    figures = []
+    if verdict.ratio is not None:
+        figures.append(f"worst error {verdict.ratio:.2g} x budget")
+    if verdict.catches:
+        figures.append(f"an error of {_percent(verdict.catches)} would have failed")
+    words = f"`{verdict.clause}` pass"
+    if figures:
+        words += f" ({', '.join(figures)})"
+    if verdict.message:
+        words += f", but {verdict.message}"
+    return words

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
@@ -27,6 +27,8 @@ class SdpaSpy(TorchFunctionMode):
         super().__init__()
         self._observer = observer
 
+    # Dynamo would compile this for one `func` and use it for another, such as `.shape` for `.device`.
+    @torch.compiler.disable  # type: ignore[untyped-decorator, misc, unused-ignore]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _MULTI_HEAD and all(kind is torch.Tensor for kind in types):
@@ -35,8 +37,19 @@ class SdpaSpy(TorchFunctionMode):
                 return _without_dispatch(func)(*args, **kwargs)
         returned = func(*args, **kwargs)
         if func is SDPA or func is _SDPA_OP or func is _SDPA_OP.default:
-            self._observer(dict(zip(_SDPA_PARAMETERS, args, strict=False)) | kwargs, returned)
+            by_position = dict(zip(_SDPA_PARAMETERS, args, strict=False))
+            self._observer(by_position | kwargs, returned)
         return returned
+
+
+@contextmanager
+def sdpa_spy(observer: Observer) -> Iterator[None]:
+    """A compiled graph makes its calls out of sight, so compiled code runs eagerly meanwhile."""
+    with ExitStack() as stack:
+        if hasattr(torch.compiler, "set_stance"):  # before torch 2.6, the mode alone makes it do so
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(SdpaSpy(observer))
+        yield
 
 
 def _without_dispatch(function: Any) -> Any:
@@ -47,7 +60,8 @@ def _without_dispatch(function: Any) -> Any:
 
 def body_of(function: Any) -> Any:
     """The Python function that runs when this is called."""
-    while not isinstance(function := inspect.unwrap(function), FunctionType):
+    function = inspect.unwrap(function)
+    while not isinstance(function, FunctionType):
         if isinstance(function, partial):
             function = function.func
         elif inspect.ismethod(function):
@@ -56,6 +70,7 @@ def body_of(function: Any) -> Any:
             function = function.forward
         else:
             raise InputError(f"watch takes a Python function, not {function!r}; wrap it in one that takes q, k and v")
+        function = inspect.unwrap(function)
     return function
 
 
@@ -66,12 +81,15 @@ def function_spy(body: FunctionType, observer: Observer) -> Iterator[None]:
         raise InputError("watch(function) needs Python's profile hook, which a profiler or another watch is using")
     entered: list[dict[str, Any]] = []
     names = inspect.signature(body).parameters
+    observe = torch.compiler.disable(observer)  # the judge must not be compiled along with a model
 
     def hook(frame: FrameType, event: str, returned: Any) -> None:
-        if frame.f_code is body.__code__ and event == "call":
+        if frame.f_code is not body.__code__:
+            return
+        if event == "call":
             entered.append({name: frame.f_locals[name] for name in names})
-        elif frame.f_code is body.__code__ and event == "return" and entered:
-            observer(entered.pop(), returned)
+        elif event == "return" and entered:
+            observe(entered.pop(), returned)
 
     sys.setprofile(hook)
     try:

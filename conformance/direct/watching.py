@@ -5,78 +5,101 @@ import sys
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.direct import dumps, watched_calls
+from attn_conformance.direct import dumps
 from attn_conformance.direct.checks import check
+from attn_conformance.direct.hints import passes_as
 from attn_conformance.direct.keywords import Given, check_names
 from attn_conformance.direct.result import Result, Status
-from attn_conformance.direct.spying import SDPA, SdpaSpy, function_spy
-from attn_conformance.direct.watched_calls import Signature
+from attn_conformance.direct.spying import SDPA, function_spy, sdpa_spy
+from attn_conformance.direct.translation import Translation
+from attn_conformance.direct.unreadable import nan_failure
+from attn_conformance.direct.watched_calls import FunctionCall, WatchedFunction, of_sdpa
 from attn_conformance.reports.text import log_text, one_line, plural, say
 
-_SHOWN = 5
-_SEVERITY = [Status.RIGHT, Status.UNPROVEN, Status.OVERFLOW, Status.BAD_INPUTS, Status.WRONG]
+_MOST_SHOWN = 5
 _NOT_THE_CALLER = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
 
-class _Place(NamedTuple):
+class JudgedCall(NamedTuple):
     number: int  # among all the calls, from 1
-    line: str
+    made_at: str
+    result: Result
 
 
 class Seen(Sequence[Result]):
-    """A result for each call that was judged. `skipped` counts the others by the reason."""
+    """A result for each call that was judged. `skipped` counts by the reason those that could not be."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, *, name: str, why_no_calls: str) -> None:
         self.calls = 0
         self.skipped = Counter[str]()
+        self.judged = list[JudgedCall]()
+        self.saved = ""  # what became of the call that was to be saved
         self._name = name
-        self._results = list[Result]()
-        self._places = list[_Place]()
-        self._saved = ""
+        self._why_no_calls = why_no_calls
 
     def __len__(self) -> int:
-        return len(self._results)
+        return len(self.judged)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._results[index]
+        if isinstance(index, slice):
+            return [call.result for call in self.judged[index]]
+        return self.judged[index].result
 
     @property
     def ok(self) -> bool:
-        """Whether some call was judged, and every result is ok."""
-        return bool(self._results) and all(self._results)
+        """Whether there were calls, and each one that was looked at could be judged and is right."""
+        return bool(self.judged) and not self.skipped and all(result.ok for result in self)
 
     def __repr__(self) -> str:
-        counts = "".join(f", {n:,} {status}" for status, n in Counter(each.status for each in self).items())
-        lines = [f"watch: {len(self):,} of {plural(self.calls, 'call')} of {self._name} judged{counts}"]
+        headline = f"watch: {len(self):,} of {plural(self.calls, 'call')} of {self._name} judged"
+        for status, count in Counter(result.status for result in self).items():
+            headline += f", {count:,} {status}"
+        lines = [headline if self.ok else f"{headline}; not ok"]
         if not self.calls:
-            lines.append('  none was made in this thread; a transformers model needs attn_implementation="sdpa"')
-        lines += [f"  {plural(n, 'call')} not judged: {one_line(why)}" for why, n in self.skipped.items()]
-        judged = [*zip(self._places, self._results, strict=True)]
-        worst = sorted(judged, key=lambda pair: (-_SEVERITY.index(pair[1].status), -pair[1].ratio))[:_SHOWN]
-        rows = [(str(n), result.status, f"{result.ratio:.2f}", line, result.call) for (n, line), result in worst]
-        table = [("call", "status", "error / budget", "made at", "tensors"), *rows] if rows else []
+            lines.append(f"  none was made in this thread; {self._why_no_calls}")
+        for reason, count in self.skipped.items():
+            lines.append(f"  {plural(count, 'call')} not judged: {one_line(reason)}")
+        lines += self._table_of_the_worst()
+        gravest = max(self.judged, key=lambda call: call.result.status.gravity, default=None)
+        if gravest and not gravest.result.ok:
+            lines.append(f"call {gravest.number}: {gravest.result}")
+        if self.saved:
+            lines.append(self.saved)
+        return log_text("\n".join(lines))
+
+    def _table_of_the_worst(self) -> list[str]:
+        if not self.judged:
+            return []
+        worst = sorted(self.judged, key=lambda call: (-call.result.status.gravity, -call.result.ratio))
+        table = [("call", "status", "error / budget", "made at", "tensors")]
+        for number, made_at, result in worst[:_MOST_SHOWN]:
+            table.append((str(number), result.status, f"{result.ratio:.2f}", made_at, result.call))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        lines += [f"call {place.number}: {result}" for place, result in judged if not result.ok][:1]
-        return log_text("\n".join(filter(None, [*lines, self._saved])))
+        return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 class _Watcher:
-    def __init__(self, signature: Signature | None, every: int, save: Path | None, keywords: Given) -> None:
-        self.signature = signature
+    def __init__(self, *, function: WatchedFunction | None, every: int, save: Path | None, keywords: Given) -> None:
+        self.function = function
         self.every = every
         self.save = save
-        self.keywords = keywords
-        self.seen = Seen(signature.body.__name__ if signature else "scaled_dot_product_attention")
+        self.keywords = {**function.options, **keywords} if function else keywords
+        self._saved_status = Status.RIGHT
+        if function:
+            self.seen = Seen(name=function.body.__name__, why_no_calls="calls inside compiled code cannot be seen")
+        else:
+            advice = 'a transformers model needs attn_implementation="sdpa"'
+            self.seen = Seen(name="scaled_dot_product_attention", why_no_calls=advice)
 
     def observe(self, arguments: dict[str, Any], returned: Any) -> None:
         seen = self.seen
@@ -87,41 +110,75 @@ class _Watcher:
             given, result = self._judge(arguments, returned)
         except InputError as error:
             seen.skipped[str(error)] += 1
+            return
         except Exception as error:  # such as running out of memory; the model must run on as if unwatched
-            seen.skipped[f"judging raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"] += 1
-        else:
-            seen._results.append(result)
-            seen._places.append(_Place(seen.calls, _caller()))
-            if self.save and not result.ok and not seen._saved:
-                seen._saved = _saved(self.save, given)
+            first_line = str(error).partition("\n")[0]
+            seen.skipped[f"judging raised {type(error).__name__}: {first_line}; try smaller inputs"] += 1
+            return
+        seen.judged.append(JudgedCall(seen.calls, _caller(), result))
+        if self.save and result.status.gravity > self._saved_status.gravity:
+            self._saved_status = result.status
+            seen.saved = _save(self.save, given)
 
     def _judge(self, arguments: dict[str, Any], returned: Any) -> tuple[Given, Result]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise InputError("a CUDA graph was being captured")
-        if self.signature is None:
-            given = watched_calls.of_sdpa(arguments, returned)
-            strange = list[str]()
+            raise InputError("a CUDA graph was being captured; run the model once without one")
+        if self.function:
+            call = self.function.read(arguments, returned)
+            known: Given = call.tensors  # as much of the call as can be saved if the rest cannot be read
+            others = [*call.arguments.values(), *call.not_understood.values()]
         else:
-            given, strange = self.signature.read(arguments, returned)
-        result = check(given := {**given, **self.keywords})
-        if strange and result.status == Status.WRONG:
-            raise InputError(f"it fails as plain attention, but what {' or '.join(strange)} means is not known")
+            known = {**of_sdpa(arguments, returned), **self.keywords}
+            others = [known.get("bias"), known.get("scale")]
+        try:
+            return self._judge_function_call(call) if self.function else (known, check(known))
+        except InputError as error:
+            failure = nan_failure(known, other_arguments=others, why_unreadable=str(error))
+            if failure is None:
+                raise
+            return known, failure
+
+    def _judge_function_call(self, call: FunctionCall) -> tuple[Given, Result]:
+        if call.not_understood:
+            # Plain attention would prove nothing: a pass may mean that the function ignored them.
+            names = sorted(call.not_understood)
+            advice = f"if that cannot change the answer, pass ignore={names}"
+            raise InputError(f"what {' or '.join(names)} means is not known; {advice}")
+        translation = Translation(call.tensors | call.arguments, self.keywords)
+        given = _with_output_narrowed(translation.given)
+        result = check(given)
+        if result.status == Status.WRONG:
+            for doubt in translation.doubts:
+                if passes_as({**given, **doubt.changes}):
+                    raise InputError(f"it is right only if {doubt.meaning}; if it does, watch with {doubt.keyword}")
         return given, result
 
 
+def _with_output_narrowed(given: Given) -> Given:
+    """A function may return its output wider than its inputs. The budget allows for rounding that once."""
+    q = given.get("q")
+    out = given["out"]
+    if isinstance(q, Tensor) and q.is_floating_point() and out.is_floating_point() and 1 < q.itemsize < out.itemsize:
+        return {**given, "out": out.to(q.dtype)}
+    return given
+
+
 def _caller() -> str:
-    files = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-    return next(
-        (one_line(f"{Path(file).name}:{line}") for file, line in files if not file.startswith(_NOT_THE_CALLER)), ""
-    )
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if not file.startswith(_NOT_THE_CALLER):
+            return one_line(f"{Path(file).name}:{line}")
+    return ""
 
 
-def _saved(path: Path, given: Given) -> str:
+def _save(path: Path, given: Given) -> str:
+    """Gives the line that says what became of it."""
     try:
         dumps.save(path, given)
-    except (OSError, TypeError) as error:
+    except Exception as error:  # the model must run on as if unwatched
         return one_line(f"that call could not be saved: {error}")
-    return one_line(f"that call is saved; judge it again with: {shlex.join(['attn-conformance', 'check', str(path)])}")
+    command = shlex.join(["attn-conformance", "check", str(path)])
+    return one_line(f"that call is saved; judge it again with: {command}")
 
 
 @contextmanager
@@ -130,29 +187,33 @@ def watch(
     *,
     every: int = 1,
     save: str | PathLike[str] | None = None,
+    ignore: Collection[str] = (),
     **keywords: Any,
 ) -> Iterator[Seen]:
     """Judges each call of `scaled_dot_product_attention` in the block, or of `function`, and prints the worst.
 
-    With `every=N` it takes the first call and each Nth after it. `save` is a file for the first call that is not ok.
-    The keywords are those of `check_attention`, and hold for every call.
+    With `every=N` it takes the first call and each Nth after it. `save` is a file for the first of the worst calls,
+    if any is not ok. `ignore` names arguments of `function` that cannot change its answer. The keywords are those
+    of `check_attention`, and hold for every call.
 
-        with watch(save="bad.safetensors") as seen:
-            model(tokens)
-        assert seen.ok
+    >>> with watch(save="bad.safetensors") as seen:
+    ...     model(tokens)
+    >>> seen.ok
+    True
     """
     if type(every) is not int or every < 1:
         raise InputError(f"every takes a positive whole number, not {every!r}")
-    if save is not None:
-        dumps.check_suffix(Path(save))
+    path = None if save is None else Path(save)
+    if path:
+        dumps.check_suffix(path)
     check_names(keywords)
-    signature = None if function is None or function is SDPA else watched_calls.Signature(function)
-    watcher = _Watcher(signature, every, None if save is None else Path(save), keywords)
-    observe = watcher.observe
-    if "torch._dynamo" in sys.modules:  # torch.compile must not trace the judge; importing it takes seconds
-        observe = torch.compiler.disable(observe)
+    watched = None
+    if function is not None and function is not SDPA:
+        watched = WatchedFunction(function, ignored=[ignore] if isinstance(ignore, str) else ignore)
+    watcher = _Watcher(function=watched, every=every, save=path, keywords=keywords)
+    spy = function_spy(watched.body, watcher.observe) if watched else sdpa_spy(watcher.observe)
     try:
-        with function_spy(signature.body, observe) if signature else SdpaSpy(observe):
+        with spy:
             yield watcher.seen
     finally:
         say(str(watcher.seen))

@@ -202,7 +202,7 @@ def test_a_budget_too_wide_to_prove_anything_says_so():
     q, k, v = (call()[x].detach() for x in "qkv")
     q, k = changed(q, (..., 0), 3e3), changed(k, (..., 0), -3e3)
     out = reference_attention(q, k, v)[0].bfloat16()
-    with pytest.warns(UserWarning, match="too wide to prove anything"):
+    with pytest.raises(AssertionError, match=r"(?s)`output` was not judged.*too wide.*tamer inputs"):
         assert_attention(out, q, k, v)
     assert check_attention(out * math.nan, q, k, v).status == "wrong"
     q = changed(q, (..., 0), 40)

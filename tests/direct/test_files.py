@@ -160,7 +160,7 @@ class Marker:
         (lambda f: (save_file(tensors(), f), f.write_bytes(f.read_bytes()[:-9])), "cannot be read"),
         (lambda f: (torch.save(tensors(), f), f.write_bytes(f.read_bytes()[:999])), "cannot be read"),
         (lambda f: torch.save(tensors() | {"out": None}, f), "or run a kernel with --backend"),
-        (lambda f: torch.save(tensors() | {"sliding_window": 4}, f), "may count the query's own key or not"),
+        (lambda f: torch.save(tensors() | {"window_size": 4}, f), "may count the query's own key or not"),
         (lambda f: torch.save(tensors() | {"scale": "1/8"}, f), "scale takes a finite number"),
         (lambda f: torch.save(tensors() | {"k": "text"}, f), "k must be a torch tensor, not str"),
         (lambda f: torch.save(tensors(dtype=torch.float64), f), "say with --dtype"),

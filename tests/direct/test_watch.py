@@ -144,3 +144,31 @@ def test_a_kernels_options_and_the_watchs_own_describe_its_calls():
 def test_a_wrong_argument_is_refused_before_the_block_runs(keywords, words):
     with pytest.raises(ValueError, match=words), watch(**keywords):
         pytest.fail("it ran")
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_llama_with_a_padding_mask_runs_and_is_judged(fullgraph):
+    from transformers import LlamaConfig, LlamaModel
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = LlamaModel(LlamaConfig(vocab_size=32, num_hidden_layers=2, **sizes)).eval()
+    inputs = {"input_ids": torch.randint(32, (2, 6)), "attention_mask": (torch.arange(12) > 1).view(2, 6).long()}
+    with torch.no_grad(), watch() as seen:
+        watched = torch.compile(model, backend="eager", fullgraph=fullgraph)(**inputs)
+    assert seen.ok and len(seen) == 2
+    torch.testing.assert_close(watched.last_hidden_state, model(**inputs).last_hidden_state)
+
+
+def test_code_that_was_compiled_before_is_seen_and_is_compiled_again_after():
+    runs = []
+
+    def backend(graph, example_inputs):
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    compiled = torch.compile(lambda q: sdpa(q, K, V), backend=backend)
+    compiled(Q)
+    with watch() as seen:
+        compiled(Q)
+    compiled(Q)
+    assert seen.ok and len(runs) == 2
