@@ -36,7 +36,8 @@ class Attention:
 
     @classmethod
     def of(cls, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> "Attention":
-        inputs = given = q, k, v
+        given = (q, k, v)
+        inputs = given
         for meaning in visibility.meanings:
             inputs = meaning.inputs(inputs, visibility.position, visibility.queries)
         return cls(*inputs, visibility, given=given)
@@ -56,23 +57,28 @@ class Attention:
 
     def spans(self, roomy: bool = False) -> Iterator[tuple[slice, slice]]:
         """Roomy blocks are faster on a GPU, and cost nothing where every block is kept."""
-        scores = (2**27 if roomy else 2**25) if self.q.is_cuda else 2**22
+        on_gpu = 2**27 if roomy else 2**25
+        scores = on_gpu if self.q.is_cuda else 2**22
         visibility = self.visibility if self.hidden_logit is None else self.visibility.unmasked()
         return visibility.spans(scores // max(1, self.q.shape[:2].numel()))
 
     def blocks(self, roomy: bool = False) -> Iterator[Block]:
         for rows, keys in self.spans(roomy):
             block = self.block(rows, keys)
-            v = self.v[:, :, keys]
-            if block.visible is None or self._finite:
-                block.out = per_query(block.weights, v)
-            else:
-                block.probs.masked_fill_(~block.visible, 0)
-                block.out = per_query(block.weights, _finite_part(v))
-                seen = block.visible.expand_as(block.probs).double()
-                for special, where in ((math.nan, v.isnan()), (math.inf, v.isposinf()), (-math.inf, v.isneginf())):
-                    block.out += torch.where(per_query(seen, where.double()) > 0, special, 0)
+            block.out = self._output(block)
             yield block
+
+    def _output(self, block: Block) -> Tensor:
+        v = self.v[:, :, block.keys]
+        if block.visible is None or self._finite:
+            return per_query(block.weights, v)
+        # The finite values go through the product, and each other kind is added where a visible key has it.
+        block.probs.masked_fill_(~block.visible, 0)
+        out = per_query(block.weights, _finite_part(v))
+        seen = block.visible.expand_as(block.probs).double()
+        for special, where in ((math.nan, v.isnan()), (math.inf, v.isposinf()), (-math.inf, v.isneginf())):
+            out += torch.where(per_query(seen, where.double()) > 0, special, 0)
+        return out
 
     def block(self, rows: slice, keys: slice) -> Block:
         """With its softmax over these keys alone, and no output yet."""
@@ -93,6 +99,7 @@ class Attention:
         if self.hidden_logit is not None:
             block.visible = None
         probs = logits.softmax(-1)
+        # The largest logit and its probability give the LSE without a second pass of exponentials.
         top, where = logits.max(-1, keepdim=True)
         lse = top - probs.gather(-1, where).log_()
         if block.visible is not None and self.visibility.masks:
@@ -117,7 +124,8 @@ class Attention:
     def forward(self, blocks: Iterable[Block] | None = None) -> tuple[Tensor, Tensor]:
         out, lse = self.blank()
         for block in self.blocks() if blocks is None else blocks:
-            out[:, :, block.rows], lse[:, :, block.rows] = block.out, block.lse
+            out[:, :, block.rows] = block.out
+            lse[:, :, block.rows] = block.lse
         return out, lse
 
     def backward(
@@ -132,8 +140,11 @@ class Attention:
         else:
             delta = (dout * block.out).sum(-1, keepdim=True)
             dprobs = per_query(dout, self.v[:, :, keys].mT)
-            dprobs = dprobs if block.gain is None else dprobs.mul_(block.gain)
-            dlogits = dprobs.sub_(delta if dlse is None else delta - dlse).mul_(block.probs)
+            if block.gain is not None:
+                dprobs.mul_(block.gain)
+            if dlse is not None:
+                delta = delta - dlse
+            dlogits = dprobs.sub_(delta).mul_(block.probs)
             assert dv is not None
             add_per_key(dv[:, :, keys], block.weights, dout)
         ddots = dlogits
@@ -143,7 +154,8 @@ class Attention:
             ddots = meaning.backward(block, ddots)
         if block.visible is not None and not self._finite:
             # Where a visible q or k is not finite, the gradient of its logit is NaN already.
-            ddots, dlogits = (x.masked_fill(~block.visible, 0) for x in (ddots, dlogits))
+            ddots = ddots.masked_fill(~block.visible, 0)
+            dlogits = dlogits.masked_fill(~block.visible, 0)
             q = _finite_part(q)
             k = _finite_part(k)
         dq[:, :, rows].add_(per_query(ddots, k), alpha=self.scale)

@@ -29,12 +29,15 @@ class Block:
 
     def crop(self, x: Tensor) -> Tensor:
         """This block's share of a 4-D mask or bias, leaving alone the axes that broadcast."""
-        return x[:, :, self.rows if x.shape[2] > 1 else slice(None), self.keys if x.shape[3] > 1 else slice(None)]
+        rows = self.rows if x.shape[2] > 1 else slice(None)
+        keys = self.keys if x.shape[3] > 1 else slice(None)
+        return x[:, :, rows, keys]
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:
     """[B, Hq, rows, n] as [B, Hkv, group x rows, n]."""
-    return x if x.shape[1] == kv_heads else x.reshape(len(x), kv_heads, x.shape[1] // kv_heads * x.shape[2], x.shape[3])
+    batch, heads, rows, width = x.shape
+    return x if heads == kv_heads else x.reshape(batch, kv_heads, heads // kv_heads * rows, width)
 
 
 def per_query(x: Tensor, of_keys: Tensor) -> Tensor:
@@ -45,8 +48,10 @@ def per_query(x: Tensor, of_keys: Tensor) -> Tensor:
 
 def add_per_key(total: Tensor, scores: Tensor, of_queries: Tensor, scale: float = 1.0) -> None:
     """total += scale * scores.mT @ of_queries, summed over each group, without storing the product."""
-    a, b = (_grouped(x, total.shape[1]).flatten(0, 1) for x in (scores, of_queries))
-    total.view(len(a), *total.shape[2:]).baddbmm_(a.mT, b, alpha=scale)
+    kv_heads = total.shape[1]
+    scores = _grouped(scores, kv_heads).flatten(0, 1)
+    of_queries = _grouped(of_queries, kv_heads).flatten(0, 1)
+    total.view(len(scores), *total.shape[2:]).baddbmm_(scores.mT, of_queries, alpha=scale)
 
 
 def sum_groups(x: Tensor, kv_heads: int) -> Tensor:

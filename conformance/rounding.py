@@ -15,7 +15,7 @@ def g(terms: int) -> float:
     return (4 + math.sqrt(terms)) * 2.0**-23
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Arithmetic:
     u: float  # unit roundoff of P, dS and the results
     us: float  # of the scores, where they are narrower than float32
@@ -34,10 +34,10 @@ class Arithmetic:
         eta = 2.0**-25 if dtype == torch.float16 else 2.0**-60
         if dtype != torch.float32:
             narrow = precision == "scores16"
-            return cls(u, u * narrow, eta, _APPROXIMATE_TANH, narrow_q=narrow)
+            return cls(u=u, us=u if narrow else 0.0, eta=eta, tanh=_APPROXIMATE_TANH, narrow_q=narrow)
         if precision == "tf32":  # both operands of each product are truncated to 10 bits
-            return cls(2.0**-10, 2.0**-9, eta, _APPROXIMATE_TANH, operands=2.0**-9, narrow_q=True)
-        return cls(u, 0.0, eta, g(0))
+            return cls(u=2.0**-10, us=2.0**-9, eta=eta, tanh=_APPROXIMATE_TANH, operands=2.0**-9, narrow_q=True)
+        return cls(u=u, us=0.0, eta=eta, tanh=g(0))
 
 
 class Terms:
@@ -47,16 +47,23 @@ class Terms:
     which gives the standard deviation to expect of independent errors.
     """
 
-    def __init__(self, arithmetic: Arithmetic, power: int, length: int) -> None:
-        self.power, self.length = power, length  # max(Sq, Sk)
+    def __init__(self, arithmetic: Arithmetic, *, power: int, length: int) -> None:
+        self.power = power
+        self.length = length  # max(Sq, Sk)
         self._lined_up = arithmetic.lined_up
-        a = arithmetic
-        self.u, self.us, self.eta, self.tanh, self.operands = (x**power for x in (a.u, a.us, a.eta, a.tanh, a.operands))
-        self.flush = a.flush**power
-        self.out_floor = a.out_floor**power
+        self.u = arithmetic.u**power
+        self.us = arithmetic.us**power
+        self.eta = arithmetic.eta**power
+        self.tanh = arithmetic.tanh**power
+        self.operands = arithmetic.operands**power
+        self.flush = arithmetic.flush**power
+        self.out_floor = arithmetic.out_floor**power
 
     def size(self, x: Tensor) -> Tensor:
         return x.float().abs() if self.power == 1 else x.float().square()
 
     def g(self, terms: int) -> float:
-        return max(g(terms), terms * 2.0**-25 * self._lined_up) ** self.power
+        error = g(terms)
+        if self._lined_up:
+            error = max(error, terms * 2.0**-25)
+        return error**self.power

@@ -45,8 +45,11 @@ class Visibility:
         return torch.tensor(self.rows, device=self.device)[:, None] + self.shift
 
     def _reach(self, position: Any) -> tuple[list[Any], list[Any]]:
+        """The first keys and the last keys that the features let a position see."""
         ends = [meaning.reach(position) for meaning in self.meanings]
-        return [first for first, _ in ends if first is not None], [last for _, last in ends if last is not None]
+        firsts = [first for first, _ in ends if first is not None]
+        lasts = [last for _, last in ends if last is not None]
+        return firsts, lasts
 
     def _span(self, start: int, stop: int) -> slice:
         """The keys that some of these rows may see."""
@@ -56,15 +59,19 @@ class Visibility:
 
     def spans(self, scores: int) -> Iterator[tuple[slice, slice]]:
         """Rows and keys for blocks of about this many scores a head. Those out of reach are left out."""
-        tallest = (512 if self.device.type == "cuda" else 256) if self._banded else len(self.rows)
+        tallest = len(self.rows)
+        if self._banded:  # a tall block would be mostly outside the band
+            tallest = 512 if self.device.type == "cuda" else 256
         rows = range(len(self.rows))
+        # A reach never falls, so the rows with a key in reach are one run.
         start = bisect_left(rows, True, key=lambda row: self._span(row, row + 1).stop > 0)
         end = bisect_left(rows, True, key=lambda row: self._span(row, row + 1).start >= self.keys)
         while start < end:
             stop = min(start + tallest, end)
             widest = self._span(start, stop)
             stop = min(stop, start + max(1, scores // max(1, widest.stop - widest.start)))
-            if (keys := self._span(start, stop)).start < keys.stop:
+            keys = self._span(start, stop)
+            if keys.start < keys.stop:
                 yield slice(start, stop), keys
             start = stop
 
@@ -74,7 +81,8 @@ class Visibility:
         if self._banded:
             key = torch.arange(keys.start, keys.stop, device=self.device)
             firsts, lasts = self._reach(block.position)
-            kept = [*(key >= first for first in firsts), *(key <= last for last in lasts), *kept]
+            band = [key >= first for first in firsts] + [key <= last for last in lasts]
+            kept = band + kept
         if kept:
             visible = reduce(torch.logical_and, kept)
             block.visible = visible if visible.ndim == 4 else visible[None, None]
@@ -83,7 +91,8 @@ class Visibility:
     def grid(self, rows: slice, keys: slice) -> Tensor:
         """The block's visible keys, as [B or 1, Hq or 1, rows, keys]."""
         visible = self.block(rows, keys).visible
-        visible = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device) if visible is None else visible
+        if visible is None:
+            visible = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         return visible.expand(-1, -1, rows.stop - rows.start, keys.stop - keys.start)
 
     @cached_property
@@ -92,7 +101,8 @@ class Visibility:
         if not self.masks:
             return self._band_counts()
         shape = torch.broadcast_shapes(*(meaning.planes() for meaning in self.masks))
-        per_row, per_key = (self.position.new_zeros(*shape, size, 1) for size in (len(self.rows), self.keys))
+        per_row = self.position.new_zeros(*shape, len(self.rows), 1)
+        per_key = self.position.new_zeros(*shape, self.keys, 1)
         for rows, keys in self.spans(2**25 // shape.numel()):
             visible = self.grid(rows, keys)
             per_row[:, :, rows, 0] = visible.sum(3)
@@ -106,7 +116,9 @@ class Visibility:
             return position.new_full((1, 1, rows, 1), self.keys), position.new_full((1, 1, self.keys, 1), rows)
         firsts, lasts = self._reach(position)
         start = reduce(torch.maximum, firsts, torch.zeros_like(position)).clamp_(max=self.keys)
-        stop = (reduce(torch.minimum, lasts, torch.full_like(position, self.keys - 1)) + 1).clamp_(min=start)
+        last = reduce(torch.minimum, lasts, torch.full_like(position, self.keys - 1))
+        stop = (last + 1).clamp_(min=start)
+        # Both ends rise with the rows, so a key's viewers are the rows that have started, less those that have stopped.
         key = torch.arange(self.keys, device=self.device)
         per_key = torch.searchsorted(start, key, right=True) - torch.searchsorted(stop, key, right=True)
         return (stop - start)[None, None, :, None], per_key[None, None, :, None]

@@ -8,8 +8,9 @@ from attn_conformance.clauses.rule import Rule, Step, Turn
 from attn_conformance.reports.clauses import Clause
 
 RULES: dict[Clause, Rule] = {clause: import_module(f"{__name__}.{clause.name.lower()}").RULE for clause in Clause}
+_OWNERS = {step: clause for clause, rule in RULES.items() for step in rule.steps}
 # In the order that they run, each with the clause that is to blame if it does not return.
-STEPS = dict(sorted(((s, c) for c, rule in RULES.items() for s in rule.steps), key=lambda pair: pair[0].turn))
+STEPS = {step: _OWNERS[step] for step in sorted(_OWNERS, key=lambda step: step.turn)}
 STEP_NAMED = {step.name: step for step in STEPS}
 # By the tool of a watcher: the clause that its sightings bear on.
 WATCHED = {tool: clause for clause, rule in RULES.items() for tool in rule.watchers}
@@ -19,7 +20,7 @@ def steps_for(caller: Caller, clauses: Collection[Clause]) -> Iterator[Step]:
     """The steps that `clauses` need. Later steps depend on what earlier ones gave, so run each as it comes."""
     for step, clause in STEPS.items():
         if step.turn > Turn.RIGHT_AFTER:
-            caller.release()
-        wanted = clause in clauses or clause == Clause.COMPLETES or step.always
+            caller.release()  # the problem's own call, whose memory the later ones need
+        wanted = clause in clauses or step.turn is Turn.OWN_CALL or step.always
         if wanted and step.merges == caller.merges and step.when(caller):
             yield step

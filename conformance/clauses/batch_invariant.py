@@ -19,10 +19,12 @@ def _batches(case: Case) -> dict[int, tuple[int, ...]]:
     if case.batch == 1:
         # Enough to fill a GPU, which is when kernels stop splitting the keys.
         size = (sum(case.q) * case.heads + sum(case.kv) * case.kv_heads) * case.d + case.scores
-        return {2: (0,) * max(2, min(_COPIES, _MOST_ELEMENTS // max(size, 1)))}
+        copies = max(2, min(_COPIES, _MOST_ELEMENTS // max(size, 1)))
+        return {2: (0,) * copies}
     # The shortest is where padding to its neighbours' lengths would show.
     live = [n for n in range(case.batch) if case.q[n] and case.kv[n] > 1] or [case.batch - 1]
-    return {0: (min(reversed(live), key=case.q.__getitem__),), 1: tuple(reversed(range(case.batch)))}
+    shortest = min(reversed(live), key=lambda n: case.q[n])
+    return {0: (shortest,), 1: tuple(reversed(range(case.batch)))}
 
 
 def _call(caller: Caller) -> Results:

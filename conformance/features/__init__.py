@@ -8,13 +8,19 @@ from typing import Any
 from attn_conformance.cases import features as asked
 from attn_conformance.features.meaning import Meaning
 
-# In the order of a case's fields, which is the order in which they change the logits.
-MEANINGS: dict[str, type[Meaning]] = {
-    feature.keywords[0]: import_module(name).MEANING
-    for feature in asked.ALL
-    if find_spec(name := f"{__name__}.{feature.key}")
-}
-_KEYWORDS = {first: {*asked.BY_KEYWORD[first].keywords} for first in MEANINGS}
+
+def _meanings() -> dict[str, type[Meaning]]:
+    """By each feature's first keyword, in the order of a case's fields. That is the order of changes to the logits."""
+    meanings = {}
+    for feature in asked.ALL:
+        module = f"{__name__}.{feature.key}"
+        if find_spec(module):
+            meanings[feature.keywords[0]] = import_module(module).MEANING
+    return meanings
+
+
+MEANINGS = _meanings()
+_KEYWORDS = {first: set(asked.BY_KEYWORD[first].keywords) for first in MEANINGS}
 
 
 def in_use(options: Mapping[str, Any]) -> list[Meaning]:

@@ -13,8 +13,9 @@ def shift(align: str, queries: int, keys: int) -> int:
 
 class Align(Meaning):
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
-        positional = (problem.options.get(keyword) for keyword, each in asked.BY_KEYWORD.items() if each.positional)
-        if problem.q_lens != problem.kv_lens and any(x is not None and x is not False for x in positional):
+        positional = [problem.options.get(keyword) for keyword, each in asked.BY_KEYWORD.items() if each.positional]
+        position_matters = any(value is not None and value is not False for value in positional)
+        if position_matters and problem.q_lens != problem.kv_lens:
             words = {"br": "bottom-right", "tl": "top-left"}
             other = "tl" if self.value == "br" else "br"
             yield Hypothesis("causal-alignment", f"aligned {words[other]}, {words[self.value]} asked", {"align": other})

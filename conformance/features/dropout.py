@@ -27,7 +27,8 @@ class Dropout(Meaning):
     def validate(self, shape: Shape) -> None:
         if not (isinstance(self.value, Real) and 0 <= float(self.value) < 1):
             raise InputError(f"dropout_p takes a probability from 0 up to but not including 1, not {self.value!r}")
-        if (kept := self.options.get("dropout_mask")) is None:
+        kept = self.options.get("dropout_mask")
+        if kept is None:
             if self.value:
                 raise InputError("a call with dropout cannot be judged without dropout_mask, which says what was kept")
             return

@@ -39,19 +39,24 @@ class Fp8(Meaning):
         for name, x in self.scales.items():
             if name == "out_scale" and not (isinstance(x, Real) and math.isfinite(x) and x):
                 raise InputError(f"out_scale takes a finite number other than 0, not {x!r}")
-            if not isinstance(x, Real) and not (isinstance(x, Tensor) and x.shape in ((), (1,), (kv_heads,))):
+            fits_the_heads = isinstance(x, Tensor) and x.shape in ((), (1,), (kv_heads,))
+            if not isinstance(x, Real) and not fits_the_heads:
                 raise InputError(f"{name} takes a number, or a tensor with one for each KV head")
 
     def inputs(self, inputs: Inputs, position: Tensor, queries: int) -> Inputs:
-        q, k, v = (_scaled(x, self.options.get(name)) for x, name in zip(inputs, _SCALES, strict=False))
-        return q, k, v / self.scales["out_scale"] if "out_scale" in self.scales else v
+        q, k, v = inputs
+        scales = self.scales
+        v = _scaled(v, scales.get("v_scale"))
+        if "out_scale" in scales:  # the output is linear in V
+            v = v / scales["out_scale"]
+        return _scaled(q, scales.get("q_scale")), _scaled(k, scales.get("k_scale")), v
 
     def arithmetic(self, arithmetic: Arithmetic, problem: Problem) -> Arithmetic:
         u = arithmetic.u
         if "q" in problem.fp8:  # P is rounded to fp8 for its product with V
             u, flush = _roundoff(problem.fp8.get("v", problem.fp8["q"]))
             arithmetic = replace(arithmetic, u=u, us=max(arithmetic.us, _FP8_SUMS), flush=flush)
-        elif not all((torch.as_tensor(x).frexp().mantissa == 0.5).all() for x in map(_as_float, self.scales.values())):
+        elif not all(_is_power_of_two(scale) for scale in self.scales.values()):
             # K and V may be dequantised into the input dtype, which rounds them unless the scale is a power of two.
             arithmetic = replace(arithmetic, u=2 * u, us=arithmetic.us + u)
         if "out" in problem.fp8:
@@ -66,16 +71,18 @@ class Fp8(Meaning):
             inverse = {name: lambda own, name=name: 1 / own.options[name]}
             if torch.as_tensor(x != 0).all():
                 how = "multiplies" if name == "out_scale" else "divides"
-                yield Hypothesis(
-                    "fp8-scale-inverted", f"the kernel {how} by {name}", inverse, unless="fp8-scale-ignored"
-                )
+                sentence = f"the kernel {how} by {name}"
+                yield Hypothesis("fp8-scale-inverted", sentence, inverse, unless="fp8-scale-ignored")
         if len(scales) > 1:
             yield Hypothesis("fp8-scale-ignored", "the fp8 scales are all ignored", dict.fromkeys(scales))
         if {"k_scale", "v_scale"} <= self.scales.keys():
             swapped = {"k_scale": lambda own: own.options["v_scale"], "v_scale": lambda own: own.options["k_scale"]}
             yield Hypothesis("fp8-scales-swapped", "k_scale and v_scale are swapped", swapped)
         firsts = {name: x[0] for name, x in scales.items() if isinstance(x, Tensor) and x.numel() > 1}
-        for names in dict.fromkeys(filter(None, [tuple(firsts), *((name,) for name in firsts)])):
+        groups = [(name,) for name in firsts]
+        if len(firsts) > 1:
+            groups.insert(0, tuple(firsts))
+        for names in groups:
             sentence = f"every head gets the first head's {' and '.join(names)}"
             yield Hypothesis("fp8-first-head", sentence, {name: firsts[name] for name in names})
 
@@ -85,8 +92,9 @@ class Fp8(Meaning):
             yield f"vs = vs / {scale}" if name == "out_scale" else f"{name[0]}s = {name[0]}s * {scale}"
 
 
-def _as_float(scale: Any) -> Any:
-    return scale.float() if isinstance(scale, Tensor) else float(scale)
+def _is_power_of_two(scale: Any) -> bool:
+    values = scale.float() if isinstance(scale, Tensor) else torch.as_tensor(float(scale))
+    return bool((values.frexp().mantissa == 0.5).all())
 
 
 MEANING = Fp8

@@ -15,7 +15,8 @@ def _whole_tiles(mask: Tensor, tile: int) -> Tensor:
     if not mask.numel():
         return mask
     tiles = torch.nn.functional.max_pool2d(mask.float(), tile, ceil_mode=True).bool()
-    row, key = (torch.arange(size, device=mask.device) // tile for size in mask.shape[2:])
+    row = torch.arange(mask.shape[2], device=mask.device) // tile
+    key = torch.arange(mask.shape[3], device=mask.device) // tile
     return tiles[:, :, row[:, None], key]
 
 
@@ -35,7 +36,9 @@ class Mask(Meaning):
         if not problem.options["causal"] and max(problem.q_lens) > 1:
             causal = {"mask": None, "causal": True, "align": "br"}
             yield Hypothesis("mask-as-causal", "a causal mask takes the mask's place", causal, unless="mask-ignored")
-        for tile in () if problem.sample else (16, 32, 64, 128):
+        if problem.sample:  # a tile's other rows are not at hand
+            return
+        for tile in (16, 32, 64, 128):
             sentence = f"a tile of {tile} by {tile} in which the mask keeps some key is kept whole"
             coarse = {"mask": lambda own, tile=tile: _whole_tiles(own.options["mask"], tile)}
             yield Hypothesis("mask-by-tiles", sentence, coarse, unless="mask-ignored")

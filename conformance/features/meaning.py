@@ -155,10 +155,11 @@ class Meaning:
         return ""
 
 
-def check_tensor(name: str, x: object, shape: tuple[int, ...], broadcasts: bool = True) -> None:
+def check_tensor(name: str, x: object, shape: tuple[int, ...], *, broadcasts: bool = True) -> None:
     if not isinstance(x, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
     if not broadcasts and x.shape != shape:
         raise InputError(f"{name} must be [Hq] = {shape}, not {tuple(x.shape)}")
-    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
+    from_the_last = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in from_the_last):
         raise InputError(f"{name} {tuple(x.shape)} does not broadcast to [B, Hq, Sq, Sk] = {shape}")

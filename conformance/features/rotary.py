@@ -16,7 +16,8 @@ _TABLES = ("rotary_cos", "rotary_sin")
 
 class Rotary(Meaning):
     def validate(self, shape: Shape) -> None:
-        cos, sin = (self.options.get(name) for name in _TABLES)
+        cos = self.options.get("rotary_cos")
+        sin = self.options.get("rotary_sin")
         if not (isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.ndim == 2 and cos.shape == sin.shape):
             raise InputError("rotary embedding needs rotary_cos and rotary_sin, each a tensor [positions, pairs]")
         if len(cos) < shape[3]:
@@ -30,31 +31,33 @@ class Rotary(Meaning):
             raise InputError(f"{said}; it takes one for each pair, and a head dim of {d} has {d // 2} pairs")
 
     def turned(self, x: Tensor, position: Tensor) -> Tensor:
-        cos, sin = (self.options[name][position].to(x) for name in _TABLES)
+        cos = self.options["rotary_cos"][position].to(x)
+        sin = self.options["rotary_sin"][position].to(x)
         pairs = cos.shape[1]
         interleaved = self.options.get("rotary_interleaved")
-        shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
+        shape = (pairs, 2) if interleaved else (2, pairs)
+        axis = -1 if interleaved else -2
         a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
-        return torch.cat(
-            [torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2), x[..., 2 * pairs :]], 3
-        )
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+        return torch.cat([turned, x[..., 2 * pairs :]], 3)
 
     def inputs(self, inputs: Inputs, position: Tensor, queries: int) -> Inputs:
         q, k, v = inputs
-        held = inputs[1].shape[2] - queries
+        held = k.shape[2] - queries
         new = torch.arange(held, held + queries, device=k.device)
-        position = position[:, 0] + held * (self.options["align"] == "tl")
-        return self.turned(q, position), torch.cat([k[:, :, :held], self.turned(k[:, :, held:], new)], 2), v
+        position = position[:, 0]
+        if self.options["align"] == "tl":  # the angles count the stored keys, whatever the mask does
+            position = position + held
+        k = torch.cat([k[:, :, :held], self.turned(k[:, :, held:], new)], 2)
+        return self.turned(q, position), k, v
 
     def arithmetic(self, arithmetic: Arithmetic, problem: Problem) -> Arithmetic:
-        return replace(
-            arithmetic, us=arithmetic.us + 2 * arithmetic.u, narrow_q=True
-        )  # Q and K are each rounded once turned
+        # Q and K are each rounded once they are turned.
+        return replace(arithmetic, us=arithmetic.us + 2 * arithmetic.u, narrow_q=True)
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
-        yield Hypothesis(
-            "rotary-ignored", "rotary embedding is ignored", dict.fromkeys((*_TABLES, "rotary_interleaved"))
-        )
+        off = dict.fromkeys((*_TABLES, "rotary_interleaved"))
+        yield Hypothesis("rotary-ignored", "rotary embedding is ignored", off)
         other = not self.options.get("rotary_interleaved")
         pairs = "each even column with the next" if other else "the first half of the columns with the second"
         yield Hypothesis("rotary-pairs", f"rotary embedding pairs {pairs}", {"rotary_interleaved": other})
@@ -71,7 +74,8 @@ class Rotary(Meaning):
     def script_inputs(self) -> Iterator[str]:
         pairs = self.value.shape[1]
         interleaved = self.options.get("rotary_interleaved")
-        a, b = (f"0:{2 * pairs}:2", f"1:{2 * pairs}:2") if interleaved else (f":{pairs}", f"{pairs}:{2 * pairs}")
+        a = f"0:{2 * pairs}:2" if interleaved else f":{pairs}"
+        b = f"1:{2 * pairs}:2" if interleaved else f"{pairs}:{2 * pairs}"
         yield "held = kv_lens[n] - q_lens[n]"
         yield "qs, ks = qs.clone(), ks.clone()"
         yield "for x, at in ((qs, held + rows), (ks[held:, None], key[held:])):"

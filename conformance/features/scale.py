@@ -9,7 +9,8 @@ from attn_conformance.features.meaning import Hypothesis, Meaning
 
 class Scale(Meaning):
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
-        if self.value != (usual := 1 / math.sqrt(problem.q.shape[2])):
+        usual = 1 / math.sqrt(problem.q.shape[2])
+        if self.value != usual:
             yield Hypothesis("scale-ignored", "scale ignored: matches 1 / sqrt(d)", {"scale": usual})
         yield Hypothesis("scale-ignored", "no scale is applied to the logits", {"scale": 1.0})
 

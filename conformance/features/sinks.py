@@ -27,7 +27,9 @@ class Sinks(Meaning):
         """A kernel may weigh the sink against the keys' largest logit, and add that back at the end."""
         sink = self.value[:, None, None]
         largest = torch.maximum(block.logits.amax(-1, keepdim=True).nan_to_num(neginf=0.0), sink - _RANGE_OF_EXP)
-        return terms.g(0) * (1 + lse + sum(terms.size(x).nan_to_num_(posinf=0.0) for x in (sink, largest)))
+        of_sink = terms.size(sink).nan_to_num_(posinf=0.0)
+        of_largest = terms.size(largest).nan_to_num_(posinf=0.0)
+        return terms.g(0) * (1 + lse + (of_sink + of_largest))
 
     def add_gradient_error(self, terms: Terms, total: Tensor, block: Block, of_logits: Tensor, of_lse: Tensor) -> None:
         total += (terms.size(share(self.value[:, None, None], block.lse)) * of_lse).sum((0, 2, 3))

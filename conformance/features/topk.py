@@ -15,6 +15,7 @@ from attn_conformance.features.meaning import Asked, Hypothesis, Meaning, Shape
 def _counts(lists: Tensor, keys: slice) -> Tensor:
     """How often each of those keys is listed, as [B, 1, rows, keys]."""
     width = keys.stop - keys.start
+    # A column on each side takes the entries that lie outside.
     places = (lists.long() - keys.start + 1).clamp_(0, width + 1)
     counts = places.new_zeros(*lists.shape[:2], width + 2, dtype=torch.float32)
     return counts.scatter_add_(2, places, counts.new_ones(()).expand_as(places))[:, None, :, 1:-1]
@@ -26,7 +27,8 @@ def _padding_read_as(key: int) -> dict[str, Any]:
     def bias(own: Asked) -> Tensor:
         lists = own.options["indices"]
         given = own.options.get("bias")
-        weights = _counts(lists.masked_fill(lists < 0, key % max(1, own.keys)), slice(0, own.keys)).log()
+        read = lists.masked_fill(lists < 0, key % max(1, own.keys))
+        weights = _counts(read, slice(0, own.keys)).log()
         return weights if given is None else weights + given
 
     return {"indices": None, "bias": bias}
@@ -48,9 +50,9 @@ class Topk(Meaning):
         if x.ndim != 3 or x.shape[:2] != (batch, queries):
             raise InputError(f"indices must be [B, Sq, K] = ({batch}, {queries}, K), not {tuple(x.shape)}")
         ordered = x.sort(2).values
-        if (
-            twice := (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0) & (ordered[..., 1:] < keys)
-        ).any():
+        is_key = (ordered >= 0) & (ordered < keys)
+        twice = (ordered[..., 1:] == ordered[..., :-1]) & is_key[..., 1:]
+        if twice.any():
             sequence, query, place = twice.nonzero()[0].tolist()
             said = f"indices[{sequence}, {query}] lists key {int(ordered[sequence, query, place])} twice"
             raise InputError(f"{said}; kernels differ on what that means, so pad the list with -1")

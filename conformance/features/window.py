@@ -11,13 +11,16 @@ from attn_conformance.features.meaning import Hypothesis, Meaning, Shape
 class Window(Meaning):
     def validate(self, shape: Shape) -> None:
         sides = self.value
-        if not (isinstance(sides, tuple | list) and len(sides) == 2 and all(n is None or n >= 0 for n in sides)):
+        is_pair = isinstance(sides, tuple | list) and len(sides) == 2
+        if not is_pair or not all(side is None or side >= 0 for side in sides):
             raise InputError(f"window takes (left, right), each at least 0 or None for unbounded, not {sides}")
 
     def reach(self, position: Any) -> tuple[Any, Any]:
         # Callers spell "unbounded" as sys.maxsize too, which would overflow a tensor.
-        left, right = (None if side is None or side > 2**60 else side for side in self.value)
-        return None if left is None else position - left, None if right is None else position + right
+        left, right = self.value
+        first = None if left is None or left > 2**60 else position - left
+        last = None if right is None or right > 2**60 else position + right
+        return first, last
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         causal = problem.options.get("causal")
@@ -38,8 +41,9 @@ class Window(Meaning):
                 sentence = f"window keeps {wanted + more_left + more_right} keys, {wanted} asked"
             else:
                 sentence = f"window keeps one key {'more' if more_left + more_right > 0 else 'fewer'} than asked"
-            window = (None if left is None else left + more_left, None if right is None else right + more_right)
-            yield Hypothesis("window-off-by-one", sentence, {"window": window})
+            moved_left = None if left is None else left + more_left
+            moved_right = None if right is None else right + more_right
+            yield Hypothesis("window-off-by-one", sentence, {"window": (moved_left, moved_right)})
         if not causal and (right is None or right > keys):
             sentence = "the window's right side is cut to Sk, which hides keys when Sq > Sk"
             yield Hypothesis("window-clamped", sentence, {"window": (left, keys)})

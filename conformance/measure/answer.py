@@ -60,12 +60,18 @@ class Answer:
 
 def to_bytes(results: Results) -> Bytes:
     """Plain bytes pickle far faster than tensors do."""
-    flat = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x).view(-1) for name, x in results.items()}
-    return {name: (x.view(torch.uint8).numpy(), x.dtype, results[name].shape) for name, x in flat.items()}
+    packed = {}
+    for name, x in results.items():
+        dense = torch.empty(x.shape, dtype=x.dtype).copy_(x)
+        packed[name] = (dense.view(-1).view(torch.uint8).numpy(), x.dtype, x.shape)
+    return packed
 
 
 def from_bytes(packed: Bytes) -> Results:
-    return {
-        name: torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
-        for name, (data, dtype, shape) in packed.items()
-    }
+    results = {}
+    for name, (data, dtype, shape) in packed.items():
+        if data.size:
+            results[name] = torch.from_numpy(data).view(dtype).view(shape)
+        else:  # torch cannot view an empty buffer as another dtype
+            results[name] = torch.empty(shape, dtype=dtype)
+    return results

@@ -1,5 +1,7 @@
 """The error budget: how far from the oracle rounding alone can put each element. docs/budget.md derives it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -17,15 +19,32 @@ _WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
 ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
 
 
-class Budget(Terms):
-    """Adds up the budget of each result that `right` has, block by block. `totals` holds the sums before the root."""
+class _Weights(NamedTuple):
+    """A block's probabilities and their errors, each raised to the budget's power."""
 
-    def __init__(self, attention: Attention, arithmetic: Arithmetic, power: int, right: Results) -> None:
-        super().__init__(arithmetic, power, max(attention.visibility.queries, attention.visibility.keys))
+    probs: Tensor
+    relative: Tensor
+    underflow: Tensor  # what each may be off by, however small it is
+    gain: Tensor | None
+    b_probs: Tensor  # with the gain
+    b_lse: Tensor
+
+
+class Budget(Terms):
+    """Adds up the budget of each result that `right` has, block by block. `totals` holds the sums before the root.
+
+    The names follow the formulas in docs/budget.md: `b_x` is the budget of x, `e` the relative error of an exponential,
+    and `relative` that of a probability. Tensors of a block's size are changed in place wherever that is safe.
+    """
+
+    def __init__(self, attention: Attention, arithmetic: Arithmetic, *, power: int, right: Results) -> None:
+        super().__init__(arithmetic, power=power, length=max(attention.visibility.queries, attention.visibility.keys))
         self.attention = attention
         self.meanings = attention.visibility.meanings
         self.s = abs(attention.scale) ** power
-        self.q, self.k, self.v = self.size(attention.q), self.size(attention.k), self.size(attention.v)
+        self.q = self.size(attention.q)
+        self.k = self.size(attention.k)
+        self.v = self.size(attention.v)
         self.group = self.q.shape[1] // self.k.shape[1]
         self.learned: tuple[Meaning, Tensor] | None = None  # an option, and where to add the budget of its gradient
         self._dots_are_negligible = self._are_dots_negligible(arithmetic)
@@ -36,8 +55,8 @@ class Budget(Terms):
         """Whether no logit's error can reach u / 4. Leaving it out then halves the work, and tightens very little."""
         q = self.attention.q
         k = self.attention.k
-        plain = all(type(meaning).logits is Meaning.logits for meaning in self.meanings) and not self.us
-        if not plain or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
+        changes_logits = any(type(meaning).logits is not Meaning.logits for meaning in self.meanings)
+        if changes_logits or self.us or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
             return False
         largest = abs(self.attention.scale) * float(q.norm(dim=3).max() * k.norm(dim=3).max())
         return 2 * self.g(q.shape[3]) ** (1 / self.power) * largest <= arithmetic.u / 4
@@ -48,66 +67,87 @@ class Budget(Terms):
             block.saved["probs"] = block.probs.float()
         return block.saved["probs"] if self.power == 1 else block.saved["probs"].square()
 
-    def add(self, block: Block, dout: Tensor | None, dlogits: Tensor | None, dlse: Tensor | None) -> None:
+    def add(self, block: Block, *, dout: Tensor | None, dlogits: Tensor | None, dlse: Tensor | None) -> None:
         """`dout` and `dlse` are the block's rows, and `dlogits` its dS for a loss on the output."""
-        rows = block.rows
-        keys = block.keys
-        u = self.u
+        weights = self._weights(block)
+        b_out = self._add_forward(block, weights)
+        if dout is None or dlogits is None:
+            return
+        self._add_shares("dv", block, block.weights, dout)
+        add_per_key(self.totals["dv"][:, :, block.keys], weights.b_probs, self.size(dout))
+        # From here on `relative` is that of dS, which is rounded once more.
+        weights.relative.add_(self.u)
+        for meaning in self.meanings:
+            if (more := meaning.gradient_error(self, block)) is not None:
+                weights.relative.add_(more)
+        self._add_output_loss(block, weights, b_out=b_out, dout=dout, dlogits=dlogits)
+        if dlse is not None:
+            size = self.size(dlse)
+            b_dlogits = weights.probs * size * weights.relative
+            b_dlogits.addcmul_(weights.underflow, size + self._underflow_floor())
+            self._add_qk("_lse", block, block.probs * dlse, b_dlogits)
+
+    def _weights(self, block: Block) -> _Weights:
         probs = self._probs(block)
         underflow = self.underflow(block, probs)
         e, b_lse = self.probability_errors(block, probs, underflow)
         relative = e.add_(b_lse + self.g(self.length))
         if self.power == 1 and self.us:
             # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
-            relative = torch.maximum(relative, torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs))
+            grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
+            relative = torch.maximum(relative, grown)
         if self._lined_up and not self._dots_are_negligible and b_lse.max() > 1:
             # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
-            reach = (block.logits - block.lse).float().add_(relative).clamp_(max=0).exp_().nan_to_num_(0)
+            highest = (block.logits - block.lse).float().add_(relative)
+            reach = highest.clamp_(max=0).exp_().nan_to_num_(0)
             underflow = reach.mul_(b_lse > 1).add_(underflow)
         b_probs = torch.addcmul(underflow, probs, relative)
         gain = None if block.gain is None else self.size(block.gain)
-        b_probs = b_probs if gain is None else b_probs.mul_(gain)
-        b_out = per_query(b_probs, self.v[:, :, keys])
-        self.totals["out"][:, :, rows] = b_out
-        self.totals["lse"][:, :, rows] = b_lse
+        if gain is not None:
+            b_probs.mul_(gain)
+        return _Weights(probs=probs, relative=relative, underflow=underflow, gain=gain, b_probs=b_probs, b_lse=b_lse)
+
+    def _add_forward(self, block: Block, weights: _Weights) -> Tensor:
+        """Returns the budget of the block's output, before its last rounding."""
+        b_out = per_query(weights.b_probs, self.v[:, :, block.keys])
+        self.totals["out"][:, :, block.rows] = b_out
+        self.totals["lse"][:, :, block.rows] = weights.b_lse
         if self.power == 2 and self.us:
             # All the keys of a row meet the same rounded Q, and TF32 truncates them all toward zero, so this part
             # of the error does not average out over the keys.
-            mean_key = self.size(per_query(block.probs, self.attention.k[:, :, keys]))
-            shared = (self.q[:, :, rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
-            self.totals["lse"][:, :, rows] += self.us * self.s * shared
-        if dout is None or dlogits is None:
-            return
+            mean_key = self.size(per_query(block.probs, self.attention.k[:, :, block.keys]))
+            shared = (self.q[:, :, block.rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
+            self.totals["lse"][:, :, block.rows] += self.us * self.s * shared
+        return b_out
 
-        self._add_shares("dv", block, block.weights, dout)
-        add_per_key(self.totals["dv"][:, :, keys], b_probs, self.size(dout))
-        relative += u
-        for meaning in self.meanings:
-            if (more := meaning.gradient_error(self, block)) is not None:
-                relative += more
-        # P and s dS may each underflow.
-        smaller = max(meaning.gradient_underflow() for meaning in self.meanings) ** self.power
-        floor = 1 + (smaller / self.s if self.s > 2.0**-60 else 0)
+    def _add_output_loss(
+        self, block: Block, weights: _Weights, *, b_out: Tensor, dout: Tensor, dlogits: Tensor
+    ) -> None:
+        """To dQ, dK and any learned option. They all come from dS = P (dP - delta), where delta = rowsum(dO O)."""
+        keys = block.keys
+        size_of_dout = self.size(dout)
         dprobs = self.size(per_query(dout.float(), self.attention.v[:, :, keys].float().mT))
-        signed = dout
-        dout = self.size(dout)
-        b_delta = (dout * (b_out + u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
+        b_delta = (size_of_dout * (b_out + self.u * self.size(block.out) + self.eta)).sum(-1, keepdim=True)
         per_product = self.g(self.v.shape[3]) + self.operands
-        b_dprobs = per_query(per_product * dout, self.v[:, :, keys].mT).add_(dprobs, alpha=self.us)
-        if gain is not None:  # dP may be rounded before it is scaled, and after
-            b_dprobs.mul_(gain).add_(dprobs.mul_(gain), alpha=u)
-        b_dprobs += b_delta
-        b_dlogits = b_dprobs.mul_(probs).addcmul_(underflow, dprobs.add_(floor))
-        self._add_qk("", block, dlogits, b_dlogits.addcmul_(self.size(dlogits), relative))
+        b_dprobs = per_query(per_product * size_of_dout, self.v[:, :, keys].mT)
+        b_dprobs.add_(dprobs, alpha=self.us)
+        if weights.gain is not None:  # dP may be rounded before it is scaled, and after
+            dprobs.mul_(weights.gain)
+            b_dprobs.mul_(weights.gain).add_(dprobs, alpha=self.u)
+        b_dlogits = b_dprobs.add_(b_delta).mul_(weights.probs)
+        b_dlogits.addcmul_(weights.underflow, dprobs.add_(self._underflow_floor()))
+        b_dlogits.addcmul_(self.size(dlogits), weights.relative)
+        self._add_qk("", block, dlogits, b_dlogits)
         if self.learned is not None:
             meaning, total = self.learned
-            b_shift = b_delta + self.size((signed * block.out).sum(-1, keepdim=True)) * (
-                b_lse + u + self.g(self.length)
-            )
-            meaning.add_gradient_error(self, total, block, b_dlogits, b_shift)
-        if dlse is not None:
-            size = self.size(dlse)
-            self._add_qk("_lse", block, block.probs * dlse, (probs * size * relative).addcmul_(underflow, size + floor))
+            delta = self.size((dout * block.out).sum(-1, keepdim=True))
+            b_dlse = b_delta + delta * (weights.b_lse + self.u + self.g(self.length))
+            meaning.add_gradient_error(self, total, block, b_dlogits, b_dlse)
+
+    def _underflow_floor(self) -> float:
+        """P and s dS may each underflow. This is what the two cost dS, in units of what one loses."""
+        smaller = max(meaning.gradient_underflow() for meaning in self.meanings) ** self.power
+        return 1 + (smaller / self.s if self.s > 2.0**-60 else 0)
 
     def underflow(self, block: Block, probs: Tensor) -> Tensor:
         lost = self.q.new_full((1, 1, 1, 1), self.eta)
@@ -126,6 +166,7 @@ class Budget(Terms):
         underflow = self.underflow(block, probs) if underflow is None else underflow
         lse = self.size(block.lse).nan_to_num_(posinf=0.0)
         e = self._logit_error(block).add_(self.g(0) * (1 + lse) + self.u)
+        # Without the dots, e is one number for each row.
         mean = e * probs.sum(-1, keepdim=True) if self._dots_are_negligible else (probs * e).sum(-1, keepdim=True)
         b_lse = mean + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
         for meaning in self.meanings:
@@ -165,19 +206,24 @@ class Budget(Terms):
         if self.group > 1 and scores.shape[2] == 1:  # a share is then one product, whose size needs no sum
             add_per_key(total, self.size(scores), self.size(of_queries), self.u)
         elif self.group > 1:
-            step = max(1, 2**24 // total.numel())
-            pieces = (x.float().unflatten(1, (-1, self.group)).split(step, 2) for x in (scores, of_queries))
-            for a, b in zip(*pieces, strict=True):
-                total.add_(self.size(a.mT @ b).sum(2), alpha=self.u)
+            step = max(1, 2**24 // total.numel())  # members of a group at a time
+            by_member = (-1, self.group)
+            left = scores.float().unflatten(1, by_member).split(step, 2)
+            right = of_queries.float().unflatten(1, by_member).split(step, 2)
+            for some_scores, some_of_queries in zip(left, right, strict=True):
+                shares = some_scores.mT @ some_of_queries
+                total.add_(self.size(shares).sum(2), alpha=self.u)
 
     def finish(self, name: str, right: Tensor) -> Tensor:
+        """A result's budget, with its last rounding."""
         total = self.totals.pop(name)
         if name != "lse":
             total.add_(self.size(right), alpha=self.u)
         if name == "dq_lse" and self.power == 2 and self.operands:
             # This is a mean of the keys, so what truncation takes from every key alike does not average out.
             total.add_(self.size(right), alpha=self.us + self.operands)
-        total += self.eta * (self.q.shape[1] // total.shape[1]) + self.out_floor * (name == "out")
+        heads_summed = self.q.shape[1] // total.shape[1]
+        total += self.eta * heads_summed + (self.out_floor if name == "out" else 0)
         # A term that overflowed float32 can leave NaN, which no error would ever exceed or be the worst beside.
         total.nan_to_num_(nan=_WIDEST, posinf=_WIDEST)
         return total if self.power == 1 else total.sqrt_()

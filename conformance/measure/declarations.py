@@ -10,12 +10,20 @@ Options = dict[str, str]
 
 def alternatives(layout: str, align: str | None, lse_base: str | None, precision: str) -> Iterator[Options]:
     """Each way to declare them otherwise, the fewest changes first. One that is None stays as it is."""
-    changes = [("lse_base", "2" if lse_base == "e" else "e")] if lse_base else []
-    changes += [("align", "tl" if align == "br" else "br")] if align else []
-    changes += [("layout", other)] if (other := LAYOUTS[layout].mistaken_for) else []
-    changes += [("precision", "tf32"), ("precision", "scores16")] if precision == "fp32" else []
-    each = (chosen for count in range(1, 5) for chosen in combinations(changes, count))
-    return (dict(chosen) for chosen in each if len(dict(chosen)) == len(chosen))
+    changes = []
+    if lse_base:
+        changes.append(("lse_base", "2" if lse_base == "e" else "e"))
+    if align:
+        changes.append(("align", "tl" if align == "br" else "br"))
+    if other_layout := LAYOUTS[layout].mistaken_for:
+        changes.append(("layout", other_layout))
+    if precision == "fp32":
+        changes += [("precision", "tf32"), ("precision", "scores16")]
+    for count in range(1, len(changes) + 1):
+        for chosen in combinations(changes, count):
+            options = dict(chosen)
+            if len(options) == count:  # no option is changed twice
+                yield options
 
 
 def spelt(options: Options) -> str:

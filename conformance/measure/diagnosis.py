@@ -27,7 +27,8 @@ def only(fitting: Sequence[Hypothesis | OtherLse], prefix: str = "") -> Diagnosi
 
 def unwritten(comparison: Comparison) -> dict[str, Tensor]:
     """For each result, the elements that were NaN only because free memory held NaN."""
-    gone = {name: comparison.got[name].isnan() & ~x.isnan() for name, x in comparison.further(REFILL).items()}
+    refilled = comparison.further(REFILL)
+    gone = {name: comparison.got[name].isnan() & ~again.isnan() for name, again in refilled.items()}
     return {name: where for name, where in gone.items() if where.any()}
 
 
@@ -62,7 +63,9 @@ class Symptoms:
 
     @cached_property
     def narrow_scores(self) -> Diagnosis:
-        return UNEXPLAINED if self.failed(Clause.MASK) else narrow_scores.diagnose(self.comparison) or UNEXPLAINED
+        if self.failed(Clause.MASK):  # no rounding changes the keys
+            return UNEXPLAINED
+        return narrow_scores.diagnose(self.comparison) or UNEXPLAINED
 
     def sentinel(self, values: Tensor) -> Diagnosis:
         """Names what stands in the LSE of empty rows."""

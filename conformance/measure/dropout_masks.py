@@ -25,17 +25,20 @@ def as_planes(x: Tensor, q_lens: tuple[int, ...]) -> Tensor:
 def rate_is_wrong(dropped: int, count: int, p: float) -> bool:
     """By Chernoff's bound on the binomial distribution."""
     rate = dropped / max(1, count)
-    nearest = min(max(rate, p - _RATE_STEP), p + _RATE_STEP)
-    return (
-        sum(n * math.log(n / count / q) for n, q in ((dropped, nearest), (count - dropped, 1 - nearest)) if n)
-        > _SURPRISE
-    )
+    nearest = min(max(rate, p - _RATE_STEP), p + _RATE_STEP)  # of the rates that are right
+    surprise = 0.0
+    for times, chance in ((dropped, nearest), (count - dropped, 1 - nearest)):
+        if times:
+            surprise += times * math.log(times / count / chance)
+    return surprise > _SURPRISE
 
 
 def wrong_rate(kept: Tensor, visible: Tensor, p: float) -> str:
     dropped = int((visible & ~kept).sum())
     count = int(visible.sum())
-    return f"{dropped:,} of {count:,} probabilities are dropped, at p = {p:g}" * rate_is_wrong(dropped, count, p)
+    if rate_is_wrong(dropped, count, p):
+        return f"{dropped:,} of {count:,} probabilities are dropped, at p = {p:g}"
+    return ""
 
 
 def alike(first: Tensor, second: Tensor, both: Tensor, p: float, overlapping: bool = False) -> Tensor:
@@ -43,17 +46,20 @@ def alike(first: Tensor, second: Tensor, both: Tensor, p: float, overlapping: bo
 
     Two pieces of one set that overlap agree more readily: it is enough that nothing in them was dropped.
     """
-    most = min(max(abs(p - 0.5) + _RATE_STEP, 0), 0.499) + 0.5
-    by_chance = both.sum((2, 3)) * math.log(most if overlapping else most**2 + (1 - most) ** 2)
-    return ~((first != second) & both).flatten(2).any(2) & (by_chance < -_SURPRISE)
+    likelier = 0.5 + min(abs(p - 0.5) + _RATE_STEP, 0.499)  # of being kept and being dropped
+    agreeing = likelier if overlapping else likelier**2 + (1 - likelier) ** 2
+    log_chance = both.sum((2, 3)) * math.log(agreeing)
+    differ = ((first != second) & both).flatten(2).any(2)
+    return ~differ & (log_chance < -_SURPRISE)
 
 
 def repetition(kept: Tensor, visible: Tensor, p: float) -> str:
     """Looks for a kept set that is a copy of itself, moved along one axis by a power of two."""
     for axis, noun in enumerate(("sequences", "heads", "queries", "keys")):
-        for step in (1 << power for power in range((kept.shape[axis] - 1).bit_length())):
+        for power in range((kept.shape[axis] - 1).bit_length()):
+            step = 1 << power
             size = kept.shape[axis] - step
-            (a, b), (x, y) = ([each.narrow(axis, start, size) for start in (0, step)] for each in (kept, visible))
-            if alike(a, b, x & y, p, overlapping=axis > 1).any():
+            both = visible.narrow(axis, 0, size) & visible.narrow(axis, step, size)
+            if alike(kept.narrow(axis, 0, size), kept.narrow(axis, step, size), both, p, overlapping=axis > 1).any():
                 return f"{noun} that are {step} apart drop the same probabilities"
     return ""

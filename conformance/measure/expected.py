@@ -1,6 +1,6 @@
 """What one section of a problem should give: computed once, and only as far as some answer needs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -72,8 +72,9 @@ class Expected:
         """How many queries of its group see each key."""
         visibilities = self.visibilities
         if self.problem.sample:
-            visibilities = [self.section.visibility(b._replace(rows=range(b.queries))) for b in self.section.batches]
-        counts = (each.counts[1] for each in visibilities)
+            unsampled = [batch._replace(rows=range(batch.queries)) for batch in self.section.batches]
+            visibilities = [self.section.visibility(batch) for batch in unsampled]
+        counts = [each.counts[1] for each in visibilities]
         return [x if x.shape[1] == 1 else sum_groups(x, len(self.section.kv_heads)) for x in counts]
 
     @cached_property
@@ -109,7 +110,9 @@ class Expected:
             return visibility.grid(slice(0, len(visibility.rows)), own).float() @ marks[: own.stop - own.start]
 
         counts = self.section.pack("out", map(count, under or self.visibilities))
-        return counts if under else self._probes.setdefault(keys, counts)
+        if under is None:
+            self._probes[keys] = counts
+        return counts
 
     # The right results
 
@@ -119,20 +122,29 @@ class Expected:
 
     @cached_property
     def attentions(self) -> list[Attention]:
-        tensors = self.wide("dq", self.problem.q), self.wide("dk", self.problem.k), self.wide("dv", self.problem.v)
-        return [Attention.of(*each) for each in zip(*tensors, self.visibilities, strict=True)]
+        return self._attentions_with(self.wide("dk", self.problem.k), self.wide("dv", self.problem.v))
 
     def reading(self, kv_head: Callable[[Tensor], Tensor], member: int) -> list[Attention]:
         """The attentions, with each group reading the KV head that `kv_head` gives to one of its members."""
         section = self.section
-        heads = kv_head(torch.arange(self.problem.heads)[section.heads()][member :: self.problem.group])
-        k, v = (section.split("dk", x[section.tokens("dk")][:, heads]) for x in (self.problem.k, self.problem.v))
-        tensors = self.wide("dq", self.problem.q), map(widened, k), map(widened, v)
-        return [Attention.of(*each) for each in zip(*tensors, self.visibilities, strict=True)]
+        query_heads = torch.arange(self.problem.heads)[section.heads()]
+        read = kv_head(query_heads[member :: self.problem.group])
+
+        def wide(x: Tensor) -> list[Tensor]:
+            return [widened(piece) for piece in section.split("dk", x[section.tokens("dk")][:, read])]
+
+        return self._attentions_with(wide(self.problem.k), wide(self.problem.v))
+
+    def _attentions_with(self, ks: list[Tensor], vs: list[Tensor]) -> list[Attention]:
+        batches = zip(self.wide("dq", self.problem.q), ks, vs, self.visibilities, strict=True)
+        return [Attention.of(q, k, v, visibility) for q, k, v, visibility in batches]
 
     def forward(self, attentions: list[Attention] | None = None) -> tuple[Tensor, Tensor]:
-        outs, lses = zip(*(attention.forward() for attention in attentions or self.attentions), strict=True)
-        return self.section.pack("out", outs), self.section.pack("lse", lses)
+        """The output and the LSE."""
+        states = [attention.forward() for attention in attentions or self.attentions]
+        out = self.section.pack("out", [out for out, _ in states])
+        lse = self.section.pack("lse", [lse for _, lse in states])
+        return out, lse
 
     @cached_property
     def has_sinks(self) -> bool:
@@ -143,41 +155,64 @@ class Expected:
         """`upstream` says how many losses to differentiate: none, that on the output, or that on the LSE too."""
         arithmetic = arithmetic_of(self.problem, precision)
         kept = self._references.get(arithmetic)
-        if kept is None or not {"out", *("dq", "dq_lse")[:upstream]} <= kept.right.keys():
-            given = [self.wide("out", x) for x in (self.problem.dout, self.problem.dlse)[:upstream] if x is not None]
-            solved = [self._solve(arithmetic, *each) for each in zip(self.attentions, *given, strict=True)]
-            right, budget, sigma = (
-                {name: self.section.pack(name, [piece.pop(name) for piece in pieces]) for name in [*pieces[0]]}
-                for pieces in zip(*solved, strict=True)
-            )
-            kept = self._references[arithmetic] = Reference(arithmetic, right, budget, sigma)
-        return kept
+        needed = ("out", "dq", "dq_lse")[upstream]
+        if kept is not None and needed in kept.right:
+            return kept
+        douts = self._upstream(self.problem.dout if upstream > 0 else None)
+        dlses = self._upstream(self.problem.dlse if upstream > 1 else None)
+        batches = zip(self.attentions, douts, dlses, strict=True)
+        solved = [self._solve(arithmetic, attention, dout=dout, dlse=dlse) for attention, dout, dlse in batches]
+        self._references[arithmetic] = Reference(
+            arithmetic,
+            right=self._packed([each.right for each in solved]),
+            budget=self._packed([each.budget for each in solved]),
+            sigma=self._packed([each.sigma for each in solved]),
+        )
+        return self._references[arithmetic]
+
+    def _upstream(self, gradient: Tensor | None) -> Sequence[Tensor | None]:
+        return [None] * len(self.attentions) if gradient is None else self.wide("out", gradient)
+
+    def _packed(self, of_batches: list[Results]) -> Results:
+        """Empties what it is given as it goes, so that no result is held twice for long."""
+        names = list(of_batches[0])
+        return {name: self.section.pack(name, [results.pop(name) for results in of_batches]) for name in names}
 
     @cached_property
     def live_queries(self) -> int:
         return int((~self.empty).any(1).sum())
 
     def _solve(
-        self, arithmetic: Arithmetic, attention: Attention, dout: Tensor | None = None, dlse: Tensor | None = None
-    ) -> tuple[Results, Results, Results]:
-        right = dict(zip(("out", "lse"), attention.blank(), strict=True))
-        like = {} if dout is None else {"dq": attention.q, "dk": attention.k, "dv": attention.v}
-        like |= {} if dlse is None else {"dq_lse": attention.q, "dk_lse": attention.k}
-        right |= {name: x.new_zeros(x.shape) for name, x in like.items()}
-        budgets = [Budget(attention, arithmetic, 1, right)]
-        if independent := _INDEPENDENT.get(self.problem.data):
-            budgets.append(Budget(attention, replace(arithmetic, lined_up=False), 2, right))
+        self, arithmetic: Arithmetic, attention: Attention, *, dout: Tensor | None, dlse: Tensor | None
+    ) -> Reference:
+        """For one batch, and not yet packed. The results and their budgets come from one walk over the blocks."""
+        out, lse = attention.blank()
+        right = {"out": out, "lse": lse}
+        shaped_like = {}
+        if dout is not None:
+            shaped_like |= {"dq": attention.q, "dk": attention.k, "dv": attention.v}
+        if dlse is not None:
+            shaped_like |= {"dq_lse": attention.q, "dk_lse": attention.k}
+        right |= {name: x.new_zeros(x.shape) for name, x in shaped_like.items()}
+        budgets = [Budget(attention, arithmetic, power=1, right=right)]
+        independent = [name for name in _INDEPENDENT.get(self.problem.data, ()) if name in right]
+        if independent:
+            budgets.append(Budget(attention, replace(arithmetic, lined_up=False), power=2, right=right))
         for block in attention.blocks():
-            right["out"][:, :, block.rows], right["lse"][:, :, block.rows] = block.out, block.lse
-            own_dout, own_dlse, dlogits = *(None if x is None else x[:, :, block.rows] for x in (dout, dlse)), None
+            out[:, :, block.rows] = block.out
+            lse[:, :, block.rows] = block.lse
+            own_dout = None if dout is None else dout[:, :, block.rows]
+            own_dlse = None if dlse is None else dlse[:, :, block.rows]
+            dlogits = None
             if dout is not None:
                 dlogits = attention.backward(block, own_dout, None, right["dq"], right["dk"], right["dv"])
             if dlse is not None:
                 attention.backward(block, None, own_dlse, right["dq_lse"], right["dk_lse"])
             for budget in budgets:
-                budget.add(block, own_dout, dlogits, own_dlse)
-        bound, *sigma = ({name: budget.finish(name, x) for name, x in right.items()} for budget in budgets)
-        return right, bound, {name: sigma[0][name] for name in independent or () if name in right}
+                budget.add(block, dout=own_dout, dlogits=dlogits, dlse=own_dlse)
+        bound = {name: budgets[0].finish(name, x) for name, x in right.items()}
+        sigma = {name: budgets[1].finish(name, right[name]) for name in independent}
+        return Reference(arithmetic, right=right, budget=bound, sigma=sigma)
 
     @cached_property
     def value_range(self) -> tuple[Tensor, Tensor]:
@@ -186,6 +221,7 @@ class Expected:
         highs = []
         for attention, viewers in zip(self.attentions, self._viewers, strict=True):
             seen = attention.v.masked_fill(viewers == 0, torch.nan)
+            # A sink averages 0 in. The row of NaN only keeps a sequence with no keys from having no rows.
             seen = torch.nn.functional.pad(seen, (0, 0, 0, 1), value=0.0 if self.has_sinks else torch.nan)
             lows.append(seen.nan_to_num(torch.inf).amin(2, keepdim=True))
             highs.append(seen.nan_to_num(-torch.inf).amax(2, keepdim=True))

@@ -38,7 +38,7 @@ class Finding:
     picture: Picture | None = None
     lead: Lead | None = None
     lse_dtype: str | None = None
-    where: str = ""  # the errors lie
+    where: str = ""  # in words: where the errors lie
     reason: Reason | None = None
     error: float | None = None  # these two are as in `Verdict`
     catches: float | None = None
@@ -46,13 +46,25 @@ class Finding:
     def verdict(self, backend: str, case: str, clause: Clause, family: str = "") -> Verdict:
         """Without its picture, which only some verdicts keep."""
         cause, explanation, follows = self.diagnosis or (None, "", None)
-        explanation += f"; {self.where}" if cause == "unexplained" and self.where else ""
-        same = {
-            name: getattr(self, name)
-            for name in ("message", "ratio", "element", "fixup", "lse_dtype", "reason", "error", "catches")
-        }
+        if cause == "unexplained" and self.where:
+            explanation += f"; {self.where}"
         return Verdict(
-            backend, case, clause, self.outcome, cause, family, explanation=explanation, follows=follows, **same
+            backend=backend,
+            case=case,
+            clause=clause,
+            outcome=self.outcome,
+            diagnosis=cause,
+            family=family,
+            message=self.message,
+            explanation=explanation,
+            ratio=self.ratio,
+            element=self.element,
+            follows=follows,
+            fixup=self.fixup,
+            lse_dtype=self.lse_dtype,
+            reason=self.reason,
+            error=self.error,
+            catches=self.catches,
         )
 
 

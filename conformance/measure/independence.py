@@ -18,25 +18,33 @@ _LARGE = 64.0  # for a logit or its bias
 
 
 def data_of(problem: Problem) -> Data:
-    keys = _sizes_of_noise(problem.k, problem.v, heads_may_repeat=True)
-    queries = keys and _sizes_of_noise(problem.q)
-    if not (queries and keys and _logits_are_spread(problem, queries[0] * keys[0])):
+    of_keys = _sizes_of_noise(problem.k, problem.v, heads_may_repeat=True)
+    if not of_keys:
         return Data.UNKNOWN
-    upstream = problem.dout if problem.dlse is None else None
-    if problem.dout is None or (upstream is not None and _sizes_of_noise(upstream)):
+    of_queries = _sizes_of_noise(problem.q)
+    if not of_queries or not _logits_are_spread(problem, of_queries[0] * of_keys[0]):
+        return Data.UNKNOWN
+    if problem.dout is None or (problem.dlse is None and _sizes_of_noise(problem.dout)):
         return Data.INDEPENDENT
     return Data.INDEPENDENT_QKV
 
 
 def _logits_are_spread(problem: Problem, product: float) -> bool:
-    """Logits that lie close together give equal probabilities, which round alike. Huge ones all lose the same bits."""
-    scales = (x for name in ("scale", "q_scale", "k_scale") if (x := problem.options.get(name)) is not None)
-    spread = math.prod(float(torch.as_tensor(x).abs().max()) for x in scales) * product * math.sqrt(problem.q.shape[2])
-    if not 16 * UNIT_ROUNDOFF[problem.q.dtype] < min(spread, problem.options.get("softcap") or math.inf):
+    """Logits that lie close together give equal probabilities, which round alike. Huge ones all lose the same bits.
+
+    `product` is the RMS of Q times that of K.
+    """
+    deviation = product * math.sqrt(problem.q.shape[2])
+    for name in ("scale", "q_scale", "k_scale"):
+        if (scale := problem.options.get(name)) is not None:
+            deviation *= float(torch.as_tensor(scale).abs().max())
+    capped = min(deviation, problem.options.get("softcap") or math.inf)
+    if not (capped > 16 * UNIT_ROUNDOFF[problem.q.dtype] and deviation < _LARGE):
         return False
     bias = problem.options.get("bias")
-    pieces = bias.split(1024, 2) if bias is not None and bias.numel() else ()
-    return spread < _LARGE and all(piece.nan_to_num(0, 0, 0).abs_().max() < _LARGE for piece in pieces)
+    if bias is None or not bias.numel():
+        return True
+    return all(rows.nan_to_num(0, 0, 0).abs_().max() < _LARGE for rows in bias.split(1024, 2))
 
 
 def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[float]:
@@ -44,7 +52,7 @@ def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[fl
     if min(x.numel() for x in tensors) < 32:
         return []
     tokens, heads = tensors[0].shape[:2]
-    step = max(1, _ELEMENTS // (tokens * sum(x.shape[2] for x in tensors)))
+    step = max(1, _ELEMENTS // (tokens * sum(x.shape[2] for x in tensors)))  # heads at a time
     failures = []
     sizes = []
     hashes = []
@@ -52,13 +60,17 @@ def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[fl
         wide = [x.transpose(0, 1).float() for x in pieces]
         rms = [torch.linalg.vector_norm(x) / math.sqrt(x.numel()) for x in wide]
         unit = [x / size for x, size in zip(wide, rms, strict=True)]
-        few = [x[..., :: -(-x.shape[2] // _COLUMNS)] for x in unit]
-        failures += [_has_structure(torch.cat(unit, 2)), _is_correlated(torch.cat(few, 2))]
+        few_columns = [x[..., :: math.ceil(x.shape[2] / _COLUMNS)] for x in unit]
+        failures.append(_has_structure(torch.cat(unit, 2)))
+        failures.append(_is_correlated(torch.cat(few_columns, 2)))
         sizes.append(torch.stack(rms))
-        hashes.append(torch.stack([*map(_hashes, few)]))
-    rows = torch.cat(hashes, 1).view(len(tensors), heads if heads_may_repeat else 1, -1).sort().values
-    failures.append((rows[..., 1:] == rows[..., :-1]).any())
-    failed, *found = torch.cat([torch.stack(failures).any().float()[None], torch.stack(sizes).amin(0)]).tolist()
+        hashes.append(torch.stack([_hashes(x) for x in few_columns]))
+    # Equal hashes lie side by side once they are sorted.
+    ordered = torch.cat(hashes, 1).view(len(tensors), heads if heads_may_repeat else 1, -1).sort().values
+    failures.append((ordered[..., 1:] == ordered[..., :-1]).any())
+    # The verdict and the sizes go in one tensor, so that a GPU is waited for once.
+    any_failure = torch.stack(failures).any().float()
+    failed, *found = torch.cat([any_failure[None], torch.stack(sizes).amin(0)]).tolist()
     return found if not failed and min(found) > 2**-10 else []
 
 
@@ -85,4 +97,6 @@ def _hashes(unit: Tensor) -> Tensor:
     """Equal for tokens that are equal or nearly so. Cells are as coarse as leaves noise no chance to collide."""
     columns = unit.shape[2]
     weights = (torch.arange(3, 3 + columns, device=unit.device) ** 11 % 1_000_000_007) ** 2 % 2**44
-    return ((unit * max(1.0, 2 ** (56 / columns - 2))).floor_().long() * weights).sum(2)
+    cells_per_unit = max(1.0, 2 ** (56 / columns - 2))
+    cells = (unit * cells_per_unit).floor_().long()
+    return (cells * weights).sum(2)

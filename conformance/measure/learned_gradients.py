@@ -21,17 +21,18 @@ def gradient(problem: Problem, precision: str) -> tuple[Tensor, Tensor]:
     name = str(problem.learned)
     arithmetic = arithmetic_of(problem, precision)
     option = problem.options[name]
-    right, bound, variance = totals = option.new_zeros(3, *option.shape, dtype=torch.float64)
+    totals = option.new_zeros(3, *option.shape, dtype=torch.float64)
     for section in sections(problem):
         assert problem.dout is not None
         expected = Expected(section)
-        for batch, *each in zip(section.batches, expected.attentions, expected.wide("out", problem.dout), strict=True):
-            for total, piece in zip(totals, _of_batch(name, arithmetic, *each), strict=True):  # type: ignore[arg-type]
-                _add(name, total, piece, section, batch)
+        douts = expected.wide("out", problem.dout)
+        for batch, attention, dout in zip(section.batches, expected.attentions, douts, strict=True):
+            for total, piece in zip(totals, _of_batch(name, arithmetic, attention, dout), strict=True):
+                _add(name, total, piece, section=section, batch=batch)
+    right, bound, variance = totals
     # The sum is rounded to the option's dtype. Each of its terms may have been, and may have underflowed.
-    terms = max(
-        1, problem.heads * len(problem.q) * (max(problem.kv_lens) if option.ndim > 1 else 1) // max(1, option.numel())
-    )
+    keys = max(problem.kv_lens) if option.ndim > 1 else 1
+    terms = max(1, problem.heads * len(problem.q) * keys // max(1, option.numel()))
     last = max(arithmetic.u, UNIT_ROUNDOFF[option.dtype]) * right.abs() + arithmetic.eta * terms
     limit = ELEMENT_LIMIT * (bound + last)
     if problem.data is Data.INDEPENDENT:
@@ -43,25 +44,24 @@ def _of_batch(name: str, arithmetic: Arithmetic, attention: Attention, dout: Ten
     """Stacks the gradient, its budget and its variance."""
     meaning = next(each for each in attention.visibility.meanings if isinstance(each, features.MEANINGS[name]))
     totals = meaning.value.new_zeros(3, *meaning.value.shape, dtype=torch.float64)
-    results = dict(zip(("out", "lse"), attention.blank(), strict=True))
+    out, lse = attention.blank()
     gradients = {f"d{x}": torch.zeros_like(getattr(attention, x)) for x in "qkv"}
-    budgets = [
-        Budget(attention, own, power, results | gradients)
-        for power, own in ((1, arithmetic), (2, replace(arithmetic, lined_up=False)))
-    ]
-    for budget in budgets:
-        budget.learned = meaning, totals[budget.power]
+    results = {"out": out, "lse": lse, **gradients}
+    bound = Budget(attention, arithmetic, power=1, right=results)
+    bound.learned = (meaning, totals[1])
+    variance = Budget(attention, replace(arithmetic, lined_up=False), power=2, right=results)
+    variance.learned = (meaning, totals[2])
     for block in attention.blocks():
         rows = dout[:, :, block.rows]
         dlogits = attention.backward(block, rows, None, *gradients.values())
         meaning.add_gradient(totals[0], block, dlogits)
         meaning.add_row_gradient(totals[0], block.lse, -(rows * block.out).sum(-1, keepdim=True))
-        for budget in budgets:
-            budget.add(block, rows, dlogits, None)
+        for budget in (bound, variance):
+            budget.add(block, dout=rows, dlogits=dlogits, dlse=None)
     return totals
 
 
-def _add(name: str, total: Tensor, piece: Tensor, section: Section, batch: Batch) -> None:
+def _add(name: str, total: Tensor, piece: Tensor, *, section: Section, batch: Batch) -> None:
     own: Any = share_of(name, total, h=section.heads(), q=slice(batch.queries), k=slice(batch.keys))
     if AXES[name][0] == "b" and len(own) > 1:
         own[batch.sequences] += piece

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,12 +36,17 @@ def _in_16_bits(attention: Attention, dtype: torch.dtype) -> Iterator[Attention]
 
 def _in_tf32(attention: Attention) -> Iterator[Attention]:
     """Q, K and V cut to 10 bits, or rounded to them."""
-    for half in (0, 1 << 12):
-        q, k, v = (
-            (x.float().view(torch.int32) + half & -(1 << 13)).view(torch.float32).double()
-            for x in (attention.q, attention.k, attention.v)
-        )
-        yield replace(attention, q=q, k=k, v=v)
+    for rounds in (False, True):
+        narrowed = partial(_ten_bits, rounds=rounds)
+        yield replace(attention, q=narrowed(attention.q), k=narrowed(attention.k), v=narrowed(attention.v))
+
+
+def _ten_bits(x: Tensor, *, rounds: bool) -> Tensor:
+    dropped = 1 << 13  # float32 has 13 bits more
+    bits = x.float().view(torch.int32)
+    if rounds:
+        bits = bits + dropped // 2
+    return (bits & -dropped).view(torch.float32).double()
 
 
 def diagnose(comparison: Comparison) -> Diagnosis | None:
@@ -49,8 +55,12 @@ def diagnose(comparison: Comparison) -> Diagnosis | None:
     dtype = comparison.problem.q.dtype
     if comparison.arithmetic.us or got.numel() < _FEWEST_ELEMENTS:
         return None
-    ways = (_in_tf32(each) if dtype == torch.float32 else _in_16_bits(each, dtype) for each in expected.attentions)
-
+    if dtype == torch.float32:
+        ways = [_in_tf32(each) for each in expected.attentions]
+        sentence = 'the scores are computed in TF32; if that is meant, declare precision="tf32"'
+    else:
+        ways = [_in_16_bits(each, dtype) for each in expected.attentions]
+        sentence = 'the scores are rounded to 16 bits; if that is meant, declare precision="scores16"'
     along = torch.nn.functional.normalize(comparison.right["out"], dim=2)
 
     def distance(out: Tensor) -> Tensor:
@@ -59,7 +69,8 @@ def diagnose(comparison: Comparison) -> Diagnosis | None:
         return (error - along * (error * along).sum(2, keepdim=True)).norm()
 
     bar = (1 - _EXPLAINED) * distance(comparison.right["out"])
-    if not any(distance(expected.forward([*attentions])[0]) < bar for attentions in zip(*ways, strict=True)):
-        return None
-    how, precision = ("computed in TF32", "tf32") if dtype == torch.float32 else ("rounded to 16 bits", "scores16")
-    return Diagnosis("narrow-scores", f'the scores are {how}; if that is meant, declare precision="{precision}"')
+    for attentions in zip(*ways, strict=True):
+        out, _ = expected.forward(list(attentions))
+        if distance(out) < bar:
+            return Diagnosis("narrow-scores", sentence)
+    return None

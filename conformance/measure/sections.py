@@ -56,9 +56,11 @@ class Section:
     def _rows(self, queries: int) -> Sequence[int]:
         if self.only is not None:
             return [self.only]
-        if queries <= (count := self.problem.sample or queries):
+        count = self.problem.sample
+        if not count or queries <= count:
             return range(queries)
-        return sorted({*sample_rows(queries, count), *(row for row in self.also if row < queries)})
+        suspects = [row for row in self.also if row < queries]
+        return sorted({*sample_rows(queries, count), *suspects})
 
     def heads(self, name: str = "") -> slice:
         group = 1 if name in PER_KEY else self.problem.group
@@ -66,25 +68,31 @@ class Section:
 
     def tokens(self, name: str) -> slice | Tensor:
         """Where the section's tokens lie among the problem's."""
-        return self._tokens[name in PER_KEY]
+        return self._key_tokens if name in PER_KEY else self._query_tokens
 
     def _starts(self, name: str) -> list[int]:
         return [0, *accumulate(self.problem.kv_lens if name in PER_KEY else self.problem.q_lens)]
 
     @cached_property
-    def _tokens(self) -> list[slice | Tensor]:
-        found: list[slice | Tensor] = []
-        in_order = [n for batch in self.batches for n in batch.sequences] == [*self.sequences]
-        for name in ("dq", "dk"):
-            starts = self._starts(name)
-            whole = slice(starts[self.sequences.start], starts[self.sequences.stop])
-            if in_order and self.count(name) == whole.stop - whole.start:
-                found.append(whole)
-            else:
-                firsts = (torch.tensor([starts[n] for n in batch.sequences])[:, None] for batch in self.batches)
-                each = (first + _tensor(batch.tokens(name)) for first, batch in zip(firsts, self.batches, strict=True))
-                found.append(torch.cat([x.flatten() for x in each]).to(self.problem.q.device))
-        return found
+    def _query_tokens(self) -> slice | Tensor:
+        return self._find_tokens("dq")
+
+    @cached_property
+    def _key_tokens(self) -> slice | Tensor:
+        return self._find_tokens("dk")
+
+    def _find_tokens(self, name: str) -> slice | Tensor:
+        """A slice where one will do, since that copies nothing."""
+        starts = self._starts(name)
+        whole = slice(starts[self.sequences.start], starts[self.sequences.stop])
+        in_order = [n for batch in self.batches for n in batch.sequences] == list(self.sequences)
+        if in_order and self.count(name) == whole.stop - whole.start:
+            return whole
+        pieces = []
+        for batch in self.batches:
+            firsts = torch.tensor([starts[n] for n in batch.sequences])
+            pieces.append((firsts[:, None] + _tensor(batch.tokens(name))).flatten())
+        return torch.cat(pieces).to(self.problem.q.device)
 
     def count(self, name: str) -> int:
         return sum(len(batch.sequences) * len(batch.tokens(name)) for batch in self.batches)
@@ -96,7 +104,8 @@ class Section:
     def split(self, name: str, x: Tensor) -> list[Tensor]:
         """A tensor that has been cut, as [B, S, H, n] for each batch."""
         shapes = [(len(batch.sequences), len(batch.tokens(name))) for batch in self.batches]
-        return [piece.unflatten(0, s) for piece, s in zip(x.split([b * n for b, n in shapes]), shapes, strict=True)]
+        pieces = x.split([sequences * tokens for sequences, tokens in shapes])
+        return [piece.unflatten(0, shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def pack(self, name: str, pieces: Iterable[Tensor]) -> Tensor:
         """The reverse of `split`, from pieces that broadcast to [B, H, S, n]."""
@@ -146,58 +155,76 @@ def _index(ascending: Sequence[int]) -> Any:
     """A slice where one will do, since that copies nothing."""
     if not ascending:
         return slice(0)
-    return slice(ascending[0], ascending[-1] + 1) if ascending[-1] - ascending[0] < len(ascending) else ascending
+    has_no_gap = ascending[-1] - ascending[0] < len(ascending)
+    return slice(ascending[0], ascending[-1] + 1) if has_no_gap else ascending
 
 
 def sections(problem: Problem, also: tuple[int, ...] = ()) -> Iterator[Section]:
     """Runs of whole sequences, or where one sequence is too large, runs of its KV heads."""
     width = max(problem.k.shape[2], problem.v.shape[2])
     heads = problem.kv_heads
-    sizes = [
-        width * (min(q, problem.sample or q) * problem.group + kv)
-        for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)
-    ]
+    sizes = []  # of one KV head of each sequence
+    for queries, keys in zip(problem.q_lens, problem.kv_lens, strict=True):
+        judged = min(queries, problem.sample or queries)
+        sizes.append(width * (judged * problem.group + keys))
     start = 0
     while start < len(sizes):
         stop = start + 1
         size = sizes[start]
         while stop < len(sizes) and (size + sizes[stop]) * heads <= _ELEMENTS:
-            stop, size = stop + 1, size + sizes[stop]
+            size += sizes[stop]
+            stop += 1
         step = max(1, _ELEMENTS // max(1, size))
-        yield from (
-            Section(problem, range(start, stop), range(heads)[n : n + step], also) for n in range(0, heads, step)
-        )
+        for first in range(0, heads, step):
+            yield Section(problem, range(start, stop), range(first, min(first + step, heads)), also)
         start = stop
 
 
 def sample_size(problem: Problem) -> int | None:
     """How many queries of each sequence to judge, where all would take too long or too much memory."""
     _, heads, d = problem.q.shape
-    budget = _SECONDS_OF_SCORES.get(problem.q.device.type, 2**26)
-    budget = budget * 128 // (heads * max(64, d))
+    # The logits of each head that there is time for.
+    affordable = _SECONDS_OF_SCORES.get(problem.q.device.type, 2**26) * 128 // (heads * max(64, d))
     fits = max(problem.q_lens) * problem.group * d <= 2 * _ELEMENTS
-    if fits and sum(q * kv for q, kv in zip(problem.q_lens, problem.kv_lens, strict=True)) <= budget:
+    scores = sum(queries * keys for queries, keys in zip(problem.q_lens, problem.kv_lens, strict=True))
+    if fits and (scores <= affordable or _scores_in_reach(problem) <= affordable):
         return None
-    whole = Section.whole(problem)
-    spans = ((len(batch.sequences), *span) for batch in whole.batches for span in whole.visibility(batch).spans(2**40))
-    if fits and sum(n * (rows.stop - rows.start) * (keys.stop - keys.start) for n, rows, keys in spans) <= budget:
-        return None
-    count = max(48, min(512, budget // 4 // max(1, sum(problem.kv_lens))))
+    count = max(48, min(512, affordable // 4 // max(1, sum(problem.kv_lens))))
     return count if count < max(problem.q_lens) else None
 
 
-def suspect_rows(problem: Problem, results: Results) -> tuple[int, ...]:
-    """Of a sampled problem, a query of each result that is wrong on its face, if there is one.
+def _scores_in_reach(problem: Problem) -> int:
+    """Of one head. The oracle skips what lies outside a window."""
+    whole = Section.whole(problem)
+    scores = 0
+    for batch in whole.batches:
+        for rows, keys in whole.visibility(batch).spans(2**40):
+            scores += len(batch.sequences) * (rows.stop - rows.start) * (keys.stop - keys.start)
+    return scores
 
-    That is one with NaN or an infinity, or with a gradient though the loss is not on it.
-    """
+
+def suspect_rows(problem: Problem, results: Results) -> tuple[int, ...]:
+    """Of a sampled problem, the first and the last query of each result that is wrong on its face."""
+    if not problem.sample:
+        return ()
+    whole = Section.whole(problem)
     found = []
-    for name, x in results.items() if problem.sample else ():
-        if name not in PER_KEY:
-            bad = x.flatten(1).sum(1, dtype=torch.float32)
-            bad = bad.isnan() | bad.isposinf() if name == "lse" else ~bad.isfinite()
-            if (upstream := {"dq": problem.dout, "dq_lse": problem.dlse}.get(name)) is not None:
-                bad |= x.flatten(1).any(1) & ~upstream.flatten(1).any(1)
-            ends = bad.nonzero()[:, 0]
-            found += [Section.whole(problem).place(name, int(token))[1] for token in (*ends[:1], *ends[-1:])]
+    for name, x in results.items():
+        if name in PER_KEY:
+            continue
+        tokens = _wrong_on_its_face(problem, name, x).nonzero()[:, 0]
+        for token in (*tokens[:1], *tokens[-1:]):
+            found.append(whole.place(name, int(token))[1])
     return tuple(found)
+
+
+def _wrong_on_its_face(problem: Problem, name: str, x: Tensor) -> Tensor:
+    """The queries with NaN or an infinity, or with a gradient though the loss is not on them."""
+    total = x.flatten(1).sum(1, dtype=torch.float32)
+    if name == "lse":
+        return total.isnan() | total.isposinf()
+    bad = ~total.isfinite()
+    upstream = {"dq": problem.dout, "dq_lse": problem.dlse}.get(name)
+    if upstream is not None:
+        bad |= x.flatten(1).any(1) & ~upstream.flatten(1).any(1)
+    return bad
