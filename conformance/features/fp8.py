@@ -79,7 +79,7 @@ class Fp8(Meaning):
             swapped = {"k_scale": lambda own: own.options["v_scale"], "v_scale": lambda own: own.options["k_scale"]}
             yield Hypothesis("fp8-scales-swapped", "k_scale and v_scale are swapped", swapped)
         firsts = {name: x[0] for name, x in scales.items() if isinstance(x, Tensor) and x.numel() > 1}
-        groups = [(name,) for name in firsts]
+        groups: list[tuple[str, ...]] = [(name,) for name in firsts]
         if len(firsts) > 1:
             groups.insert(0, tuple(firsts))
         for names in groups:

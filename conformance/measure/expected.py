@@ -188,7 +188,7 @@ class Expected:
         """For one batch, and not yet packed. The results and their budgets come from one walk over the blocks."""
         out, lse = attention.blank()
         right = {"out": out, "lse": lse}
-        shaped_like = {}
+        shaped_like: Results = {}
         if dout is not None:
             shaped_like |= {"dq": attention.q, "dk": attention.k, "dv": attention.v}
         if dlse is not None:

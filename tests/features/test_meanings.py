@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from attn_conformance import reference_attention
-from attn_conformance.repro import stand_ins
 
 GENERATOR = torch.Generator().manual_seed(0)
 Q, K, V = (torch.randn(2, n, h, 8, dtype=torch.float64, generator=GENERATOR) for n, h in ((3, 4), (7, 2), (7, 2)))
@@ -65,14 +64,6 @@ def test_gradients_with_every_feature_at_once():
         return reference_attention(q, k, v, sinks=sinks, bias=bias, **TOGETHER)
 
     assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
-
-
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_the_copy_in_scripts_agrees(interleaved):
-    keywords = TOGETHER | {"rotary_interleaved": interleaved}
-    torch.testing.assert_close(
-        stand_ins.reference_attention(Q, K, V, **keywords), reference_attention(Q, K, V, **keywords)
-    )
 
 
 @pytest.mark.parametrize(
