@@ -1,0 +1,1 @@
+"""Slips planted at random in a real library's Triton kernels."""
