@@ -8,7 +8,7 @@ from attn_conformance.cases.models.edges import EDGES
 from attn_conformance.cases.models.phases import PHASES
 from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import DIED, ModelInfo, Verdict
+from attn_conformance.reports.records import DECLINED, DIED, ModelInfo, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged
 from attn_conformance.reports.text import one_line, plural
@@ -52,7 +52,8 @@ def reach_of(verdicts: Iterable[Verdict]) -> dict[str, dict[str, Reach]]:
     found = defaultdict[tuple[str, str], list[Verdict]](list)
     for verdict in verdicts:
         layer, _, phase = verdict.family.partition("/")
-        if phase and (_ABOUT.get(phase, verdict.clause) == verdict.clause or verdict.outcome in DIED):
+        ends_the_call = verdict.outcome in DIED or (verdict.outcome in DECLINED and verdict.clause == Clause.COMPLETES)
+        if phase and (_ABOUT.get(phase, verdict.clause) == verdict.clause or ends_the_call):
             found[layer, phase].append(verdict)
     layers = dict.fromkeys(layer for layer, _ in found)
     return {kind: {p: Reach(found[kind, p]) for p in (*PHASES, EDGES) if (kind, p) in found} for kind in layers}

@@ -7,21 +7,29 @@ from attn_conformance.reports.records import DECLINED, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
 _MOST_LISTED = 8
+_MOST_RANGES = 2
 
 
 def is_judged(verdict: Verdict) -> bool:
     return verdict.outcome not in DECLINED and verdict.outcome not in (Outcome.ERROR, Outcome.UNJUDGED)
 
 
-def shapes_lines(run: Run) -> list[str]:
-    """One line where all backends met the same range. Otherwise each range names its backends."""
+def shapes_lines(run: Run, verbose: bool = False) -> list[str]:
+    """Each range names its backends, unless all met the same one. Many ranges are told as one, but for `verbose`."""
+    backends = run.by_backend()
     names: dict[str, list[str]] = {}
-    for backend, verdicts in run.by_backend():
+    everywhere = set()
+    for backend, verdicts in backends:
         if ids := {verdict.case for verdict in verdicts if is_judged(verdict)}:
             names.setdefault(_ranges(ids), []).append(backend.name)
-    if len(names) == 1 and len(*names.values()) == len(run.by_backend()):
+            everywhere |= ids
+    if not names:
+        return ["Shapes judged: none"]
+    if len(next(iter(names.values()))) == len(backends):
         return [f"Shapes judged: {ranges}" for ranges in names]
-    return [f"Shapes judged on {', '.join(who)}: {ranges}" for ranges, who in names.items()] or ["Shapes judged: none"]
+    if len(names) > _MOST_RANGES and not verbose:
+        return [f"Shapes judged on some backend (-v has each): {_ranges(everywhere)}"]
+    return [f"Shapes judged on {', '.join(who)}: {ranges}" for ranges, who in names.items()]
 
 
 def _ranges(ids: Iterable[str]) -> str:

@@ -129,6 +129,13 @@ def _relock(own: lock.Locked, run: Run, backend: BackendInfo, verdicts: list[Ver
     if gained := judged_before and allowances.gained(own.allowances, backend, verdicts):
         remarks.append(f"{own.name}: the lock now allows a wider budget, for {gained}")
 
+    if backend.aims:
+        own.declares = backend.declares
+    if own.revision < revisions.REVISION:
+        own.aims = {}
+    if backend.aims and run.header.profile and not run.header.filters:
+        own.aims[run.header.profile] = sum(family.asked for family in backend.aims)
+
     every_clause = clauses == set(Clause)
     used = allowances.allowances(backend, verdicts)
     own.allowances = used if every_clause and not not_run else own.allowances | used

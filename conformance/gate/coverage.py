@@ -6,13 +6,12 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from attn_conformance.cases.revisions import REVISION
-from attn_conformance.cases.selector import terms
-from attn_conformance.gate import lock
+from attn_conformance.gate import evidence, lock
 from attn_conformance.gate.entry_index import Index
 from attn_conformance.gate.expectations import Entry
 from attn_conformance.gate.remarks import Remark, no_verdict, note, red
 from attn_conformance.reports import allowances
-from attn_conformance.reports.case_ids import case_of, size_of
+from attn_conformance.reports.case_ids import size_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import DECLINED, DIED, BackendInfo, Outcome, Reason, Verdict
 from attn_conformance.reports.results import Run
@@ -49,8 +48,9 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
         index, count = header.shard
         yield note(f"this is shard {index}/{count}; `report --gate` on all of them rules on the whole")
     elif not run.partial:
-        yield from _unchecked(run)
-        yield from _unjudged_clauses(run, failing={verdict.backend for verdict in unexpected})
+        failing = {verdict.backend for verdict in unexpected}
+        yield from _unchecked(run, failing)
+        yield from _unjudged_clauses(run, failing)
 
 
 def _of_sizes(verdicts: list[Verdict]) -> Iterator[Remark]:
@@ -68,12 +68,9 @@ def _of_sizes(verdicts: list[Verdict]) -> Iterator[Remark]:
         yield note(f"{name} was {Reason.SAMPLED.phrase} of the queries in {plural(len(cases), 'case')}")
 
 
-def _unchecked(run: Run) -> Iterator[Remark]:
+def _unchecked(run: Run, failing: set[str]) -> Iterator[Remark]:
     header = run.header
-    judged = defaultdict(set)
-    for verdict in run.verdicts:
-        if verdict.outcome not in DECLINED:
-            judged[verdict.backend].add(verdict.case)
+    judged = {verdict.backend for verdict in run.verdicts if verdict.outcome not in DECLINED}
     if not judged:
         yield no_verdict(f"nothing was checked: {_why_declined(run.verdicts)}")
         return
@@ -88,9 +85,7 @@ def _unchecked(run: Run) -> Iterator[Remark]:
         elif backend.name not in judged:
             skipped.append(backend.name)
         elif must_be_judged:
-            tried = set[str]().union(*(terms(case_of(case)) for case in judged[backend.name]))
-            if idle := ", ".join(term for term in backend.declares if term not in tried):
-                yield note(f"{backend.name} declares {idle}, which no case of this run exercised; --cases adds some")
+            yield from evidence.of_declarations(backend, verdicts, is_failing=backend.name in failing)
     if skipped:
         yield note(f"nothing in this selection was checked on {', '.join(skipped)}")
 
@@ -152,6 +147,7 @@ def of_lock(run: Run, locks: list[lock.Locked], asked: Sequence[str]) -> Iterato
     for backend, verdicts in run.by_backend():
         if own := lock.find(locks, backend):
             yield from _of_budget(backend, own, verdicts)
+            yield from evidence.of_narrowing(run.header, backend, own)
             yield from _of_locked_backend(run, backend, own, verdicts)
         else:
             yield note(f"{backend.name} is not in the lock, so nothing guards its coverage until you `accept`")

@@ -43,6 +43,8 @@ class Locked(Baseline):
     arch: str
     library: str
     version: str | None = None  # only a shipped lock has it: a user's must hold as their kernel changes
+    declares: tuple[str, ...] = ()  # as in `BackendInfo`
+    aims: dict[str, int] = field(default_factory=dict)  # how many each accepted profile asked
     ids: dict[str, str] = field(default_factory=dict)  # of the cases outside the corpus, which no key could find again
 
     def key(self, case: str) -> str:
@@ -99,6 +101,8 @@ def _from_table(table: dict[str, Any]) -> Locked:
         library=table["library"].strip(),
         version=table.get("version"),
         revision=int(table["revision"]),
+        declares=tuple(each.strip() for each in table.get("declares", ())),
+        aims={profile: int(count) for profile, count in table.get("aims", {}).items()},
         allowances={each.strip() for each in table.get("allowances", ())},
     )
     if not (locked.name and locked.arch):
@@ -177,6 +181,8 @@ def _table_lines(locked: Locked) -> Iterator[str]:
         "version": locked.version,
         "revision": locked.revision,
         "allowances": sorted(locked.allowances) or None,
+        "declares": locked.declares or None,
+        **{f"aims.{profile}": count for profile, count in sorted(locked.aims.items())},
         "cases": len(locked.cases),
     }
     yield from ("", "[[backend]]")

@@ -8,6 +8,7 @@ from pathlib import Path
 from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Ruling, Status
 from attn_conformance.reports.across_backends import Distinct, distinct
+from attn_conformance.reports.aims import aims_lines
 from attn_conformance.reports.case_ids import size_of
 from attn_conformance.reports.causes import Cause
 from attn_conformance.reports.error_sizes import error_words
@@ -205,9 +206,15 @@ def findings(ruling: Ruling, run: Run, verbose: bool = False) -> list[str]:
 def text(ruling: Ruling, run: Run, middle: Sequence[str], verbose: bool = False) -> str:
     """The findings, the paragraphs of `middle`, what was judged, and last the ruling."""
     remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
-    ending = "\n".join([*map(one_line, remarks + shapes_lines(run)), verdict_line(ruling, run)])
+    ending = "\n".join([*map(one_line, remarks + _extent(run, verbose)), verdict_line(ruling, run)])
     phases = phases_text(run) if run.header.model else ""
     return "\n\n".join(filter(None, [*findings(ruling, run, verbose), *middle, phases, ending]))
+
+
+def _extent(run: Run, verbose: bool) -> list[str]:
+    """A model's run has its table of phases in place of aims."""
+    aims = [] if run.header.model else aims_lines(run.header.backends, verbose)
+    return [*aims, *shapes_lines(run, verbose)]
 
 
 def markdown(ruling: Ruling, run: Run, backends: str, matrix: str) -> str:

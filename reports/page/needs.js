@@ -83,7 +83,7 @@ const declines = (row, clause) =>
 function refusal(row, need) {
   if (evidence(row, [need]).judged) return null;
   const matching = casesWith(row, [need]);
-  const general = declines(row, "output");
+  const general = declines(row, "completes"); // the one clause that a declined case always has
   const bucket = isResult(need)
     ? declines(row, RESULTS[need]).find(({ reason }) => !general.some((other) => other.reason === reason))
     : general.find(({ cases }) => cases.every((place) => matching[place]));

@@ -112,7 +112,7 @@ def test_a_lock_from_a_newer_suite_gives_no_verdict():
         ({"backends": (MINE, IDLE)}, 2, "nothing was checked on idle"),
         ({"backends": (MINE, IDLE), "filters": {"family": ["gqa"]}}, 0, "in this selection was checked on idle"),
         ({"backend": replace(MINE, arch="sm90")}, 0, "held to its outcomes on cpu"),
-        ({"backend": replace(MINE, declares=("causal", "sinks", "d=96"))}, 0, "declares sinks, d=96, which no case"),
+        ({"backend": replace(MINE, declares=("causal", "sinks", "d=96"))}, 2, "declares sinks, d=96, and was never"),
         ({"backend": replace(MINE, warnings=("prebuilt",))}, 0, "mine: prebuilt"),
         ({"changes": {(EMPTY_TOO, "empty-lse"): None, (EMPTY_TOO, "completes"): None}}, 0, "this run has 2"),
     ],

@@ -24,10 +24,10 @@ def kernels():
         bug(ALIBI, "output", "Wrong slopes."),
         bug(PLAIN, "grad", "Wrong dQ."),
         *(verdict(case, "output", backend="b-apart") for case in (PAGED, WINDOW)),
-        verdict(LLAMA, "output", "unsupported", backend="b-apart", message="takes no GQA"),
+        verdict(LLAMA, "completes", "unsupported", backend="b-apart", message="takes no GQA"),
         *(verdict(case, "output", backend="c-dense") for case in (WINDOW, PLAIN)),
         *(
-            verdict(case, "output", "unsupported", backend="c-dense", message="takes no pages")
+            verdict(case, "completes", "unsupported", backend="c-dense", message="takes no pages")
             for case in (PAGED, BOTH)
         ),
         verdict(BOTH, "completes", "crash", backend="d-dies"),
