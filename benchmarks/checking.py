@@ -27,7 +27,9 @@ def plain(q, k, v, causal):
     hidden = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=DEVICE).triu_(1)
     for group, keys, values in zip(q[0].chunk(k.shape[1]), k[0], v[0], strict=True):
         scores = (group.double() * q.shape[3] ** -0.5) @ keys.double().T
-        (scores.masked_fill_(hidden, -torch.inf) if causal else scores).softmax(2) @ values.double()
+        if causal:
+            scores.masked_fill_(hidden, -torch.inf)
+        scores.softmax(2) @ values.double()
 
 
 def timed(tokens, heads, kv_heads, d, causal, repeats):

@@ -24,6 +24,7 @@ __all__ = [
     "watch",
 ]
 
+# The module of each name that is not in `backends`.
 _HOMES = {
     "Capabilities": "cases",
     "Case": "cases",
@@ -39,4 +40,5 @@ def __getattr__(name: str) -> object:
     # Lazy, because pytest imports this package in every project that has it installed.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'backends')}"), name)
+    home = _HOMES.get(name, "backends")
+    return getattr(import_module(f"{__name__}.{home}"), name)

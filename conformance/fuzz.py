@@ -5,8 +5,10 @@ import tempfile
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
@@ -27,7 +29,15 @@ TIMEOUT_COST = 100
 GPU_CRASH_COST = 25  # a new CUDA context takes seconds
 SHRINK_COMPILES = 2
 
-Signature = tuple[object, ...]
+FailureKind = tuple[object, ...]  # as `Verdict.failure_kind` gives it
+
+
+class _Tried(NamedTuple):
+    """What became of one case."""
+
+    score: float  # what the search steers toward
+    failures: set[FailureKind]
+    outcomes: set[Outcome]  # of those failures
 
 
 class _Found(Exception):
@@ -42,7 +52,7 @@ class Fuzzer:
     """The search on one backend."""
 
     def __init__(
-        self, session: Session, backend: Description, seed: int, record: Callable[[list[Verdict]], None]
+        self, session: Session, backend: Description, *, seed: int, record: Callable[[list[Verdict]], None]
     ) -> None:
         self.session = session
         self.backend = backend
@@ -51,10 +61,10 @@ class Fuzzer:
         self.name = backend.info.name
         limit = strategies.CPU_LIMIT if backend.info.arch == "cpu" else strategies.GPU_LIMIT
         self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles, limit=limit)
-        self.findings: dict[Signature, Verdict] = {}
+        self.findings: dict[FailureKind, Verdict] = {}  # the smallest case of each
         self.judged = 0
         self._batches = 0
-        self._seen: dict[Case, tuple[float, set[Signature]]] = {}
+        self.tried: dict[Case, _Tried] = {}
         self._compiled: set[Hashable] = set()
 
     def batch(self, enough: Callable[[], bool]) -> None:
@@ -65,7 +75,7 @@ class Fuzzer:
         def search(case: Case) -> None:
             if enough() or self.name in self.session.abandoned:
                 raise _Enough
-            hypothesis.target(self._judge(case)[0])
+            hypothesis.target(self._judge(case).score)
 
         self._explore(search, shrink=False)
         for kind in [kind for kind in self.findings if kind not in before]:
@@ -74,28 +84,28 @@ class Fuzzer:
     def shrink_case(self, case: Case, report: Callable[[Case], None]) -> None:
         """Shrinks each kind of failure of a case that the search did not draw."""
         report(case)
-        for kind in sorted(self._judge(case)[1], key=repr):
+        for kind in sorted(self._judge(case).failures, key=repr):
             self._shrink_by_axes(kind, report)
 
-    def _shrink_by_axes(self, kind: Signature, report: Callable[[Case], None]) -> None:
+    def _shrink_by_axes(self, kind: FailureKind, report: Callable[[Case], None]) -> None:
         affordable = self._allowance()
 
         def fails(case: Case) -> bool:
             report(case)
-            return affordable(case) and kind in self._seen[case][1]
+            return affordable(case) and kind in self.tried[case].failures
 
         with suppress(_Enough):
             smallest(Case.parse(self.findings[kind].case), fails)
 
-    def _shrink(self, kind: Signature) -> None:
+    def _shrink(self, kind: FailureKind) -> None:
         """Replays the batch, which costs no kernel call, and this time lets Hypothesis see the failure."""
         affordable = self._allowance()
 
         def fail_on_kind(case: Case) -> None:
             if affordable(case):
-                score, kinds = self._seen[case]
-                hypothesis.target(score)
-                if kind in kinds:
+                tried = self.tried[case]
+                hypothesis.target(tried.score)
+                if kind in tried.failures:
                     raise _Found
 
         self._explore(fail_on_kind, shrink=True)
@@ -103,30 +113,36 @@ class Fuzzer:
     def _allowance(self) -> Callable[[Case], bool]:
         """For one finding: a function that has a case judged, unless that takes a compilation too many."""
         calls = 0
-        compiles = len(self._compiled) + SHRINK_COMPILES
-        costs: dict[object, int] = {Outcome.TIMEOUT: TIMEOUT_COST}
+        most_compiled = len(self._compiled) + SHRINK_COMPILES
+        costs = {Outcome.TIMEOUT: TIMEOUT_COST}
         if self.backend.info.arch != "cpu":
             costs[Outcome.CRASH] = GPU_CRASH_COST
 
         def affordable(case: Case) -> bool:
             nonlocal calls
-            if case not in self._seen:
-                if calls >= SHRINK_CALLS or self.name in self.session.abandoned:
-                    raise _Enough
-                if len(self._compiled) >= compiles and self._variant(case) not in self._compiled:
-                    return False
-                calls += max((costs.get(outcome, 1) for _, _, outcome, *_ in self._judge(case)[1]), default=1)
+            if case in self.tried:
+                return True
+            if calls >= SHRINK_CALLS or self.name in self.session.abandoned:
+                raise _Enough
+            if len(self._compiled) >= most_compiled and self._variant(case) not in self._compiled:
+                return False
+            outcomes = self._judge(case).outcomes
+            calls += max((costs.get(outcome, 1) for outcome in outcomes), default=1)
             return True
 
         return affordable
 
-    def _explore(self, test: Callable[[Case], None], shrink: bool) -> None:
+    def _explore(self, test: Callable[[Case], None], *, shrink: bool) -> None:
+        # Hypothesis keeps state on the function that it is given, so each exploration gets a new one.
         def run(case: Case) -> None:
             test(case)
 
+        phases = [Phase.generate, Phase.target]
+        if shrink:
+            phases.append(Phase.shrink)
         settings = hypothesis.settings(
             max_examples=BATCH,
-            phases=[Phase.generate, Phase.target, *[Phase.shrink] * shrink],
+            phases=phases,
             database=None,
             deadline=None,
             suppress_health_check=list(HealthCheck),
@@ -134,28 +150,40 @@ class Fuzzer:
             report_multiple_bugs=False,
             derandomize=False,
         )
+        search = hypothesis.given(self.strategy)(run)
+        search = settings(search)
+        search = hypothesis.seed(self.seed * 2**20 + self._batches)(search)
         with suppress(_Found, _Enough):
-            hypothesis.seed(self.seed * 2**20 + self._batches)(settings(hypothesis.given(self.strategy)(run)))()
+            search()
 
     def _variant(self, case: Case) -> Hashable:
+        """A key that the cases of one compilation share."""
+        if not self.backend.compiles:
+            return None
         worker = self.session.pool.workers[self.backend.source]
-        return (*worker.ask_adapter(messages.Variants(self.name, [case])),) if self.backend.compiles else None
+        return tuple(worker.ask_adapter(messages.Variants(self.name, [case])))
 
-    def _judge(self, case: Case) -> tuple[float, set[Signature]]:
-        if case not in self._seen:
-            self._compiled.add(self._variant(case))
-            verdicts = self.session.judge(case, "fuzz", only=self.name)
-            self.record(verdicts)
-            self.judged += any(verdict.outcome not in DECLINED for verdict in verdicts)
-            failures = [verdict for verdict in verdicts if verdict.outcome in (*BROKEN, Outcome.ERROR)]
-            for verdict in failures:
-                best = self.findings.get(verdict.failure_kind)
-                if best is None or size_of(verdict.case) < size_of(best.case):
-                    self.findings[verdict.failure_kind] = verdict
-            # Steers toward the passing check that is nearest its budget. Rounded, so that noise does not steer.
-            ratio = max((v.ratio or 0 for v in verdicts if v.outcome == Outcome.PASS), default=0)
-            self._seen[case] = round(ratio, 1), {verdict.failure_kind for verdict in failures}
-        return self._seen[case]
+    def _judge(self, case: Case) -> _Tried:
+        if case in self.tried:
+            return self.tried[case]
+        self._compiled.add(self._variant(case))
+        verdicts = self.session.judge(case, "fuzz", only=self.name)
+        self.record(verdicts)
+        if any(verdict.outcome not in DECLINED for verdict in verdicts):
+            self.judged += 1
+        failures = [verdict for verdict in verdicts if verdict.outcome in (*BROKEN, Outcome.ERROR)]
+        for verdict in failures:
+            best = self.findings.get(verdict.failure_kind)
+            if best is None or size_of(verdict.case) < size_of(best.case):
+                self.findings[verdict.failure_kind] = verdict
+        # Steers toward the passing check that is nearest its budget. Rounded, so that noise does not steer.
+        ratios = [verdict.ratio or 0 for verdict in verdicts if verdict.outcome == Outcome.PASS]
+        self.tried[case] = _Tried(
+            score=round(max(ratios, default=0), 1),
+            failures={verdict.failure_kind for verdict in failures},
+            outcomes={verdict.outcome for verdict in failures},
+        )
+        return self.tried[case]
 
 
 def fuzz(
@@ -170,31 +198,34 @@ def fuzz(
     """Takes the backends in turn, a batch at a time. Shrinking that has begun is finished past the deadline."""
     if not Path(".hypothesis").exists():
         set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "attn-conformance-hypothesis")
-    fuzzers = [Fuzzer(session, backend, seed, record) for backend in session.backends.values()]
+    fuzzers = [Fuzzer(session, backend, seed=seed, record=record) for backend in session.backends.values()]
     start = time.monotonic()
 
     def enough(fuzzer: Fuzzer) -> bool:
         spent = time.monotonic() - start
         judged = sum(each.judged for each in fuzzers)
-        note = f"; {judged:,} cases, {sum(len(each.findings) for each in fuzzers)} kinds of failure"
+        kinds = sum(len(each.findings) for each in fuzzers)
+        note = f"; {judged:,} cases, {kinds} kinds of failure"
+        # The count stays short of its total, because shrinking may follow.
         if examples:
-            report("fuzzing, cases", min(judged, examples * len(fuzzers) - 1), examples * len(fuzzers), note)
+            total = examples * len(fuzzers)
+            report("fuzzing, cases", min(judged, total - 1), total, note)
         else:
-            report("fuzzing, seconds", min(int(spent), math.ceil(seconds) - 1), math.ceil(seconds), note)
-        # Each backend gets a start, however short the time.
-        return fuzzer.judged >= (examples or math.inf) or (spent >= seconds and len(fuzzer._seen) >= 3)
+            total = math.ceil(seconds)
+            report("fuzzing, seconds", min(int(spent), total - 1), total, note)
+        if examples and fuzzer.judged >= examples:
+            return True
+        return spent >= seconds and len(fuzzer.tried) >= 3  # each backend gets a start, however short the time
 
-    def active() -> list[Fuzzer]:
-        hopeless = [each for each in fuzzers if not each.judged and len(each._seen) > 10 * BATCH]
-        return [
-            each for each in fuzzers if not enough(each) and each.name not in session.abandoned and each not in hopeless
-        ]
+    def goes_on(fuzzer: Fuzzer) -> bool:
+        declines_everything = not fuzzer.judged and len(fuzzer.tried) > 10 * BATCH
+        return not (enough(fuzzer) or fuzzer.name in session.abandoned or declines_everything)
 
     # Ctrl-C is how an open-ended search is ended, so what it has found stands.
     with suppress(KeyboardInterrupt):
-        while waiting := active():
+        while waiting := [*filter(goes_on, fuzzers)]:
             for fuzzer in waiting:
-                fuzzer.batch(lambda: enough(fuzzer))  # noqa: B023
+                fuzzer.batch(partial(enough, fuzzer))
     return fuzzers
 
 
@@ -205,7 +236,7 @@ def shrink_cases(
     cases: Sequence[Case],
 ) -> list[Fuzzer]:
     """In place of a search. After Ctrl-C, the smallest cases so far stand."""
-    fuzzers = [Fuzzer(session, backend, 0, record) for backend in session.backends.values()]
+    fuzzers = [Fuzzer(session, backend, seed=0, record=record) for backend in session.backends.values()]
     turns = [*product(fuzzers, cases)]
     done = 0
 

@@ -29,9 +29,10 @@ class _Differentiable(torch.autograd.Function):
         keep = any(ctx.needs_input_grad) and attention.q.shape[:2].numel() * visited <= _KEPT_SCORES
         ctx.attention = attention
         ctx.blocks = [] if keep else None
-        for block in attention.blocks(roomy=True) if keep else ():
-            del block.logits
-            ctx.blocks.append(block)
+        if keep:
+            for block in attention.blocks(roomy=True):
+                del block.logits
+                ctx.blocks.append(block)
         out, lse = attention.forward(ctx.blocks)
         ctx.save_for_backward(out, lse, *filter(torch.is_tensor, leaves))  # so that autograd notices a change in place
         return out, lse
@@ -43,7 +44,8 @@ class _Differentiable(torch.autograd.Function):
         out, lse, *_ = ctx.saved_tensors
         meanings = attention.visibility.meanings
         dq, dk, dv = (x.new_zeros(x.shape) for x in (attention.q, attention.k, attention.v))
-        own = {
+        # The first four inputs are the attention, q, k and v.
+        of_options = {
             meaning: torch.zeros_like(meaning.value, dtype=torch.float64)
             for meaning, needed in zip(meanings, ctx.needs_input_grad[4:], strict=True)
             if needed
@@ -53,11 +55,11 @@ class _Differentiable(torch.autograd.Function):
         dlse = dlse.masked_fill(lse == -math.inf, 0)
         for block in ctx.blocks or attention.blocks():
             dlogits = attention.backward(block, dout[:, :, block.rows], dlse[:, :, block.rows], dq, dk, dv)
-            for meaning, total in own.items():
+            for meaning, total in of_options.items():
                 meaning.add_gradient(total, block, dlogits)
-        for meaning, total in own.items():
+        for meaning, total in of_options.items():
             meaning.add_row_gradient(total, lse, dlse - (dout * out).sum(-1, keepdim=True))
-        return None, dq, dk, dv, *map(own.get, meanings)
+        return None, dq, dk, dv, *map(of_options.get, meanings)
 
 
 def reference_attention(
@@ -91,12 +93,17 @@ def reference_attention(
     q is [B, Sq, Hq, D], k is [B, Sk, Hkv, D] and v is [B, Sk, Hkv, Dv]. mask (True keeps) and bias broadcast to
     [B, Hq, Sq, Sk]; alibi_slopes and sinks are [Hq]. A row with no visible key gives output 0 and LSE -inf.
     docs/contract.md gives the meaning of each keyword.
+
+    >>> q, k, v = torch.randn(3, 2, 128, 4, 64)
+    >>> out, lse = reference_attention(q, k, v, causal=True, window=(31, None))
+    >>> out.shape, lse.shape
+    (torch.Size([2, 128, 4, 64]), torch.Size([2, 4, 128]))
     """
     given = locals()
     _check_shapes(q, k, v)
     batch, queries, heads, d = q.shape
     keys = k.shape[1]
-    options = checked_options(given, (batch, heads, queries, keys), d, k.shape[2])
+    options = checked_options(given, (batch, heads, queries, keys), d=d, kv_heads=k.shape[2])
     visibility = Visibility(options, queries, keys, range(queries), q.device)
     attention = Attention.of(widened(q), widened(k), widened(v), visibility)
     values = (meaning.value for meaning in attention.visibility.meanings)
@@ -104,12 +111,13 @@ def reference_attention(
     return out.transpose(1, 2).contiguous(), lse[..., 0]
 
 
-def checked_options(given: dict[str, Any], shape: Shape, d: int, kv_heads: int) -> dict[str, Any]:
+def checked_options(given: dict[str, Any], shape: Shape, *, d: int, kv_heads: int) -> dict[str, Any]:
     """A user's keywords as a problem holds them: with a scale, and with four axes to a mask or bias."""
     options = {keyword: given.get(keyword) for keyword in (*BY_KEYWORD, *AXES)}
     options["align"] = one_of("align", options["align"], ("br", "tl"))
     options["causal"] = options["causal"] or False
-    options["scale"] = 1 / math.sqrt(d) if options["scale"] is None else options["scale"]
+    if options["scale"] is None:
+        options["scale"] = 1 / math.sqrt(d)
     for meaning in features.in_use(options):
         meaning.validate(shape)
         meaning.validate_heads(d, kv_heads)
@@ -125,6 +133,12 @@ def merge_states(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor
     """Joins attention over parts of KV into attention over the whole, in float64. (0, -inf) is the identity.
 
     Each out is [..., Sq, H, D] and each lse is [..., H, Sq], as `reference_attention` returns them.
+
+    >>> q, k, v = torch.randn(3, 2, 128, 4, 64)
+    >>> parts = [reference_attention(q, k[:, keys], v[:, keys]) for keys in (slice(50), slice(50, None))]
+    >>> out, lse = merge_states(*zip(*parts))
+    >>> torch.allclose(out, reference_attention(q, k, v)[0])
+    True
     """
     out = torch.stack([*outs]).double()
     lse = torch.stack([*lses]).double().mT[..., None]
@@ -133,7 +147,8 @@ def merge_states(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor
     # Rows that are empty in every part take a detour through 0, which keeps their gradients finite.
     empty = (lse == -math.inf).all(0)
     total = lse.masked_fill(empty, 0).logsumexp(0)
-    return ((lse - total).exp() * out).sum(0), total.masked_fill(empty, -math.inf)[..., 0].mT
+    weights = (lse - total).exp()
+    return (weights * out).sum(0), total.masked_fill(empty, -math.inf)[..., 0].mT
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:

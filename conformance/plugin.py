@@ -37,7 +37,9 @@ def _wants_suite(config: pytest.Config) -> bool:
     """In a user's repository, the suite joins their tests when one of our options or our settings table asks."""
     if any(config.getoption(f"attn_{name}") is not None for name in (*NAMES, "fuzz")):
         return True
-    if "conformance" not in re.findall(r"(?:not[\s(]+)?\w+", config.getoption("markexpr")):
+    # Each marker of `-m` keeps a `not` before it, so `-m "not conformance"` does not ask.
+    markers = re.findall(r"(?:not[\s(]+)?\w+", config.getoption("markexpr"))
+    if "conformance" not in markers:
         return False
     try:
         return bool(from_pyproject(config.invocation_params.dir))
@@ -97,12 +99,14 @@ class _Hooks:
         status = 0
         if _SUITE in self.config.stash:
             self.summary, status = suite(self.config).finish()
-        if not self.ran and exitstatus in (0, 5) and self._was_asked_for():
+        nothing_collected = exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        nothing_failed = nothing_collected or exitstatus == pytest.ExitCode.OK
+        if not self.ran and nothing_failed and self._was_asked_for():
             suite(self.config).discard_earlier(failed=True)
             self.summary = "nothing was checked: pytest selected none of the suite's tests"
             status = 2
         if status:
-            session.exitstatus = status if exitstatus == 5 else max(exitstatus, status)
+            session.exitstatus = status if nothing_collected else max(exitstatus, status)
 
     def _was_asked_for(self) -> bool:
         """By this command line. With our options in `addopts`, people still run single tests of their own."""

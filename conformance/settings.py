@@ -63,6 +63,8 @@ GATE_NAMES = ("expectations", "no_known", "strict", "junit", "summary")
 _PATHS = ("cases", "expectations", "out", "junit", "summary")
 OF_MODEL = ("tp", "batch", "context", "dtype", "kv_dtype")
 _COUNTS = ("tp", "batch", "context")
+# By the type of a setting's default: the types that it takes, and those in words. The others take text.
+_KINDS: dict[type, tuple[tuple[type, ...], str]] = {bool: ((bool,), "true or false"), float: ((int, float), "a number")}
 # An option that chooses cases sets aside these stored settings, which would choose others.
 _SELECTION = ("profile", "case", "cases", "family", "model", *OF_MODEL)
 _REPLACES = {"case": _SELECTION, "cases": _SELECTION, "model": ("profile", "case", "cases")}
@@ -81,31 +83,40 @@ def add_options(add: Callable[..., object], names: tuple[str, ...] = NAMES, pref
     for option in fields(Settings):
         if option.name in names:
             metavar = option.metadata["metavar"]
-            how = {"action": "append" if option.default == () else "store", "metavar": metavar}
-            add(
-                f"--{prefix}{option.name.replace('_', '-')}",
-                default=None,
-                help=option.metadata["help"],
-                **(how if metavar else {"action": "store_true"}),
-            )
+            how = {"action": "store_true"}
+            if metavar:
+                how = {"action": "append" if option.default == () else "store", "metavar": metavar}
+            flag = f"--{prefix}{option.name.replace('_', '-')}"
+            add(flag, default=None, help=option.metadata["help"], **how)
 
 
 def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     """Options that were given win over those in the nearest pyproject.toml at or above `folder`."""
-    chosen = {name: value for name in NAMES if (value := given.get(name)) is not None}
+    chosen = {name: given[name] for name in NAMES if given.get(name) is not None}
     stored = from_pyproject(folder)
-    replaced = {name for option in chosen for name in _REPLACES.get(option, ())}
-    if "model" in chosen and "model" not in stored:  # the corpus and a model have different families
-        replaced.add("family")
-    if "profile" in chosen:
-        replaced.update(("model", *OF_MODEL), ["family"] if "model" in stored else [])
-    stored = {name: value for name, value in stored.items() if name not in replaced}
-    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in (stored | chosen).items()}
-    for name, value in values.items():
-        if "" in (value if isinstance(value, tuple) else [value]):  # as from an unset variable in a script
+    for name in _set_aside(chosen, stored):
+        stored.pop(name, None)
+    values: dict[str, Any] = {}
+    for name, value in (stored | chosen).items():
+        repeats = isinstance(value, list | tuple)
+        if "" in (value if repeats else [value]):  # as from an unset variable in a script
             raise InputError(f"{name} is given an empty value")
+        values[name] = tuple(value) if repeats else value
     values["timeout"] = seconds("timeout", values.get("timeout", Settings.timeout))
     return Settings(**values)
+
+
+def _set_aside(chosen: Mapping[str, Any], stored: Mapping[str, Any]) -> set[str]:
+    """The stored settings that would choose other cases than the options do."""
+    names = {name for option in chosen for name in _REPLACES.get(option, ())}
+    if "profile" in chosen:
+        names.update(("model", *OF_MODEL))
+    # The corpus and a model have different families.
+    turns_to_a_model = "model" in chosen and "model" not in stored
+    turns_to_the_corpus = "profile" in chosen and "model" in stored
+    if turns_to_a_model or turns_to_the_corpus:
+        names.add("family")
+    return names
 
 
 def count(name: str, text: str) -> int:
@@ -124,9 +135,12 @@ def seconds(name: str, value: Any) -> float:
 
 
 def from_pyproject(folder: Path) -> dict[str, Any]:
-    path = next((p for parent in (folder, *folder.parents) if (p := parent / "pyproject.toml").is_file()), None)
-    text = path.read_text("utf-8-sig", errors="replace") if path else ""
-    if path is None or not re.search("attn[-_]conformance", text):
+    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    path = next(filter(Path.is_file, candidates), None)
+    if path is None:
+        return {}
+    text = path.read_text("utf-8-sig", errors="replace")
+    if not re.search("attn[-_]conformance", text):  # a broken file that has nothing of ours is not our concern
         return {}
     try:
         tools = tomllib.loads(text).get("tool", {})
@@ -138,12 +152,20 @@ def from_pyproject(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path}: the settings go under [tool.{TABLE}], in single brackets")
     for key, given in table.items():
         try:
-            settings.update([_setting(key, given, path.parent)])
+            name, value = _setting(key, given, path.parent)
         except InputError as error:
-            place = re.search(rf"(?ms)tool\.\W?attn.conformance.*?^\W*{re.escape(key)}\b", text)
-            line = f":{text.count(chr(10), 0, place.end()) + 1}" if place else ""
-            raise InputError(f"{path}{line}: [tool.{TABLE}]: {error}") from None
+            raise InputError(f"{path}{_line_of(key, text)}: [tool.{TABLE}]: {error}") from None
+        settings[name] = value
     return settings
+
+
+def _line_of(key: str, text: str) -> str:
+    """As `:12`, or nothing if it cannot be found. The TOML parser keeps no positions."""
+    place = re.search(rf"(?ms)tool\.\W?attn.conformance.*?^\W*{re.escape(key)}\b", text)
+    if place is None:
+        return ""
+    line = text.count("\n", 0, place.end()) + 1
+    return f":{line}"
 
 
 def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:
@@ -153,21 +175,21 @@ def _setting(key: str, value: Any, root: Path) -> tuple[str, Any]:
     default = getattr(Settings, name)
     if name in _COUNTS and type(value) is not bool and isinstance(value, int | float):
         value = str(value)
-    values = value if isinstance(value, list) and default == () else [value]
-    kinds = (bool,) if default is False else (int, float) if isinstance(default, float) else (str,)
-    if not all(type(each) in kinds for each in values):
-        raise InputError(
-            f"{key} takes {({bool: 'true or false', int: 'a number', str: 'text'})[kinds[0]]}, not {value!r}"
-        )
-    if kinds == (str,):
-        values = [str(root / each) if name in _PATHS else each for each in values]
-    if name == "model" and os.path.exists(root / value):  # noqa: PTH110
-        values = [str(root / value)]
+    repeats = default == ()
+    values = value if repeats and isinstance(value, list) else [value]
+    types, words = _KINDS.get(type(default), ((str,), "text"))
+    if not all(type(each) in types for each in values):
+        raise InputError(f"{key} takes {words}, not {value!r}")
+    values = [_from_root(root, name, each) for each in values]
+    return name, values if repeats else values[0]
+
+
+def _from_root(root: Path, name: str, value: Any) -> Any:
+    """A path in pyproject.toml counts from that file's folder."""
+    # Unlike `Path.exists`, this does not raise on a model's name that is too long for a path.
+    if name in _PATHS or (name == "model" and os.path.exists(root / value)):  # noqa: PTH110
+        return str(root / value)
     if name == "backend":
-        values = [_from(root, each) for each in values]
-    return name, values if default == () else values[0]
-
-
-def _from(root: Path, backend: str) -> str:
-    file, _ = split_backend(backend)
-    return f"{root / file}{backend.removeprefix(file)}" if file else backend
+        file, _ = split_backend(value)
+        return f"{root / file}{value.removeprefix(file)}" if file else value
+    return value

@@ -2,44 +2,83 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from attn_conformance.cases import Case, features
 from attn_conformance.cases.user_input import InputError
 
 Changes = dict[str, Any]
-# The values below a case's own, in order, and the fields that one of them changes.
-Axis = Callable[[Case], tuple[Sequence[Any], Callable[[Any], Changes]]]
 
 
-def _lengths_up_to(case: Case, sides: Sequence[str], most: int) -> Changes:
-    changes: Changes = {side: tuple(min(n, most) for n in getattr(case, side)) for side in sides}
-    return changes | ({"parts": (most // 2, most - most // 2)} if case.parts and "kv" in sides else {})
+class ShrinkAxis(NamedTuple):
+    smaller_values: Callable[[Case], Sequence[Any]]  # those below the case's own, from the least up
+    changes: Callable[[Case, Any], Changes]  # to the case's fields, for one of those values
 
 
-def _off(key: str, default: object) -> Axis:
-    return lambda case: ([default] if getattr(case, key) != default else [], lambda value: {key: value})
+def _switching_off(key: str, default: object) -> ShrinkAxis:
+    return ShrinkAxis(
+        smaller_values=lambda case: [default] if getattr(case, key) != default else [],
+        changes=lambda case, value: {key: value},
+    )
 
 
-def _window_left(case: Case) -> tuple[Sequence[int], Callable[[int], Changes]]:
-    left, right = case.window or (None, None)
-    return range(left or 0), lambda n: {"window": (n, right)}
+def _cutting_lengths(*sides: str) -> ShrinkAxis:
+    """Cuts every sequence to some length, in its queries, its keys or both."""
+
+    def smaller_values(case: Case) -> range:
+        longest = [max(getattr(case, side)) for side in sides]
+        return range(1, min(longest))
+
+    def changes(case: Case, most: int) -> Changes:
+        cut: Changes = {side: tuple(min(length, most) for length in getattr(case, side)) for side in sides}
+        if case.parts and "kv" in sides:  # the parts must add up to the keys
+            cut["parts"] = (most // 2, most - most // 2)
+        return cut
+
+    return ShrinkAxis(smaller_values, changes)
 
 
+def _window(case: Case) -> tuple[int | None, int | None]:
+    return case.window or (None, None)
+
+
+_KV_HEADS = ShrinkAxis(
+    smaller_values=lambda case: range(1, case.kv_heads),
+    changes=lambda case, count: {"kv_heads": count, "heads": count * case.heads // case.kv_heads},
+)
+_GROUP = ShrinkAxis(
+    smaller_values=lambda case: range(1, case.heads // case.kv_heads),
+    changes=lambda case, size: {"heads": size * case.kv_heads},
+)
+_HEAD_DIM = ShrinkAxis(
+    smaller_values=lambda case: [d for d in (16, 32, 64, 128) if d < case.d], changes=lambda case, d: {"d": d, "dv": d}
+)
+_FIRST_SEQUENCES = ShrinkAxis(
+    smaller_values=lambda case: range(1, case.batch),
+    changes=lambda case, count: {"q": case.q[:count], "kv": case.kv[:count]},
+)
+_LAST_SEQUENCES = ShrinkAxis(
+    smaller_values=lambda case: range(1, case.batch) if case.ragged else (),
+    changes=lambda case, count: {"q": case.q[-count:], "kv": case.kv[-count:]},
+)
+_WINDOW_LEFT = ShrinkAxis(
+    smaller_values=lambda case: range(_window(case)[0] or 0),
+    changes=lambda case, left: {"window": (left, _window(case)[1])},
+)
+_CHUNK = ShrinkAxis(smaller_values=lambda case: range(1, case.chunk or 0), changes=lambda case, size: {"chunk": size})
 # Those that most often do not matter come first, so that the long searches are made on cheap cases.
-_AXES: tuple[Axis, ...] = (
-    lambda c: (range(1, c.kv_heads), lambda n: {"kv_heads": n, "heads": n * c.heads // c.kv_heads}),
-    lambda c: (range(1, c.heads // c.kv_heads), lambda n: {"heads": n * c.kv_heads}),
-    lambda c: ([d for d in (16, 32, 64, 128) if d < c.d], lambda d: {"d": d, "dv": d}),
-    lambda c: (range(1, c.batch), lambda n: {"q": c.q[:n], "kv": c.kv[:n]}),
-    lambda c: (range(1, c.batch if c.ragged else 0), lambda n: {"q": c.q[-n:], "kv": c.kv[-n:]}),
-    *(_off(feature.key, feature.default) for feature in features.ALL),
-    _window_left,
-    lambda c: (range(1, c.chunk or 0), lambda n: {"chunk": n}),
-    lambda c: (range(1, min(max(c.q), max(c.kv))), partial(_lengths_up_to, c, ("q", "kv"))),
-    lambda c: (range(1, max(c.q)), partial(_lengths_up_to, c, ("q",))),
-    lambda c: (range(1, max(c.kv)), partial(_lengths_up_to, c, ("kv",))),
+_AXES = (
+    _KV_HEADS,
+    _GROUP,
+    _HEAD_DIM,
+    _FIRST_SEQUENCES,
+    _LAST_SEQUENCES,
+    *(_switching_off(feature.key, feature.default) for feature in features.ALL),
+    _WINDOW_LEFT,
+    _CHUNK,
+    _cutting_lengths("q", "kv"),
+    _cutting_lengths("q"),
+    _cutting_lengths("kv"),
 )
 
 
@@ -49,24 +88,27 @@ def smallest(case: Case, fails: Callable[[Case], bool]) -> Case:
         before = case
         for bisecting in (False, True):
             for axis in _AXES:
-                case = _along(axis, case, fails, bisecting)
+                case = _along(axis, case, fails, bisecting=bisecting)
         if case == before:
             return case
 
 
-def _along(axis: Axis, case: Case, fails: Callable[[Case], bool], bisecting: bool) -> Case:
+def _along(axis: ShrinkAxis, case: Case, fails: Callable[[Case], bool], *, bisecting: bool) -> Case:
     """Without `bisecting`, only the least value is tried."""
-    values, changes = axis(case)
-    failing = [case]
+    values = axis.smaller_values(case)
+    least_failing = case
 
     def fails_at(value: object) -> bool:
+        nonlocal least_failing
         try:
-            smaller = case.but(**changes(value))
-        except InputError:
+            smaller = case.but(**axis.changes(case, value))
+        except InputError:  # the other fields do not go with that value
             return False
-        if fails(smaller):
-            failing.append(smaller)
-        return failing[-1] is smaller
+        if not fails(smaller):
+            return False
+        least_failing = smaller
+        return True
 
+    # Bisection only goes down from a failure, so the last one that it meets is the least.
     bisect_left(values if bisecting else values[:1], True, key=fails_at)
-    return failing[-1]
+    return least_failing

@@ -29,6 +29,13 @@ from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
 
+def _why_stopped(error: Exception) -> str:
+    """Either way the exit status is 2, since 1 would say that a kernel is wrong."""
+    if isinstance(error, InputError):
+        return str(error)
+    return one_line(f"the suite itself failed, which says nothing of the kernel: {type(error).__name__}: {error}")
+
+
 class Suite:
     """Under xdist the workers call `test`, and the controller calls `receive`. Otherwise one process does both."""
 
@@ -39,8 +46,8 @@ class Suite:
         self.error: str | None = None
         self._resources = ExitStack()
         self._tester: _Tester | None = None
-        self._writer: _Writer | None = None
-        self._told = False
+        self._writer: _Collector | None = None
+        self._error_was_shown = False
         options = {name: config.getoption(f"attn_{name}") for name in NAMES}
         self.settings = stale_files.as_given(options)
         try:
@@ -59,8 +66,10 @@ class Suite:
     @property
     def tests(self) -> dict[str, Case | None]:
         """By test id. A run without cases still has one test, which does whatever there is to do."""
-        if self.error or not self.plan.cases:
-            return {"settings" if self.error else "fuzz" if self.fuzz_seconds else "empty-shard": None}
+        if self.error:
+            return {"settings": None}
+        if not self.plan.cases:
+            return {"fuzz" if self.fuzz_seconds else "empty-shard": None}
         return {case.id: case for case in self.plan.cases}
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
@@ -69,14 +78,15 @@ class Suite:
                 if self.error is None:
                     self._tester = self._tester or _Tester(self, item, self._resources)
                     return self._tester.test(item, case)
-            except InputError as error:
-                self.error = str(error)
+            except pytest.exit.Exception:
+                raise
+            except Exception as error:  # pytest's own failures and skips are no `Exception`
+                self.error = _why_stopped(error)
         # What cannot run at all fails one test, not each.
         item.stash[RECORDS] = {"error": self.error}
-        told = self._told
-        self._told = True
-        if told:
+        if self._error_was_shown:
             pytest.skip("attn-conformance cannot run")
+        self._error_was_shown = True
         pytest.fail(log_text(self.error), pytrace=False)
 
     def receive(self, records: dict[str, Any]) -> None:
@@ -84,10 +94,10 @@ class Suite:
         try:
             if self.error is None:
                 with chdir(self.folder):
-                    self._writer = self._writer or _Writer(self, records, self._resources)
+                    self._writer = self._writer or _Collector(self, records, self._resources)
                     self._writer.add(records)
-        except InputError as error:
-            self.error = str(error)
+        except Exception as error:
+            self.error = _why_stopped(error)
 
     def discard_earlier(self, *, failed: bool = False) -> None:
         with chdir(self.folder):
@@ -99,10 +109,10 @@ class Suite:
             try:
                 if self._writer and not self.error:
                     return self._writer.finish()
-            except InputError as error:
-                self.error = str(error)
+            except Exception as error:
+                self.error = _why_stopped(error)
         # Bad settings do not matter to a run that left our tests out.
-        reached = self._told or self._tester or self.config.pluginmanager.has_plugin("dsession")
+        reached = self._error_was_shown or self._tester or self.config.pluginmanager.has_plugin("dsession")
         if not (self.error and reached):
             return "", 0
         if not (self._writer or hasattr(self.config, "workerinput")):
@@ -130,56 +140,66 @@ class _Tester:
         if len(chosen) < len(plan.cases):
             filters = {**header.filters, "pytest": [f"{len(chosen)} selected"]}
             header = replace(header, cases=len(chosen), filters=filters)
-        self._first = {"header": results.encode(header), "tests": len(chosen)}
-        self._kept = defaultdict(list)
-        for verdict in finished_verdicts(Path(settings.out), header) if settings.resume else []:
-            self._kept[verdict.case].append(verdict)
+        # Under xdist any test's report may be the first to arrive, so each carries this.
+        self._of_the_run = {"header": results.encode(header), "tests": len(chosen)}
+        self._resumed = defaultdict(list)  # by case, the verdicts of the run that is being finished
+        if settings.resume:
+            for verdict in finished_verdicts(Path(settings.out), header):
+                self._resumed[verdict.case].append(verdict)
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))
         self._miswired: set[str] = set()
         if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
-            todo = [case for each in chosen if (case := each.callspec.params["case"]) and case.id not in self._kept]
+            cases = [each.callspec.params["case"] for each in chosen]
+            todo = [case for case in cases if case and case.id not in self._resumed]
             with Progress(self._log) as progress:
                 precompile(pool, todo, progress)
             self.session.announce({case: plan.cases[case] for case in todo})
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
-        suite = self.suite
+        if self.suite.fuzz_seconds:
+            self._fuzz(item)
+            return
         session = self.session
         new: list[Verdict] = []
-        stopwatch = Stopwatch()
-        if suite.fuzz_seconds:
-            from attn_conformance.fuzz import fuzz
-
-            with Progress(self._log) as progress:
-                fuzzers = fuzz(
-                    session,
-                    lambda more: new.extend(stopwatch.stamp(more)),
-                    progress,
-                    seconds=suite.fuzz_seconds,
-                    seed=suite.seed,
-                )
-            self._send(item, new, sum(fuzzer.judged for fuzzer in fuzzers))
-            return self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
-        if case and case.id not in self._kept and len(session.abandoned) < len(session.backends):
+        some_backend_is_left = len(session.abandoned) < len(session.backends)
+        if case and case.id not in self._resumed and some_backend_is_left:
+            stopwatch = Stopwatch()
             with Progress(self._log) as progress:
                 progress("case", 0, 1, f"{case.id:.100}")
-                new = stopwatch.stamp(session.judge(case, suite.plan.cases[case]))
-        self._send(item, new, int(case is not None))
-        verdicts = self._kept.get(case.id, new) if case else []
+                new = stopwatch.stamp(session.judge(case, self.suite.plan.cases[case]))
+        self._send(item, new, cases=1 if case else 0)
+        verdicts = self._resumed.get(case.id, new) if case else []
         self._assert_green(verdicts)
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             pytest.skip("no backend runs this case")
-        return None
 
-    def _send(self, item: pytest.Item, verdicts: list[Verdict], cases: int) -> None:
+    def _fuzz(self, item: pytest.Item) -> None:
+        from attn_conformance.fuzz import fuzz
+
+        verdicts: list[Verdict] = []
+        stopwatch = Stopwatch()
+
+        def record(more: list[Verdict]) -> None:
+            verdicts.extend(stopwatch.stamp(more))
+
+        with Progress(self._log) as progress:
+            fuzzers = fuzz(self.session, record, progress, seconds=self.suite.fuzz_seconds, seed=self.suite.seed)
+        self._send(item, verdicts, cases=sum(fuzzer.judged for fuzzer in fuzzers))
+        self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
+
+    def _send(self, item: pytest.Item, verdicts: list[Verdict], *, cases: int) -> None:
         from attn_conformance.runner.hints import hints
 
         found = list(hints(self.session, self.session.red.keys() - self._hinted))
         self._hinted |= self.session.red.keys()
-        lines = "".join(map(results.encode, verdicts))
-        abandoned = dict(self.session.abandoned)
-        item.stash[RECORDS] = {**self._first, "lines": lines, "cases": cases, "abandoned": abandoned, "hints": found}
+        item.stash[RECORDS] = {
+            **self._of_the_run,
+            "lines": "".join(map(results.encode, verdicts)),
+            "cases": cases,
+            "abandoned": dict(self.session.abandoned),
+            "hints": found,
+        }
 
     def _assert_green(self, verdicts: list[Verdict]) -> None:
         infos = {info.name: info for info in self.session.pool.infos}
@@ -195,7 +215,7 @@ class _Tester:
             raise pytest.xfail.Exception(log_text(one_line("; ".join(known))), pytrace=False)
 
 
-class _Writer:
+class _Collector:
     """Gathers the tests' verdicts into the results file, and rules on it."""
 
     def __init__(self, suite: Suite, first: dict[str, Any], resources: ExitStack) -> None:
@@ -211,7 +231,8 @@ class _Writer:
 
     def add(self, records: dict[str, Any]) -> None:
         self._recorder.add_lines(records["lines"])
-        self._tests_left, self._cases = self._tests_left - 1, self._cases + records["cases"]
+        self._tests_left -= 1
+        self._cases += records["cases"]
         self._abandoned |= records["abandoned"]
         self._hints.update(records["hints"])
 

@@ -30,11 +30,12 @@ def backends(arguments: Namespace) -> int:
     with Pool(arguments.backend or ["*", *stored_files], settings.timeout) as pool:
         width = max(len(backend.info.name) for backend in pool.described)
         for info in sorted((backend.info for backend in pool.described), key=lambda info: bool(info.absent)):
-            state = (
-                f"absent  {info.absent}" if info.absent else f"usable  {info.library} {info.version} on {info.device}"
-            )
-            warnings = "".join(f"\n  warning: {one_line(warning)}" for warning in info.warnings)
-            say(f"{one_line(info.name):{width}}  {state}{warnings}")
+            state = f"usable  {info.library} {info.version} on {info.device}"
+            if info.absent:
+                state = f"absent  {info.absent}"
+            say(f"{one_line(info.name):{width}}  {state}")
+            for warning in info.warnings:
+                say(f"  warning: {one_line(warning)}")
     return 0
 
 
@@ -79,18 +80,15 @@ def fuzz(arguments: Namespace) -> int:
     save = arguments.save and Path(arguments.save)
     with ExitStack() as resources:
         with stale_files.afresh(vars(arguments) | {"resume": False}) as settings:
-            limit = math.inf if examples and not arguments.seconds else seconds("--seconds", arguments.seconds or 60)
-            if examples is not None and examples < 1:
-                raise InputError(f"--examples takes a positive number, not {examples}")
+            limit = _time_limit(arguments)
             given = [*map(corpus.named, arguments.shrink or ())]
-            if given and (examples or arguments.seconds):
-                raise InputError("--shrink makes no search, so it takes neither --seconds nor --examples")
             saved = corpus.read_cases(save) if save and save.exists() else []
             gate = Gate(settings, exact=False)
             out = Path(settings.out)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout))
             pool.require()
-            recorder = resources.enter_context(Recorder(out, Plan.for_fuzzing(seed).header(pool.infos, "fuzz")))
+            header = Plan.for_fuzzing(seed).header(pool.infos, "fuzz")
+            recorder = resources.enter_context(Recorder(out, header))
         session = Session(pool, gate)
         stopwatch = Stopwatch()
 
@@ -115,6 +113,18 @@ def fuzz(arguments: Namespace) -> int:
     counts = "\n".join(f"{one_line(fuzzer.name)}: {fuzzer.judged:,} cases judged" for fuzzer in fuzzers)
     say(*filter(None, (known, counts, text)))
     return status
+
+
+def _time_limit(arguments: Namespace) -> float:
+    """The seconds that a search may take. It also checks the options that bound one."""
+    examples = arguments.examples
+    if examples is not None and examples < 1:
+        raise InputError(f"--examples takes a positive number, not {examples}")
+    if arguments.shrink and (examples or arguments.seconds):
+        raise InputError("--shrink makes no search, so it takes neither --seconds nor --examples")
+    if examples and not arguments.seconds:
+        return math.inf
+    return seconds("--seconds", arguments.seconds or 60)
 
 
 def _case_lines(found: list[Verdict], already: list[Case]) -> str:

@@ -35,26 +35,37 @@ def repro(arguments: Namespace) -> int:
         if len(pool.described) > 1:
             raise InputError(f"repro takes one backend, not {', '.join(info.name for info in pool.infos)}")
         (backend,) = pool.described
-        verdicts = _session(pool, clause, arguments.issue).judge(case, "") if pool.usable else []
-        failures = [v for v in verdicts if v.outcome in BROKEN and v.script and clause in (None, v.clause)]
-        failure = min(failures, key=lambda verdict: verdict.follows is not None, default=None)
+        verdicts = _session(pool, clause, standalone=arguments.issue).judge(case, "") if pool.usable else []
+        failure = _first_cause(verdicts, clause)
         if failure:
             print(_issue(pool, failure) if arguments.issue else failure.script, end="")
             return 0
-        why = f"cannot run here ({backend.info.absent})" if backend.info.absent else "does not fail that here"
+
+        info = backend.info
+        why = f"cannot run here ({info.absent})" if info.absent else "does not fail that here"
         try:
-            script = pool.workers[backend.source].ask(messages.Script(backend.info.name, case, None, clause))
+            script = pool.workers[backend.source].ask(messages.Script(info.name, case, None, clause))
         except WorkerFailed as error:
             raise InputError(str(error)) from None
         if arguments.issue:
-            errors = "".join({f": {v.message}" for v in verdicts if v.outcome == Outcome.ERROR})
-            raise InputError(f"no issue to write: {backend.info.name} {f'cannot be judged{errors}' if errors else why}")
+            errors = dict.fromkeys(verdict.message for verdict in verdicts if verdict.outcome == Outcome.ERROR)
+            if errors:
+                why = ": ".join(["cannot be judged", *errors])
+            raise InputError(f"no issue to write: {info.name} {why}")
         print(script, end="")
-        say(f"{backend.info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
+        say(f"{info.name} {why}, so the script checks whole results at their widest budget", file=sys.stderr)
     return 0
 
 
-def _session(pool: Pool, clause: Clause | None, standalone: bool) -> Session:
+def _first_cause(verdicts: list[Verdict], clause: Clause | None) -> Verdict | None:
+    """The first failure with a script, and if there is a choice, one that follows from no other."""
+    failures = [verdict for verdict in verdicts if verdict.outcome in BROKEN and verdict.script]
+    if clause:
+        failures = [verdict for verdict in failures if verdict.clause == clause]
+    return min(failures, key=lambda verdict: verdict.follows is not None, default=None)
+
+
+def _session(pool: Pool, clause: Clause | None, *, standalone: bool) -> Session:
     clauses = [clause] if clause in SPOT_CHECKS else []
     return Session(pool, Gate(Settings(no_known=True)), clauses, standalone_scripts=standalone)
 
@@ -77,12 +88,16 @@ def _shrunk(pool: Pool, failure: Verdict, seen: list[Verdict]) -> Verdict:
 
     @cache
     def fails(case: Case) -> bool:
-        if (left := deadline - time.monotonic()) <= 0:
+        left = deadline - time.monotonic()
+        if left <= 0:
             return False
         progress("shrinking, seconds", int(_SHRINK_SECONDS - left), _SHRINK_SECONDS, f"at {case.id:.100}")
         # A session of its own, since one gives up on a kernel that fails case after case.
-        seen.extend(verdicts := _session(pool, failure.clause, standalone=True).judge(case, family))
-        found.update((v.case, v) for v in verdicts if v.script and _same_fault(v, failure))
+        verdicts = _session(pool, failure.clause, standalone=True).judge(case, family)
+        seen.extend(verdicts)
+        for verdict in verdicts:
+            if verdict.script and _same_fault(verdict, failure):
+                found[verdict.case] = verdict
         return case.id in found
 
     with Progress() as progress:
@@ -109,6 +124,8 @@ def _trial(script: str) -> str:
     if not done.returncode:
         return "**Run in an empty folder, the script passed.** The fault may come and go, or need an earlier call."
     ending = f"exit status {done.returncode}" if done.returncode > 0 else f"signal {-done.returncode}"
-    lines = [one_line(line)[:300] for line in (done.stderr or done.stdout).replace(f"{folder}/", "").splitlines()]
-    output = log_text("\n".join(lines[-6:])).strip()
-    return f"Run in an empty folder, the script ended with {ending}" + (f":\n\n{fenced(output)}" if output else ".")
+    printed = (done.stderr or done.stdout).replace(f"{folder}/", "")
+    last_lines = [one_line(line)[:300] for line in printed.splitlines()[-6:]]
+    output = log_text("\n".join(last_lines)).strip()
+    sentence = f"Run in an empty folder, the script ended with {ending}"
+    return f"{sentence}:\n\n{fenced(output)}" if output else f"{sentence}."

@@ -144,7 +144,7 @@ def _with_placeholders(problem: Problem, answer: Answer) -> tuple[Answer, dict[s
         inputs = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
         placeholders = {name: torch.empty_like(inputs[name[:2]], dtype=torch.float64) for name in missing}
         answer = replace(answer, main=answer.main | placeholders)
-        judged = set()
+        judged = set[str]()
         for section in sections(problem):
             expected = Expected(section)
             right = expected.reference(answer.precision, losses).right

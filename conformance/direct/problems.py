@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 from operator import gt
 from typing import Any
 
@@ -25,7 +24,7 @@ from attn_conformance.measure.answer import Answer
 from attn_conformance.oracle import checked_options
 
 _NEW = ("k_new", "v_new")
-_MAY_BE_FP8 = {"q", "k", "v", "out"}
+_MAY_BE_FP8 = ("k", "out", "q", "v")
 _FORWARD_ONLY = ("k_new", *(keyword for keyword in BY_KEYWORD if keyword.endswith(("_scale", "_cos"))))
 _TENSOR_OPTIONS = [keyword for keyword in AXES if not keyword.endswith("_scale")]
 _WITH_THE_INPUTS = (*INPUTS, *RESULTS, *_TENSOR_OPTIONS, *_NEW, *LEARNED_GRADIENTS)
@@ -34,10 +33,7 @@ _WITH_THE_INPUTS = (*INPUTS, *RESULTS, *_TENSOR_OPTIONS, *_NEW, *LEARNED_GRADIEN
 def read(given: Given) -> tuple[Problem, Answer]:
     """The answer holds those of the results that are given, which may be none."""
     tidy = tidied(given)
-    if tidy.get("latent") and "v" not in tidy and isinstance(tidy.get("k"), Tensor):
-        if not isinstance(tidy.get("out"), Tensor):
-            raise InputError("with latent=True and no v, out must say how many columns of k are v")
-        tidy["v"] = tidy["k"][..., : tidy["out"].shape[-1]]
+    _take_latent_v(tidy)
     _check_tensors(tidy)
     layout = LAYOUTS[tidy["layout"]]
     dtype = _dtype(tidy)
@@ -45,23 +41,48 @@ def read(given: Given) -> tuple[Problem, Answer]:
         found, options = _fitted(layout, tidy)
     except InputError as error:
         raise InputError(f"{error}{_other_layout(layout, tidy)}") from None
+
     learned, further = _learned(tidy, options)
-    options |= {name: unexpanded(x) for name in {"mask", "bias"} - {learned} if (x := options[name]) is not None}
-    fp8 = {name: tidy[name].dtype for name in _MAY_BE_FP8 if name in tidy and _is_fp8(tidy[name])}
-    options |= {f"{name}_scale": 1.0 for name in fp8 if options[f"{name}_scale"] is None}
-    packed = _packed(layout, tidy, found, dtype)
-    inputs: dict[str, Any] = {name: packed.pop(name, None) for name in INPUTS}
+    for name in ("mask", "bias"):
+        if options[name] is not None and name != learned:  # a gradient has the shape that the user gave
+            options[name] = unexpanded(options[name])
+    fp8 = {name: tidy[name].dtype for name in _in_fp8(tidy)}
+    for name in fp8:
+        if options[f"{name}_scale"] is None:
+            options[f"{name}_scale"] = 1.0
+
+    results = _packed(layout, tidy, found, dtype)
+    inputs: dict[str, Any] = {name: results.pop(name, None) for name in INPUTS}
     if "k_new" in tidy:
-        further[cache.STEP.name] = {f"cached_{name}": inputs[name] for name in "kv"}
+        # The cache is a result here. The inputs are what it should hold: the old keys, then the new ones.
+        further[cache.STEP.name] = {"cached_k": inputs["k"], "cached_v": inputs["v"]}
         newest = newest_keys(found.q_lens, found.kv_lens, tidy["k"].device)
-        inputs |= {name: inputs[name].index_copy(0, newest, tidy[f"{name}_new"]) for name in "kv"}
+        for name in "kv":
+            inputs[name] = inputs[name].index_copy(0, newest, tidy[f"{name}_new"])
     if inputs["dlse"] is not None:
-        inputs["dlse"] = inputs["dlse"].double() / (math.log(2) if tidy["lse_base"] == "2" else 1)
-        inputs["dout"], packed = _as_second_loss(inputs, packed)
-    page = tidy["k"].shape[1] if layout.name == "paged" else None
-    problem = Problem(**inputs, q_lens=found.q_lens, kv_lens=found.kv_lens, options=options, page=page)
-    problem = replace(problem, fp8=fp8, appends="k_new" in tidy, learned=learned)
-    return problem, Answer(packed, further, precision=tidy["precision"], lse_base=tidy["lse_base"])
+        log_base = math.log(2) if tidy["lse_base"] == "2" else 1
+        inputs["dlse"] = inputs["dlse"].double() / log_base
+        inputs["dout"], results = _as_second_loss(inputs, results)
+
+    problem = Problem(
+        **inputs,
+        q_lens=found.q_lens,
+        kv_lens=found.kv_lens,
+        options=options,
+        page=tidy["k"].shape[1] if layout.name == "paged" else None,
+        fp8=fp8,
+        appends="k_new" in tidy,
+        learned=learned,
+    )
+    return problem, Answer(results, further, precision=tidy["precision"], lse_base=tidy["lse_base"])
+
+
+def _take_latent_v(tidy: dict[str, Any]) -> None:
+    """With `latent`, V is the first columns of K."""
+    if tidy.get("latent") and "v" not in tidy and isinstance(tidy.get("k"), Tensor):
+        if not isinstance(tidy.get("out"), Tensor):
+            raise InputError("with latent=True and no v, out must say how many columns of k are v")
+        tidy["v"] = tidy["k"][..., : tidy["out"].shape[-1]]
 
 
 def _learned(given: Given, options: dict[str, Any]) -> tuple[str | None, dict[str, Results]]:
@@ -70,8 +91,8 @@ def _learned(given: Given, options: dict[str, Any]) -> tuple[str | None, dict[st
     if not names:
         return None, {}
     name = names[0]
-    option = names[0][1:]
-    if names[1:] or "dout" not in given or option not in given:
+    option = name.removeprefix("d")
+    if len(names) > 1 or "dout" not in given or option not in given:
         raise InputError(f"{name} needs {option} and dout, and dbias and dsinks each need a call of their own")
     if given[name].shape != given[option].shape:
         raise InputError(f"{name} has shape {tuple(given[name].shape)}, but {option} has {tuple(given[option].shape)}")
@@ -84,16 +105,14 @@ def unexpanded(x: Tensor) -> Tensor:
 
 
 def _check_tensors(given: dict[str, Any]) -> None:
-    for name in (name for name in _WITH_THE_INPUTS if name in given or name in "qkv"):
-        if not isinstance(x := given.get(name), Tensor):
-            pair = "; pass the LSE as lse=" * (name == "out" and isinstance(x, tuple | list))
-            raise InputError(f"{name} must be a torch tensor, not {type(x).__name__}{pair}")
-        if x.is_nested or x.layout != torch.strided or x.is_meta:
-            kind = "nested" if x.is_nested else "on the meta device" if x.is_meta else "sparse"
-            raise InputError(f"{name} is {kind}; it must be a dense tensor that holds values")
-        if x.device != given["q"].device:
-            raise InputError(f"{name} is on {x.device}, but q is on {given['q'].device}; move them to one device")
-        given[name] = x.detach()
+    """Also detaches each."""
+    for name in _WITH_THE_INPUTS:
+        if name not in given and name not in ("q", "k", "v"):
+            continue
+        tensor = _dense_tensor(name, given.get(name))
+        if tensor.device != given["q"].device:
+            raise InputError(f"{name} is on {tensor.device}, but q is on {given['q'].device}; move them to one device")
+        given[name] = tensor.detach()
     losses = given.keys() & {"dout", "dlse"}
     gradients = given.keys() & {*GRADIENTS}
     if len(losses) > 1:
@@ -102,40 +121,76 @@ def _check_tensors(given: dict[str, Any]) -> None:
         raise InputError("gradients need dout, the gradient that was sent into the output")
 
 
-def _is_fp8(x: Tensor) -> bool:
-    return x.is_floating_point() and x.itemsize == 1
+def _dense_tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        advice = "; pass the LSE as lse=" if name == "out" and isinstance(value, tuple | list) else ""
+        raise InputError(f"{name} must be a torch tensor, not {type(value).__name__}{advice}")
+    kinds = {"nested": value.is_nested, "on the meta device": value.is_meta, "sparse": value.layout != torch.strided}
+    for kind, is_so in kinds.items():
+        if is_so:
+            raise InputError(f"{name} is {kind}; it must be a dense tensor that holds values")
+    return value
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
+def _in_fp8(given: Given) -> list[str]:
+    return [name for name in _MAY_BE_FP8 if name in given and _is_fp8(given[name])]
 
 
 def _dtype(given: Given) -> torch.dtype:
-    """That in which the kernel computed."""
-    dtype = given["q"].dtype
-    of = "q"
-    if _is_fp8(given["q"]):  # only the output can tell; bfloat16 holds any fp8 exactly
-        dtype = given["out"].dtype if "out" in given and not _is_fp8(given["out"]) else torch.bfloat16
-        of = "out"
+    """That in which the kernel computed. Checks that each tensor agrees."""
+    in_fp8 = _in_fp8(given)
+    witness = "out" if "q" in in_fp8 else "q"
+    # With fp8 in and out nothing can tell, and bfloat16 holds any fp8 exactly.
+    dtype = given[witness].dtype if witness in given and witness not in in_fp8 else torch.bfloat16
     if dtype not in TORCH_DTYPES.values():
-        raise InputError(
-            f"{of} has dtype {dtype}; only kernels that compute in float32, bfloat16 or float16 are judged"
-        )
-    in_fp8 = [f"an fp8 {name}" for name in sorted(_MAY_BE_FP8) if name in given and _is_fp8(given[name])]
-    forward_only = [*in_fp8, *(name for name in _FORWARD_ONLY if name in given)]
+        limit = "only kernels that compute in float32, bfloat16 or float16 are judged"
+        raise InputError(f"{witness} has dtype {dtype}; {limit}")
+
+    forward_only = [f"an fp8 {name}" for name in in_fp8] + [name for name in _FORWARD_ONLY if name in given]
     if forward_only and given.keys() & {"dout", "dlse"}:
         raise InputError(f"with {forward_only[0]} only the forward pass is judged; leave out dout and the gradients")
     if "k_new" in given and in_fp8:
-        raise InputError(f"k_new cannot be judged together with {in_fp8[0]}")
-    for name in (name for name in (*INPUTS, *RESULTS, *_NEW) if name in given):
-        x = given[name]
+        raise InputError(f"k_new cannot be judged together with an fp8 {in_fp8[0]}")
+
+    for name in (*INPUTS, *RESULTS, *_NEW):
+        if name not in given or name in in_fp8:
+            continue
+        tensor = given[name]
         if name in ("lse", "dlse"):
-            if not x.is_floating_point() or _is_fp8(x):
-                raise InputError(f"{name} has dtype {x.dtype}, not a floating-point dtype of 16 bits or more")
-        elif x.dtype != dtype and not (name in _MAY_BE_FP8 and _is_fp8(x)):
+            if not tensor.is_floating_point() or _is_fp8(tensor):
+                raise InputError(f"{name} has dtype {tensor.dtype}, not a floating-point dtype of 16 bits or more")
+        elif tensor.dtype != dtype:
             advice = "the budget follows the dtype, so give each tensor as the kernel took or gave it, with no cast"
-            raise InputError(f"{name} has dtype {x.dtype}, but {of} has {dtype}; {advice}")
+            raise InputError(f"{name} has dtype {tensor.dtype}, but {witness} has {dtype}; {advice}")
     return dtype
 
 
 def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
     """Checks every shape, and gives the sequences and the problem's options."""
+    _check_input_shapes(layout, given)
+    found = sequences(layout, given)
+    if "rotary_cos" in given and any(map(gt, found.q_lens, found.kv_lens)):
+        raise InputError("rotary embedding turns a new key for each query, so it needs as many keys as queries")
+    # With the heads next to last, the tokens come just before them in every layout.
+    q = given["q"].transpose(-2, layout.head_axis)
+    k = given["k"].transpose(-2, layout.head_axis)
+    queries, heads, d = q.shape[-3:]
+    _check_result_shapes(layout, given, lse_shape=(*q.shape[:-3], heads, queries))
+    has_key_gradients = "dk" in given or "dv" in given
+    if has_key_gradients and found.slots is not None and len(found.slots.unique()) < len(found.slots):
+        raise InputError("block_table shares pages between sequences, so dk and dv cannot be told apart by sequence")
+
+    most_queries = max(found.q_lens, default=queries)
+    most_keys = k.shape[1] if isinstance(layout, Bshd) else max(found.kv_lens, default=0)
+    scores = (len(found.q_lens), heads, most_queries, most_keys)
+    return found, checked_options(dict(given), scores, d=d, kv_heads=k.shape[-2])
+
+
+def _check_input_shapes(layout: Layout, given: Given) -> None:
     q = given["q"]
     k = given["k"]
     v = given["v"]
@@ -144,7 +199,8 @@ def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
             raise InputError(f'{name} has shape {tuple(x.shape)}, but in layout="{layout.name}" it is {axes}')
     shapes = f"got q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}"
     if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
-        order = "; the order is out, q, k, v" * (q.shape[:-1] == v.shape[:-1] or "out" in given)
+        may_be_misordered = q.shape[:-1] == v.shape[:-1] or "out" in given
+        order = "; the order is out, q, k, v" if may_be_misordered else ""
         raise InputError(f"q and k must share their head dim, and k and v all their other axes; {shapes}{order}")
     heads = q.shape[layout.head_axis]
     kv_heads = k.shape[layout.head_axis]
@@ -152,27 +208,29 @@ def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:
         raise InputError(f"there must be at least one head, of a head dim of at least 1; {shapes}")
     if heads % kv_heads:
         raise InputError(f'in layout="{layout.name}", {kv_heads} KV heads do not divide {heads} query heads; {shapes}')
-    for name, cached in zip(_NEW, (k, v), strict=True) if given.keys() & {*_NEW} else ():
-        if name not in given or given[name].shape != (len(q), *cached.shape[2:]):
-            raise InputError(f"{name} must be [Tq, Hkv, D] = {(len(q), *cached.shape[2:])}: a row for each query")
-    found = sequences(layout, given)
-    if "rotary_cos" in given and any(map(gt, found.q_lens, found.kv_lens)):
-        raise InputError("rotary embedding turns a new key for each query, so it needs as many keys as queries")
-    queries = q.transpose(-2, layout.head_axis).shape[-3]
-    out = (*q.shape[:-1], v.shape[-1])
-    lse = (*q.shape[:-3], heads, queries)
-    wanted = {"out": out, "dout": out, "lse": lse, "dlse": lse, "dq": q.shape, "dk": k.shape, "dv": v.shape}
-    for name in (name for name in wanted if name in given and given[name].shape != wanted[name]):
-        axes = layout.lse_axes if "lse" in name else layout.key_axes if name in PER_KEY else layout.query_axes
-        shape = tuple(given[name].shape)
-        should = tuple(wanted[name])
-        raise InputError(f"{name} has shape {shape}, not {axes} = {should}{_likely_mistake(name, shape, should)}")
-    if found.slots is not None and given.keys() & {"dk", "dv"} and len(found.slots.unique()) < len(found.slots):
-        raise InputError("block_table shares pages between sequences, so dk and dv cannot be told apart by sequence")
-    scores = (len(found.q_lens), heads, max(found.q_lens, default=queries), max(found.kv_lens, default=0))
-    if isinstance(layout, Bshd):
-        scores = (*scores[:3], k.transpose(-2, layout.head_axis).shape[1])
-    return found, checked_options(dict(given), scores, q.shape[-1], kv_heads)
+    if given.keys().isdisjoint(_NEW):
+        return
+    for name, cached in zip(_NEW, (k, v), strict=True):
+        wanted = (len(q), *cached.shape[2:])
+        if name not in given or given[name].shape != wanted:
+            raise InputError(f"{name} must be [Tq, Hkv, D] = {wanted}: a row for each query")
+
+
+def _check_result_shapes(layout: Layout, given: Given, *, lse_shape: tuple[int, ...]) -> None:
+    out_shape = (*given["q"].shape[:-1], given["v"].shape[-1])
+    shapes_and_axes = {
+        "out": (out_shape, layout.query_axes),
+        "dout": (out_shape, layout.query_axes),
+        "lse": (lse_shape, layout.lse_axes),
+        "dlse": (lse_shape, layout.lse_axes),
+        "dq": (tuple(given["q"].shape), layout.query_axes),
+        "dk": (tuple(given["k"].shape), layout.key_axes),
+        "dv": (tuple(given["v"].shape), layout.key_axes),
+    }
+    for name, (should, axes) in shapes_and_axes.items():
+        if name in given and given[name].shape != should:
+            shape = tuple(given[name].shape)
+            raise InputError(f"{name} has shape {shape}, not {axes} = {should}{_likely_mistake(name, shape, should)}")
 
 
 def _likely_mistake(name: str, shape: tuple[int, ...], should: tuple[int, ...]) -> str:
@@ -184,7 +242,7 @@ def _likely_mistake(name: str, shape: tuple[int, ...], should: tuple[int, ...]) 
         return "; cut off its padding"
     if name in GRADIENTS:
         return "; the order is dq, dk, dv, each shaped like its input"
-    return "; the order is out, q, k, v" * (name == "out")
+    return "; the order is out, q, k, v" if name == "out" else ""
 
 
 def _other_layout(layout: Layout, given: Given) -> str:
@@ -192,18 +250,23 @@ def _other_layout(layout: Layout, given: Given) -> str:
         with suppress(InputError):
             _fitted(LAYOUTS[layout.mistaken_for], given)
             return f'; the shapes fit layout="{layout.mistaken_for}"'
-        return '; packed sequences need layout="varlen", "paged" or "cache"' * (given["q"].ndim == 3)
-    return "; flatten its first two axes, and those of out" * (given["q"].ndim == given["k"].ndim == 4)
+        return '; packed sequences need layout="varlen", "paged" or "cache"' if given["q"].ndim == 3 else ""
+    return "; flatten its first two axes, and those of out" if given["q"].ndim == given["k"].ndim == 4 else ""
 
 
 def _packed(layout: Layout, given: Given, found: Sequences, dtype: torch.dtype) -> Results:
-    layout = Varlen("".join(found.gapped)) if found.gapped else layout
+    """The inputs and results with their sequences end to end, as a problem holds them."""
+    if found.gapped:
+        layout = Varlen("".join(found.gapped))
     own = {name: given[name] for name in (*INPUTS, *RESULTS) if name in given}
-    takers = dict.fromkeys(("k", "v", *PER_KEY), layout.take_keys) | dict.fromkeys(("lse", "dlse"), layout.take_lse)
+    takers = dict.fromkeys(("k", "v", *PER_KEY), layout.take_keys)
+    takers |= dict.fromkeys(("lse", "dlse"), layout.take_lse)
     # Not every version of torch can index fp8, and the wider dtypes hold it exactly.
-    variables = {name: x.to(dtype) if _is_fp8(x) else x for name, x in own.items()} | {"slots": found.slots}
+    variables: dict[str, Any] = {name: x.to(dtype) if _is_fp8(x) else x for name, x in own.items()}
+    variables |= {"slots": found.slots}
     variables |= {f"{side}_slots": slots for side, slots in found.gapped.items()}
-    taken = follow((takers.get(name, layout.take_queries)(name) for name in own), variables)
+    recipe = [takers.get(name, layout.take_queries)(name) for name in own]
+    taken = follow(recipe, variables)
     return {name: taken[name] for name in own}
 
 

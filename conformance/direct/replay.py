@@ -120,8 +120,16 @@ class Replayer:
         if "page" in can.features and problem.page in (can.page_sizes or (problem.page,)):
             fields["page"] = problem.page
         fields["latent"] = can.latent and torch.equal(problem.k[..., :dv], problem.v)
-        sizes = problem.q_lens, problem.kv_lens, problem.heads, problem.kv_heads, d, dv
-        return Case(*sizes, dtype_name(problem.q.dtype), **fields)
+        return Case(
+            q=problem.q_lens,
+            kv=problem.kv_lens,
+            heads=problem.heads,
+            kv_heads=problem.kv_heads,
+            d=d,
+            dv=dv,
+            dtype=dtype_name(problem.q.dtype),
+            **fields,
+        )
 
     def shrink(self, run: Rerun, stem: Path) -> list[str]:
         """Writes the smallest problem that fails as `run` does, and a script for it. Gives the lines that say so."""

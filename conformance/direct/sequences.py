@@ -26,45 +26,57 @@ class Sequences(NamedTuple):
 
 
 def sequences(layout: Layout, given: Mapping[str, Any]) -> Sequences:
-    q = given["q"]
-    k = given["k"]
-    for keyword in (keyword for keyword in layout.required if keyword not in given):
-        raise InputError(f'layout="{layout.name}" needs {keyword}')
+    for keyword in layout.required:
+        if keyword not in given:
+            raise InputError(f'layout="{layout.name}" needs {keyword}')
     if isinstance(layout, Bshd):
-        if len(q) != len(k):
-            raise InputError(f"q has a batch of {len(q)} and k has {len(k)}; expand the one that is shared")
-        queries, keys = (x.transpose(-2, layout.head_axis).shape[1] for x in (q, k))
-        return Sequences((queries,) * len(q), (keys,) * len(q))
+        return _dense(layout, given["q"], given["k"])
     if isinstance(layout, Cache):
-        kv_lens = tuple(_whole_numbers("kv_lens", given["kv_lens"] if "kv_lens" in given else _full(given), 1).tolist())
-    else:
-        kv_lens = _from_offsets("cu_seqlens_k", given["cu_seqlens_k"], "k", len(k))
-    if "cu_seqlens_q" in given:
-        q_lens = _from_offsets("cu_seqlens_q", given["cu_seqlens_q"], "q", len(q))
-    else:
-        q_lens = _equal_shares(len(q), kv_lens)
-    table = _table(layout, given, kv_lens) if isinstance(layout, Cache) else None
-    if len(q_lens) != len(kv_lens):
-        raise InputError(f"cu_seqlens_q gives {len(q_lens)} sequences, but the keys have {len(kv_lens)}")
-    if table is not None:
-        return _cached(layout, given, table, q_lens, kv_lens)
-    lengths = {"q": q_lens, "k": kv_lens}
+        lengths = given["kv_lens"] if "kv_lens" in given else _lengths_of_a_full_cache(given)
+        held = tuple(_whole_numbers("kv_lens", lengths, axes=1).tolist())
+        table = _table(layout, given, held)
+        return _cached(layout, given, table=table, q_lens=_query_lengths(given, held), held=held)
+    return _packed(given)
+
+
+def _dense(layout: Layout, q: Tensor, k: Tensor) -> Sequences:
+    if len(q) != len(k):
+        raise InputError(f"q has a batch of {len(q)} and k has {len(k)}; expand the one that is shared")
+    queries = q.transpose(-2, layout.head_axis).shape[1]
+    keys = k.transpose(-2, layout.head_axis).shape[1]
+    return Sequences((queries,) * len(q), (keys,) * len(q))
+
+
+def _packed(given: Mapping[str, Any]) -> Sequences:
+    """The offsets give each sequence its room. `seqused_q` and `seqused_k` may say that it fills only part of that."""
+    kv_lens = _from_offsets(given, "k")
+    lengths = {"q": _query_lengths(given, kv_lens), "k": kv_lens}
     gapped = {}
-    for side in (side for side in "qk" if f"seqused_{side}" in given):
-        rooms = lengths[side]
-        lengths[side] = _within(f"seqused_{side}", given, rooms, f"what cu_seqlens_{side} leaves room for")
-        gapped[side] = used_slots(offsets(rooms, q.device), lengths[side])
+    for side in "qk":
+        if f"seqused_{side}" in given:
+            rooms = lengths[side]
+            lengths[side] = _within(f"seqused_{side}", given, rooms, f"what cu_seqlens_{side} leaves room for")
+            gapped[side] = used_slots(offsets(rooms, given["q"].device), lengths[side])
     return Sequences(lengths["q"], lengths["k"], gapped=gapped)
 
 
+def _query_lengths(given: Mapping[str, Any], kv_lens: Lengths) -> Lengths:
+    if "cu_seqlens_q" not in given:
+        return _equal_shares(len(given["q"]), kv_lens)
+    q_lens = _from_offsets(given, "q")
+    if len(q_lens) != len(kv_lens):
+        raise InputError(f"cu_seqlens_q gives {len(q_lens)} sequences, but the keys have {len(kv_lens)}")
+    return q_lens
+
+
 def _within(name: str, given: Mapping[str, Any], most: Lengths, what: str) -> Lengths:
-    counts = tuple(_whole_numbers(name, given[name], 1).tolist())
+    counts = tuple(_whole_numbers(name, given[name], axes=1).tolist())
     if len(counts) != len(most) or not all(0 <= count <= limit for count, limit in zip(counts, most, strict=True)):
         raise InputError(f"{name} takes a count for each of {len(most):,} sequences, from 0 to {what}")
     return counts
 
 
-def _whole_numbers(name: str, value: Any, axes: int) -> Tensor:
+def _whole_numbers(name: str, value: Any, *, axes: int) -> Tensor:
     try:
         x = value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
@@ -74,14 +86,16 @@ def _whole_numbers(name: str, value: Any, axes: int) -> Tensor:
     return x.long()
 
 
-def _from_offsets(name: str, value: Any, of: str, tokens: int) -> Lengths:
-    starts = _whole_numbers(name, value, 1).tolist()
+def _from_offsets(given: Mapping[str, Any], side: str) -> Lengths:
+    name = f"cu_seqlens_{side}"
+    tokens = len(given[side])
+    starts = _whole_numbers(name, given[name], axes=1).tolist()
     lengths = tuple(stop - start for start, stop in pairwise(starts))
     if starts[:1] != [0] or min(lengths, default=0) < 0:
         raise InputError(f"{name} takes offsets that start at 0 and never fall, not lengths; it starts {starts[:6]}")
     if starts[-1] != tokens:
-        padding = "; cut off the padding" * (starts[-1] < tokens)
-        raise InputError(f"{name} ends at {starts[-1]:,}, but {of} has {tokens:,} tokens{padding}")
+        padding = "; cut off the padding" if starts[-1] < tokens else ""
+        raise InputError(f"{name} ends at {starts[-1]:,}, but {side} has {tokens:,} tokens{padding}")
     return lengths
 
 
@@ -94,7 +108,7 @@ def _equal_shares(tokens: int, kv_lens: Lengths) -> Lengths:
     return q_lens
 
 
-def _full(given: Mapping[str, Any]) -> list[int]:
+def _lengths_of_a_full_cache(given: Mapping[str, Any]) -> list[int]:
     if "k_new" in given:
         raise InputError("k_new needs kv_lens, the lengths that the cache held before the call")
     pages, page = given["k"].shape[:2]
@@ -103,7 +117,7 @@ def _full(given: Mapping[str, Any]) -> list[int]:
 
 def _table(layout: Layout, given: Mapping[str, Any], kv_lens: Lengths) -> Tensor:
     if isinstance(layout, Paged):
-        table = _whole_numbers("block_table", given["block_table"], 2).to(given["k"].device)
+        table = _whole_numbers("block_table", given["block_table"], axes=2).to(given["k"].device)
         owner = "block_table"
         count = len(table)
     else:
@@ -115,12 +129,15 @@ def _table(layout: Layout, given: Mapping[str, Any], kv_lens: Lengths) -> Tensor
     return table
 
 
-def _cached(layout: Layout, given: Mapping[str, Any], table: Tensor, q_lens: Lengths, held: Lengths) -> Sequences:
+def _cached(layout: Layout, given: Mapping[str, Any], *, table: Tensor, q_lens: Lengths, held: Lengths) -> Sequences:
+    """`held` is what the cache held before the call, with any left padding."""
     pages, page = given["k"].shape[:2]
     appends = "k_new" in given
     ends = tuple(map(add, held, q_lens)) if appends else held
     if held and not 0 <= min(held) <= max(ends) <= table.shape[1] * page:
-        said = f"kv_lens runs from {min(held):,} to {max(ends):,}{' with the new keys' * appends}"
+        said = f"kv_lens runs from {min(held):,} to {max(ends):,}"
+        if appends:
+            said += " with the new keys"
         owner = "block_table" if isinstance(layout, Paged) else "k"
         raise InputError(f"{said}, but {owner} has room for 0 to {table.shape[1] * page:,} keys a sequence")
     pads = _within("cache_leftpad", given, held, "its kv_lens") if "cache_leftpad" in given else ()
@@ -128,8 +145,10 @@ def _cached(layout: Layout, given: Mapping[str, Any], table: Tensor, q_lens: Len
     if not sum(kv_lens):
         return Sequences(q_lens, kv_lens, table.new_zeros(0, dtype=torch.int64))
     slots = key_slots(table, kv_lens, page=page)
-    slots = after_padding(slots, slots.new_tensor(pads), kv_lens) if pads else slots
+    if pads:
+        slots = after_padding(slots, slots.new_tensor(pads), kv_lens)
     # On a GPU, an index out of range would take the caller's CUDA context with it.
-    if len(outside := slots[(slots < 0) | (slots >= pages * page)]):
+    outside = slots[(slots < 0) | (slots >= pages * page)]
+    if len(outside):
         raise InputError(f"block_table names page {int(outside[0]) // page}, but k has pages 0 to {pages - 1}")
     return Sequences(q_lens, kv_lens, slots)

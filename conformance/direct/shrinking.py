@@ -16,21 +16,26 @@ _SECONDS = 300.0
 def shrunk(problem: Problem, fails: Callable[[Problem], bool]) -> tuple[Problem, bool]:
     """Also says whether it got to the end, where no cut that it knows leaves a failure, before its time was up."""
     deadline = time.monotonic() + _SECONDS
-    smaller = True
-    while smaller:
-        smaller = False
+    while True:
+        before = problem
         for count, cuts in _AXES:
-            size = 1 << count(problem).bit_length()
             # Powers of two keep a length's remainder in a tile, on which many faults depend.
+            size = 1 << count(problem).bit_length()
             while size:
                 if time.monotonic() > deadline:
                     return problem, False
-                found = next(filter(fails, cuts(problem, size)), None) if size < count(problem) else None
-                problem, size, smaller = (found, size, True) if found else (problem, size // 2, smaller)
-    return problem, True
+                candidates = cuts(problem, size) if size < count(problem) else ()
+                smaller = next(filter(fails, candidates), None)
+                if smaller:
+                    problem = smaller
+                else:
+                    size //= 2
+        if problem is before:
+            return problem, True
 
 
 def _without_a_run(count: int, size: int) -> Iterator[list[int]]:
+    """What is left without each run of `size` in turn. Where the runs are many, only those at the ends are tried."""
     starts = range(0, count, size) if count <= 16 * size else (0, count - size)
     return ([*range(start), *range(start + size, count)] for start in reversed(starts))
 
@@ -64,6 +69,7 @@ def _keys(problem: Problem, size: int) -> Iterator[Problem]:
     return (_part(problem, keys=kept) for kept in _ends(size))
 
 
+# For each axis: its length in a problem, and the problems that are shorter along it by some size.
 _AXES: list[tuple[Callable[[Problem], int], Callable[[Problem, int], Iterator[Problem]]]] = [
     (lambda problem: len(problem.q_lens), _sequences),
     (lambda problem: problem.kv_heads, _kv_heads),
@@ -74,8 +80,15 @@ _AXES: list[tuple[Callable[[Problem], int], Callable[[Problem, int], Iterator[Pr
 ]
 
 
+def _no_longer_than(cut: slice, length: int) -> slice:
+    """A mask is as long as the longest sequence, so a cut from its end would be wrong once that one is gone."""
+    start = cut.start or 0
+    return slice(start, start + length)
+
+
 def _part(
     problem: Problem,
+    *,
     sequences: Sequence[int] = (),
     kv_heads: Sequence[int] = (),
     group: Sequence[int] = (),
@@ -85,7 +98,8 @@ def _part(
     """What is not named is kept whole. `queries` and `keys` cut each sequence."""
     sequences = [*(sequences or range(len(problem.q_lens)))]
     kv_heads = [*(kv_heads or range(problem.kv_heads))]
-    heads = [kv_head * problem.group + n for kv_head in kv_heads for n in group or range(problem.group)]
+    members = group or range(problem.group)
+    heads = [kv_head * problem.group + member for kv_head in kv_heads for member in members]
 
     def kept(lengths: tuple[int, ...], cut: slice) -> tuple[Tensor, tuple[int, ...]]:
         starts = [0, *accumulate(lengths)]
@@ -96,9 +110,10 @@ def _part(
     columns, kv_lens = kept(problem.kv_lens, keys)
 
     def option(name: str, x: Tensor) -> Tensor:
-        q, k = (slice(cut.start, (cut.start or 0) + max(n)) for cut, n in ((queries, q_lens), (keys, kv_lens)))
+        q = _no_longer_than(queries, max(q_lens))
+        k = _no_longer_than(keys, max(kv_lens))
         x = share_of(name, x, b=sequences, h=heads, q=q, k=k).clone(memory_format=torch.contiguous_format)
-        if name == "indices":
+        if name == "indices":  # they count from the first key, and those that are cut away become padding
             x -= keys.start or 0
             x.masked_fill_((x < 0) | (x >= x.new_tensor(kv_lens)[:, None, None]), -1)
         return x

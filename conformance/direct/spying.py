@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
@@ -42,13 +42,16 @@ class SdpaSpy(TorchFunctionMode):
         return returned
 
 
+def _eagerly() -> AbstractContextManager[Any]:
+    """A compiled graph makes its calls out of sight, so compiled code must run eagerly to be watched."""
+    if not hasattr(torch.compiler, "set_stance"):  # before torch 2.6
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
 @contextmanager
 def sdpa_spy(observer: Observer) -> Iterator[None]:
-    """A compiled graph makes its calls out of sight, so compiled code runs eagerly meanwhile."""
-    with ExitStack() as stack:
-        if hasattr(torch.compiler, "set_stance"):  # before torch 2.6, the mode alone makes it do so
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(SdpaSpy(observer))
+    with _eagerly(), SdpaSpy(observer):
         yield
 
 
@@ -60,8 +63,13 @@ def _without_dispatch(function: Any) -> Any:
 
 def body_of(function: Any) -> Any:
     """The Python function that runs when this is called."""
-    function = inspect.unwrap(function)
-    while not isinstance(function, FunctionType):
+    while True:
+        if hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable"):
+            # Its body would run eagerly, and that says nothing of the compiled code.
+            raise InputError("watch cannot see into a compiled function; wrap it in a plain one that takes q, k and v")
+        function = inspect.unwrap(function)
+        if isinstance(function, FunctionType):
+            return function
         if isinstance(function, partial):
             function = function.func
         elif inspect.ismethod(function):
@@ -70,8 +78,6 @@ def body_of(function: Any) -> Any:
             function = function.forward
         else:
             raise InputError(f"watch takes a Python function, not {function!r}; wrap it in one that takes q, k and v")
-        function = inspect.unwrap(function)
-    return function
 
 
 @contextmanager
@@ -83,16 +89,24 @@ def function_spy(body: FunctionType, observer: Observer) -> Iterator[None]:
     names = inspect.signature(body).parameters
     observe = torch.compiler.disable(observer)  # the judge must not be compiled along with a model
 
+    # The function's callers run eagerly, so that no call is hidden. What the function itself has compiled stays so.
+    outside = ExitStack()
+
     def hook(frame: FrameType, event: str, returned: Any) -> None:
         if frame.f_code is not body.__code__:
             return
         if event == "call":
+            outside.close()
             entered.append({name: frame.f_locals[name] for name in names})
         elif event == "return" and entered:
             observe(entered.pop(), returned)
+            if not entered:
+                outside.enter_context(_eagerly())
 
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+    with outside:
+        outside.enter_context(_eagerly())
+        sys.setprofile(hook)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)

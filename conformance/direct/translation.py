@@ -19,6 +19,8 @@ _OF_BOTTOM_RIGHT |= {"window", "window_right", "sliding_window", "sliding_window
 # Only cuDNN and JAX have these, and theirs is at the top left.
 _OF_TOP_LEFT = {"use_causal_mask", "local_window_size", "sliding_window_length"}
 _OF_TOP_LEFT |= {"diagonal_band_left_bound", "diagonal_band_right_bound"}
+# The objects that xformers takes as `attn_bias` for a causal mask, with their alignment.
+_CAUSAL_BIASES = {"LowerTriangularMask": "tl", "LowerTriangularFromBottomRightMask": "br"}
 # For a name that gives one side of the window: that side, and how many more keys than ours it counts.
 _WINDOW_SIDES = {
     "window_left": (0, 0),
@@ -95,8 +97,16 @@ class Translation:
         for keyword, layout in _LAYOUT_OF.items():
             if keyword in self.given:
                 self.given.setdefault("layout", layout)
+        if self.given.get("layout", "bshd") in ("bshd", "bhsd"):  # whose shapes say this already
+            self.given.pop("max_seqlen_q", None)
+            self.given.pop("max_seqlen_k", None)
 
     def _read_causal(self) -> None:
+        bias_class = type(self._unread.get("attn_bias")).__name__
+        if bias_class in _CAUSAL_BIASES:
+            del self._unread["attn_bias"]
+            self._set("causal", True, source=bias_class)
+            self._set("align", _CAUSAL_BIASES[bias_class], source=bias_class)
         switches = self._take("causal")
         kind = scalar("custom_mask_type", switches.pop("custom_mask_type", 0))
         if kind not in (0, 1, 2):
@@ -150,7 +160,7 @@ class Translation:
         if isinstance(value, tuple | list) and len(value) == 1:
             value = value[0]
         count = scalar(name, value)
-        if count == -1 or (count == 0 and name == "sliding_window"):
+        if count == -1 or (count == 0 and name in ("sliding_window", "sliding_window_size")):
             return [None, None]
         if name == "local_window_size":
             return [count, count]
@@ -159,7 +169,7 @@ class Translation:
             return [count - 1, count - 1]
         if name not in _WINDOW_SIDES:
             raise InputError(f"{name}={count} may count the query's own key or not; give window as (left, right)")
-        if name == "sliding_window_size" and count > 0:
+        if name == "sliding_window_size":
             self._doubt_window(name, (count - 1, None))
         side, surplus = _WINDOW_SIDES[name]
         return [None, count - surplus] if side else [count - surplus, None]

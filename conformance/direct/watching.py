@@ -96,7 +96,7 @@ class _Watcher:
         self.keywords = {**function.options, **keywords} if function else keywords
         self._saved_status = Status.RIGHT
         if function:
-            self.seen = Seen(name=function.body.__name__, why_no_calls="calls inside compiled code cannot be seen")
+            self.seen = Seen(name=function.body.__name__, why_no_calls="the block must call that very function")
         else:
             advice = 'a transformers model needs attn_implementation="sdpa"'
             self.seen = Seen(name="scaled_dot_product_attention", why_no_calls=advice)
@@ -113,7 +113,7 @@ class _Watcher:
             return
         except Exception as error:  # such as running out of memory; the model must run on as if unwatched
             first_line = str(error).partition("\n")[0]
-            seen.skipped[f"judging raised {type(error).__name__}: {first_line}; try smaller inputs"] += 1
+            seen.skipped[f"judging raised {type(error).__name__}: {first_line}; try a smaller, plain call"] += 1
             return
         seen.judged.append(JudgedCall(seen.calls, _caller(), result))
         if self.save and result.status.gravity > self._saved_status.gravity:
@@ -123,6 +123,8 @@ class _Watcher:
     def _judge(self, arguments: dict[str, Any], returned: Any) -> tuple[Given, Result]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise InputError("a CUDA graph was being captured; run the model once without one")
+        if torch.jit.is_tracing():  # which would record the judge too
+            raise InputError("torch.jit.trace was recording; run the model once without it")
         if self.function:
             call = self.function.read(arguments, returned)
             known: Given = call.tensors  # as much of the call as can be saved if the rest cannot be read

@@ -10,9 +10,7 @@ from importlib import metadata
 import torch
 
 from attn_conformance.backends.base import Backend
-from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, tensors
-from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED
 from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.findings import Lead
@@ -56,8 +54,6 @@ def script(
     `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
     A `standalone` script holds a copy of a user's kernel file; another loads their file, and so sees a fix to it.
     """
-    if not isinstance(backend, Kernel):
-        raise InputError(f"{backend.name} subclasses Backend; a repro script needs a @kernel function")
     replay = STEP_NAMED[lead.step].replay(case, tensors.outline(case), lead.which)
     kernel_file = read_kernel_file(source) if standalone and not backend.about.library else None
     writer = _writer_for(replay)(

@@ -5,6 +5,7 @@ import mmap
 import os
 import subprocess
 import sys
+from functools import partial
 from textwrap import indent
 from typing import Any
 
@@ -106,7 +107,12 @@ class GraphWriter(Writer):
     """Captures the call in a CUDA graph on other values, and replays it on the case's."""
 
     def attend(self, given: dict[str, object]) -> None:
-        for name, value in (self.backend.in_graph(self.case) or {}).items():
+        # An adapter may bind further arguments for the calls of a graph.
+        plain = partial(self.backend.function).keywords
+        in_graph = partial(self.backend.for_graph(self.case).function).keywords
+        for name, value in in_graph.items():
+            if name in plain and plain[name] is value:
+                continue
             self.constant(name, value)
             given[name] = Code(name)
         lengths = self.layout.other_lengths(self.case) if self.replay.graph == "lengths" else {}

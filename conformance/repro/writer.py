@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from attn_conformance.backends import call
-from attn_conformance.backends.function import Kernel
+from attn_conformance.backends.base import Backend
 from attn_conformance.backends.layouts.states import to_states
 from attn_conformance.cases import Case, tensors, variations
 from attn_conformance.cases.problem import PER_KEY
@@ -58,7 +58,7 @@ class Writer(Program):
     def __init__(
         self,
         *,
-        backend: Kernel,
+        backend: Backend,
         source: str,
         case: Case,
         lead: Lead,
@@ -173,7 +173,7 @@ class Writer(Program):
         placing = [*call.placing(self.layout, case, dict(options), self.replay.fill)]
         variables = {target: Code(target) for line in placing for target in line.targets}
         given = call.keyword_values(self.layout, case, {**options, "kv_lens": None, **variables})
-        return placing, {name: given[name] for name in self.backend.keywords}
+        return placing, self.backend.arguments(given)
 
     def _listing_inputs(self, case: Case) -> list[str]:
         lines = ["inputs = [q_in, k_in, v_in]"]

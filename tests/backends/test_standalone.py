@@ -158,6 +158,17 @@ def test_what_is_left_out_is_named_and_the_script_runs_with_it(embedded, tmp_pat
     assert execute(script)["out"].shape == (2, 1, 8)
 
 
+def test_a_backend_subclass_gets_a_script_too(embedded):
+    source = """
+        from attn_conformance import Backend, reference_attention
+        class Mine(Backend):
+            name, device = "mine", "cpu"
+            def attend(self, tensors, options):
+                return reference_attention(*tensors, scale=options["scale"])[0].float()
+        """
+    assert execute(embedded(source))["out"].shape == (2, 1, 8)
+
+
 def test_a_file_that_is_gone_is_not_embedded(embedded):
     script = embedded(f"{textwrap.dedent(FILES['the package by name'])}\nimport os\nos.remove(__file__)")
     assert "discovery.load(" in script and "KERNEL_FILE" not in script

@@ -143,6 +143,15 @@ def test_two_names_that_disagree_stop_the_check(check_call):
         assert status == 2 and "is ambiguous" in text
 
 
+@pytest.mark.parametrize(
+    ("name", "align"), [("LowerTriangularMask", "tl"), ("LowerTriangularFromBottomRightMask", "br")]
+)
+def test_the_causal_masks_of_xformers(name, align):
+    arguments = {"attn_bias": type(name, (), {})(), "p": 0.0, "max_seqlen_q": 5}
+    assert watched(output(causal=True, align=align), arguments)[1].status == "right"
+    assert watched(output(), arguments)[1].status == "wrong"
+
+
 def test_a_call_on_a_cache_as_flash_attn_makes_it():
     def with_kvcache(q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, num_splits=0):
         out, lse = reference_attention(q, k_cache, v_cache, **PADDED)

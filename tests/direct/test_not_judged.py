@@ -1,6 +1,8 @@
 """The third answer: what could not be judged is not ok, by any way in."""
 
 import math
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -208,6 +210,13 @@ def test_a_failure_of_our_own_exits_with_2(check, monkeypatch, capsys, error, wo
     assert status == 2 and words in text and "Traceback" not in text and "\x1b" not in text
     monkeypatch.setattr(files, "diff", fail)
     assert main(["diff", "old", "new"]) == 2 and words in capsys.readouterr().err
+
+
+def test_a_failure_of_our_own_exits_with_2_under_pytest(tmp_path):
+    (tmp_path / "conftest.py").write_text("from attn_conformance import suite\nsuite._Tester = lambda *_: 1 / 0")
+    command = [sys.executable, "-m", "pytest", "--attn-backend=torch-math", "--attn-case=q=1,kv=1,h=1,d=8,dtype=fp32"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "the suite itself failed" in done.stdout
 
 
 @pytest.mark.parametrize("version", ["2.4.1", "2.6.0", "2.9.1+cu128", "2.10.0a0+git"])

@@ -172,3 +172,23 @@ def test_code_that_was_compiled_before_is_seen_and_is_compiled_again_after():
         compiled(Q)
     compiled(Q)
     assert seen.ok and len(runs) == 2
+
+    def attend(q, k, v):
+        return compiled(q)
+
+    with watch(attend, layout="bhsd") as seen:
+        torch.compile(lambda: attend(Q, K, V) + attend(Q, K, V), backend="eager")()
+    compiled(Q)
+    assert seen.ok and len(seen) == 2 and len(runs) == 5
+    with (
+        pytest.raises(ValueError, match="cannot see into a compiled function"),
+        watch(torch.compile(attend, backend="eager")),
+    ):
+        pytest.fail("it ran")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_holds_nothing_of_the_judge():
+    with watch() as seen:
+        traced = torch.jit.trace(lambda q: sdpa(q, K, V), Q)
+    assert not seen.ok and torch.equal(traced(Q), sdpa(Q, K, V))
