@@ -126,7 +126,7 @@ def _silent_clauses(problem: Problem, clauses: list[Clause], findings: Findings)
     """A finding for each clause that the problem exercises, and on which the judge said nothing."""
     expected = Expected(Section.whole(problem))
     silent = [clause for clause in clauses if clause not in findings and RULES[clause].applies(expected)]
-    return dict.fromkeys(silent, _unjudged("zeros would pass"))
+    return dict.fromkeys(silent, _unjudged("even zeros might pass"))
 
 
 def _with_placeholders(problem: Problem, answer: Answer) -> tuple[Answer, dict[str, list[str]]]:
@@ -165,7 +165,7 @@ def _not_vouched_for(findings: Findings, blunt_gradients: dict[str, list[str]]) 
         on_accuracy = clause.declared.group == Group.ACCURACY
         if finding.outcome == Outcome.PASS and on_accuracy and needs and needs[-1] in blunt_gradients:
             blunt = blunt_gradients[needs[-1]]
-            findings[clause] = _unjudged(f"zeros in {' or '.join(blunt)} would pass") if blunt else finding
+            findings[clause] = _unjudged(f"zeros in {' or '.join(blunt)} might pass") if blunt else finding
     return findings
 
 

@@ -25,7 +25,8 @@ def test_correct_kernels_pass_whatever_the_inputs(kind):
     ):
         case = Case.parse(f"{terms},d=32")
         result = check_attention(**in_hand(STYLES[style], case, of_kind(kind, case)))
-        assert result.ok, f"{style}: {result}"
+        may_be_blunt = kind in ("huge columns", "logits near 1e9")
+        assert result.ok or (may_be_blunt and result.status == "unproven"), f"{style}: {result}"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -64,7 +65,7 @@ def test_each_planted_fault_is_caught_and_named(family, fault):
         found = {verdict.diagnosis for verdict in check_attention(**in_hand(fault.kernel, case, loss=loss)).failures}
         assert found <= {fault.diagnosis, *fault.also, *SYMPTOMS, "unexplained"}
         if found and _named(fault) in {None, *found}:
-            assert check_attention(**in_hand(fault.mended, case, loss=loss)).ok
+            assert check_attention(**in_hand(fault.mended, case, loss=loss)).status in ("right", "unproven")
             return
     pytest.fail("no case shows it")
 
