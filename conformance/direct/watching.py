@@ -123,7 +123,8 @@ class _Watcher:
     def _judge(self, arguments: dict[str, Any], returned: Any) -> tuple[Given, Result]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise InputError("a CUDA graph was being captured; run the model once without one")
-        if torch.jit.is_tracing():  # which would record the judge too
+        # A trace would record the judge too.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, unused-ignore]
             raise InputError("torch.jit.trace was recording; run the model once without it")
         if self.function:
             call = self.function.read(arguments, returned)
