@@ -156,7 +156,8 @@ def _script(verdict: Verdict) -> list[str]:
     if not verdict.script:
         return ["These results hold no script. `attn-conformance repro --issue` writes one, given the kernel and case."]
     needs = re.findall(f"(?m)^{NOT_STANDALONE}(.*)", verdict.script)
-    if not needs and re.search(r"(?m)^\s*(from|import) attn_conformance\b", verdict.script):
+    holds_kernel_file = "\nKERNEL_FILE = " in verdict.script  # whose own imports the script stands in for, or names
+    if not holds_kernel_file and not needs and re.search(r"(?m)^\s*(from|import) attn_conformance\b", verdict.script):
         needs = ["it imports attn-conformance, and loads the kernel from its file."]
     return [
         "Save it as a file and run it with Python. It exits non-zero while the fault is there.",

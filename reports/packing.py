@@ -29,7 +29,7 @@ class Cases:
 
 
 @dataclass(frozen=True)
-class Batch:
+class VerdictBatch:
     """Verdicts that are all `like` one, but for their case, family, clause and figures."""
 
     like: Verdict
@@ -38,7 +38,7 @@ class Batch:
     figures: dict[str, list[float | None]] = field(default_factory=dict)  # by field, one for each verdict
 
 
-def pack(verdicts: Iterable[Verdict]) -> Iterator[Cases | Batch | Verdict]:
+def pack(verdicts: Iterable[Verdict]) -> Iterator[Cases | VerdictBatch | Verdict]:
     positions: dict[NamedCase, int] = {}
     alike: dict[tuple[object, ...], dict[int, list[Verdict]]] = defaultdict(lambda: defaultdict(list))
     single = []
@@ -63,14 +63,14 @@ def _in_pieces(items: list[Any]) -> Iterator[list[Any]]:
         yield items[start : start + _CASES_IN_A_RECORD]
 
 
-def _batch(by_position: dict[int, list[Verdict]]) -> Batch:
+def _batch(by_position: dict[int, list[Verdict]]) -> VerdictBatch:
     verdicts = [verdict for call in by_position.values() for verdict in call]
     figures = {}
     for name, default in _FIGURES.items():
         column = [getattr(verdict, name) for verdict in verdicts]
         if any(value != default for value in column):
             figures[name] = column
-    return Batch(
+    return VerdictBatch(
         like=replace(verdicts[0], **_FIGURES),  # type: ignore[arg-type]
         steps=[after - before for before, after in pairwise([0, *by_position])],
         clauses=[" ".join(verdict.clause for verdict in call) for call in by_position.values()],
@@ -78,7 +78,7 @@ def _batch(by_position: dict[int, list[Verdict]]) -> Batch:
     )
 
 
-def unpack(batch: Batch, cases: list[NamedCase]) -> list[Verdict]:
+def unpack(batch: VerdictBatch, cases: list[NamedCase]) -> list[Verdict]:
     """`cases` are those that the file has listed so far."""
     positions = list(accumulate(batch.steps))
     if len(positions) != len(batch.clauses) or not all(0 <= position < len(cases) for position in positions):

@@ -17,7 +17,7 @@ import msgspec
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.packing import Batch, Cases, NamedCase, pack, unpack
+from attn_conformance.reports.packing import Cases, NamedCase, VerdictBatch, pack, unpack
 from attn_conformance.reports.records import (
     DECLINED,
     FORMAT,
@@ -41,10 +41,17 @@ MAX_LINE = 2**22
 MAX_SHARDS = 100_000
 
 Record = Header | Verdict | Closing
-Line = Record | Cases | Batch
+Line = Record | Cases | VerdictBatch
 
 _DEFAULTS = {field.name: field.default for field in fields(Verdict)}
-_RECORDS: dict[str, Any] = {"verdict": Verdict, "header": Header, "closing": Closing, "cases": Cases, "batch": Batch}
+_RECORDS: dict[str, Any] = {
+    "verdict": Verdict,
+    "header": Header,
+    "closing": Closing,
+    "cases": Cases,
+    "batch": VerdictBatch,
+}
+_TYPE_OF = {shape: name for name, shape in _RECORDS.items()}
 _PARTS = {"backends": BackendInfo, "known": Known, "element": Element, "picture": Picture}
 _PARTS |= {"model": ModelInfo, "layers": LayerInfo, "like": Verdict}
 _FIELDS = {shape: {field.name for field in fields(shape)} for shape in (*_RECORDS.values(), *_PARTS.values())}
@@ -96,11 +103,11 @@ def encode(record: Line) -> str:
     """One line of the file."""
     if isinstance(record, Verdict):
         data = _fields_that_are_set(record)
-    elif isinstance(record, Batch):
+    elif isinstance(record, VerdictBatch):
         data = vars(record) | {"like": _fields_that_are_set(record.like)}
     else:
         data = {name: value for name, value in asdict(record).items() if value or name != "model"}
-    tagged = {"type": type(record).__name__.lower(), **data}
+    tagged = {"type": _TYPE_OF[type(record)], **data}
     return json.dumps(tagged, separators=(",", ":"), default=asdict, allow_nan=False) + "\n"
 
 
@@ -185,7 +192,7 @@ class _Reader:
                 raise InputError(f"the record lists {len(line.ids):,} ids and {len(line.families):,} families")
             self._cases += zip((_word("case", case) for case in line.ids), line.families, strict=True)
             return []
-        verdicts = unpack(line, self._cases) if isinstance(line, Batch) else [line]
+        verdicts = unpack(line, self._cases) if isinstance(line, VerdictBatch) else [line]
         self._verdicts += len(verdicts)
         if self._verdicts > MAX_RECORDS:
             raise InputError(f"the file is past the limit of {MAX_RECORDS:,} verdicts")

@@ -22,7 +22,7 @@ _OPTIONS = {
 def judged_terms(verdicts: Iterable[Verdict]) -> set[str]:
     """In the words of `BackendInfo.declares`, all that some result was judged on. To have returned is not enough."""
     cases = set()
-    found = set()
+    found: set[str] = set()
     for verdict in verdicts:
         clause = verdict.clause.declared
         if verdict.outcome in DIED or (is_judged(verdict) and clause.of_results):
