@@ -42,8 +42,10 @@ class Reason(StrEnum):
     UNGUARDED = "unguarded"
     SAMPLED = "sampled"
     BLUNT = "blunt"
+    UNKNOWN_CHOICE = "unknown-choice"
     OUT_OF_MEMORY = "out-of-memory"
     MEMORY_FAULT = "memory-fault"
+    DAMAGED_HEAP = "damaged-heap"
     # The tool of compute-sanitizer that found the fault.
     MEMCHECK = "memcheck"
     RACECHECK = "racecheck"
@@ -65,7 +67,9 @@ _PHRASES = {
     Reason.UNGUARDED: "no guard was set",
     Reason.SAMPLED: "judged on a sample",
     Reason.BLUNT: "on these inputs the budget is too wide to tell right from wrong",
+    Reason.UNKNOWN_CHOICE: "what the kernel drew at random cannot be told",
     Reason.OUT_OF_MEMORY: "memory ran out",
+    Reason.DAMAGED_HEAP: "malloc found its own records overwritten",
     Reason.MEMORY_FAULT: "the call touched memory that is not mapped",
     **{tool: f"compute-sanitizer's {tool}" for tool in SANITIZER_TOOLS},
 }
