@@ -23,7 +23,7 @@ CANARIES = 2**15  # bytes on each side of a block
 MARGIN = 2**21  # mapped on each side of a block that has no guard
 # A read past an index tensor must find a valid index, or the kernel would go on to fault somewhere else.
 _INDEX_CANARY = 0
-_CANARY = 0xA5
+CANARY = 0xA5
 _MOST_UNCHECKED = 32
 _CUSHION = 2**13
 _MOST_CUSHIONED = 2**22
@@ -85,10 +85,11 @@ class Write(NamedTuple):
     reach: int  # how many bytes away the furthest changed canary lies
 
 
-def _moved(x: Tensor, room: Tensor) -> Tensor:
+def moved(x: Tensor, room: Tensor) -> Tensor:
+    """`x`, with its strides, in the storage of `room`."""
     storage = room.untyped_storage().copy_(x.untyped_storage())
-    moved = x.detach().new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
-    return moved.requires_grad_(x.requires_grad)
+    copy = x.detach().new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
 
 
 def cushioned(x: Tensor) -> Tensor:
@@ -99,7 +100,7 @@ def cushioned(x: Tensor) -> Tensor:
     room = torch.empty(size + 2 * _CUSHION, dtype=torch.uint8).numpy()
     room[:_CUSHION] = 0
     room[-_CUSHION:] = 0
-    return _moved(x, torch.from_numpy(room[_CUSHION:-_CUSHION]))
+    return moved(x, torch.from_numpy(room[_CUSHION:-_CUSHION]))
 
 
 def _holds_indices(x: Tensor | None) -> bool:
@@ -155,7 +156,7 @@ class Guards:
         with self.owned_by(name):
             room = torch.empty(size, dtype=torch.uint8, device=x.device) if x.is_cuda else self._on_host(size)
         self._input = None
-        return _moved(x, room)
+        return moved(x, room)
 
     def _on_host(self, size: int) -> Tensor:
         address = self.allocate(size)
@@ -175,7 +176,7 @@ class Guards:
             self._spare[span].append(self.memory.map(span))
             self.mapped_bytes += span
         base = self._spare[span].pop()
-        canary = _INDEX_CANARY if _holds_indices(self._input) else _CANARY
+        canary = _INDEX_CANARY if _holds_indices(self._input) else CANARY
         if self._owner is None:
             block = Allocation(None, (base, span), base + MARGIN, canary)
         else:

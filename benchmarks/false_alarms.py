@@ -13,11 +13,12 @@ from planted.styles import FEATURE_STYLES, FOR_FEATURES, STYLES
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases import Case, corpus, families, strategies
-from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.clauses import PROPERTIES, Clause
 from attn_conformance.reports.records import Verdict
 
 Work = Iterable[tuple[Case, list[Backend]]]
 _FEATURE_LIMIT = 2**18  # of the stretched cases, which take most of the time
+_SPOT_LIMIT = 2**16  # logits, of the cases that also get the further calls of the properties
 
 
 def draw(
@@ -73,19 +74,22 @@ def measure(title: str, work: Work) -> int:
     worst: dict[Clause, Verdict] = {}
     for case, kernels in work:
         counts.update(cases=1, runs=len(kernels))
-        for kernel, verdicts in zip(kernels, run_all(kernels, case), strict=True):
+        spot_checks = PROPERTIES if case.scores <= _SPOT_LIMIT and "far" not in case.views else ()
+        for kernel, verdicts in zip(kernels, run_all(kernels, case, spot_checks), strict=True):
             for verdict in failures(verdicts):
                 counts["alarms"] += 1
                 print(f"FALSE ALARM {kernel.name} {case} {verdict.clause}: {verdict.message}", flush=True)
             for clause, verdict in verdicts.items():
                 counts[clause] += verdict.outcome == "pass"
+                counts[f"{clause} unjudged"] += verdict.outcome == "unjudged"
                 if verdict.ratio is not None:
                     worst[clause] = max(worst.get(clause, verdict), verdict, key=lambda v: v.ratio)
     print(f"{title}: {counts['cases']:,} cases, {counts['runs']:,} runs, {counts['alarms']} false alarms")
-    print(f"  {'clause':<17}{'passes':>7}  worst error / budget (the limit is 2)")
+    print(f"  {'clause':<17}{'passes':>7}{'unjudged':>9}  worst error / budget (the limit is 2)")
     for clause in Clause:
         v = worst.get(clause)
-        print(f"  {clause:<17}{counts[clause]:>7,}" + (f"  {v.ratio:.2f}  {v.backend}  {v.case}" if v else ""))
+        used = f"  {v.ratio:.2f}  {v.backend}  {v.case}" if v else ""
+        print(f"  {clause:<17}{counts[clause]:>7,}{counts[f'{clause} unjudged']:>9,}{used}")
     sys.stdout.flush()
     return counts["alarms"]
 

@@ -45,8 +45,11 @@ def batch(problem: Problem, requests: tuple[int, ...]) -> Recipe:
 
 def batch_case(case: Case, requests: tuple[int, ...]) -> Case:
     """Each request keeps its own padding."""
-    each = {key: case.for_each(x) for key in ("q", "kv", "gaps", "qgaps", "leftpad") if (x := getattr(case, key))}
-    return case.but(**{key: lengths_of(x, requests=requests) for key, x in each.items()}, parts=None)
+    changes = {}
+    for key in ("q", "kv", "gaps", "qgaps", "leftpad"):
+        if given := getattr(case, key):
+            changes[key] = lengths_of(case.for_each(given), requests=requests)
+    return case.but(**changes, parts=None)
 
 
 def first_tokens(requests: tuple[int, ...]) -> Assignment:

@@ -6,7 +6,7 @@ clause's `Rule` and its declaration.
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -16,17 +16,18 @@ from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP, MERG
 from attn_conformance.clauses.rule import Choice
 from attn_conformance.measure import pictures, sizes
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import SMALL_ERROR, Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.error_places import Spread
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
 from attn_conformance.measure.sections import Section, sections, suspect_rows
-from attn_conformance.reports.clauses import PROPERTIES, SPOT_CHECKS, Clause
+from attn_conformance.measure.sharpness import SMALL_ERROR, Sharpness
+from attn_conformance.reports.clauses import PROPERTIES, SPOT_CHECKS, Clause, Group
 from attn_conformance.reports.records import DECLINED, Outcome, Reason
 
 _LACKS = {"lse": Reason.NO_LSE, "dq": Reason.NO_BACKWARD, "dq_lse": Reason.DETACHED_LSE}
-_BLUNT = f"on these inputs the budget is too wide to show an error of {SMALL_ERROR:.0%}"
+_COARSE = f"on these inputs the budget is too wide to show an error of {SMALL_ERROR:.0%}"
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -38,7 +39,7 @@ def exercised(problem: Problem, spot_checks: Collection[Clause] = ()) -> list[Cl
 
 
 def judge(problem: Problem, answer: Answer) -> Findings:
-    """A clause has no finding if it is not exercised, its steps did not run, or its budget is too wide to tell."""
+    """A clause has no finding if it is not exercised, or if its steps did not run."""
     return judge_all(problem, [answer])[0]
 
 
@@ -66,7 +67,10 @@ def _judge_as_chosen(
     if own is None:
         able = [clause for clause in clauses if RULES[clause].whatever_the_choice]
         (found,) = _judge(problem, [answer], clauses=able, only=only)
-        return unmeasured(answer, clauses) | found
+        unjudged = Finding(Outcome.UNJUDGED, choice.unknown, reason=Reason.UNKNOWN_CHOICE)
+        doubts = {clause: unjudged for clause in clauses if clause not in able and _observed(clause, answer)}
+        found = doubts | unmeasured(answer, clauses) | found
+        return {clause: found[clause] for clause in clauses if clause in found}
     if only is not None:
         only = [replace(section, problem=own) for section in only]
     return _judge(own, [answer], clauses=clauses, only=only)[0]
@@ -156,21 +160,28 @@ def _observed(clause: Clause, answer: Answer) -> bool:
 class _Score:
     """How one clause has fared on the sections so far."""
 
+    measured: bool = False
     failure: Finding | None = None  # the first section to break the clause speaks for it
+    only_bits: bool = False  # of that failure
     ratio: float | None = None
     error: float | None = None
     places: Spread | None = None  # of the errors in the first result that had any
-    exercised: bool = False
-    sharp: bool = False  # some section would show a small error
+    sharpness: dict[str, Sharpness] = field(default_factory=dict)  # by result: that of its sharpest section
+    doubt: str = ""
 
     def add(self, measure: Measure, section: Section) -> None:
+        self.measured = True
         self.ratio = sizes.worst(self.ratio, measure.ratio)
-        if measure.exercised:
-            self.exercised = True
-            self.sharp = self.sharp or measure.sharp
+        self.doubt = self.doubt or measure.doubt
+        for name, own in measure.sharpness.items():
+            self.sharpness[name] = own.or_else(self.sharpness.get(name, own))
         if measure.miss:
             self.error = sizes.worst(self.error, measure.miss.error)
             self._add_places(measure.miss, section)
+
+    def yields_to(self, miss: Miss) -> bool:
+        """A wrong value is graver than other bits."""
+        return self.failure is None or (self.only_bits and not miss.only_bits)
 
     def _add_places(self, miss: Miss, section: Section) -> None:
         if not miss.first:
@@ -179,17 +190,34 @@ class _Score:
         if self.places.name == miss.name:
             self.places.add(section, miss.bad)
 
-    def finding(self, problem: Problem) -> Finding | None:
-        if self.failure:
+    def finding(self, clause: Clause, problem: Problem) -> Finding | None:
+        if not self.measured:
+            return None
+        if self.failure and self.failure.outcome == Outcome.FAIL:
             where = self.places.words(problem) if self.places else ""
             finding = replace(self.failure, where=where, error=sizes.shown(self.error))
-        elif self.exercised:
-            finding = Finding(Outcome.PASS, "" if self.sharp else _BLUNT)
         else:
-            return None
+            # `varies` says that only rounding differs, which takes as sharp a budget as a pass does.
+            finding = self._unjudged(clause) or self.failure or self._passed(clause)
         if self.ratio is not None and self.ratio < math.inf:
             finding = replace(finding, ratio=float(f"{self.ratio:.3g}"))
         return finding
+
+    def _unjudged(self, clause: Clause) -> Finding | None:
+        """Each result stands alone: a sharp one does not vouch for a blunt one."""
+        if self.doubt:
+            return Finding(Outcome.UNJUDGED, self.doubt, reason=Reason.BLUNT)
+        if blunt := [name for name, each in self.sharpness.items() if not each.judged]:
+            return Finding(Outcome.UNJUDGED, RULES[clause].if_blunt.format(" or ".join(blunt)), reason=Reason.BLUNT)
+        return None
+
+    def _passed(self, clause: Clause) -> Finding:
+        if not RULES[clause].of_numbers:
+            return Finding(Outcome.PASS)
+        # With no entry, each result was held to an exact value.
+        catches = max((each.catches for each in self.sharpness.values()), default=0.0)
+        coarse = catches > SMALL_ERROR and clause.declared.group is Group.ACCURACY
+        return Finding(Outcome.PASS, _COARSE if coarse else "", catches=sizes.shown_at_least(catches))
 
 
 class _Tally:
@@ -212,13 +240,14 @@ class _Tally:
         for clause, measure in measures.items():
             score = self._scores[clause]
             score.add(measure, comparison.section)
-            if measure.miss and score.failure is None:
+            if measure.miss and score.yields_to(measure.miss):
+                score.only_bits = measure.miss.only_bits
                 score.failure = _failure(clause, measure, symptoms)
 
     def findings(self, problem: Problem) -> Findings:
         found = dict(self._settled)
         for clause, score in self._scores.items():
-            if finding := score.finding(problem):
+            if finding := score.finding(clause, problem):
                 found[clause] = self._qualified(finding, clause, problem)
         return {clause: found[clause] for clause in self.clauses if clause in found}
 
@@ -227,7 +256,7 @@ class _Tally:
         if "lse" in RULES[clause].needs:
             finding = replace(finding, lse_dtype=self._lse_dtype)
         if problem.sample and clause.declared.of_results:
-            note = f"{Reason.SAMPLED.phrase} of about {problem.sample} queries of each sequence"
+            note = f"{Reason.SAMPLED.phrase} of about {problem.sample} queries of each sequence, and one in each 16"
             message = f"{finding.message}; {note}" if finding.message else note
             finding = replace(finding, message=message, reason=finding.reason or Reason.SAMPLED)
         return finding
@@ -240,7 +269,7 @@ def _failure(clause: Clause, measure: Measure, symptoms: Symptoms) -> Finding:
     if not lead.step:  # the fault is in the problem's own call
         lead = replace(lead, step=REFILL if diagnosis.id == UNINITIALISED.id else FORWARD_STEP.name)
     finding = Finding(Outcome.FAIL, miss.message, element=miss.element, diagnosis=diagnosis, lead=lead)
-    if _unclaimed(clause, symptoms.comparison.answer):
+    if miss.only_bits and _unclaimed(clause, symptoms.comparison.answer):
         return replace(finding, outcome=Outcome.VARIES)
     return replace(finding, fixup=measure.fixup, picture=pictures.errors(symptoms.comparison.section, miss))
 

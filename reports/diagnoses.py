@@ -9,7 +9,7 @@ DIAGNOSES = (
     *(diagnosis for feature in features.ALL for diagnosis in feature.diagnoses),
     "gqa-order", "input-modified", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
     "mean-of-v", "nan", "narrow-scores", "other-request", "stale-state", "unexplained", "uninitialised",
-    "unowned-storage", "zeros",
+    "unowned-storage", "zeros", "last-tile-dropped", "rescale-missing",
 )  # fmt: skip
 
 
@@ -21,7 +21,7 @@ _TENSORS = "q k v dout out lse dq dk dv scratch cu_seqlens_q cu_seqlens_k kv_len
 _TENSORS += " k_new v_new cache_leftpad seqused_q seqused_k"
 SPOT_DIAGNOSES = (
     "overrun", "race", "wrong-stream", "not-in-graph", "baked-length", "forward-varies", "backward-varies",
-    "batch-dependent", "decode-differs",
+    "batch-dependent", "decode-differs", "repeat-wrong", "batch-wrong", "decode-wrong",
 )  # fmt: skip
 OVERRUNS = tuple(
     overrun_id(*each)

@@ -9,6 +9,7 @@ from planted import features, sizes
 from planted.declare import Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put, rounded, unwritten
 from planted.tiled import LOG2E, Style
+from planted.tiles import DROPPED, IN_THE_LOOP
 
 # Kernels as users write them: few take everything.
 FULL = Design()
@@ -149,16 +150,17 @@ FAMILIES = {
               {"decay": lambda x, s: x.masked_fill(x > 0.9, 1)}, lambda s: s.sk > 64),
     ],
     "tile-edges": [
-        Fault("lone-last-key-dropped", "mask", None, TUTORIAL, {"tiles": lambda tiles, s: tiles[:-1]},
+        Fault("lone-last-key-dropped", "mask", DROPPED, TUTORIAL, {"tiles": lambda tiles, s: tiles[:-1]},
               lambda s: s.sk > 128 and s.sk % 128 == 1 and not s.causal),
         Fault("lone-last-row-unwritten", "output", "uninitialised", replace(RING, head_dims=(64,)),
               {"out": lambda x, s: unwritten(x, -1)}, lambda s: s.sq > 64 and s.sq % 64 == 1),
         Fault("padding-keys-counted", "output", None, TEACHING,
               {"total": lambda x, s: x + 0.05 * (s.keys.stop == s.sk)}, lambda s: s.sk > 256 and s.sk % 32 == 31),
-        Fault("full-last-tile-dropped", "mask", None, HALF, {"tiles": lambda tiles, s: tiles[:-1]},
+        Fault("full-last-tile-dropped", "mask", DROPPED, HALF, {"tiles": lambda tiles, s: tiles[:-1]},
               lambda s: s.sk >= 256 and s.sk % 256 == 0),
         Fault("mask-stops-at-tile", "mask", None, SDPA, {"mask": lambda x, s: x | (s.rows.start >= 128)},
               lambda s: s.mask is not None and s.sq > 128),
+        *IN_THE_LOOP,
     ],
     "precision": [
         Fault("accumulator-16-bit", "output", None, replace(RING, style=Style((128, 16))), {"acc": rounded()},
@@ -179,7 +181,7 @@ FAMILIES = {
               {"states": lambda states, s: states + states[-1:] * (len(states) - 2)},
               lambda s: s.sinks is not None and s.sk > 512),
         Fault("split-remainder-dropped", "mask", None, SPLIT, {"tiles": lambda tiles, s: tiles[: len(tiles) // 4 * 4]},
-              lambda s: s.sk > 2048 and s.sq <= 16),
+              lambda s: s.sk > 2048 and s.sq <= 16, also=(DROPPED,)),
         Fault("split-weights-wrong-base", "lse", None, SPLIT, {"weights": lambda x, s: x**LOG2E},
               lambda s: s.sk > 1024 and s.softcap),
         Fault("split-ignores-window", "mask", "window-ignored", SPLIT, options(window=None),
@@ -201,7 +203,8 @@ FAMILIES = {
               {"pages": lambda pages, s: put(pages, slice(4, None), pages[4:].sort().values)},
               lambda s: s.sk > 5 * s.page, also=STRAYS),
         Fault("partial-last-page-dropped", "mask", None, replace(SERVING, dtypes=("fp16",), page_sizes=(32,)),
-              options(sk=lambda s: s.sk - 1), lambda s: s.sk > s.page and s.sk % s.page == 1 and not s.causal),
+              options(sk=lambda s: s.sk - 1), lambda s: s.sk > s.page and s.sk % s.page == 1 and not s.causal,
+              also=(DROPPED,)),
         Fault("next-request-leaks", "isolation", "other-request", replace(HALF, gqa=False),
               {"load": _next_request_leaks}, lambda s: s.index + 1 < s.batch and s.sk % 64),
         Fault("q-scaled-in-place", "isolation", "input-modified", TEACHING, {"out": _scales_q_in_place},
@@ -286,7 +289,8 @@ FAMILIES = {
     ],
     "index-overflow": [
         Fault("key-index-16-bit", "mask", None, replace(FLASH, style=Style((128, 512))),
-              {"tiles": lambda tiles, s: [keys for keys in tiles if keys.start < 2**15]}, lambda s: s.sk > 2**15),
+              {"tiles": lambda tiles, s: [keys for keys in tiles if keys.start < 2**15]}, lambda s: s.sk > 2**15,
+              also=(DROPPED,)),
     ],
 }
 # fmt: on

@@ -8,6 +8,7 @@ import torch
 from planted.declare import APPEND, FP8, Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put
 from planted.tiled import Style
+from planted.tiles import DROPPED
 
 DECODER = Design("scale causal window", ("bf16",), "paged", head_dims=(128,), backward=False, style=Style(round_p=True))
 FP8_KV = replace(DECODER, keywords="scale causal k_scale v_scale", head_scales=True)
@@ -78,6 +79,18 @@ def _drops(s):
     return s.dropout_p
 
 
+def _has_draws(s):
+    return s.dropout_p and s.sq > 1 and s.sk > 1
+
+
+def _always_drops(where):
+    return {"draws": lambda x, s: put(x, where(s), 0)}
+
+
+def _own_key(s):
+    return ..., torch.arange(s.sk) == torch.arange(s.sq)[:, None] + s.shift
+
+
 # fmt: off
 FAMILIES = {
     "fp8": [
@@ -94,7 +107,7 @@ FAMILIES = {
         Fault("k-scale-as-power-of-two", "output", None, FP8_KV,
               _scales(k=lambda x: torch.as_tensor(x["k"]).log2().round().exp2())),
         Fault("fp8-q-loses-the-last-key", "mask", None, FP8_ALL, {"p": _without_last_key},
-              lambda s: s.sq == 1 and s.sk > 256),
+              lambda s: s.sq == 1 and s.sk > 256, also=(DROPPED,)),
         Fault("fp8-p-saturates", "output", None, FP8_ALL, {"p": _saturates}),
     ],
     "append": [
@@ -147,6 +160,14 @@ FAMILIES = {
               {"draws": lambda x, s: x[:1].expand_as(x)}, _drops),
         Fault("tiles-share-their-draws", "dropout", "dropout-repeats", DROPS,
               {"draws": lambda x, s: x[..., torch.arange(s.sk) % 128]}, lambda s: s.dropout_p and s.sk > 128),
+        Fault("always-drops-key-0", "dropout", "dropout-rate", DROPS, _always_drops(lambda s: (..., 0)), _has_draws),
+        Fault("always-drops-last-key", "dropout", "dropout-rate", DROPS, _always_drops(lambda s: (..., -1)),
+              _has_draws),
+        Fault("always-drops-own-key", "dropout", "dropout-rate", DROPS, _always_drops(_own_key), _has_draws),
+        Fault("always-drops-last-row", "dropout", "dropout-rate", DROPS, _always_drops(lambda s: (slice(None), -1)),
+              _has_draws),
+        Fault("never-drops-key-0", "dropout", "dropout-rate", DROPS, {"draws": lambda x, s: put(x, (..., 0), 1)},
+              _has_draws),
         Fault("own-generator", "dropout", "dropout-unseeded", DROPS,
               {"generator": lambda x, s: torch.Generator().manual_seed(random.getrandbits(32))}, _drops),
         Fault("generator-not-advanced", "dropout", "dropout-frozen", DROPS,

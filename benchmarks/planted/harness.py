@@ -1,8 +1,9 @@
 """Runs a kernel on a case in this process, with the suite's own steps and judge."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
-from attn_conformance.backends.base import Backend
+from attn_conformance.backends.base import Backend, Unsupported
 from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.limits import why_not
 from attn_conformance.cases import Case, tensors
@@ -22,13 +23,14 @@ def answer(kernel: Backend, case: Case, problem: Problem, clauses: Collection[Cl
     """No planted fault raises, so an exception is a mistake in the kernel and is left to surface."""
     caller = Caller(kernel, case, problem)
     for step in steps_for(caller, clauses or exercised(problem)):
-        caller.note(step.name, step.run(caller), step.main)
+        with suppress(Unsupported):  # as the other batch of a spot check can be
+            caller.note(step.name, step.run(caller), step.main)
     return Answer(caller.main, caller.further, {}, kernel.precision, kernel.lse_base)
 
 
-def run_all(kernels: Sequence[Backend], case: Case) -> list[Verdicts]:
+def run_all(kernels: Sequence[Backend], case: Case, spot_checks: Collection[Clause] = ()) -> list[Verdicts]:
     problem = tensors.build(case)
-    clauses = exercised(problem)
+    clauses = exercised(problem, spot_checks)
     answers = [answer(kernel, case, problem, clauses) for kernel in kernels]
     return [
         {clause: finding.verdict(kernel.name, case.id, clause) for clause, finding in findings.items()}
@@ -36,8 +38,8 @@ def run_all(kernels: Sequence[Backend], case: Case) -> list[Verdicts]:
     ]
 
 
-def run(kernel: Backend, case: Case | str) -> Verdicts:
-    return run_all([kernel], Case.parse(str(case)))[0]
+def run(kernel: Backend, case: Case | str, spot_checks: Collection[Clause] = ()) -> Verdicts:
+    return run_all([kernel], Case.parse(str(case)), spot_checks)[0]
 
 
 def failures(verdicts: Verdicts) -> list[Verdict]:

@@ -26,7 +26,8 @@ class Record:
 
     def add(self, profile: str, case: Case, verdicts: list[Verdict]) -> None:
         if verdicts:
-            self.profile, self.failing = self.profile or profile, self.failing + 1
+            self.profile = self.profile or profile
+            self.failing += 1
             self.verdicts += verdicts
         if any(v.clause == self.fault.clause and self.fault.diagnosis in (None, v.diagnosis) for v in verdicts):
             self.example = min(self.example or case, case, key=lambda case: case.size)

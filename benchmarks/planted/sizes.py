@@ -7,6 +7,7 @@ import torch
 from planted.declare import Design
 from planted.fault import Fault, options, put, unwritten
 from planted.tiled import Style
+from planted.tiles import DROPPED
 
 # Wide tiles keep long rows quick.
 TRAINING = Design("scale causal window softcap", ("bf16", "fp16"), head_dims=(64, 128), style=Style((512, 512)))
@@ -74,9 +75,9 @@ FAMILIES = {
     ],
     "long-keys": [
         Fault("keys-past-8192-dropped", "output", None, PAGED, {"tiles": lambda tiles, s: tiles[:16]},
-              lambda s: s.sk > 8192),
+              lambda s: s.sk > 8192, also=(DROPPED,)),
         Fault("keys-past-65536-dropped", "output", None, LONG, {"tiles": lambda tiles, s: tiles[:32]},
-              lambda s: s.sk > 65536),
+              lambda s: s.sk > 65536, also=(DROPPED,)),
         Fault("one-split-5-percent-heavy", "output", None, LONG, {"weights": lambda x, s: put(x, 2, x[2] * 1.05)},
               lambda s: s.sk > 8192 and not s.window),
     ],

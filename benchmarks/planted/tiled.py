@@ -65,6 +65,7 @@ class Sequence:
     unmasked: Any = None
     inputs: Any = None
     lse: Any = None
+    total: Any = None
 
     def at(self, stage: str, value: Any) -> Any:
         return self.hooks[stage](value, self) if stage in self.hooks else value
@@ -198,7 +199,7 @@ def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> 
         base = s.at("base", (new_top, new_top.masked_fill(new_top == -math.inf, 0)))[-1]
         p = s.at("p", s.exp(x - base))
         decay = s.exp(top - base)
-        total = s.at("total", total * decay + p.sum(2, keepdim=True))
+        total = s.at("total", total * s.at("total_decay", decay) + p.sum(2, keepdim=True))
         acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.narrow(s.dropped(p)), v[:, s.keys]))
         top = new_top
     return top, total, acc
@@ -225,6 +226,7 @@ def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
             weights = s.at("weights", s.exp(tops - top.masked_fill(top == -math.inf, 0)))
             total = (weights * totals).sum(0)
             acc = (weights * accs).sum(0)
+        s.total = total
         out[:, rows] = acc / s.at("divisor", total.masked_fill(total == 0, 1))
         lse[:, rows] = top + s.log(total)
     return out.transpose(0, 1).to(s.out_dtype or s.dtype, memory_format=torch.contiguous_format), lse[..., 0]

@@ -6,7 +6,8 @@ from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
 from attn_conformance.measure import bitwise
-from attn_conformance.measure.compare import Comparison, Measure
+from attn_conformance.measure.compare import Miss
+from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
 _COPIES = 48
@@ -29,26 +30,26 @@ def _batches(case: Case) -> dict[int, tuple[int, ...]]:
 
 def _call(caller: Caller) -> Results:
     problem = caller.problem
+    batches = _batches(caller.case)
+    found: Results = {}
     reasons = []
-    for number, requests in _batches(caller.case).items():
+    for number, requests in batches.items():
         case = regrouping.batch_case(caller.case, requests)
         if reason := caller.why_not_compare(case, caller.backend.batch_invariant):
             reasons.append(reason)
             continue
         again = caller.kept(caller.attend(problem.changed(regrouping.batch(problem, requests)), case).results())
-        if found := bitwise.differences(caller.main, again, regrouping.tokens_of(problem.q_lens, requests=requests)):
-            return {f"{name} {number}": x for name, x in found.items()}
-    if len(reasons) == len(_batches(caller.case)):
+        tokens = regrouping.tokens_of(problem.q_lens, requests=requests)
+        found |= bitwise.differences(caller.main, again, call=number, tokens=tokens)
+    if len(reasons) == len(batches):
         raise Unsupported(reasons[0])
-    return {}
+    return found
 
 
-def _measure(comparison: Comparison) -> Measure:
-    for label, numbers in comparison.answer.further[_STEP.name].items():
-        name, number = label.split()
-        miss = bitwise.miss(comparison, _STEP.name, name, numbers, _WHEN[int(number)])
-        return Measure(miss.leading(which=(int(number),)))
-    return Measure()
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if miss.only_bits:
+        return Diagnosis("batch-dependent", "a request's bits depend on the batch that it is in")
+    return Diagnosis("batch-wrong", "a request goes wrong in another batch")
 
 
 def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
@@ -66,8 +67,8 @@ _STEP = Step("regrouped", _call, turn=Turn.SPOT_CHECK, when=_can_regroup, during
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,
-    measure=_measure,
-    diagnose=lambda symptoms, miss: Diagnosis("batch-dependent", "a request's bits depend on the batch that it is in"),
+    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, _WHEN),
+    diagnose=_diagnose,
     steps=(_STEP,),
     observed=lambda answer: _STEP.name in answer.further,
 )

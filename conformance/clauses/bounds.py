@@ -3,11 +3,15 @@
 Its calls need an allocator of their own and can end the process, so a watcher makes them. See `runner/guarding.py`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
+
+from torch import Tensor
 
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.guard_pages import TORCH_ROUNDING, Guard, Guards, Key, Side, Write
+from attn_conformance.backends.host_canaries import HostCanaries
 from attn_conformance.backends.memory import finish_on_device
 from attn_conformance.clauses import sanitizers
 from attn_conformance.clauses.rule import Rule
@@ -41,6 +45,10 @@ def _at_guards(seen: AtGuards) -> Finding:
         edges = ", ".join(f"{side} {tensor}" for tensor, side in seen.spared)
         message = f"{Reason.UNGUARDED.phrase} {edges}, where an earlier case reads; no other overrun"
         return Finding(Outcome.UNSUPPORTED, message, reason=Reason.UNGUARDED)
+    if seen.unwatched:
+        results = " and ".join(seen.unwatched)
+        message = f"{Reason.UNGUARDED.phrase} around {results}, which no torch operator allocated; no other overrun"
+        return Finding(Outcome.UNSUPPORTED, message, reason=Reason.UNGUARDED)
     return Finding(Outcome.PASS)
 
 
@@ -66,6 +74,7 @@ class Trials:
         self.dout = call.dout() if backward else None
         self.on_gpu = call.tensors[0].is_cuda
         self.names: dict[Key, str] = {}
+        self.unwatched: tuple[str, ...] = ()
 
     def run(self, *, spared: Collection[Edge], locate: bool, only: Edge | None, controls: int) -> AtGuards:
         """The keywords are those of `messages.Bounds`. It returns only if the kernel touched no guard."""
@@ -76,19 +85,32 @@ class Trials:
             self._guard_each(spared, only)
         else:
             self._guard_all(spared)
-        return AtGuards(spared=tuple(spared))
+        return AtGuards(spared=tuple(spared), unwatched=self.unwatched)
 
     def _with_canaries(self) -> Overrun | None:
         """Calls with canaries alone, which is safe. That also tells which allocations are results."""
+        if not self.on_gpu:
+            with suppress(Exception):  # not every kernel can run under a dispatch mode
+                return self._canary_call(HostCanaries())
+        return self._canary_call(None)
+
+    def _canary_call(self, on_host: HostCanaries | None) -> Overrun | None:
         with self.guards.trial(None) as writes:
-            results = self._call()
+            results = self._call(on_host=on_host)
+        addresses = {name: x.untyped_storage().data_ptr() for name, x in results.items()}
         # An address can be given out again once it is freed, and a result is the last to have got it.
         last_at = {address: key for key, address in self.guards.placed.items()}
-        result_in = {last_at.get(address): name for name, address in results.items()}
+        result_in = {last_at.get(address): name for name, address in addresses.items()}
         self.names = {}
         for key in self.guards.placed:
             self.names[key] = result_in.get(key, "scratch") if key.owner in _PASSES else key.owner
-        return self._overrun(writes[0]) if writes else None
+        if writes:
+            return self._overrun(writes[0])
+        if self.on_gpu:
+            return None
+        unplaced = [name for name, x in results.items() if x.numel() and addresses[name] not in last_at]
+        self.unwatched = tuple(name for name in unplaced if not (on_host and on_host.watches(results[name])))
+        return _overrun_on_host(on_host, addresses) if on_host else None
 
     def _overrun(self, write: Write) -> Overrun:
         key = write.key
@@ -126,27 +148,37 @@ class Trials:
                 with self.guards.trial({key: guard}.get):
                     self._call(Overrun(name, guard.side, key.size, "", hidden=hidden))
 
-    def _call(self, suspect: Overrun | None = None) -> dict[str, int]:
-        """Returns the address of each result."""
+    def _call(self, suspect: Overrun | None = None, *, on_host: HostCanaries | None = None) -> dict[str, Tensor]:
         call = copy(self.call)
         call.move(self.guards.copy)
         dout = None if self.dout is None else self.guards.copy("dout", self.dout)
-        if suspect:
-            self.announce(suspect._replace(during="forward"))
-        with self.guards.owned_by("forward"):
+        with self._pass("forward", suspect, on_host):
             results = dict(zip(("out", "lse"), call.attend(), strict=True))
-        self._finish()
         if dout is not None:
-            if suspect:
-                self.announce(suspect._replace(during="backward"))
-            with self.guards.owned_by("backward"):
+            with self._pass("backward", suspect, on_host):
                 results |= zip(("dq", "dk", "dv"), call.differentiate(call.out, dout), strict=True)
-            self._finish()
-        return {name: x.untyped_storage().data_ptr() for name, x in results.items() if x is not None}
+        return {name: x for name, x in results.items() if x is not None}
 
-    def _finish(self) -> None:
+    @contextmanager
+    def _pass(self, name: str, suspect: Overrun | None, on_host: HostCanaries | None) -> Iterator[None]:
+        if suspect:
+            self.announce(suspect._replace(during=name))
+        if on_host:
+            on_host.owner = name
+        with self.guards.owned_by(name), on_host or nullcontext():
+            yield
         if self.on_gpu:
             finish_on_device()
+
+
+def _overrun_on_host(on_host: HostCanaries, results: dict[str, int]) -> Overrun | None:
+    """`results` has the address of each."""
+    writes = on_host.writes()
+    if not writes:
+        return None
+    write = writes[0]
+    name = next((name for name, address in results.items() if address == write.address), "scratch")
+    return Overrun(name, write.side, write.size, write.owner, written=write.reach)
 
 
 RULE = Rule(
@@ -154,5 +186,6 @@ RULE = Rule(
     measure=lambda comparison: Measure(),
     steps=(sanitizers.WATCHED_STEP,),
     observed=lambda answer: False,  # nothing that the case's own worker gives bears on it
+    of_numbers=False,
     watchers={AtGuards.tool: _at_guards, "memcheck": sanitizers.finding},
 )

@@ -9,6 +9,7 @@ from attn_conformance.backends.call import Call
 from attn_conformance.backends.caller import Caller, as_bits
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
+from attn_conformance.measure import other_calls
 from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis, Lead
@@ -31,7 +32,7 @@ def _read_back(caller: Caller) -> Results:
     untouched = Call(caller.backend, caller.case, caller.problem, _FILL)
     caches = zip(untouched.tensors[1:], call.tensors[1:], strict=True)
     strays = [stray_slots(before, after, call.slots()) for before, after in caches]
-    return caller.kept(call.caches() | {_STRAY: torch.cat(strays).unique()})
+    return caller.kept(call.caches() | {_STRAY: torch.cat(strays).unique()}) | caller.differing(call.results())
 
 
 class _Contents(NamedTuple):
@@ -81,7 +82,7 @@ def _measure(comparison: Comparison) -> Measure:
         return Measure(miss.leading(step=STEP.name))
     stray = _stray(comparison)
     if not len(stray):
-        return Measure()
+        return Measure(other_calls.forward_miss(comparison, STEP.name, "went wrong with other values in free slots"))
     slot = int(stray[0])
     message = f"{len(stray):,} slots of the cache changed that hold no key of any request; the first is slot {slot}"
     element = Element(f"cache[slot={slot}]", "unchanged", "changed")
@@ -90,6 +91,8 @@ def _measure(comparison: Comparison) -> Measure:
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     comparison = symptoms.comparison
+    if miss.name in ("out", "lse"):
+        return Diagnosis("unowned-storage", "the result depends on slots of the cache that hold no key")
     if miss.name == _STRAY or (miss.bad & ~_new(comparison)).any():
         return Diagnosis("cache-stray-write", "the call writes to slots of the cache that are not the new keys'")
     if symptoms.fits.forward:

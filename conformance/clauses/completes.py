@@ -56,5 +56,6 @@ RULE = Rule(
     measure=lambda comparison: Measure(),
     steps=(FORWARD_STEP, BACKWARD_STEP, MERGE_OP_STEP),
     of_merge_ops=True,
+    of_numbers=False,
     whatever_the_choice=True,
 )

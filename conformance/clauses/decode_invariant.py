@@ -6,12 +6,17 @@ from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
 from attn_conformance.measure import bitwise
+from attn_conformance.measure.compare import Miss
+from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
 
 def _is_prefill(case: Case) -> bool:
-    """One whose last queries sit on their last keys, need no row of a mask or a bias, and rotate no other key."""
-    alike = not case.mask_elements and not case.rotary and "tl" not in case.features
+    """One whose last queries are the same problem when they are alone.
+
+    They sit on their last keys, need no row of a mask or a bias, rotate no other key, and draw nothing at random.
+    """
+    alike = not (case.mask_elements or case.rotary or case.random or "tl" in case.features)
     return min(case.q) > 0 and max(case.q) > 1 and alike
 
 
@@ -27,7 +32,13 @@ def _call(caller: Caller) -> Results:
     if reason := caller.why_not_compare(decode):
         raise Unsupported(reason)
     again = caller.kept(caller.attend(problem.changed(regrouping.last_queries(decode)), decode).results())
-    return bitwise.differences(caller.main, again, regrouping.last_tokens(problem.q_lens))
+    return bitwise.differences(caller.main, again, tokens=regrouping.last_tokens(problem.q_lens))
+
+
+def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if miss.only_bits:
+        return Diagnosis("decode-differs", "a token gets other bits in decode than in prefill")
+    return Diagnosis("decode-wrong", "a prefill's last token goes wrong when it is decoded alone")
 
 
 def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
@@ -45,8 +56,8 @@ _STEP = Step(
 
 RULE = Rule(
     applies=lambda expected: expected.any_live and max(expected.problem.q_lens) > 1,
-    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, "when it is decoded alone"),
-    diagnose=lambda symptoms, miss: Diagnosis("decode-differs", "a token gets other bits in decode than in prefill"),
+    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, ["when it is decoded alone"]),
+    diagnose=_diagnose,
     steps=(_STEP,),
     observed=lambda answer: _STEP.name in answer.further,
 )

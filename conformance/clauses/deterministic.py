@@ -13,13 +13,13 @@ _REPEATS_FOR_RACES = 8
 
 
 def _call(caller: Caller) -> Results:
-    found: Results = {}
-    for _ in range(_REPEATS_FOR_RACES if caller.case.reuse == "repeat" else _REPEATS):
-        found = bitwise.differences(caller.main, caller.whole(caller.problem)) | found
-    return {name: found[name] for name in caller.main if name in found}
+    calls = _REPEATS_FOR_RACES if caller.case.reuse == "repeat" else _REPEATS
+    return bitwise.differences(caller.main, bitwise.furthest_repeats(caller, calls))
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if not miss.only_bits:
+        return Diagnosis("repeat-wrong", f"{miss.name} goes wrong when the same call is made again")
     if miss.name in ("out", "lse"):
         return Diagnosis("forward-varies", "the forward pass gives other bits from one call to the next")
     return Diagnosis("backward-varies", "the gradients get other bits from one call to the next, as with atomic sums")
@@ -29,7 +29,7 @@ _STEP = Step("again", _call, turn=Turn.SPOT_CHECK, during="on a repeat", replay=
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,
-    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, "on a repeat"),
+    measure=lambda comparison: bitwise.measure(comparison, _STEP.name, ["on a repeat"]),
     diagnose=_diagnose,
     steps=(_STEP,),
     observed=lambda answer: _STEP.name in answer.further,

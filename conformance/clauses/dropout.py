@@ -3,6 +3,7 @@
 The other clauses then hold the results to the oracle with that set.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -13,10 +14,20 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Choice, Replay, Rule, Step
+from attn_conformance.measure import sharpness
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison, Measure, Miss
-from attn_conformance.measure.dropout_masks import alike, as_planes, key_weights, rate_is_wrong, repetition, wrong_rate
+from attn_conformance.measure.dropout_masks import (
+    alike,
+    as_planes,
+    key_weights,
+    rate_is_wrong,
+    repetition,
+    wrong_overall,
+    wrong_rate,
+)
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Element
 
@@ -26,8 +37,10 @@ _SENTENCES = {
     "dropout-rate": "probabilities are dropped at another rate than dropout_p",
     "dropout-frozen": "the next call drops the same probabilities, so torch's generator is not advanced",
     "dropout-repeats": "the kept set repeats itself within a call",
+    "nan": "with dropout the output is NaN, even with equal logits",
 }
 FAULTS = tuple(_SENTENCES)
+_UNKNOWN_SET = "there is no telling which probabilities the kernel dropped; see its `dropout` clause first"
 
 
 def _probe(caller: Caller, start: int, stop: int, seeded: bool = True) -> Tensor:
@@ -77,19 +90,33 @@ def _measure(comparison: Comparison) -> Measure:
     p = comparison.problem.options["dropout_p"]
     q_lens = tuple(len(batch.rows) for batch in comparison.section.batches for _ in batch.sequences)
     readable = found["kept"] < 2
-    visible = as_planes(_visible(comparison, found["kept"].shape[2]) & readable, q_lens)
+    asked = _visible(comparison, found["kept"].shape[2])
+    visible = as_planes(asked & readable, q_lens)
     kept = as_planes(found["kept"], q_lens) != 0
     following = as_planes(found["next"], q_lens) != 0
     first_keys = (..., slice(following.shape[3]))
     if not _is_seeded(found):
         return _broken("dropout-unseeded", "two calls under one seed drop other probabilities")
-    if message := wrong_rate(kept, visible, p):
+    if (asked & ~readable).any():
+        return _broken("nan", "with Q = 0 and V one-hot, the output is NaN in rows that have keys")
+    if message := wrong_overall(kept, visible, p):
         return _broken("dropout-rate" if (visible & ~kept).any() else "dropout-ignored", message)
     if alike(kept[first_keys], following, visible[first_keys], p).any():
         return _broken("dropout-frozen", "two calls in a row drop the same probabilities")
     if message := repetition(kept, visible, p):
         return _broken("dropout-repeats", message)
-    return Measure(exercised=rate_is_wrong(0, int(visible.sum()), p))
+    # Draws that repeat are not independent, and would fail these too.
+    if message := wrong_rate(kept, visible, p):
+        return _broken("dropout-rate", message)
+    if message := wrong_rate(following, visible[first_keys], p):
+        return _broken("dropout-rate", f"on the next call, {message}")
+    return Measure(sharpness={"the kept set": _sharpness(int(visible.sum()), p)})
+
+
+def _sharpness(count: int, p: float) -> Sharpness:
+    """Of the rate over all. An error of 1 is a kernel that drops nothing."""
+    blind = Sharpness(math.inf, judged=False)
+    return sharpness.by_trial(blind, lambda share: rate_is_wrong(round(count * p * (1 - share)), count, p))
 
 
 def _broken(fault: str, message: str) -> Measure:
@@ -115,6 +142,7 @@ RULE = Rule(
     observed=lambda answer: STEP.name in answer.further,
     follows=(Clause.MASK,),
     takes_its_causes_name=True,
-    choice=Choice(is_open=awaits_kept_set, made=with_kept_set),
+    choice=Choice(is_open=awaits_kept_set, made=with_kept_set, unknown=_UNKNOWN_SET),
+    if_blunt="{} has too few probabilities to tell dropout from none; try more queries or keys",
     whatever_the_choice=True,
 )

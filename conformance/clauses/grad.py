@@ -2,13 +2,13 @@
 
 from attn_conformance.cases.problem import GRADIENTS
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure.compare import all_of
+from attn_conformance.measure import lost_rows
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.hypotheses import FORWARD
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,
-    measure=lambda comparison: all_of(*map(comparison.live, GRADIENTS)),
+    measure=lambda comparison: lost_rows.measure(comparison, GRADIENTS, loss="dout"),
     diagnose=Symptoms.gradients,
     needs=("dq",),
     follows=FORWARD,

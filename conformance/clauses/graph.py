@@ -9,7 +9,8 @@ from attn_conformance.backends.memory import ran_out
 from attn_conformance.backends.streams import NotCapturable, through_graph
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure import other_calls
+from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
@@ -51,8 +52,9 @@ _DIAGNOSES = {
 
 
 def _measure(comparison: Comparison) -> Measure:
-    misses = (comparison.second_miss(step.name, "went wrong when replayed from a CUDA graph") for step in _DIAGNOSES)
-    return Measure(first_of(misses))
+    return other_calls.measure(
+        comparison, [step.name for step in _DIAGNOSES], "went wrong when replayed from a CUDA graph"
+    )
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

@@ -12,7 +12,7 @@ from attn_conformance.cases.fields import PLAIN
 from attn_conformance.cases.problem import PER_KEY, Results
 from attn_conformance.clauses import sanitizers
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure import bitwise
+from attn_conformance.measure import bitwise, other_calls
 from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import REFILL, UNINITIALISED, Symptoms, unwritten
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
@@ -40,16 +40,6 @@ def _dirty(caller: Caller) -> Results:
     )
     caller.whole(tensors.build(larger, caller.problem.q.device), larger)
     return caller.whole(caller.problem)
-
-
-def _repeat(caller: Caller) -> Results:
-    """For each element of each result, the repeat that strays furthest from the first call."""
-    strayed: Results = {}
-    for _ in range(_REPEATS):
-        for name, again in caller.whole(caller.problem).items():
-            first = caller.main[name]
-            strayed[name] = bitwise.furthest(first, strayed.get(name, first), again)
-    return strayed
 
 
 def _graph(caller: Caller) -> Results:
@@ -110,7 +100,7 @@ _NEIGHBOURS_STEP = Step(
     replay=lambda case, *_: Replay([*variations.poisoned_neighbours(case)], loss="out"),
 )
 _DIRTY_STEP = _reuse("dirty", _dirty, during="around a larger call")
-_REPEAT_STEP = _reuse("repeat", _repeat, calls=1 + _REPEATS)
+_REPEAT_STEP = _reuse("repeat", lambda caller: bitwise.furthest_repeats(caller, _REPEATS), calls=1 + _REPEATS)
 _GRAPH_STEP = _reuse("graph", _graph, during="under CUDA graph capture")
 
 # What it means if a step finds something.
@@ -126,10 +116,12 @@ _DIAGNOSES = {
 
 
 def _measure(comparison: Comparison) -> Measure:
-    return Measure(first_of(_misses(comparison)))
+    hostile = [step for step in _DIAGNOSES if step.turn is Turn.HOSTILE]
+    differing = [name for step in hostile for name in comparison.answer.further.get(step.name, {})]
+    return Measure(first_of(_misses(comparison, hostile)), sharpness=other_calls.sharpness(comparison, differing))
 
 
-def _misses(comparison: Comparison) -> Iterator[Miss | None]:
+def _misses(comparison: Comparison, hostile: list[Step]) -> Iterator[Miss | None]:
     for name in comparison.answer.further[_CHANGED_STEP.name]:
         element = Element(name, "unchanged", "changed")
         message = f"the call changed its input {name}"
@@ -137,11 +129,9 @@ def _misses(comparison: Comparison) -> Iterator[Miss | None]:
     for name, bad in unwritten(comparison).items():
         miss = comparison.miss(name, bad, comparison.got[name], "hold what free memory held")
         yield miss and miss.leading(step=REFILL)
-    for step in _DIAGNOSES:
-        if step.turn is not Turn.HOSTILE:
-            continue
+    for step in hostile:
         for name, again in comparison.further(step.name).items():
-            bad = comparison.newly_wrong(name, again)
+            bad = other_calls.newly_wrong(comparison, name, again)
             if step is _NEIGHBOURS_STEP:
                 bad &= ~_poisoned(comparison, name)
             miss = comparison.miss(name, bad, again, "went wrong on a second call")

@@ -8,7 +8,7 @@ from torch import Tensor
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure import learned_gradients, sizes
+from attn_conformance.measure import learned_gradients, other_calls, sizes
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
@@ -22,12 +22,13 @@ from attn_conformance.reports.records import Element
 def _call(caller: Caller) -> Results:
     # A call of its own: compiled kernels free their saved tensors and cannot be differentiated twice.
     call = caller.attend(caller.problem)
+    forward = caller.differing(call.results())
     name = str(caller.case.learned)
     with caller.free_memory(backward=True):
         gradient = call.learned_gradient()
     if gradient is None:
         gradient = torch.zeros_like(call.options[name])
-    return caller.kept({f"d{name}": gradient})
+    return caller.kept({f"d{name}": gradient}) | forward
 
 
 def _applies(expected: Expected) -> object:
@@ -38,21 +39,23 @@ def _applies(expected: Expected) -> object:
 
 
 def _got(comparison: Comparison) -> tuple[str, Tensor]:
-    ((name, got),) = comparison.answer.further[STEP.name].items()
-    return name, got.double()
+    name = f"d{comparison.problem.learned}"
+    return name, comparison.answer.further[STEP.name][name].double()
 
 
 def _measure(comparison: Comparison) -> Measure:
     name, got = _got(comparison)
     problem = comparison.problem
     if not got.numel():
-        return Measure(exercised=False)
+        return Measure()
     right, limit = learned_gradients.gradient(problem, comparison.answer.precision)
     ratios = ((got - right).abs_() / limit).nan_to_num_(nan=math.inf, posinf=math.inf)
     worst = ELEMENT_LIMIT * float(ratios.max())
     bad = ratios > 1
     if not bad.any():
-        return Measure(None, worst, exercised=bool((right.abs() > limit).any() or not right.any()))
+        miss = other_calls.forward_miss(comparison, STEP.name, "went wrong on a second call")
+        found = comparison.sharpness_of_elements(right.abs(), limit)
+        return Measure(miss, worst, sharpness={name: found} if found else {})
     index = tuple(bad.nonzero()[0].tolist())
     element = Element(f"{name}{[*index]}", f"{right[index].item() + 0.0:.7g}", f"{got[index].item():.7g}")
     counted = f"{int(bad.sum()):,} of {bad.numel():,} elements are outside the budget"
@@ -67,6 +70,8 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     comparison = symptoms.comparison
     name, got = _got(comparison)
     option = comparison.problem.learned
+    if miss.name != name:
+        return Diagnosis("stale-state", "the result changes when the call is repeated")
     if got.isnan().any():
         return Diagnosis("nan", f"{name} is NaN")
     if symptoms.failed(*FORWARD, Clause.GRAD):

@@ -3,7 +3,8 @@
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure.compare import Miss, all_of
+from attn_conformance.measure import lost_rows
+from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.reports.clauses import Clause
@@ -40,7 +41,7 @@ _STEP = Step(
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,
-    measure=lambda comparison: all_of(*(comparison.measure(name, skip=None) for name in _RESULTS)),
+    measure=lambda comparison: lost_rows.measure(comparison, _RESULTS, loss="dlse"),
     diagnose=_diagnose,
     needs=("lse", "dq", "dq_lse"),
     steps=(_STEP,),

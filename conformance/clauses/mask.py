@@ -1,5 +1,6 @@
 """`mask`: the keys attended to are the keys asked for. With Q = 0 and V one-hot, the output counts them."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -9,11 +10,12 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, variations
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
-from attn_conformance.measure import pictures, probes, sizes
+from attn_conformance.measure import pictures, probes, sharpness, sizes
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.records import Picture
 
 _MAX_RECOVERY_CALLS = 64
@@ -34,15 +36,20 @@ def _call(caller: Caller) -> Results:
 def _measure(comparison: Comparison) -> Measure:
     arithmetic = comparison.arithmetic
     seen = comparison.expected.keys_seen
-    sharp = True
+    catches = math.inf
+    shows_one_key = True
     for keys, got in probes.outputs(comparison).items():
         counts = comparison.expected.probe_counts(keys)
         bad = probes.miscounted(arithmetic, got=got, counts=counts, keys_seen=seen)
         if bad.any():
             return Measure(_miss(comparison, keys, got=got, bad=bad))
+        tolerance = probes.tolerance(arithmetic, counts, seen)
+        catches = min(catches, sharpness.of_elements(size=counts, limit=tolerance).catches)
         if arithmetic.out_floor:  # an fp8 output cannot hold the weight of one key among many
-            sharp &= bool((probes.tolerance(arithmetic, counts, seen) < 1).all())
-    return Measure(exercised=sharp)
+            shows_one_key &= bool((tolerance < 1).all())
+    if catches == math.inf and shows_one_key:  # no query sees a key that was probed, so zero is right
+        return Measure()
+    return Measure(sharpness={"out": Sharpness(catches, judged=shows_one_key and catches < 1)})
 
 
 def _miss(comparison: Comparison, keys: tuple[int, int], *, got: Tensor, bad: Tensor) -> Miss:
@@ -96,6 +103,8 @@ def _wrong_keys(comparison: Comparison) -> str:
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if symptoms.nan_is_of_a_dropped_tile:
+        return only(symptoms.fits.dropped_tile)
     if miss.element.actual == "nan":
         return Diagnosis("nan", "the output is NaN even with equal logits")
     return only(symptoms.fits.forward)
@@ -143,5 +152,6 @@ RULE = Rule(
     steps=(Step(probes.STEP, _call, during="with Q = 0 and V one-hot", replay=_replay),),
     observed=lambda answer: probes.STEP in answer.further,
     picture=recover,
+    if_blunt="{} has too few bits to show the weight of one key among so many; try fewer keys",
     whatever_the_choice=True,
 )

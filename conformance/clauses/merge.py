@@ -86,11 +86,14 @@ def _held(comparison: Comparison, name: str, got: Tensor, budget: Tensor) -> Mea
     why = "differ from one pass once the parts are merged"
     miss = comparison.miss(name, ratios > ELEMENT_LIMIT, got, why, limit=ELEMENT_LIMIT * budget)
     # The row rule has no term for the weights that a 16-bit LSE gives.
-    limits = comparison.row_limits(name, error) if comparison.lse_dtype.itemsize > 2 else None
-    if limits is not None:
-        miss = first_of([miss, comparison.row_miss(name, got, error=error, limits=math.sqrt(2) * limits)])
-    exercised = bool((comparison.right[name].abs() > ELEMENT_LIMIT * budget).any())
-    return Measure(miss, float(ratios.max()), exercised)
+    row_factor = math.sqrt(2) if comparison.lse_dtype.itemsize > 2 else None
+    limits = comparison.row_limits(name, error) if row_factor else None
+    if row_factor and limits is not None:
+        miss = first_of([miss, comparison.row_miss(name, got, error=error, limits=row_factor * limits)])
+    if miss:
+        return Measure(miss, float(ratios.max()))
+    found = comparison.sharpness_within(name, ELEMENT_LIMIT * budget, row_factor=row_factor)
+    return Measure(None, float(ratios.max()), sharpness={name: found} if found else {})
 
 
 def _worst_part(comparison: Comparison) -> Lead:

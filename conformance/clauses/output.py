@@ -7,12 +7,14 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import Data
 from attn_conformance.clauses.rule import Rule
+from attn_conformance.measure import sharpness
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.output_rows import OutputRow
+from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.rounding import Terms, g
 
@@ -23,9 +25,13 @@ def _measure(comparison: Comparison) -> Measure:
         return replace(measure, miss=replace(measure.miss, keys=_misweighted_keys(comparison, measure.miss)))
     if comparison.problem.options.get("dropout_p") or comparison.arithmetic.flush:  # the weights do not add up to 1
         return measure
-    if comparison.problem.data is Data.UNKNOWN and not measure.sharp:
+    if comparison.problem.data is Data.OFFSET:
+        return _averages_v(comparison, measure)
+    coarse = any(each.catches > sharpness.SMALL_ERROR for each in measure.sharpness.values())
+    if comparison.problem.data is Data.UNKNOWN and coarse:
+        # Any one value of V lies in the range, so on such data it can find a fault and cannot vouch for anything.
         return replace(measure, miss=_averages_v(comparison, measure).miss)
-    return _averages_v(comparison, measure) if comparison.problem.data is Data.OFFSET else measure
+    return measure
 
 
 def _misweighted_keys(comparison: Comparison, miss: Miss) -> str:
@@ -48,8 +54,11 @@ def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
     outside = ((got < low - slack) | (got > high + slack)) & live
     limit = torch.where(got > right, high - right, right - low) + slack
     miss = comparison.miss("out", outside, got, "are not between the least and the greatest visible V", limit=limit)
-    zeros_would_fail = bool(((low > slack) & live).any())
-    return Measure(miss, measure.ratio, measure.exercised or zeros_would_fail)
+    furthest = torch.maximum(high - right, right - low) + slack
+    catches = sharpness.of_elements(size=right.abs(), limit=furthest).catches
+    of_range = Sharpness(catches, judged=bool(((low > slack) & live).any()))
+    of_both = {name: of_budget.or_else(of_range) for name, of_budget in measure.sharpness.items()}
+    return Measure(miss, measure.ratio, sharpness=of_both)
 
 
 def _error_of_sum(comparison: Comparison) -> Tensor:

@@ -15,7 +15,7 @@ from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import Picture
+from attn_conformance.reports.records import Picture, Reason
 
 
 class Turn(IntEnum):
@@ -69,6 +69,7 @@ class Choice:
 
     is_open: Callable[[Problem], bool]
     made: Callable[[Problem, Answer], Problem | None]  # the problem as the kernel solved it, if that can be told
+    unknown: str  # the message of the clauses that cannot be judged otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,9 @@ class Rule:
     follows: tuple[Clause, ...] = ()  # the clauses whose failure can cause this one's, the likeliest first
     of_merge_ops: bool = False  # it holds for them too
     takes_its_causes_name: bool = False  # when it follows from another failure, it has no evidence of its own
+    of_numbers: bool = True  # a pass has a smallest error that it would have caught
+    # The message where some results could not be judged, with a place for their names.
+    if_blunt: str = Reason.BLUNT.phrase + ": zeros in {} would pass; try ordinary logits and values, or a wider dtype"
     choice: Choice | None = None
     whatever_the_choice: bool = False  # it can be judged even where a kernel's `Choice` cannot be told
     # By the tool of a watcher: what its `Sighting` says of the clause, or None if it says nothing.

@@ -11,7 +11,8 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.streams import on_side_stream, side_stream
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
-from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure import other_calls
+from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
 
@@ -65,8 +66,7 @@ _DIAGNOSES = {
 
 
 def _measure(comparison: Comparison) -> Measure:
-    misses = (comparison.second_miss(step.name, "went wrong on a side stream") for step in _DIAGNOSES)
-    return Measure(first_of(misses))
+    return other_calls.measure(comparison, [step.name for step in _DIAGNOSES], "went wrong on a side stream")
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

@@ -39,6 +39,10 @@ class Answer:
         """How many losses were differentiated."""
         return len(self.main.keys() & {"dq", "dq_lse"})
 
+    def is_placeholder(self, name: str) -> bool:
+        """The oracle's own gradient, in float64, stands in for one that a user left out. It proves nothing."""
+        return name != "lse" and self.main[name].dtype == torch.float64
+
     @property
     def fatal(self) -> dict[str, Stop]:
         """The stops that ended the process."""

@@ -28,6 +28,7 @@ class _Weights(NamedTuple):
     gain: Tensor | None
     b_probs: Tensor  # with the gain
     b_lse: Tensor
+    reach: Tensor | None  # the most that each can be in a row whose logits can be off by more than 1, and else 0
 
 
 class Budget(Terms):
@@ -85,6 +86,8 @@ class Budget(Terms):
             size = self.size(dlse)
             b_dlogits = weights.probs * size * weights.relative
             b_dlogits.addcmul_(weights.underflow, size + self._underflow_floor())
+            if weights.reach is not None:
+                b_dlogits.addcmul_(weights.reach, size)
             self._add_qk("_lse", block, block.probs * dlse, b_dlogits)
 
     def _weights(self, block: Block) -> _Weights:
@@ -96,16 +99,23 @@ class Budget(Terms):
             # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
             grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
             relative = torch.maximum(relative, grown)
+        reach = None
         if self._lined_up and not self._dots_are_negligible and b_lse.max() > 1:
             # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
+            lost = b_lse > 1
             highest = (block.logits - block.lse).float().add_(relative)
-            reach = highest.clamp_(max=0).exp_().nan_to_num_(0)
-            underflow = reach.mul_(b_lse > 1).add_(underflow)
+            reach = highest.clamp_(max=0).exp_().nan_to_num_(0).mul_(lost)
+            # No weight is more than 1, and `reach` covers all that it can gain. It can lose no more than itself.
+            relative = torch.where(lost, relative.clamp(max=1), relative)
         b_probs = torch.addcmul(underflow, probs, relative)
+        if reach is not None:
+            b_probs += reach
         gain = None if block.gain is None else self.size(block.gain)
         if gain is not None:
             b_probs.mul_(gain)
-        return _Weights(probs=probs, relative=relative, underflow=underflow, gain=gain, b_probs=b_probs, b_lse=b_lse)
+        return _Weights(
+            probs=probs, relative=relative, underflow=underflow, gain=gain, b_probs=b_probs, b_lse=b_lse, reach=reach
+        )
 
     def _add_forward(self, block: Block, weights: _Weights) -> Tensor:
         """Returns the budget of the block's output, before its last rounding."""
@@ -134,7 +144,13 @@ class Budget(Terms):
         if weights.gain is not None:  # dP may be rounded before it is scaled, and after
             dprobs.mul_(weights.gain)
             b_dprobs.mul_(weights.gain).add_(dprobs, alpha=self.u)
+        if weights.reach is not None:
+            # Whatever such a row's weights are, its delta is an average of dP.
+            largest = dprobs.amax(-1, keepdim=True)
+            b_delta = torch.where(weights.b_lse > 1, torch.minimum(b_delta, 2 * largest), b_delta)
         b_dlogits = b_dprobs.add_(b_delta).mul_(weights.probs)
+        if weights.reach is not None:
+            b_dlogits.addcmul_(weights.reach, dprobs + largest)
         b_dlogits.addcmul_(weights.underflow, dprobs.add_(self._underflow_floor()))
         b_dlogits.addcmul_(self.size(dlogits), weights.relative)
         self._add_qk("", block, dlogits, b_dlogits)

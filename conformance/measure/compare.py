@@ -5,21 +5,23 @@ row's error to a limit, and the RMS rule holds a whole result to sigma.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Data, Results
-from attn_conformance.measure import sizes
+from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Results
+from attn_conformance.measure import sharpness, sizes
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT, ROW_LIMITS
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Lead
 from attn_conformance.measure.gradient_rows import GradientRow
 from attn_conformance.measure.output_rows import OutputRow
+from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.measure.sizes import norms
 from attn_conformance.reports.records import Element
 from attn_conformance.rounding import UNIT_ROUNDOFF
@@ -27,7 +29,7 @@ from attn_conformance.rounding import UNIT_ROUNDOFF
 _RMS_ELEMENTS = 256
 _RMS_QUERIES = 16
 _SUSPECT_ROWS = 4
-SMALL_ERROR = 0.05
+_SHARP_LOGITS = 0.05  # for the budget of an LSE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Miss:
     first: tuple[int, ...] = ()  # in `bad`; empty where the fault has no place among the section's rows
     error: float | None = None  # as `measure/sizes.py` defines it
     keys: str = ""  # what is known of the keys to blame
+    only_bits: bool = False  # two calls differ, and by no more than rounding
 
     def leading(self, **changes: Any) -> "Miss":
         return replace(self, lead=replace(self.lead, **changes))
@@ -53,9 +56,16 @@ class Measure:
 
     miss: Miss | None = None
     ratio: float | None = None  # the worst |error| / budget
-    exercised: bool = True  # an all-zero answer would have failed, or zero is right
+    _: KW_ONLY
+    # By result. One whose right value is 0 has no entry, since a share of that means nothing.
+    sharpness: Mapping[str, Sharpness] = field(default_factory=dict)
+    doubt: str = ""  # why this section is not proved right, whatever the others show
     fixup: str | None = None
-    sharp: bool = True  # False if an output that is off by `SMALL_ERROR` would pass; only a user's data is tested
+
+    @property
+    def exercised(self) -> bool:
+        """Whether zeros in any one result would have failed, unless they are right."""
+        return all(each.judged for each in self.sharpness.values())
 
 
 def first_of(misses: Iterable[Miss | None]) -> Miss | None:
@@ -71,7 +81,7 @@ def all_of(*measures: Measure) -> Measure:
     return Measure(
         miss=first_of(measure.miss for measure in measures),
         ratio=max(ratios, default=None),
-        exercised=any(measure.exercised for measure in measures),
+        sharpness={name: each for measure in measures for name, each in measure.sharpness.items()},
     )
 
 
@@ -98,15 +108,21 @@ class Comparison:
         self.got = self.cut(answer.main)
 
     def cut(self, results: Results) -> Results:
-        own = {name: self.section.cut(name, x) for name, x in results.items()}
-        if "lse" in own:
-            own["lse"] = own["lse"].double() * self.log_base
-        return own
+        return {name: self.cut_one(name, x) for name, x in results.items()}
+
+    def cut_one(self, name: str, x: Tensor) -> Tensor:
+        own = self.section.cut(name, x)
+        return own.double() * self.log_base if name == "lse" else own
 
     def further(self, step: str) -> Results:
         return self.cut(self.answer.further.get(step, {}))
 
     # What each element and row may be off by
+
+    @cached_property
+    def lost_rows(self) -> Tensor:
+        """The rows whose logits are so large that rounding can put them off by more than 1."""
+        return (self.reference.budget["lse"] > 1) & ~self.expected.empty
 
     def budget(self, name: str) -> Tensor:
         return self._with_lse_rounding(name, self.reference.budget[name])
@@ -147,7 +163,7 @@ class Comparison:
         limits = self.row_limits(name, error)
         return inside if limits is None else inside & (norms(error) <= limits)
 
-    def row_limits(self, name: str, error: Tensor) -> Tensor | None:
+    def row_limits(self, name: str, error: Tensor, *, suspects: int = _SUSPECT_ROWS) -> Tensor | None:
         """The largest norm that each row's error may have, or None where the row rule does not apply."""
         if name not in ROW_LIMITS:
             return None
@@ -160,31 +176,39 @@ class Comparison:
             return OutputRow(self.expected, token, head).allowance(self.arithmetic)
 
         # Without independent errors a row's limit takes a pass over its keys, so only the worst suspects get one.
-        return self._of_suspects(name, error, least=OutputRow.least_allowance(self.reference), limit=allowance)
+        least = OutputRow.least_allowance(self.reference)
+        return self._of_suspects(name, error, least=least, limit=allowance, count=suspects)
 
-    def _gradient_limits(self, name: str, error: Tensor) -> Tensor | None:
-        """The same for the gradients of a user's data. In float32 the element rule is sharp enough."""
+    def _has_gradient_limits(self, name: str) -> bool:
+        """The gradients of a user's data have. In float32 the element rule is sharp enough."""
         if name not in GRADIENTS or name in self.reference.sigma:
-            return None
-        if not self.arithmetic.lined_up or self.problem.q.itemsize != 2 or self.arithmetic.us:
-            return None
+            return False
+        return self.arithmetic.lined_up and self.problem.q.itemsize == 2 and not self.arithmetic.us
+
+    def _gradient_limits(self, name: str, error: Tensor, *, suspects: int = _SUSPECT_ROWS) -> Tensor:
+        """As `row_limits`. These depend on an error's direction, so `error` has its signs."""
 
         def limit(token: int, head: int) -> float:
             row = GradientRow(self.expected, self.reference, name=name, token=token, head=head, out=self.got["out"])
-            return row.limit(self.got[name][token, head] - self.right[name][token, head])
+            return row.limit(error[token, head])
 
-        return self._of_suspects(name, error, least=5 * self.arithmetic.u * norms(self.right[name]), limit=limit)
+        least = 5 * self.arithmetic.u * norms(self.right[name])
+        return self._of_suspects(name, error, least=least, limit=limit, count=suspects)
 
-    def _of_suspects(self, name: str, error: Tensor, *, least: Tensor, limit: Callable[[int, int], float]) -> Tensor:
+    def _of_suspects(
+        self, name: str, error: Tensor, *, least: Tensor, limit: Callable[[int, int], float], count: int
+    ) -> Tensor:
         """The limit of the worst rows among those whose error is more than `least`, and no limit for the rest."""
         errors = norms(error)
         cleared = errors <= least
         idle = self.expected.idle(name)
         if idle is not None:
             cleared = cleared | idle
+        if name not in PER_KEY:  # these have no limit, and must not take the place of a row that has
+            cleared = cleared | self.lost_rows
         suspicion = errors / norms(self.budget(name))
         suspicion.masked_fill_(cleared, 0).nan_to_num_(0, 0)
-        worst = suspicion.flatten().topk(min(_SUSPECT_ROWS, errors.numel()))
+        worst = suspicion.flatten().topk(min(count, errors.numel()))
         limits = torch.full_like(errors, math.inf)
         for place in worst.indices[worst.values > 0].tolist():
             token, head = divmod(place, errors.shape[1])
@@ -263,21 +287,6 @@ class Comparison:
         miss = self.miss(name, stray, got, why, limit=limits / math.sqrt(got.shape[2]))
         return miss and miss.leading(index=miss.lead.index[:2])
 
-    # Other calls of the same problem
-
-    def newly_wrong(self, name: str, again: Tensor) -> Tensor:
-        """What was wrong the first time is another clause's to report."""
-        first = self.got[name]
-        # The row rule looks only at the worst rows, so it can judge the same values differently beside other ones.
-        changed = again != first
-        return self.within(name, first) & ~self.within(name, again) & changed
-
-    def second_miss(self, step: str, why: str) -> Miss | None:
-        """The first element that a step's call got wrong, and the problem's own call got right."""
-        results = self.further(step)
-        miss = first_of(self.miss(name, self.newly_wrong(name, x), x, why) for name, x in results.items())
-        return miss and miss.leading(step=step)
-
     # The problem's own call
 
     def live(self, name: str) -> Measure:
@@ -298,44 +307,27 @@ class Comparison:
         """Holds a main result to its budget, except where `skip` is set."""
         got = self.got[name]
         if not got.numel():
-            return Measure(exercised=False)
+            return Measure()
         budget = self.budget(name)
         error = self.error(name, got)
         if skip is not None:
             error.masked_fill_(skip, 0)
         worst = float((error / budget).max())
         limits = self.row_limits(name, error)
-        if limits is None:
-            limits = self._gradient_limits(name, error)
+        if self._has_gradient_limits(name):
+            limits = self._gradient_limits(name, error.copysign(got - self.right[name]))
         # A row can be far off and yet within its elements' budgets, so it counts for the size whatever else is wrong.
         of_rows = self.row_miss(name, got, error=error, limits=limits)
         if worst > ELEMENT_LIMIT:
             how_far = f", the worst by {worst:.3g} times" if worst < math.inf else ""
             of_elements = self.miss(name, error > ELEMENT_LIMIT * budget, got, f"are outside the budget{how_far}")
             return Measure(first_of([of_elements, of_rows]), worst)
-        if name not in self.reference.catches or "lse" in name:  # the budget of those depends on the LSE's dtype
-            self.reference.catches[name] = self._catches(name, skip)
-        exercised, sharp = self.reference.catches[name]
-        return Measure(first_of([self._rms_miss(name, error, skip), of_rows]), worst, exercised, sharp=sharp)
+        if miss := first_of([self._rms_miss(name, error, skip), of_rows]):
+            return Measure(miss, worst)
+        found = self._sharpness(name, skip)
+        return Measure(None, worst, sharpness={name: found} if found else {})
 
-    def _catches(self, name: str, skip: Tensor | None) -> tuple[bool, bool]:
-        """Whether zeros would fail, and whether a small error would."""
-        size = self.right[name].abs()
-        if skip is not None:
-            size.masked_fill_(skip, 0)
-        if name != "out" or self.problem.data is not Data.UNKNOWN:
-            return self._would_fail(name, size), True
-        sharp = self._would_fail(name, SMALL_ERROR * size)
-        return sharp or self._would_fail(name, size), sharp
-
-    def _would_fail(self, name: str, error: Tensor) -> bool:
-        """Whether some element or row would, if off by so much. Where zero is right, any error would."""
-        if (error > ELEMENT_LIMIT * self.budget(name)).any() or error.max() == 0:
-            return True
-        limits = self.row_limits(name, error)
-        return limits is not None and bool((norms(error) > limits).any())
-
-    def rms_elements(self, name: str, skip: Tensor | None) -> int:
+    def _rms_elements(self, name: str, skip: Tensor | None) -> int:
         """How many elements the RMS rule averages over; 0 where it does not apply."""
         right = self.right[name]
         skipped = 0 if skip is None else int(skip.sum()) * right.shape[2]
@@ -345,7 +337,7 @@ class Comparison:
         return count
 
     def _rms_miss(self, name: str, error: Tensor, skip: Tensor | None) -> Miss | None:
-        count = self.rms_elements(name, skip)
+        count = self._rms_elements(name, skip)
         if not count:
             return None
         ratios = error / self.sigma(name)
@@ -356,3 +348,59 @@ class Comparison:
         # A script has no sigma, and asks for the error to fall by that factor.
         miss = self.miss(name, ratios > RMS_LIMIT, self.got[name], why, limit=error.square().mean().sqrt() / rms)
         return miss and miss.leading(index=(), sequences=self.section.sequences, kv_heads=self.section.kv_heads)
+
+    # What a pass is worth. Each of these gives None where zero is right.
+
+    def _sharpness(self, name: str, skip: Tensor | None) -> Sharpness | None:
+        """Of all that `measure` applies."""
+        if name == "lse":
+            return self.sharpness_within(name, ELEMENT_LIMIT * self.budget(name), skip=skip)
+        found = self.sharpness_of_within(name)
+        if found is None:
+            return None
+        right = self.right[name]
+        if count := self._rms_elements(name, skip):
+            rms = float((right / self.sigma(name)).norm()) / math.sqrt(count)
+            found = found.or_else(Sharpness.of(RMS_LIMIT / rms if rms else math.inf))
+
+        def a_row_would_fail(share: float) -> bool:
+            return bool((norms(share * right) > self._gradient_limits(name, share * right, suspects=1)).any())
+
+        return sharpness.by_trial(found, a_row_would_fail) if self._has_gradient_limits(name) else found
+
+    def sharpness_of_within(self, name: str) -> Sharpness | None:
+        key = (name, self.lse_dtype, self.log_base)
+        if key not in self.reference.sharpness:
+            self.reference.sharpness[key] = self.sharpness_within(name, ELEMENT_LIMIT * self.budget(name))
+        return self.reference.sharpness[key]
+
+    def sharpness_within(
+        self, name: str, limit: Tensor, *, skip: Tensor | None = None, row_factor: float | None = 1.0
+    ) -> Sharpness | None:
+        """Of `limit` on each element, and of the row rule with its limits times `row_factor`."""
+        right = self.right[name]
+        if name == "lse":
+            judged = right.isfinite() if skip is None else right.isfinite() & ~skip
+            return sharpness.of_lse(right=right[judged], limit=limit[judged]) if judged.any() else None
+        size = right.abs()  # which is 0 in empty rows and unseen keys
+        found = self.sharpness_of_elements(size, limit)
+        if found is None or row_factor is None:
+            return found
+        if name not in self.reference.sigma and not sharpness.needs_a_closer_look(found):
+            return found
+        limits = self.row_limits(name, min(found.catches, 1.0) * size, suspects=1)
+        if limits is None:
+            return found
+        return found.or_else(sharpness.of_elements(size=norms(size), limit=row_factor * limits))
+
+    def sharpness_of_elements(self, size: Tensor, limit: Tensor) -> Sharpness | None:
+        if not size.numel():
+            return None
+        found = sharpness.of_elements(size=size, limit=limit)
+        if found.judged or not sharpness.is_negligible(size=size, limit=limit):
+            return found
+        # The terms cancel, as those of dQ do when a row has one key. With sharp logits the limit is still a small
+        # share of those terms, and so it holds the result to 0.
+        live = ~self.expected.empty
+        has_sharp_logits = not live.any() or (self.reference.budget["lse"][live] < _SHARP_LOGITS).any()
+        return None if has_sharp_logits else found

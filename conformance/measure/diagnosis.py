@@ -51,8 +51,16 @@ class Symptoms:
             return None
         if miss.name in unwritten(self.comparison):
             return UNINITIALISED
+        if self.nan_is_of_a_dropped_tile:
+            return only(self.fits.dropped_tile)
         only_empty = miss.name in ("out", "lse", "dq") and not (miss.bad & ~self.comparison.expected.empty).any()
         return Diagnosis("nan", f"{miss.name} is NaN" + (" on empty rows" if only_empty else ""))
+
+    @property
+    def nan_is_of_a_dropped_tile(self) -> bool:
+        """A row whose only tile is dropped divides 0 by 0, and the other rows tell why."""
+        has_nan = self.failed(Clause.OUTPUT) and self.comparison.got["out"].isnan().any()
+        return bool(has_nan and self.fits.dropped_tile)
 
     def gradients(self, miss: Miss) -> Diagnosis:
         if nan := self.nan(miss):

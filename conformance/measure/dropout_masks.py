@@ -22,23 +22,71 @@ def as_planes(x: Tensor, q_lens: tuple[int, ...]) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence(list(x.split(q_lens)), batch_first=True).transpose(1, 2)
 
 
+def surprise(dropped: Tensor, count: Tensor, p: float) -> Tensor:
+    """A fair generator is that far from `p` with a probability below exp(-surprise), by Chernoff's bound."""
+    rate = dropped.double() / count.clamp(min=1)
+    nearest = rate.clamp(p - _RATE_STEP, p + _RATE_STEP)  # of the rates that are right
+    of_dropped = torch.xlogy(rate, rate) - torch.xlogy(rate, nearest)
+    of_kept = torch.xlogy(1 - rate, 1 - rate) - torch.xlogy(1 - rate, 1 - nearest)
+    return count * (of_dropped + of_kept)
+
+
 def rate_is_wrong(dropped: int, count: int, p: float) -> bool:
-    """By Chernoff's bound on the binomial distribution."""
-    rate = dropped / max(1, count)
-    nearest = min(max(rate, p - _RATE_STEP), p + _RATE_STEP)  # of the rates that are right
-    surprise = 0.0
-    for times, chance in ((dropped, nearest), (count - dropped, 1 - nearest)):
-        if times:
-            surprise += times * math.log(times / count / chance)
-    return surprise > _SURPRISE
+    return bool(surprise(torch.tensor(dropped), torch.tensor(count), p) > _SURPRISE)
 
 
-def wrong_rate(kept: Tensor, visible: Tensor, p: float) -> str:
+def wrong_overall(kept: Tensor, visible: Tensor, p: float) -> str:
     dropped = int((visible & ~kept).sum())
     count = int(visible.sum())
     if rate_is_wrong(dropped, count, p):
         return f"{dropped:,} of {count:,} probabilities are dropped, at p = {p:g}"
     return ""
+
+
+def numberings(visible: Tensor) -> dict[str, Tensor]:
+    """Ways to number the lines of [B, H, Sq, keys], under words that have a place for the number.
+
+    An index that is off by one spoils a first or last key or query, or a diagonal. Those lie elsewhere in each
+    sequence of a ragged batch, so they are counted from both ends.
+    """
+    sequence, head, query, key = (torch.arange(size, device=visible.device) for size in visible.shape)
+    last_query = (visible.any(3).any(1) * query).amax(1).view(-1, 1, 1, 1)
+    last_key = (visible.any(2).any(1) * key).amax(1).view(-1, 1, 1, 1)
+    query = query[:, None]
+    return {
+        "of key {}": key,
+        "of the key {} before the last": last_key - key,
+        "of query {}": query,
+        "of the query {} before the last": last_query - query,
+        "of the key {:+} from each query's index": key - query,
+        "of the key {:+} from each query's own": (key - last_key) - (query - last_query),
+        "of head {}": head.view(-1, 1, 1),
+        "of sequence {}": sequence.view(-1, 1, 1, 1),
+    }
+
+
+def count_by_line(chosen: Tensor, line: Tensor) -> Tensor:
+    """`line` numbers the elements of `chosen` from 0, and broadcasts to it."""
+    summed = chosen.int().sum_to_size(line.shape).flatten().long()
+    return summed.new_zeros(int(line.max()) + 1).index_add_(0, line.flatten(), summed)
+
+
+def wrong_rate(kept: Tensor, visible: Tensor, p: float) -> str:
+    """Over all, and then along each line. The line that is furthest off is named."""
+    message = wrong_overall(kept, visible, p)
+    if message or not visible.any():
+        return message
+    worst = float(_SURPRISE)
+    for words, numbers in numberings(visible).items():
+        lowest = int(numbers.min())
+        dropped = count_by_line(visible & ~kept, numbers - lowest)
+        count = count_by_line(visible, numbers - lowest)
+        found, at = surprise(dropped, count, p).max(0)
+        if found > worst:
+            worst = float(found)
+            which = words.format(int(at) + lowest)
+            message = f"{int(dropped[at]):,} of {int(count[at]):,} probabilities {which} are dropped, at p = {p:g}"
+    return message
 
 
 def alike(first: Tensor, second: Tensor, both: Tensor, p: float, overlapping: bool = False) -> Tensor:

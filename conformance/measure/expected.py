@@ -1,6 +1,6 @@
 """What one section of a problem should give: computed once, and only as far as some answer needs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from attn_conformance.cases import variations
 from attn_conformance.cases.problem import PER_KEY, Data, Problem, Results
 from attn_conformance.measure.budget import Budget
 from attn_conformance.measure.sections import Section
+from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.rounding import Arithmetic
 from attn_conformance.visibility import Visibility
 
@@ -30,8 +31,8 @@ class Reference:
     right: Results
     budget: Results
     sigma: Results  # of the results whose errors are independent
-    # By result: whether its budget would catch zeros, and a small error. That is the same for every answer.
-    catches: dict[str, tuple[bool, bool]] = field(default_factory=dict)
+    # What `Comparison` has worked out of each result's, which is the same for many answers.
+    sharpness: dict[Hashable, Sharpness | None] = field(default_factory=dict)
 
 
 def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
@@ -161,7 +162,7 @@ class Expected:
         douts = self._upstream(self.problem.dout if upstream > 0 else None)
         dlses = self._upstream(self.problem.dlse if upstream > 1 else None)
         batches = zip(self.attentions, douts, dlses, strict=True)
-        solved = [self._solve(arithmetic, attention, dout=dout, dlse=dlse) for attention, dout, dlse in batches]
+        solved = [self.solve(arithmetic, attention, dout=dout, dlse=dlse) for attention, dout, dlse in batches]
         self._references[arithmetic] = Reference(
             arithmetic,
             right=self._packed([each.right for each in solved]),
@@ -182,7 +183,7 @@ class Expected:
     def live_queries(self) -> int:
         return int((~self.empty).any(1).sum())
 
-    def _solve(
+    def solve(
         self, arithmetic: Arithmetic, attention: Attention, *, dout: Tensor | None, dlse: Tensor | None
     ) -> Reference:
         """For one batch, and not yet packed. The results and their budgets come from one walk over the blocks."""

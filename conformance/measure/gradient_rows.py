@@ -101,6 +101,8 @@ class GradientRow:
         vectors = {"dq": self.attention.k, "dk": self.attention.q, "dv": self.dout}[self.name]
         terms_per_head = len(probs) if self.name == "dq" else self.out.shape[2]
         exp_error, _ = self.budget.probability_errors(block)
+        # A query that no loss reaches adds nothing, however wrong its weights are.
+        lse_error = self._of_queries(self.reference.budget["lse"]).masked_fill(~self.dout.any(3, keepdim=True), 0)
         return _Terms(
             probs=probs,
             weights=weights,
@@ -109,7 +111,7 @@ class GradientRow:
             scalars=probs * gain if self.name == "dv" else weights * (dprobs - delta),
             vectors=vectors[0].flatten(0, 1),
             exp_error=self._each(exp_error),
-            lse_error=self._each(self._of_queries(self.reference.budget["lse"])),
+            lse_error=self._each(lse_error),
             head=torch.arange(len(probs), device=probs.device) // terms_per_head,
         )
 

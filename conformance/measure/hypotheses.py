@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from attn_conformance.attention import Attention
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Results
 from attn_conformance.features.meaning import Hypothesis, OtherLse
-from attn_conformance.measure import probes
+from attn_conformance.measure import probes, tile_slips
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.output_rows import OutputRow
+from attn_conformance.measure.sizes import norms
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.visibility import Visibility
 
@@ -26,6 +29,8 @@ _SCORES = {"cpu": 2**22, "cuda": 2**27}
 _SAMPLE = 64
 # A hypothesis must leave less than this share of what it sets out to explain.
 _LEFT_OVER = 1 / 3
+# A wrong sum of weights only scales each row, and among fewer rows some tile size would give such factors by chance.
+_FEWEST_ROWS = 4
 
 
 def _under(hypothesis: Hypothesis, expected: Expected, member: int = 0) -> list[Attention]:
@@ -107,12 +112,60 @@ class Fits:
         if self.misses.keys().isdisjoint(FORWARD):
             return []
         fitted = [self._fitted_forward(hypothesis) for hypothesis in self._hypotheses()]
-        return _plainest([hypothesis for hypothesis in fitted if hypothesis])
+        named = _plainest([hypothesis for hypothesis in fitted if hypothesis])
+        # A feature's own fault can look like a slip in the tiles by chance, so it has the first claim.
+        return named or self.dropped_tile or self._missing_rescale()
+
+    @cached_property
+    def dropped_tile(self) -> list[Hypothesis]:
+        """The first form that fits, if any does."""
+        only_probes_show_it = Clause.MASK in self.misses and Clause.OUTPUT not in self.misses
+        if self._wrong_row is None and not only_probes_show_it:
+            return []
+        for hypothesis in tile_slips.dropped_tiles(self.problem, self._wrong_row):
+            if fitted := self._fitted_forward(hypothesis):
+                return [fitted]
+        return []
+
+    def _missing_rescale(self) -> list[Hypothesis]:
+        # With equal logits the maximum never grows, so the probes must be right.
+        if self._wrong_row is None or Clause.MASK in self.misses:
+            return []
+        empty = self.expected.empty
+        for form in tile_slips.missing_rescales(self._wrong_row):
+            if not form.of_values and int((~empty).sum()) < _FEWEST_ROWS:
+                continue
+            out, lse = form.forward(self.expected)
+            if not fits(self.comparison, "out", out, skip=empty, failing=True):
+                continue
+            if "lse" not in self.got or fits(self.comparison, "lse", lse, skip=empty, failing=False):
+                return [form.hypothesis()]
+        return []
+
+    @cached_property
+    def _wrong_row(self) -> tile_slips.WrongRow | None:
+        """The output's worst row that holds numbers. NaN or zeros say too little to choose a form by."""
+        miss = self.misses.get(Clause.OUTPUT)
+        if miss is None:
+            return None
+        whole = self._whole
+        got = whole.got["out"]
+        errors = norms(got - whole.right["out"]).nan_to_num_(0, 0, 0)
+        errors *= miss.bad.any(2, keepdim=True) & got.any(2, keepdim=True)
+        if not errors.any():
+            return None
+        token, head = divmod(int(errors.argmax()), got.shape[1])
+        return tile_slips.WrongRow(OutputRow(whole.expected, token, head), got[token, head].double())
 
     @cached_property
     def backward(self) -> list[Hypothesis]:
         """Those that explain wrong gradients after a right forward pass."""
-        return _plainest([hypothesis for hypothesis in self._hypotheses() if self._fits_backward(hypothesis)])
+        named = _plainest([hypothesis for hypothesis in self._hypotheses() if self._fits_backward(hypothesis)])
+        lost_keys = ~self.got["dv"].any(2) & self.comparison.right["dv"].any(2)
+        if named or not lost_keys.any():
+            return named
+        dropped = filter(self._fits_backward, tile_slips.dropped_tiles(self.problem, None))
+        return list(islice(dropped, 1))
 
     @cached_property
     def lse(self) -> list[OtherLse]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases.problem import PER_KEY, Problem, Results, share_of
-from attn_conformance.cases.sampling import sample_rows
+from attn_conformance.cases.sampling import rows_for_each_head, sample_rows
 from attn_conformance.visibility import Visibility
 
 # Logits at head dim 128 whose reference takes a few seconds.
@@ -60,7 +60,8 @@ class Section:
         if not count or queries <= count:
             return range(queries)
         suspects = [row for row in self.also if row < queries]
-        return sorted({*sample_rows(queries, count), *suspects})
+        rows = sample_rows(queries, count, of_heads=self.kv_heads, kv_heads=self.problem.kv_heads)
+        return sorted({*rows, *suspects})
 
     def heads(self, name: str = "") -> slice:
         group = 1 if name in PER_KEY else self.problem.group
@@ -165,7 +166,7 @@ def sections(problem: Problem, also: tuple[int, ...] = ()) -> Iterator[Section]:
     heads = problem.kv_heads
     sizes = []  # of one KV head of each sequence
     for queries, keys in zip(problem.q_lens, problem.kv_lens, strict=True):
-        judged = min(queries, problem.sample or queries)
+        judged = rows_for_each_head(queries, problem.sample, heads) if problem.sample else queries
         sizes.append(width * (judged * problem.group + keys))
     start = 0
     while start < len(sizes):
@@ -174,7 +175,8 @@ def sections(problem: Problem, also: tuple[int, ...] = ()) -> Iterator[Section]:
         while stop < len(sizes) and (size + sizes[stop]) * heads <= _ELEMENTS:
             size += sizes[stop]
             stop += 1
-        step = max(1, _ELEMENTS // max(1, size))
+        # Each KV head of a sampled problem has other rows.
+        step = 1 if problem.sample else max(1, _ELEMENTS // max(1, size))
         for first in range(0, heads, step):
             yield Section(problem, range(start, stop), range(first, min(first + step, heads)), also)
         start = stop
@@ -219,12 +221,24 @@ def suspect_rows(problem: Problem, results: Results) -> tuple[int, ...]:
 
 
 def _wrong_on_its_face(problem: Problem, name: str, x: Tensor) -> Tensor:
-    """The queries with NaN or an infinity, or with a gradient though the loss is not on them."""
+    """The queries with NaN or an infinity, with zeros though they have keys, or with a gradient and no loss."""
     total = x.flatten(1).sum(1, dtype=torch.float32)
     if name == "lse":
         return total.isnan() | total.isposinf()
     bad = ~total.isfinite()
+    nonzero = x.any(2)
+    if name == "out" and not nonzero.all():
+        bad |= (~nonzero & _has_keys(problem)).any(1)
     upstream = {"dq": problem.dout, "dq_lse": problem.dlse}.get(name)
     if upstream is not None:
-        bad |= x.flatten(1).any(1) & ~upstream.flatten(1).any(1)
+        bad |= (nonzero & ~upstream.any(2)).any(1)
     return bad
+
+
+def _has_keys(problem: Problem) -> Tensor:
+    """For every query and head, sampled or not."""
+    whole = Section.whole(replace(problem, sample=None))
+    has_keys = torch.zeros(problem.q.shape[:2], dtype=torch.bool, device=problem.q.device)
+    of_batches = [whole.visibility(batch).counts[0] > 0 for batch in whole.batches]
+    has_keys[whole.tokens("out")] = whole.pack("out", of_batches)[..., 0]
+    return has_keys

@@ -31,6 +31,7 @@ class AtGuards:
     overrun: Overrun | None = None
     far_fault: str = ""  # how a call died that had a wide margin around each tensor, and no guard
     spared: tuple[Edge, ...] = ()  # these had no guard
+    unwatched: tuple[str, ...] = ()  # results in memory that could be given no canaries
     inconclusive: str = ""  # why the calls prove nothing
     reason: Reason | None = None  # the same, for programs
 

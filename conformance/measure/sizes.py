@@ -4,6 +4,7 @@ The budget decides whether a result is wrong. This says how much, in a figure th
 """
 
 import math
+from decimal import ROUND_CEILING, Context
 
 import torch
 from torch import Tensor
@@ -63,3 +64,8 @@ def worst(*errors: float | None) -> float | None:
 def shown(error: float | None) -> float | None:
     """As a verdict holds it."""
     return None if error is None else float(f"{min(error, UNBOUNDED):.2g}")
+
+
+def shown_at_least(share: float) -> float:
+    """The same, but rounded up."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{min(share, UNBOUNDED):.6g}"))

@@ -72,7 +72,8 @@ class Guarding:
 
     def explain(self, worker: Worker, case: Case, crash: Stop) -> AtGuards | None:
         """The overrun behind a crash of the case's own call, if it was one and the call survives with wide margins."""
-        if self._given_up or self._autopsies >= _MOST_AUTOPSIES or crash.reason is not Reason.MEMORY_FAULT:
+        may_be_an_overrun = crash.reason in (Reason.MEMORY_FAULT, Reason.DAMAGED_HEAP)
+        if self._given_up or self._autopsies >= _MOST_AUTOPSIES or not may_be_an_overrun:
             return None
         self._autopsies += 1
         with suppress(_TrialFailed):

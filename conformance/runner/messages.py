@@ -19,6 +19,8 @@ from attn_conformance.runner.describe import Description
 T = TypeVar("T")
 # 700 is the driver's number for an illegal address.
 _MEMORY_FAULT = re.compile("illegal memory access|illegal address|CUDA error 700|SIGSEGV|SIGBUS", re.IGNORECASE)
+# How glibc ends a process, often long after a write past an allocation on the CPU.
+_DAMAGED_HEAP = re.compile(r"(malloc|free|realloc|munmap_chunk|malloc_consolidate)\(\): |corrupted |double free")
 
 
 def stop_of(outcome: Outcome, said: str) -> Stop:
@@ -27,6 +29,8 @@ def stop_of(outcome: Outcome, said: str) -> Stop:
         return Stop(outcome, said, Reason.OUT_OF_MEMORY)
     if _MEMORY_FAULT.search(said):
         return Stop(outcome, said, Reason.MEMORY_FAULT)
+    if _DAMAGED_HEAP.search(said):
+        return Stop(outcome, said, Reason.DAMAGED_HEAP)
     return Stop(outcome, said)
 
 

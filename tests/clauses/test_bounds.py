@@ -38,6 +38,42 @@ def test_an_overrun_is_named_and_costs_no_other_verdict(write_kernel, judge_case
     assert ("up to 4 bytes" in bounds(finished)[0].message) == (access == "writes")
 
 
+CALL = "out, lse = right(q, k, v, scale=scale, causal=causal)"
+RESULTS = {
+    "out": f"{CALL}\n{reaching('out', 'past', 'writes')}\nreturn out",
+    "lse": f"{CALL}\n{reaching('lse', 'past', 'writes')}\nreturn out, lse",
+    "scratch": f"room = torch.empty(5)\n{reaching('room', 'past', 'writes')}\n{RIGHT}",
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_write_past_what_the_kernel_allocates_is_named(write_kernel, judge_cases, name):
+    # The write may also damage the heap of the case's own worker.
+    found = judge_cases(write_kernel(RESULTS[name]), CASES[:1], "--clause=bounds").failures()
+    assert {each for each in found if each[1] != "crash"} == {("bounds", f"writes-past-{name}")}
+
+
+def test_a_write_inside_a_custom_operator_is_named(write_kernel, judge_cases):
+    body = f"""
+        def body(x):
+            out = torch.empty(x.shape).copy_(x)
+            {reaching("out", "past", "writes")}
+            return out
+        if not state:
+            state["library"] = torch.library.Library("mine", "DEF")
+            state["library"].define("finish(Tensor x) -> Tensor")
+            state["library"].impl("finish", body, "CPU")
+        return torch.ops.mine.finish(right(q, k, v, scale=scale, causal=causal)[0])
+    """
+    assert ("bounds", "writes-past-out") in judge_cases(write_kernel(body), CASES[:1], "--clause=bounds").failures()
+
+
+def test_a_result_that_was_not_watched_is_no_pass(write_kernel, judge_cases):
+    body = "return torch.from_numpy(right(q, k, v, scale=scale, causal=causal)[0].numpy().copy())"
+    (verdict,) = bounds(judge_cases(write_kernel(body), CASES[:1]))
+    assert (verdict.outcome, verdict.reason) == ("unsupported", "unguarded") and "around out" in verdict.message
+
+
 def test_a_write_smaller_than_the_alignment_is_seen(write_kernel, judge_cases):
     kernel = write_kernel(f"{reaching('q', 'past', 'writes', reach=1)}\n{RIGHT}")
     assert judge_cases(kernel, ["q=3,kv=8,h=1,d=1,dtype=bf16"]).failures() == {("bounds", "writes-past-q")}

@@ -63,6 +63,21 @@ def test_only_a_claim_makes_changing_bits_a_failure(write_kernel, judge_cases, t
         )
 
 
+GROSS = {
+    "repeat-wrong": ("deterministic", "state['calls'] = state.get('calls', 0) + 1", "state['calls'] == 3", "math.nan"),
+    "batch-wrong": ("batch-invariant", "", "torch.arange(len(q)).view(-1, 1, 1, 1) == 17", "0.0"),
+    "decode-wrong": ("decode-invariant", "", "q.shape[1] == 1", "1.1"),
+}
+
+
+@pytest.mark.parametrize("diagnosis", GROSS)
+def test_only_rounding_may_vary(write_kernel, judge_cases, diagnosis):
+    clause, first, when, factor = GROSS[diagnosis]
+    kernel = write_kernel(f"{first}\n{RIGHT} * torch.where(torch.as_tensor({when}), {factor}, 1.0)", KEYWORDS)
+    finished = judge_cases(kernel, [ONE], f"--clause={clause}")
+    assert finished.status == 1 and finished.failures() == {(clause, diagnosis)}
+
+
 def test_decode_is_compared_with_prefill_and_fails_nothing(write_kernel, judge_cases):
     kernel = write_kernel(nudged("q.shape[1] == 1"), KEYWORDS, "deterministic=True, batch_invariant=True")
     finished = judge_cases(kernel, [ONE])

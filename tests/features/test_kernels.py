@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from planted import features
+from planted.declare import declare
 from planted.harness import answer, failures, run, why_not
 from planted.styles import FEATURE_STYLES, FOR_FEATURES
 
@@ -82,11 +83,11 @@ def test_a_script_fails_on_its_fault_and_passes_once_that_is_mended(name, monkey
             exec(script, {})
 
 
-def test_a_probe_sees_one_key_in_fp8_or_gives_no_verdict():
+def test_a_probe_sees_one_key_in_fp8_or_is_unjudged():
     kernel = FAULTS["fp8-q-loses-the-last-key"].kernel
     for terms in ("kv=300,fp8=qkvo", "kv=1024,fp8=qkv", "kv=9000,fp8=qkv"):
         assert run(kernel, f"q=1,h=1,{BF16},{terms}")[Clause.MASK].outcome == Outcome.FAIL
-    assert Clause.MASK not in run(kernel, f"q=1,kv=9000,h=1,{BF16},fp8=qkvo")
+    assert run(kernel, f"q=1,kv=9000,h=1,{BF16},fp8=qkvo")[Clause.MASK].outcome == Outcome.UNJUDGED
 
 
 def test_zeros_written_to_free_slots_are_a_stray_write():
@@ -144,7 +145,15 @@ def test_a_row_with_nothing_dropped_is_not_yet_a_repetition():
 def test_a_kernel_with_its_own_generator_is_not_accused_of_wrong_values():
     verdicts = run(FAULTS["own-generator"].kernel, DROPOUT)
     assert [verdict.clause for verdict in failures(verdicts)] == [Clause.DROPOUT]
-    assert Clause.OUTPUT not in verdicts and Clause.GRAD not in verdicts
+    assert verdicts[Clause.OUTPUT].outcome == verdicts[Clause.GRAD].outcome == Outcome.UNJUDGED
+
+
+@pytest.mark.parametrize("line", ["key-0", "last-key", "own-key", "last-row"])
+def test_a_line_that_is_always_dropped_shows_in_a_ragged_batch(line):
+    fault = FAULTS[f"always-drops-{line}"]
+    ragged = declare("k", replace(fault.design, layout="varlen"), fault.hooks)
+    (verdict,) = failures(run(ragged, f"q=4+5+6+7+8+9,kv=9+8+12+7+11+10,h=6,{FP16},dropout=0.25"))
+    assert verdict.diagnosis == "dropout-rate"
 
 
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.95])

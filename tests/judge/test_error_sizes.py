@@ -90,6 +90,13 @@ def test_the_other_clauses_on_numbers_have_a_size(fault, case, least):
     assert run(FAULTS[fault].kernel, case)[FAULTS[fault].clause].error >= least
 
 
+def test_a_slight_fault_does_not_hide_garbage_on_a_second_call():
+    calls = itertools.count()
+    hooks = {"out": lambda x, s: x * (torch.nan if next(calls) == 5 else 1.03)}
+    verdicts = judged(hooks, f"{CASE},reuse=repeat")
+    assert verdicts["output"].error < 0.04 and verdicts["isolation"].error == UNBOUNDED
+
+
 def test_an_empty_row_is_measured_against_the_others():
     hooks = {"out": lambda x, s: put(x, 0, x[-1])}
     assert 1 < judged(hooks, "q=9,kv=8,h=2,d=32,dtype=fp32,causal=br")["empty-output"].error < 8

@@ -54,9 +54,22 @@ def test_sections_find_what_the_whole_does(hooks, monkeypatch):
 
 
 def test_a_sample_has_the_ends_and_the_tile_edges():
-    rows = sample_rows(100_000, 256)
-    assert {0, 1, 63, 64, 127, 128, 511, 512, 99_967, 99_968, 99_998, 99_999} <= set(rows) and 200 < len(rows) <= 256
-    assert max(after - before for before, after in zip(rows, rows[1:], strict=False)) < 2000  # noqa: RUF007
+    rows = sample_rows(100_000, 256, of_heads=range(3, 4), kv_heads=8)
+    assert {0, 1, 63, 64, 127, 128, 511, 512, 99_967, 99_968, 99_998, 99_999} <= set(rows) and len(rows) < 1100
+
+
+def test_the_heads_of_a_sample_share_out_every_tile():
+    of_heads = [sample_rows(2048, 48, of_heads=range(head, head + 1), kv_heads=4) for head in range(4)]
+    assert sorted(set().union(*of_heads)) == sample_rows(2048, 48)
+    assert {row // 16 for row in sample_rows(2048, 48)} == set(range(128))
+
+
+@pytest.mark.parametrize("first", [336, 608])
+@pytest.mark.parametrize(("stage", "clause"), [("out", "output"), ("dq", "grad"), ("dout", "grad")])
+def test_no_tile_of_queries_goes_unseen(stage, clause, first):
+    tile = slice(first, first + 16)
+    kernel = declare("k", RAGGED, {stage: lambda x, s: put(x, tile, x[tile] / 2)}, lambda s: s.index == 0)
+    assert findings(kernel, LONG, 48)[clause].outcome == "fail"
 
 
 @pytest.mark.parametrize("style", ["exp2", "paged", "tf32"])
@@ -80,6 +93,12 @@ def test_what_is_wrong_on_its_face_is_found_outside_the_sample(stage, value, cla
     assert 333 not in sample_rows(700, 48)
     kernel = declare("k", RAGGED, {stage: lambda x, s: put(x, (333, 1, 2), value)}, lambda s: s.index == 0)
     assert "=333, head=1, dim=2]" in findings(kernel, LONG, 48)[clause].message
+
+
+def test_one_row_of_zeros_is_found_outside_the_sample():
+    kernel = declare("k", RAGGED, {"out": lambda x, s: put(x, (333, 1), 0)}, lambda s: s.index == 0)
+    found = findings(kernel, "q=700+3,kv=600+40,h=4/2,d=16,dtype=fp32,causal=br", 48)  # its first rows are empty
+    assert "query=333, head=1" in found["output"].message
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,10 @@ ZEROS = {"out": lambda out, s: out * 0}
 EXTREME = "q=20,kv=70,h=2,d=128,dtype=bf16,logits=-100000"
 
 
-def test_a_clause_that_zeros_would_pass_gets_no_verdict():
-    assert Clause.OUTPUT not in judged(ZEROS, EXTREME)
-    assert Clause.OUTPUT not in judged({}, EXTREME)
+def test_a_clause_that_zeros_would_pass_is_unjudged():
+    for hooks in (ZEROS, {}):
+        verdict = judged(hooks, EXTREME)[Clause.OUTPUT]
+        assert (verdict.outcome, verdict.reason) == ("unjudged", "blunt") and "zeros in out would" in verdict.message
 
 
 def test_a_clause_whose_right_answer_is_zero_still_counts():
