@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Capabilities, Case, features
+from attn_conformance.cases.case import DTYPES
 from attn_conformance.cases.user_input import one_of
 
 Returned = Tensor | tuple[Tensor, Tensor | None]
@@ -98,6 +99,11 @@ class Backend(ABC):
     def compiles(self) -> bool:
         """Whether it compiles variants on demand."""
         return type(self).variant is not Backend.variant
+
+    @property
+    def lists_dtypes(self) -> bool:
+        """Whether its dtypes were stated, where the default is all of them."""
+        return self.capabilities.dtypes is not DTYPES
 
     @cached_property
     def keywords(self) -> tuple[str, ...]:

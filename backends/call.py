@@ -14,6 +14,7 @@ from attn_conformance.backends.layouts import LAYOUTS, Layout
 from attn_conformance.backends.layouts.packed import private
 from attn_conformance.cases import Case, features
 from attn_conformance.cases.features import fp8
+from attn_conformance.cases.features.views import HALVES
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
 
@@ -54,14 +55,36 @@ def placing(layout: Layout, case: Case, options: dict[str, Any], fill: float) ->
     for name, value in options.items():
         if torch.is_tensor(value):
             yield Assignment(f"{name}_in", private, name, "device")
+    if fill and case.ragged and case.bias and len(options["bias"]) == case.batch:
+        yield Assignment("bias_in", past_each_sequence, "bias_in", "q_lens", "kv_lens", fill=fill)
     yield layout.put_queries("q_in", "q", case, fill)
     yield from layout.put_keys("k", case, fill)
     yield from layout.put_keys("v", case, fill)
     for feature in case.in_use:
         yield from feature.storage(case)
     # Last and on the device, because `.to()` and `.clone()` erase strides.
-    for name in "qkv":
-        yield from viewing(name, layout, case, fill)
+    yield from viewing("q", layout, case, fill)
+    if case.views[1] in HALVES:
+        yield from _in_one_buffer(layout, case, fill)
+    else:
+        yield from viewing("k", layout, case, fill)
+        yield from viewing("v", layout, case, fill)
+
+
+def _in_one_buffer(layout: Layout, case: Case, fill: float) -> Recipe:
+    strides, offset = storage.geometry(layout.key_shape(case, case.d + case.dv), case.views[1], layout.head_axis)
+    yield Assignment("both", storage.side_by_side, "k_in", "v_in")
+    yield Assignment("both", storage.strided, "both", strides=strides, offset=offset, fill=fill)
+    yield Assignment("k_in v_in", storage.halves, "both", width=case.d)
+
+
+def past_each_sequence(bias: Tensor, q_lens: tuple[int, ...], kv_lens: tuple[int, ...], *, fill: float) -> Tensor:
+    """A ragged batch's bias is as large as its longest sequence needs, and the others own only a corner of theirs."""
+    for sequence, (queries, keys) in enumerate(zip(q_lens, kv_lens, strict=True)):
+        bias[sequence, :, :, keys:] = fill
+        if bias.shape[2] > 1:
+            bias[sequence, :, queries:] = fill
+    return bias
 
 
 def viewing(name: str, layout: Layout, case: Case, fill: float) -> Recipe:

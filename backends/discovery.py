@@ -69,6 +69,10 @@ def _check(backend: Backend) -> None:
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or name.endswith(".py"):
         raise InputError(f"a kernel's name must be one line of text that does not end in .py, not {name!r}")
     backend.check_options()
+    try:
+        backend.capabilities.check()
+    except InputError as error:
+        raise InputError(f"kernel {name!r}: {error}") from None
 
 
 def shadowed() -> list[str]:

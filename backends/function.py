@@ -44,11 +44,18 @@ class Kernel(Backend):
     dtypes: Iterable[object] = DTYPES
     head_dims: Iterable[int] | None = None
     page_sizes: Iterable[int] | None = None
+    heads: Iterable[tuple[int, int]] | None = None
+    length_multiple: int = 1
+    max_length: int | None = None
+    self_attention: bool = False
+    always_causal: bool = False
     align: str = "br"
     gqa: bool = True
     latent: bool = False
     e5m2: bool = False
     head_scales: bool = False
+    freed_pages: bool = False
+    mask_ranks: bool = True
     deterministic: bool = False
     batch_invariant: bool = False
     declines: Callable[[Case], str | None] = _nothing
@@ -62,6 +69,7 @@ class Kernel(Backend):
     scratch_bytes: Callable[[Case], int] = _no_bytes
     lacks: Iterable[str] = ()  # features that its keywords imply, and that it does not have
     conflicts: tuple[tuple[str, str], ...] = ()
+    only_with: tuple[str, ...] = ()  # the keys of an id that it cannot run without
 
     backward_on: Callable[[Case], object] | None = None  # `backward`, where that was a function
 
@@ -82,14 +90,23 @@ class Kernel(Backend):
         taken = self._features()
         if self.page_sizes is not None and "page" not in taken:
             raise InputError('page_sizes needs layout="paged"')
-        return Capabilities(
+        if self.freed_pages and not {"page", "window"} <= taken:
+            raise InputError('freed_pages needs layout="paged" and the keyword window')
+        capabilities = Capabilities(
             features=frozenset(taken),
-            dtypes=tuple(map(dtype_name, _several(self.dtypes))),
+            dtypes=DTYPES if self.dtypes is DTYPES else tuple(map(dtype_name, _several(self.dtypes))),
             head_dims=_sizes("head_dims", self.head_dims),
             page_sizes=_sizes("page_sizes", self.page_sizes),
             conflicts=self.conflicts,
             latent=self.latent,
+            heads=_pairs(self.heads),
+            length_multiple=self.length_multiple,
+            max_length=self.max_length,
+            self_attention=self.self_attention,
+            always=tuple((key, None) for key in self.only_with),
         )
+        capabilities.check()
+        return capabilities
 
     def _features(self) -> set[str]:
         """What its layout, its keywords and its options say that it takes."""
@@ -99,6 +116,11 @@ class Kernel(Backend):
             taken.update(self._words_taken(feature))
         if self.graph:
             taken.add("graph")
+        if self.always_causal:  # so it needs no keyword to be told
+            taken.add("causal")
+            taken -= {"noncausal", "lookahead"}
+        if taken.isdisjoint(("mask", "bias")) or LAYOUTS[self.layout].merges:
+            taken.discard("rank")
         if not self.gqa:
             taken.discard("gqa")
         if taken.isdisjoint(("bias", "sinks")):  # then a backward pass has nothing more to differentiate
@@ -157,8 +179,15 @@ def _sizes(option: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
     return sizes
 
 
+def _pairs(heads: Any) -> tuple[Any, ...] | None:
+    """Lists become tuples. `Capabilities.check` says what is wrong with anything that is no pair."""
+    if heads is None:
+        return None
+    return tuple(tuple(pair) if isinstance(pair, list) else pair for pair in _several(heads))
+
+
 _OPTIONS = [option.name for option in fields(Kernel) if option.name not in ("function", "backward_on")]
-_PRIVATE = ("about", "graph", "in_graph", "scratch_bytes", "lacks", "conflicts")
+_PRIVATE = ("about", "graph", "in_graph", "scratch_bytes", "lacks", "conflicts", "only_with")
 _PUBLIC = [name for name in _OPTIONS if name not in _PRIVATE]
 _SWITCHES = [option.name for option in fields(Kernel) if option.type is bool]
 # The options that are functions, with what each is called on.
@@ -180,10 +209,17 @@ def kernel(
     latent: bool = False,
     e5m2: bool = False,
     head_scales: bool = False,
+    freed_pages: bool = False,
+    mask_ranks: bool = True,
     deterministic: bool = False,
     batch_invariant: bool = False,
     head_dims: Iterable[int] | None = None,
     page_sizes: Iterable[int] | None = None,
+    heads: Iterable[tuple[int, int]] | None = None,
+    length_multiple: int = 1,
+    max_length: int | None = None,
+    self_attention: bool = False,
+    always_causal: bool = False,
     backward: bool | Callable[[Case], bool] = False,
     precision: str = "fp32",
     declines: Callable[[Case], str | None] | None = None,

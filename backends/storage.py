@@ -52,3 +52,11 @@ def strided(x: Tensor, *, strides: tuple[int, ...], offset: int, fill: float) ->
     once = tuple(slice(None if stride else 1) for stride in strides)
     view[once] = x[once]
     return view.detach()
+
+
+def side_by_side(k: Tensor, v: Tensor) -> Tensor:
+    return torch.cat([k, v], -1)
+
+
+def halves(both: Tensor, *, width: int) -> tuple[Tensor, Tensor]:
+    return both[..., :width].detach(), both[..., width:].detach()

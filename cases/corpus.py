@@ -52,6 +52,24 @@ def select(profile: str = "standard", only: Collection[str] = ()) -> Selection:
     return selection
 
 
+def tiers_holding(selection: Selection) -> list[Selection]:
+    """What each profile adds to the one before, up to the smallest that holds the selection."""
+    tiers: list[Selection] = []
+    held: Selection = {}
+    for profile in PROFILES:
+        tiers.append({case: name for case, name in select(profile).items() if case not in held})
+        held |= tiers[-1]
+        if held.keys() >= selection.keys():
+            break
+    return tiers
+
+
+@cache
+def for_models() -> Selection:
+    """The cases that a model's edges are fitted from."""
+    return select("smoke") | select("deep", ["reuse"])
+
+
 def named(text: str) -> Case:
     """A case from its id, or from the name of a report."""
     word = text.strip().lower()

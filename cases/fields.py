@@ -9,6 +9,8 @@ from attn_conformance.cases.user_input import one_of
 Window = tuple[int | None, int | None]
 
 DTYPES = ("fp32", "bf16", "fp16")
+# Kernels that compile on demand build a variant for each dtype and head dim, so most cases use one of these pairs.
+USUAL_HEAD_DIMS = {"bf16": 128, "fp16": 64, "fp32": 32}
 PLAIN = ("plain",) * 4
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
@@ -39,6 +41,7 @@ class Fields:
     sinks: bool = False
     mask: str | None = None
     bias: str | None = None
+    rank: int | None = field(default=None, kw_only=True)
     page: int | None = None
     values: str = "normal"
     logits: float | None = None
@@ -60,6 +63,7 @@ class Fields:
     leftpad: tuple[int, ...] | None = field(default=None, kw_only=True)
     shared: int | None = field(default=None, kw_only=True)
     table: str | None = field(default=None, kw_only=True)
+    freed: bool = field(default=False, kw_only=True)
     dropout: float | None = field(default=None, kw_only=True)
     learned: str | None = field(default=None, kw_only=True)
     seed: int = 0
@@ -89,7 +93,7 @@ class Fields:
     @property
     def shapes_logits(self) -> bool:
         """Whether Q and K are more than noise."""
-        return self.logits is not None or self.values not in ("normal", "offset")
+        return self.logits is not None or self.values not in ("normal", "offset", "flat")
 
     @property
     def held(self) -> tuple[int, ...]:

@@ -107,6 +107,7 @@ def _row(function: Any, name: str, entry_point: str, layout: str, **options: Any
         refuses=_refuses,
         about=about,
         lacks=["learned"],
+        mask_ranks=False,
         **options,
     )
 

@@ -406,7 +406,7 @@ def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any =
     without_lse = function in (with_sinks, cascade, xqa)
     library = replace(FLASHINFER, written_for=("0.7",)) if without_lse else FLASHINFER
     about = About(library, entry_point, lse_layout="" if without_lse else "[T, H]")
-    common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check}
+    common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check, "mask_ranks": False}
     takes_fp8 = "k_scale" in inspect.signature(function).parameters and "fp8" not in options["lacks"]
     kernel(
         function,
@@ -466,13 +466,7 @@ _mla = partial(
 _mla(mla, "mla", "BatchMLAPagedAttentionWrapper(backend='fa2')")
 _mla(partial(mla, backend="fa3"), "mla-fa3", "BatchMLAPagedAttentionWrapper(backend='fa3')")
 _equal_dims = partial(_row, layout="paged", lacks=["dv", "lookahead"], head_dims=_HEAD_DIMS[:3])
-_equal_dims(
-    with_sinks,
-    "sinks",
-    "BatchAttentionWithAttentionSinkWrapper",
-    declines=lambda case: None if case.sinks else "runs only with sinks",
-    in_graph=_planned,
-)
+_equal_dims(with_sinks, "sinks", "BatchAttentionWithAttentionSinkWrapper", only_with=("sinks",), in_graph=_planned)
 _equal_dims(cascade, "cascade", "MultiLevelCascadeAttentionWrapper")
 _row(
     xqa,

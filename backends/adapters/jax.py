@@ -131,6 +131,7 @@ def _row(name: str, library: Library, underneath: str, **options: Any) -> None:
         name=f"jax-{name}",
         align="tl",
         lacks=["dv", "views"],
+        mask_ranks=False,
         about=about,
         in_graph=_no_graphs,
         **options,

@@ -283,7 +283,7 @@ def attention(
         "q": q,
         "k": k[:, :, past:],
         "v": v[:, :, past:],
-        "mask": None if attn_mask is None else attn_mask.expand(-1, -1, q.shape[2], -1),
+        "mask": None if attn_mask is None else attn_mask.expand(*attn_mask.shape[:-2], q.shape[2], -1),
         "past_k": k[:, :, :past] if past else None,
         "past_v": v[:, :, :past] if past else None,
         "nonpad_kv_seqlen": torch.full((len(q),), k.shape[2]) if shift < 0 else None,
@@ -332,7 +332,7 @@ def _gqa_limits(case: Case) -> str | None:
 
 
 def _append_limits(case: Case) -> str | None:
-    if not case.append or 0 in case.q:
+    if 0 in case.q:
         return "runs only with new keys to append"
     if case.rotary and case.d % 16:
         return "turns heads of a multiple of 16 columns"
@@ -382,6 +382,7 @@ _rows(
     "com.microsoft.GroupQueryAttention",
     ("fp32", "fp16"),
     lacks=["dv"],
+    mask_ranks=False,
     declines=_gqa_limits,
     conflicts=(("window", "noncausal"),),
     refuses=saying("batch_size must be 1", "attention_bias is not supported", "head_sink is not implemented"),
@@ -393,11 +394,12 @@ _rows(
     ("fp32", "fp16"),
     layout="cache",
     lacks=["dv"],
+    only_with=("append",),
     declines=_append_limits,
     conflicts=(("window", "noncausal"),),
     refuses=saying("batch_size must be 1"),
 )
-_rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, declines=_mha_limits)
+_rows(mha, "ort-mha", "com.microsoft.MultiHeadAttention", ("fp32",), gqa=False, mask_ranks=False, declines=_mha_limits)
 _rows(
     attention,
     "ort-attention",

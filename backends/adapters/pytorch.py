@@ -308,10 +308,15 @@ def varlen(
     )
 
 
-def _varlen_limits(case: Case) -> str | None:
+@cache
+def _varlen_parameters() -> set[str]:
     from torch.nn.attention.varlen import varlen_attn
 
-    parameters = inspect.signature(varlen_attn).parameters
+    return set(inspect.signature(varlen_attn).parameters)
+
+
+def _varlen_limits(case: Case) -> str | None:
+    parameters = _varlen_parameters()
     if "window_size" not in parameters:
         return "needs torch 2.11 for scale and window_size"
     if "gqa" in case.features and "enable_gqa" not in parameters:
@@ -353,7 +358,8 @@ def _private(op: str, lse_layout: str = "[B, H, Sq]", underneath: str = "") -> A
     return About(_torch_over(underneath), f"aten.{op}", underneath, private=True, lse_layout=lse_layout)
 
 
-_on_cuda = partial(kernel, device="cuda", backward=True)
+# Only the public function takes a mask of any rank.
+_on_cuda = partial(kernel, device="cuda", backward=True, mask_ranks=False)
 
 _public("torch-math", "cpu-math", "cpu", "MATH")
 _public("torch-sdpa-cpu-flash", "cpu-flash", "cpu", "FLASH_ATTENTION")
@@ -370,6 +376,7 @@ kernel(
     layout="bhsd",
     align="tl",
     backward=True,
+    mask_ranks=False,
     lacks=["dv", "learned"],
     about=_private("_scaled_dot_product_flash_attention_for_cpu"),
 )

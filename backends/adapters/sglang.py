@@ -160,7 +160,8 @@ def decode(
 
 def _one_row_of_slots(case: Case) -> str | None:
     """Flattening such a cache would copy it, and the kernel would not meet the view."""
-    return "its cache has one stride for pages and keys" if {"permuted", "far"} & {*case.views[1:3]} else None
+    copied = {"permuted", "halves-permuted", "far"}.intersection(case.views[1:3])
+    return "its cache has one stride for pages and keys" if copied else None
 
 
 def prefill(
@@ -195,6 +196,7 @@ triton_row(
     custom_mask_limits,
     one_window_size,
     layout="paged",
+    mask_ranks=False,
     lacks=["views"],  # its docstring asks for contiguous tensors
     conflicts=(("mask", "causal"),),
 )
@@ -226,7 +228,7 @@ triton_row(
     _ops("prefill_attention"),
     "context_attention_fwd",
     "",
-    lambda case: None if case.q == case.kv else "takes as many queries as keys",
+    self_attention=True,
     layout="varlen",
     lacks=["dv"],
 )

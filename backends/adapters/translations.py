@@ -79,6 +79,7 @@ def first_of(*limits: Callable[[Case], str | None]) -> Callable[[Case], str | No
 
 
 def mla_shape(case: Case) -> str | None:
+    """`heads` cannot say "any number of query heads"."""
     return None if (case.kv_heads, case.d, case.dv) == (1, 576, 512) else "takes one KV head of 512 + 64"
 
 

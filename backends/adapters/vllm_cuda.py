@@ -190,12 +190,6 @@ def _fa3_head_dims(case: Case) -> str | None:
     return f"takes head dims up to 256, in steps of {step}" if case.d > 256 or case.d % step else None
 
 
-def _sparse_limits(case: Case) -> str | None:
-    if not case.topk:
-        return "runs only on lists of keys"
-    return None if case.heads in (8, 16, 32, 64, 128) else "takes 8, 16, 32, 64 or 128 heads"
-
-
 def _fits_a_graph(case: Case) -> str | None:
     return "the engine captures no batch of over 512 queries" if sum(case.q) > 512 else None
 
@@ -269,7 +263,8 @@ _row(
     FLASHMLA,
     "flash_mla_sparse_fwd",
     mla_shape,
-    _sparse_limits,
+    heads=[(heads, 1) for heads in (8, 16, 32, 64, 128)],
+    only_with=("topk",),
     lse_layout="[T, H]",
     layout="bshd",
     dtypes="bf16",

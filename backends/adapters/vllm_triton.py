@@ -210,6 +210,7 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
         *limits,
         layout="paged",
         graph=True,
+        freed_pages=True,
         lacks=["dv"],
         # Its ALiBi is shifted by a constant in each row, which softmax cancels only if there is no sink.
         conflicts=(("alibi", "sinks"), ("chunk", "window"), ("chunk", "noncausal")),

@@ -227,6 +227,7 @@ def _row(op: str, underneath: Any, function: Any, name: str, masks: str, lse_lay
         partial(function, op=op),
         name=f"xformers-{name}",
         device="cuda",
+        mask_ranks=False,
         refuses=_is_argument_check,
         about=About(XFORMERS, entry_point, underneath, lse_layout=lse_layout),
         **options,

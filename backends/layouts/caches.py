@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_conformance.backends.layouts.packed import Layout, int32, offsets
 from attn_conformance.cases import Case
+from attn_conformance.cases.features.freed import freed_keys
 from attn_conformance.cases.ids import period
 from attn_conformance.cases.recipes import Assignment, Recipe
 
@@ -80,6 +81,15 @@ def taken_out(cache: Tensor, slots: Tensor, newest: Tensor, *, fill: float) -> t
     new = cache.flatten(0, 1)[slots[newest]]
     cache.flatten(0, 1).index_fill_(0, slots[newest], fill)
     return cache, new
+
+
+def with_freed_pages(
+    cache: Tensor, slots: Tensor, kv_lens: tuple[int, ...], *, keys: tuple[int, ...], fill: float
+) -> Tensor:
+    """The first `keys` of each sequence give way to `fill`."""
+    for own, freed in zip(slots.split(kv_lens), keys, strict=True):
+        cache.flatten(0, 1).index_fill_(0, own[:freed], fill)
+    return cache
 
 
 def whole_numbers(device: Any, *, values: tuple[int, ...], count: int) -> Tensor:
@@ -194,6 +204,12 @@ class Paged(Cache):
         if case.table:
             negative = case.table == "negative"
             yield Assignment("block_table", with_leftovers, "block_table", "kv_lens", page=page, negative=negative)
+
+    def put_keys(self, name: str, case: Case, fill: float) -> Recipe:
+        yield from super().put_keys(name, case, fill)
+        if case.freed:
+            keys = freed_keys(case, self.paging(case)["page"])
+            yield Assignment(f"{name}_in", with_freed_pages, f"{name}_in", "slots", "kv_lens", keys=keys, fill=fill)
 
     def numbers(self, case: Case) -> dict[str, int | None]:
         page = self.paging(case)["page"]

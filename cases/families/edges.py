@@ -29,6 +29,10 @@ REPORTS = {
 }
 
 
+# What is asked of each size that a kernel lists, where no other case has that size.
+PLAIN = ("q=130,kv=130,b=2,h=2,d=64,dtype=fp16,causal=br", "q=20,kv=70,h=4/2,d=64,dtype=fp16")
+
+
 def ordinary() -> Iterator[str]:
     sizes = shapes((1, 1), (1, 40), (24, 24), (40, 100), (150, 150))
     yield from cross(sizes, EITHER, formats=MAIN + OTHER)
@@ -36,6 +40,7 @@ def ordinary() -> Iterator[str]:
     many = "+".join(str(1 + 7 * n % 20) for n in range(35))
     yield from cross("q=300+129+256,kv=300+129+256", EITHER)
     yield from cross([f"q={many},kv={many}", "q=5,kv=5,b=9"], "causal=br")
+    yield from cross(["q=128,kv=128,b=2", "q=256,kv=256,b=2,causal=br"])  # whole tiles, where no bound is checked
 
 
 def empty_rows() -> Iterator[str]:
@@ -75,6 +80,8 @@ def windows() -> Iterator[str]:
     yield from cross(shapes((40, 300), (300, 300)), "causal=br", each("window", "129:", "255:"))
     yield from cross(["q=300,kv=300,window=129:130", "q=3,kv=1100,causal=br,window=512:"])
     yield from cross("q=40,kv=40,causal=br,window=9:5")
+    # A lone query whose window just reaches the first key, and just fails to.
+    yield from cross(["q=1,kv=18", "q=1+1+1+1,kv=16+17+18+35"], "causal=br,window=16:", formats=MAIN[0])
 
 
 def chunks() -> Iterator[str]:
@@ -89,6 +96,7 @@ def chunks() -> Iterator[str]:
     ]
     yield from cross("q=67,kv=128,causal=br,chunk=48", [*options, "b=2", "splits=3"])
     yield from cross("q=1,kv=2113,causal=br,chunk=1024")
+    yield from cross(["q=1,kv=65", "q=1+1+1,kv=64+65+66"], "causal=br,chunk=64", formats=MAIN[0])
     yield from cross("q=150,kv=150,causal=br,chunk=64", formats=OTHER)
 
 
@@ -200,6 +208,9 @@ def layouts() -> Iterator[str]:
     yield from cross(["q=37,kv=37,causal=br", "q=1,kv=37"], [views(view, range(4)) for view in ordinary])
     # A cache whose K and V are laid out differently.
     yield from cross("q=1,kv=37,b=2", [views("permuted", [1]), views("padded", [2])])
+    in_one_buffer = [views("halves", [1, 2]), views("halves-permuted", [1, 2])]
+    yield from cross(["q=1,kv=70,b=2,h=4/2", "q=37,kv=37,causal=br"], in_one_buffer)
+    yield from cross("q=1,kv=70,b=2,h=4/2", in_one_buffer[1], ["fp8=kv", "append=1"], formats=MAIN[0])
 
 
 def odd_parameters() -> Iterator[str]:
@@ -265,15 +276,13 @@ def paths() -> Iterator[str]:
     yield from cross("q=140,kv=140,b=3,causal=br", ["h=4/2,softcap=2,alibi=1,window=100:", "mask=heads,bias=dense"])
 
 
-def one_format() -> Iterator[str]:
-    """A little of each family, for kernels that take one dtype and one head dim. Square cases suit both alignments."""
-    cases = ["q=129,kv=129,causal=br", "q=65,kv=65", "q=20,kv=512", "q=3,kv=2111", "q=20,kv=70,parts=30+0+40"]
-    cases += [f"{size},causal=br,window=7:" for size in (RAGGED, "q=1,kv=100", "q=5,kv=40")]
-    cases += [f"q=150,kv=150,causal=br,window={left}:" for left in (0, 63, 64)]
-    cases += ["q=70,kv=70,window=3:9", "q=200,kv=20,causal=tl,window=2:", "q=70,kv=70,causal=br,values=spike-last"]
-    cases += [f"q=20,kv=70,logits={level},values=offset" for level in (-100000, 10000)]
-    cases += ["q=20,kv=37,b=3,poison=nan", "q=1+1+1,kv=4+0+33", f"q=37,kv=37,b=2,{FEATURES['views']}"]
-    cases += ["q=1,kv=70,scale=0.25", "q=70,kv=70,scale=0.25", "q=70,kv=70,bias=rows"]
-    cases += [f"q=140,kv=140,mask={kind}" for kind in ("heads", "left-pad", "rows")]
-    yield from cross(cases, formats=OTHER)
-    yield from cross("q=70,kv=70", ["softcap=2", "alibi=1", "sinks=1"], formats=OTHER[2:])
+def mask_ranks() -> Iterator[str]:
+    """With as many sequences as heads, [H, Sq, Sk] read as [B, Sq, Sk] still has the right shape."""
+    yield from cross("q=20,kv=37,b=2", ["bias=per-head,rank=3", "bias=common,rank=2", "bias=common,rank=3"])
+    yield from cross("q=40,kv=70", ["b=2,mask=blocks,rank=2", "b=2,mask=blocks,rank=3", "mask=heads,rank=3"])
+    yield from cross(["q=1,kv=37,h=4/2,mask=heads,rank=3", "q=3,kv=37,b=3,h=3,bias=per-head,rank=3"], formats=MAIN[1])
+
+
+def flat_values() -> Iterator[str]:
+    yield from cross(["q=70,kv=70,causal=br", "q=1,kv=512,h=4/2", "q=128,kv=512,b=2"], "values=flat")
+    yield from cross("q=4,kv=300,causal=br,values=flat", each("fp8", "kv", "qkv"), formats=MAIN[0])

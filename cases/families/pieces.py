@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
+from attn_conformance.cases.fields import USUAL_HEAD_DIMS
+
 Pieces = str | Iterable[str]
 Family = Callable[[], Iterator[str]]
 
-# Kernels that compile on demand build one variant for each dtype and head dim, so most cases use one of these three.
-MAIN = ("d=128,dtype=bf16", "d=64,dtype=fp16", "d=32,dtype=fp32")
-# These see fewer options, and serve kernels that take one dtype and one head dim.
+MAIN = tuple(f"d={d},dtype={dtype}" for dtype, d in USUAL_HEAD_DIMS.items())
+# These see fewer options.
 OTHER = ("d=64,dtype=bf16", "d=128,dtype=fp16", "d=64,dtype=fp32", "d=128,dtype=fp32")
 CAUSAL = ("causal=br", "causal=tl")
 EITHER = ("", "causal=br")

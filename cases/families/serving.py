@@ -15,7 +15,9 @@ _DECODES = "q=1+1+1,kv=33+257+16,h=4/2"
 SMOKE = [
     *cross([_DECODE, _PREFILL], each("fp8", "kv", "qkv", "qkvo"), formats=_BF16),
     *cross(_DECODE, each("fp8", "kv", "qkv"), "head_scales=1", formats=_BF16),
+    *cross(_DECODE, "fp8=kv,e5m2=1", formats=_BF16),
     *cross([_DECODES, "q=5,kv=19,causal=br"], "append=1", ["", "rotary=32"], formats=_16_BITS),
+    *cross("q=1+1+1,kv=300+130+16,h=4/2,causal=br,freed=1,window=16:", formats=_BF16),
     *cross("q=9+8+8,kv=9+8+8,causal=br", ["gaps=3+0+0", "gaps=3+0+0,qgaps=3+0+0"], formats=_BF16),
     *cross(_DECODES, ["leftpad=5+0+70", "shared=16", "table=stale"], formats=_BF16),
     *cross("q=7,kv=40,b=2,mask=tree", formats=_BF16),
@@ -71,6 +73,20 @@ def placement() -> Iterator[str]:
     yield from cross("q=1,kv=300,b=3,shared=256", ["page=256", "sinks=1", "fp8=kv"], formats=_BF16)
     views = [f"views=plain+{kv}+plain" for kv in ("longer+plain", "longer+longer-permuted", "longer-permuted+longer")]
     yield from cross(["q=1,kv=70,b=2,h=4/2", "q=1,kv=1089,h=4/2", "q=20,kv=37,b=2"], views)
+
+
+def poison() -> Iterator[str]:
+    """Each place that a call does not own holds what would spoil a result, even with a weight of 0."""
+    places = ["gaps=3+70+0", "gaps=3+0+0,qgaps=3+70+0", "leftpad=5+0+70", "table=stale", "page=256", "fp8=kv"]
+    places += ["views=padded+padded+padded+padded", "views=strided+longer+longer+strided", "append=1", "bias=dense"]
+    yield from cross(["q=1+1+1,kv=33+130+16", "q=9+70+5,kv=9+75+20,causal=br"], places, "poison=inf", formats=_BF16)
+    yield from cross("q=20,kv=37,b=3,poison=huge", places[6:8], formats=MAIN[1])
+    # Columns past a head dim that is no power of two belong to the next head, or to nobody.
+    yield from cross("q=20,kv=37,b=3,poison=nan", ["", places[6]], formats="d=72,dtype=fp16")
+    yield from cross(["q=20,kv=37,b=3", "q=37,kv=37,b=3,causal=br", "q=9+70+5,kv=9+75+20,causal=br"], "poison=queries")
+    windowed = ["q=1+1+1,kv=300+130+16", "q=4,kv=270,b=2", "q=70+1,kv=400+200"]
+    yield from cross(windowed, "h=4/2,causal=br,freed=1", each("window", "16:", "100:"), formats=_16_BITS)
+    yield from cross(windowed[0], "causal=br,freed=1,window=16:", ["page=64", "sinks=1", "poison=inf"], formats=_BF16)
 
 
 def structured_masks() -> Iterator[str]:

@@ -149,6 +149,8 @@ def full_size() -> Iterator[str]:
     yield from cross("q=520,kv=520,b=4,h=32", ["", "causal=br"], formats=(*MAIN, *OTHER[:2]))
     yield from cross("q=520,kv=520,b=4,h=32,causal=br", formats=("d=256,dtype=bf16", "d=192,dv=128,dtype=bf16"))
     yield from cross("q=6144,kv=6144,h=2/1,causal=br,page=256", formats="d=256,dtype=bf16")
+    # A mask of more than 2^32 elements, in the pattern that is quickest to make.
+    yield from cross("q=66000,kv=66000,h=1,mask=blocks", formats=MAIN[1])
     latent = ["q=1,kv=32768,h=16/1,values=segments", "q=1,kv=300+70,b=140,h=128/1,page=64"]
     yield from cross([*latent, "q=2,kv=4100,b=3,h=64/1,causal=br"], formats=f"{LATENT},dtype=bf16")
 

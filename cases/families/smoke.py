@@ -2,10 +2,9 @@
 
 from attn_conformance.cases.families import serving, training
 from attn_conformance.cases.families.edges import REPORTS
-from attn_conformance.cases.families.kinds import kinds
-from attn_conformance.cases.families.pieces import CAUSAL, RAGGED, cross
+from attn_conformance.cases.families.pieces import CAUSAL, MAIN, OTHER, RAGGED, cross
 
-# Each kind of edge for each kind of kernel. Each case is in `standard` too.
+# Each kind of edge. Each case is in `standard` too.
 SMOKE = [
     *REPORTS.values(),
     *cross(["q=24,kv=24", "q=40,kv=100,causal=br", "q=1,kv=40", "q=20,kv=20,b=3,causal=br", f"{RAGGED},causal=br"]),
@@ -23,7 +22,16 @@ SMOKE = [
     *cross(["q=67,kv=128,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
     *cross(["q=150,kv=150,causal=br,chunk=64", "q=20,kv=45,causal=br,chunk=16"]),
     *cross("q=1,kv=70,b=2,h=14/2"),
-    *kinds(),
+    *cross("q=128,kv=128,b=2"),
+    *cross(["q=1,kv=1", "q=0+70+40+0,kv=0+70+40+0"], formats=OTHER[0]),
+    *cross("q=70,kv=70,causal=br", formats=("d=72,dtype=fp16", "d=96,dtype=bf16", "d=72,dtype=fp32")),
+    *cross("q=1,kv=70", formats="d=96,dtype=bf16"),
+    *cross(["q=70,kv=70,causal=br,values=spike-last", "q=1,kv=300,logits=10000,values=offset"], formats=MAIN[0]),
+    *cross(["q=1,kv=100,causal=br,window=16:", "q=1,kv=700,splits=2", "q=1,kv=9,parts=0+9"], formats=MAIN[:2]),
+    *cross(["q=1,kv=18", "q=1+1+1+1,kv=16+17+18+35"], "causal=br,window=16:", formats=MAIN[0]),
+    *cross(["q=1,kv=65", "q=1+1+1,kv=64+65+66"], "causal=br,chunk=64", formats=MAIN[0]),
+    *cross("q=20,kv=70,parts=35+35", ["causal=br", "sinks=1", "mask=rows"], formats=MAIN[0]),
+    *cross("q=20,kv=37,b=2,bias=per-head,rank=3", formats=MAIN[0]),
     *serving.SMOKE,
     *training.SMOKE,
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",

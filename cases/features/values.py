@@ -14,11 +14,19 @@ from attn_conformance.cases.user_input import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_VALUES = ("normal", "offset", "peaked", "rising", "spike-first", "spike-last", "segments")
+_VALUES = ("normal", "offset", "peaked", "rising", "spike-first", "spike-last", "segments", "flat")
 
 
 def near_three(v: Tensor) -> Tensor:
     return v.div_(4).add_(3)
+
+
+def flat(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Channels that are the same for every key. A kernel that scales a channel by its spread divides by 0."""
+    k[..., -1] = 1
+    v[..., v.shape[-1] // 2] = 0
+    v[..., 0] = 1.5
+    return k, v
 
 
 def peaked(q: Tensor) -> Tensor:
@@ -58,6 +66,8 @@ def _tensors(case: Fields) -> Recipe:
     scale = case.softmax_scale
     if case.values == "offset":
         yield Assignment("v", near_three, "v")
+    elif case.values == "flat":
+        yield Assignment("k v", flat, "k", "v")
     elif case.values == "peaked":
         yield Assignment("q", peaked, "q")
     elif case.values == "segments":

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ORDINARY_VIEWS = ("plain", "permuted", "packed", "strided", "padded", "offset", "longer", "longer-permuted")
+# K and V as the two halves of each row of one buffer. vLLM's cache is the second.
+HALVES = ("halves", "halves-permuted")
 ODD_VIEWS = ("broadcast", "inner", "unaligned")
 
 
@@ -28,9 +30,12 @@ def _tensors(case: Fields) -> Recipe:
 
 
 def _read(text: str) -> tuple[str, ...]:
-    views = tuple(one_of("view", view, (*ORDINARY_VIEWS, *ODD_VIEWS, "far")) for view in text.split("+"))
+    views = tuple(one_of("view", view, (*ORDINARY_VIEWS, *HALVES, *ODD_VIEWS, "far")) for view in text.split("+"))
     if len(views) != 4:
         raise InputError("views takes four names joined by +, for Q, K, V and dO")
+    q, k, v, dout = views
+    if q in HALVES or dout in HALVES or (k != v and (k in HALVES or v in HALVES)):
+        raise InputError("halves puts K and V in one buffer, so it is for both of them and for no other")
     return views
 
 

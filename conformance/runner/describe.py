@@ -35,6 +35,7 @@ class Description:
     compiles: bool = False
     is_function: bool = False  # made by @kernel
     compiles_each_shape: bool = False
+    learnt: Capabilities | None = None  # its domain, less what it was found to decline, once a run has been fitted
 
 
 def claims_of(backend: Backend) -> tuple[Clause, ...]:

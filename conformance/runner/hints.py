@@ -1,9 +1,12 @@
 """When a user's kernel fails, tries whether it is simply declared with the wrong `@kernel` options."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
-from attn_conformance.cases import Case
+from attn_conformance.cases import Case, aims
+from attn_conformance.cases.fitting import fit
+from attn_conformance.cases.moves import Lost
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.declarations import Options, alternatives, spelt
 from attn_conformance.reports.causes import case_of
@@ -40,13 +43,12 @@ def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
 
 
 def _ordinary_cases(backend: Description) -> Iterator[Case]:
-    takes = backend.capabilities
-    head_dims = takes.head_dims or (64,)
-    d = 64 if 64 in head_dims else head_dims[0]
-    align = "br" if "br" in takes.features else "tl"
-    for dtype in takes.dtypes:
+    domain = backend.learnt or backend.capabilities
+    align = "br" if "br" in domain.features else "tl"
+    for dtype in domain.dtypes:
         for shape in _SHAPES:
-            yield Case.parse(f"{shape.format(align)},h=3,d={d},dtype={dtype}")
+            with suppress(Lost):
+                yield fit(Case.parse(f"{shape.format(align)},h=3,d=64,dtype={dtype}"), aims.PLAIN, domain)
 
 
 def _telling_cases(session: Session, backend: Description) -> Iterator[Case]:
@@ -66,7 +68,7 @@ class _Trial:
     def __init__(self, backend: Description, worker: Worker, cases: list[Case]) -> None:
         self.backend = backend
         self.worker = worker
-        self.cases = cases
+        self.cases = list(dict.fromkeys(cases))
         self._answers: dict[tuple[object, ...], Answer] = {}
 
     def better_options(self) -> Options:

@@ -1,7 +1,7 @@
 """What a supervisor and its worker say to each other. A request's type parameter is what it is answered with."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -9,12 +9,14 @@ from msgspec import Struct
 from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem
+from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.measure.answer import Answer, Bytes, Stop
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sightings import AtGuards, Edge, Overrun
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Outcome, Picture, Reason
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.fitting import Fit
 
 T = TypeVar("T")
 # 700 is the driver's number for an illegal address.
@@ -53,6 +55,15 @@ class Variants(Request[dict[Hashable, list[Case]]]):
 
     name: str
     cases: list[Case]
+
+
+class FitTo(Request[None]):
+    """Learns each backend's domain, and fits the tiers to it. Answered with a `Fitted` for each, in order."""
+
+    names: list[str]
+    tiers: Sequence[Sequence[Wanted]]
+    fatal: dict[str, list[str]]  # by backend: the probes that ended a process, which are not made again
+    not_called: set[str]  # the backends that have ended too many to be probed at all
 
 
 class FreeGpuMemory(Request[int | None]):
@@ -145,6 +156,11 @@ class Judged(Struct):
     findings: Findings
 
 
+class Fitted(Struct):
+    name: str
+    fit: Fit
+
+
 class GuardsSet(Struct):
     """The next call has guards."""
 
@@ -159,5 +175,7 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | GuardsSet | Done | Failed
-JUDGING = "judging"  # the step of `Began` that is no kernel's
+Note = Began | Gave | Stopped | Judged | Fitted | GuardsSet | Done | Failed
+# The steps of `Began` that are no kernel's.
+JUDGING = "judging"
+FITTING = "fitting"

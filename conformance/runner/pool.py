@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attn_conformance.backends import discovery
-from attn_conformance.cases import Case
-from attn_conformance.cases.capabilities import BASIC, FEATURES
+from attn_conformance.cases import Capabilities, Case
 from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.records import BackendInfo
 from attn_conformance.runner import messages, sanitizer
@@ -72,8 +71,6 @@ class Pool:
         except BaseException:
             self.close()
             raise
-        self.infos = [backend.info for backend in self.described]
-        self.usable = [backend for backend in self.described if backend.info.absent is None]
         self.teams = [tuple(backend.info.name for backend in choice.among(self.usable)) for choice in self._choices]
         self._sources = {backend.info.name: backend.source for backend in self.usable}
         for source, worker in self.workers.items():
@@ -83,6 +80,20 @@ class Pool:
                 worker.launcher.spares = min(_MAX_SPARES, CORES // 4)
             if not own:
                 worker.stop()
+
+    @property
+    def infos(self) -> list[BackendInfo]:
+        return [backend.info for backend in self.described]
+
+    @property
+    def usable(self) -> list[Description]:
+        return [backend for backend in self.described if backend.info.absent is None]
+
+    def note(self, name: str, domain: Capabilities, **found: Any) -> None:
+        """Keeps what planning has shown of a backend. `found` goes into its record."""
+        for number, backend in enumerate(self.described):
+            if backend.info.name == name:
+                self.described[number] = replace(backend, learnt=domain, info=replace(backend.info, **found))
 
     def __enter__(self) -> "Pool":
         return self
@@ -202,7 +213,7 @@ class Pool:
         described = []
         for name in picked:
             try:
-                backend = _with_declarations(worker.ask(messages.Describe(name)))
+                backend = worker.ask(messages.Describe(name))
                 described.append(replace(backend, info=replace(backend.info, unpicked=unpicked)))
             except WorkerFailed as failure:
                 described.append(_absent(name, source, f"importing its library failed: {failure}"))
@@ -216,17 +227,6 @@ def _check_unique(described: list[Description]) -> None:
         first = sources.setdefault(name, backend.source)
         if first != backend.source:
             raise InputError(f"{first} and {backend.source} both define {name!r}")
-
-
-def _with_declarations(backend: Description) -> Description:
-    """Records what a user's kernel claims, so that the gate can say which claims no case has tried."""
-    if backend.info.built_in:
-        return backend
-    can = backend.capabilities
-    declares = [name for name in FEATURES if name in can.features - BASIC - {"lookahead", "br", "tl"}]
-    sizes = {"dtype": can.dtypes, "d": can.head_dims or (), "page": can.page_sizes or ()}
-    declares += [f"{key}={value}" for key, values in sizes.items() for value in values]
-    return replace(backend, info=replace(backend.info, declares=tuple(declares)))
 
 
 def _absent(name: str, source: str, reason: str) -> Description:

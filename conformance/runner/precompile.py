@@ -12,6 +12,7 @@ import psutil
 
 from attn_conformance.cases import Case
 from attn_conformance.runner import messages
+from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.process import CORES
@@ -41,19 +42,25 @@ def _jobs(worker: Worker, bytes_each: int = _BYTES_PER_JOB) -> int:
     return min(limits)
 
 
-def precompile(pool: Pool, cases: Iterable[Case], report: Callable[[str, int, int], None]) -> None:
+def precompile(
+    pool: Pool, cases: Iterable[Case], report: Callable[[str, int, int], None], agenda: Agenda | None = None
+) -> None:
     """A variant's cases then go to the worker that compiled it: even a cached one can take seconds to load."""
     cases = list(cases)
+    agenda = agenda or Agenda()
     for source, worker in pool.workers.items():
         names = [backend.info.name for backend in pool.usable if backend.source == source and backend.compiles]
-        groups = {name: worker.ask_adapter(messages.Variants(name, cases)).values() for name in names}
-        queue = deque((name, group) for name in names for group in groups[name])
-        if len(queue) > 1 and (jobs := _jobs(worker)) > 1:
+        queue = deque[Variant]()
+        for name in names:
+            variants = worker.ask_adapter(messages.Variants(name, agenda.given_to(name, cases)))
+            queue += [(name, group) for group in variants.values()]
+        jobs = _jobs(worker) if len(queue) > 1 else 1
+        if jobs > 1:
             _drain(pool, worker, queue, jobs, report)
         team = [worker]
         for backend in pool.usable:
             if backend.source == source and backend.compiles_each_shape:
-                _share_shapes(pool, backend, cases, team)
+                _share_shapes(pool, backend, agenda.given_to(backend.info.name, cases), team)
 
 
 def _share_shapes(pool: Pool, backend: Description, cases: list[Case], team: list[Worker]) -> None:

@@ -10,6 +10,7 @@ from threading import Lock
 
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Case, families, tensors
+from attn_conformance.cases.tailoring import FOR_GPUS
 from attn_conformance.clauses import WATCHED
 from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP
 from attn_conformance.judge import exercised, judge_all, unmeasured
@@ -19,6 +20,7 @@ from attn_conformance.measure.sightings import AtGuards, Sighting
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.records import Outcome
 from attn_conformance.runner import messages
+from attn_conformance.runner.agenda import Turn
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.guarding import Guarding
 from attn_conformance.runner.pool import Pool
@@ -27,11 +29,10 @@ from attn_conformance.runner.sanitizer import Sanitizing
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 
-_CASES_PER_WORKER = 512  # enough to keep it busy while a judge or a watcher starts, though it declines most
+_CASES_PER_WORKER = 512  # enough to keep it busy while a judge or a watcher starts
 _CASES_AT_A_TIME = 32
 # Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
-_FOR_GPUS = "this family is sized for GPUs; a CPU runs a case of it that --case names"
 
 
 def _crowds(case: Case) -> bool:
@@ -66,7 +67,7 @@ class Job:
         if reason := backend.capabilities.why_not(self.case):
             return reason
         if self.family in families.FOR_GPUS and backend.info.arch == "cpu":
-            return _FOR_GPUS
+            return FOR_GPUS
         return None
 
     def attempt(self, worker: Worker, backend: Description, overrides: Mapping[str, str] = {}) -> Report:
@@ -109,8 +110,11 @@ class Job:
 class RunAhead:
     """Starts the jobs of a window of coming cases. Each worker, watcher and judging process has a queue of its own."""
 
-    def __init__(self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks) -> None:
+    def __init__(
+        self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks, turns: Mapping[Case, Turn]
+    ) -> None:
         self.pool = pool
+        self._turns = turns
         self._abandoned = abandoned
         self._spot_checks = spot_checks
         self._backends = {backend.info.name: backend for backend in pool.usable}
@@ -128,7 +132,7 @@ class RunAhead:
         return Guarding(backend.info.name)
 
     def announce(self, cases: Mapping[Case, str]) -> None:
-        self._coming = deque(cases)
+        self._coming = deque(case for case in cases if self._takers(case))
         self._families = cases
 
     def take(self, case: Case, family: str, only: str | None = None) -> Job:
@@ -181,22 +185,32 @@ class RunAhead:
         """A case that would crowd a device runs alone, and other large ones send back no results."""
         if elements(case) > 4 * _MAX_ELEMENTS:
             return elements(case)
-        sending = sum(not is_large(case, backend.info.arch != "cpu") for backend in self._backends.values())
+        sending = sum(not is_large(case, backend.info.arch != "cpu") for backend in self._takers(case).values())
         return elements(case) * sending
 
+    def _takers(self, case: Case) -> dict[str, Description]:
+        if case not in self._turns:
+            return self._backends
+        return {name: self._backends[name] for name in self._turns[case].takers}
+
     def _start(self, case: Case, family: str, only: str | None = None) -> Job:
-        spot_checks = {name: self._spot_checks.of(case, family, backend) for name, backend in self._backends.items()}
+        takers = self._takers(case)
+        from_smoke = self._turns[case].from_smoke if case in self._turns else set()
+        spot_checks = {
+            name: self._spot_checks.of(case, family, backend, from_smoke=name in from_smoke)
+            for name, backend in takers.items()
+        }
         job = Job(case, family=family, spot_checks=spot_checks)
-        able = [name for name, backend in self._backends.items() if not job.why_not(backend)]
+        able = [name for name, backend in takers.items() if not job.why_not(backend)]
         self._submit(job, [name for name in able if only in (None, name)])
         return job
 
-    def _turn(self, case: Case) -> AbstractContextManager[object]:
+    def _device_for(self, case: Case) -> AbstractContextManager[object]:
         return self._whole_device if _crowds(case) else nullcontext()
 
     def _submit(self, job: Job, names: list[str]) -> None:
         def run(worker: Worker, name: str) -> Report:
-            with self._turn(job.case):
+            with self._device_for(job.case):
                 if name in self._abandoned:
                     return Report()
                 return job.attempt(worker, self._backends[name])
@@ -219,7 +233,7 @@ class RunAhead:
             # The case's own call comes first, since it tells which passes return at all.
             stops = attempt.result().answer.stops
             stop = stops.get(FORWARD_STEP.name) or stops.get(BACKWARD_STEP.name)
-            with self._turn(job.case):
+            with self._device_for(job.case):
                 if stop and stop.outcome == Outcome.CRASH:
                     return watching.explain(worker, job.case, stop)
                 if FORWARD_STEP.name in stops or name in self._abandoned:

@@ -1,4 +1,4 @@
-"""Judges one case on every backend: the path that the CLI, pytest and the fuzzer share."""
+"""Judges one case on the backends that are given it: the path that the CLI, pytest and the fuzzer share."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -11,6 +11,7 @@ from attn_conformance.judge import with_sighting
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Outcome, Verdict
+from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.evidence import Evidence
 from attn_conformance.runner.giving_up import GiveUpRule
@@ -33,7 +34,9 @@ class Session:
         named: Collection[Case] = (),
         *,
         standalone_scripts: bool = True,
+        agenda: Agenda | None = None,
     ) -> None:
+        self.agenda = agenda or Agenda()
         self.pool = pool
         self.gate = gate
         self.clauses = clauses
@@ -42,7 +45,7 @@ class Session:
         self.red: dict[str, list[Verdict]] = {}  # the unexpected failures of each backend that has any
         self._give_up = {name: GiveUpRule(backend.info) for name, backend in self.backends.items()}
         self._families: dict[Case, str] = {}
-        self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named))
+        self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named), self.agenda.turns)
         self._retries = Retries(pool, gate, self._ahead)
         self._evidence = Evidence(pool, standalone_scripts)
 
@@ -52,9 +55,23 @@ class Session:
 
     def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
         """Every verdict on `case`, and any that replaces one on an earlier case."""
-        names = [name for name in self.backends if name not in self.abandoned and only in (None, name)]
-        backends = [self.backends[name] for name in names]
         self._families[case] = family
+        names = [name for name in self.backends if name not in self.abandoned and only in (None, name)]
+        turn = self.agenda.turns.get(case)
+        if turn is None:
+            return self._call(case, family, names, only)
+        # One verdict says all that there is to say of a case that a backend is not given.
+        clause = next(iter(self.clauses), STEPS[FORWARD_STEP])
+        verdicts = [
+            Verdict(name, case.id, clause, Outcome.UNSUPPORTED, family=family, message=turn.declined[name])
+            for name in names
+            if name in turn.declined
+        ]
+        takers = [name for name in names if name in turn.takers]
+        return verdicts + self._call(case, family, takers, only) if takers else verdicts
+
+    def _call(self, case: Case, family: str, names: list[str], only: str | None) -> list[Verdict]:
+        backends = [self.backends[name] for name in names]
         verdicts = list[Verdict]()
         with threads(1):  # more would only fight the workers for cores
             job = self._ahead.take(case, family, only)

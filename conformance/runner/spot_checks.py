@@ -1,4 +1,4 @@
-"""Which cases get the spot checks. It depends on the case alone, so that shards and resumed runs agree."""
+"""Which cases get the spot checks. It depends on the case and backend alone, so shards and resumed runs agree."""
 
 import zlib
 from collections.abc import Collection
@@ -20,7 +20,8 @@ class SpotChecks:
         self._clauses = clauses
         self._named = named
 
-    def of(self, case: Case, family: str, backend: Description) -> tuple[Clause, ...]:
+    def of(self, case: Case, family: str, backend: Description, *, from_smoke: bool = False) -> tuple[Clause, ...]:
+        """`from_smoke` says that the case was fitted to the backend from one of `smoke`, all of which get them."""
         on_gpu = backend.info.arch != "cpu"
         if "far" in case.views or family == "fuzz":  # the fuzzer would shrink towards other verdicts
             return ()
@@ -28,7 +29,7 @@ class SpotChecks:
             return tuple(clause for clause in SPOT_CHECKS if clause in self._clauses)
         if _too_costly(case, on_gpu=on_gpu):
             return ()
-        if family not in corpus.FAMILIES or case in self._named or _in_sample(case):
+        if family not in corpus.FAMILIES or case in self._named or from_smoke or _in_sample(case):
             return SPOT_CHECKS
         if on_gpu and elements(case) <= 2**22 and case.scores <= 2**24:
             # A GPU's host has cores to spare, so a watcher does this one while the case's own worker goes on.

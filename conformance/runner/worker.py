@@ -23,7 +23,6 @@ from attn_conformance.backends import cuda_pages, discovery
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import Call, device_of
 from attn_conformance.backends.caller import Caller
-from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.guard_pages import Guards, HostMemory
 from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device, held_bytes
@@ -44,6 +43,7 @@ from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description, claims_of, describe
 from attn_conformance.runner.exceptions import classify, summary
+from attn_conformance.runner.fitting import declarations, fit_backend
 from attn_conformance.runner.resources import is_large, why_too_large
 
 
@@ -158,7 +158,30 @@ class Server:
 
     @answer.register
     def _describe(self, request: messages.Describe) -> Description:
-        return describe(self.backends[request.name], self.source)
+        backend = self.backends[request.name]
+        described = describe(backend, self.source)
+        return replace(described, info=replace(described.info, declares=declarations(backend, backend.capabilities)))
+
+    @answer.register
+    def _fit_to(self, request: messages.FitTo) -> None:
+        for name in request.names:
+            self._fit(self.backends[name], request)
+
+    def _fit(self, backend: Backend, request: messages.FitTo) -> None:
+        def announce(probe: Case | None) -> None:
+            if probe is None:
+                self.send(messages.Began(messages.FITTING, slow=True))
+            else:
+                self.send(messages.Began(probe.id, slow=backend.compiles))
+
+        fit = fit_backend(
+            backend,
+            request.tiers,
+            may_call=backend.name not in request.not_called,
+            fatal=request.fatal.get(backend.name, ()),
+            announce=announce,
+        )
+        self.send(messages.Fitted(backend.name, fit))
 
     @answer.register
     def _variants(self, request: messages.Variants) -> dict[Hashable, list[Case]]:
@@ -214,7 +237,7 @@ class Server:
 
     def _overridden(self, request: messages.Attempt | messages.Script) -> Backend:
         backend = self.backends[request.name]
-        return replace(backend, **request.overrides) if request.overrides and isinstance(backend, Kernel) else backend
+        return backend.with_options(**request.overrides) if request.overrides else backend
 
     @answer.register
     def _attempt(self, request: messages.Attempt) -> int:

@@ -1,7 +1,7 @@
 import hashlib
 from collections import Counter
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +11,9 @@ from attn_conformance import Capabilities, Case
 from attn_conformance.backends import discovery
 from attn_conformance.cases import corpus, families, strategies
 from attn_conformance.cases.capabilities import BASIC, FEATURES
+from attn_conformance.cases.families import crossings
+from attn_conformance.cases.selector import Selector
+from attn_conformance.cases.tailoring import Target, Wanted, tailor
 
 STANDARD = corpus.select("standard")
 BUILT_IN = [backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)]
@@ -27,7 +30,7 @@ def test_profiles_nest():
 def test_a_change_to_the_corpus_is_deliberate():
     """Once a revision is released, a new hash needs a new `corpus.REVISION`."""
     ids = [sorted(case.id for case in corpus.select(profile)) for profile in corpus.PROFILES]
-    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "56cb278c40fb"
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "b3265cc63272"
 
 
 def test_the_three_reports_go_by_name():
@@ -42,6 +45,31 @@ def test_every_pair_of_features_meets(dtype):
 
     met = {pair for case in STANDARD if case.dtype == dtype for pair in combinations(sorted(features(case)), 2)}
     assert set(combinations(sorted(families.FEATURES), 2)) <= met
+
+
+def test_every_three_values_of_the_axes_meet():
+    stored = set(crossings.crossings())
+    choices = [*product(*(range(len(axis)) for axis in crossings.AXES))]
+    met = set().union(*(crossings.triples(choice) for choice in choices if crossings.case_id(choice) in stored))
+    assert met == set().union(*map(crossings.triples, choices))
+    assert all(case.scores <= 2**20 for case in corpus.family("crossings"))
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "q=128,kv=128,b=2,d=64,dtype=fp16",
+        "q=2,kv=4100,fp8=qkv",
+        "q>kv,gqa,causal=br,q>kv>=64,!q>128,!window",
+        "q=66000,kv=66000,mask",
+        "mask,rank=3",
+        "values=flat,kv=512",
+        "freed",
+        "views=plain+halves-permuted+halves-permuted+plain",
+    ],
+)
+def test_each_kind_of_the_public_reports_is_in_standard(terms):
+    assert any(map(Selector.parse(terms).matches, STANDARD))
 
 
 SIZES = {
@@ -80,7 +108,7 @@ NEEDS = {
     "gqa": {"gqa"},
     "head-groups": {"gqa"},
     "head-dims": {"causal"},
-    "kinds": {"causal"},
+    "mask-ranks": {"bias", "rank"},
     "structured-masks": {"mask"},
     "top-k": {"topk"},
     "dropout": {"dropout"},
@@ -102,8 +130,11 @@ def test_a_plain_dense_kernel_can_run_some_of_every_family(dtype, align):
 
 @pytest.mark.parametrize("backend", BUILT_IN, ids=lambda backend: backend.name)
 def test_every_feature_of_a_built_in_backend_is_exercised(backend):
-    runnable = [case for case in corpus.select("deep") if backend.capabilities.why_not(case) is None]
-    unused = backend.capabilities.features.difference(*(case.features for case in runnable))
+    domain = backend.capabilities
+    smoke = [Wanted(*each) for each in corpus.select("smoke").items()]
+    runnable = [each.case for each in tailor([smoke], Target(domain=domain, why_not=domain.why_not)).fitted]
+    runnable += [case for case in corpus.select("deep") if domain.why_not(case) is None]
+    unused = domain.features.difference(*(case.features for case in runnable))
     assert not unused & {*families.FEATURES, "fp8", "graph"} - {"dv"}
 
 

@@ -1,4 +1,6 @@
-"""Each kind of kernel gets each kind of edge in `smoke`."""
+"""Each kind of kernel gets each kind of edge from `smoke`, once that is fitted to it."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -7,8 +9,10 @@ from attn_conformance.backends import discovery
 from attn_conformance.backends.call import layout_of
 from attn_conformance.cases import corpus
 from attn_conformance.cases.capabilities import FEATURES
+from attn_conformance.cases.tailoring import Target, Wanted, tailor
 
-SMOKE, STANDARD = corpus.select("smoke"), corpus.select("standard")
+SMOKE = [Wanted(*each) for each in corpus.select("smoke").items()]
+STANDARD = corpus.select("standard")
 
 
 def lengths(case):
@@ -66,23 +70,34 @@ KINDS = {
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 
 
-def edges_met(cases, capabilities, merges=False):
-    runnable = [case for case in cases if capabilities.why_not(case) is None and (case.parts or not merges)]
+def edges_met(cases, domain):
+    runnable = [case for case in cases if domain.why_not(case) is None]
     return {name for name, has in EDGES.items() if any(map(has, runnable))}
+
+
+def fitted_smoke(domain):
+    tailored = tailor([SMOKE], Target(domain=domain, why_not=domain.why_not))
+    return [each.case for each in (*SMOKE, *tailored.fitted)]
 
 
 def test_standard_has_every_edge():
     assert edges_met(STANDARD, Capabilities(frozenset(FEATURES))) == EDGES.keys()
 
 
+def test_smoke_has_a_head_dim_that_is_no_power_of_two_in_each_dtype():
+    assert {case.dtype for case, _ in SMOKE if case.d.bit_count() > 1 and not case.latent} == {"bf16", "fp16", "fp32"}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_smoke_gives_a_kind_of_kernel_every_edge_that_standard_does(kind):
-    wanted = edges_met(STANDARD, KINDS[kind])
+    wanted = edges_met(STANDARD, replace(KINDS[kind], head_dims=None))
     assert len(wanted) >= 10
-    assert wanted - edges_met(SMOKE, KINDS[kind]) == set()
+    assert wanted - edges_met(fitted_smoke(KINDS[kind]), KINDS[kind]) == set()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_smoke_gives_a_built_in_backend_every_edge_that_standard_does(name):
-    capabilities, merges = BUILT_IN[name].capabilities, layout_of(BUILT_IN[name]).merges
-    assert edges_met(STANDARD, capabilities, merges) - edges_met(SMOKE, capabilities, merges) == set()
+    domain = BUILT_IN[name].capabilities
+    if layout_of(BUILT_IN[name]).merges:
+        domain = replace(domain, always=(("parts", None),))
+    assert edges_met(STANDARD, domain) - edges_met(fitted_smoke(domain), domain) == set()

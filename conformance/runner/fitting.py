@@ -1,0 +1,117 @@
+"""Fits a selection to a backend. It runs in the backend's worker, because only there can the kernel be asked."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from attn_conformance.backends.base import Backend
+from attn_conformance.backends.call import Call, device_of, layout_of
+from attn_conformance.backends.limits import why_not
+from attn_conformance.backends.memory import finish_on_device
+from attn_conformance.cases import Capabilities, Case, domain_search, tensors
+from attn_conformance.cases.capabilities import BASIC, FEATURES
+from attn_conformance.cases.tailoring import Tailored, Target, Wanted, tailor
+from attn_conformance.reports.records import DECLINED, Outcome
+from attn_conformance.runner.exceptions import classify
+
+# A kernel has these without naming them, and may decline them without contradicting itself.
+_IMPLIED = BASIC | {"lookahead", "br", "tl", "learned", "rank", "graph"}
+
+
+@dataclass(frozen=True)
+class Fit:
+    domain: Capabilities  # as declared, less what the kernel was found to decline
+    tailored: Tailored
+    declares: tuple[str, ...]
+
+
+class DeviceSpoilt(Exception):
+    """A probe left the process unusable."""
+
+
+def fit_backend(
+    backend: Backend,
+    tiers: Sequence[Sequence[Wanted]],
+    *,
+    may_call: bool,
+    fatal: Collection[str],
+    announce: Callable[[Case | None], None],
+) -> Fit:
+    """`announce` hears each case before the kernel is called on it, and None after. `fatal` ids are not tried again."""
+    # The built-in adapters state their limits, and what they raise depends on more than a search would vary.
+    calls = may_call and backend.about.library is None and not layout_of(backend).merges
+    declined_in_a_call = False
+
+    def takes(case: Case) -> bool:
+        nonlocal declined_in_a_call
+        if why_not(backend, case):
+            return False
+        if not calls or case.id in fatal:
+            return True
+        announce(case)
+        declined = _declines_in_the_call(backend, case)
+        announce(None)
+        declined_in_a_call |= declined
+        return not declined
+
+    domain = domain_search.learn(_declared(backend), takes)
+    target = Target(
+        domain=domain,
+        why_not=partial(why_not, backend),
+        on_gpu=device_of(backend).type != "cpu",
+        in_doubt=declined_in_a_call,
+        variant=backend.variant if backend.compiles else None,
+    )
+    tailored = tailor(tiers, target)
+    return Fit(domain, tailored, declarations(backend, domain))
+
+
+def _declared(backend: Backend) -> Capabilities:
+    declared = backend.capabilities
+    if layout_of(backend).merges:
+        return replace(declared, always=(*declared.always, ("parts", None)))
+    return declared
+
+
+def _declines_in_the_call(backend: Backend, case: Case) -> bool:
+    """A kernel that fails on a case has taken it. The run will report that."""
+    try:
+        call = Call(backend, case, tensors.build(case))
+        call.attend()
+        if call.out.is_cuda:
+            finish_on_device()
+    except BaseException as error:
+        outcome = classify(error, backend, case).outcome
+        if outcome == Outcome.CRASH:
+            raise DeviceSpoilt(case.id) from error
+        return outcome in DECLINED
+    return False
+
+
+def declarations(backend: Backend, domain: Capabilities) -> tuple[str, ...]:
+    """What a user's kernel says it supports, for the gate to demand evidence of: selector terms, and "backward".
+
+    What it has only by default counts as far as `domain` has it: to decline all of that is to rule it out.
+    """
+    if backend.about.library:
+        return ()
+    declared = backend.capabilities
+    named = declared.features - _IMPLIED - layout_of(backend).features(())
+    terms = [name for name in FEATURES if name in named]
+    if {"br", "tl"} <= declared.features and named & {"causal", "window"} and not domain.self_attention:
+        terms += ["br", "tl"]
+
+    terms += [f"dtype={dtype}" for dtype in (declared if backend.lists_dtypes else domain).dtypes]
+    if declared.head_dims and (domain.latent or ("dv", None) in domain.always):
+        terms += [f"d={max(declared.head_dims)}", f"dv={min(declared.head_dims)}"]
+    else:
+        terms += [f"d={width}" for width in declared.head_dims or ()]
+    for heads, kv_heads in declared.heads or ():
+        terms.append(f"h={heads}" if heads == kv_heads else f"h={heads}/{kv_heads}")
+    terms += [f"page={page}" for page in declared.page_sizes or ()]
+
+    if backend.backward:
+        terms.append("backward")
+    if "batch" in domain.features:
+        terms.append("batch")
+    return tuple(terms)
