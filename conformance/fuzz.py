@@ -18,6 +18,7 @@ from attn_conformance.cases import Case, strategies
 from attn_conformance.reports.causes import size_of
 from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
 from attn_conformance.runner import messages
+from attn_conformance.runner.agenda import ask_to_fit
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.session import Session
 from attn_conformance.shrink import smallest
@@ -60,7 +61,8 @@ class Fuzzer:
         self.record = record
         self.name = backend.info.name
         limit = strategies.CPU_LIMIT if backend.info.arch == "cpu" else strategies.GPU_LIMIT
-        self.strategy = strategies.cases(backend.capabilities, few_variants=backend.compiles, limit=limit)
+        self.domain = ask_to_fit(session.pool.workers[backend.source], [self.name])[self.name].domain
+        self.strategy = strategies.cases(self.domain, few_variants=backend.compiles, limit=limit)
         self.findings: dict[FailureKind, Verdict] = {}  # the smallest case of each
         self.judged = 0
         self._batches = 0
@@ -95,7 +97,7 @@ class Fuzzer:
             return affordable(case) and kind in self.tried[case].failures
 
         with suppress(_Enough):
-            smallest(Case.parse(self.findings[kind].case), fails)
+            smallest(Case.parse(self.findings[kind].case), fails, self.domain)
 
     def _shrink(self, kind: FailureKind) -> None:
         """Replays the batch, which costs no kernel call, and this time lets Hypothesis see the failure."""

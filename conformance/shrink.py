@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from attn_conformance.cases import Case, features
+from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.user_input import InputError
 
 Changes = dict[str, Any]
@@ -22,12 +22,12 @@ def _switching_off(key: str, default: object) -> ShrinkAxis:
     )
 
 
-def _cutting_lengths(*sides: str) -> ShrinkAxis:
+def _cutting_lengths(sides: Sequence[str], tile: int) -> ShrinkAxis:
     """Cuts every sequence to some length, in its queries, its keys or both."""
 
     def smaller_values(case: Case) -> range:
         longest = [max(getattr(case, side)) for side in sides]
-        return range(1, min(longest))
+        return range(tile, min(longest), tile)
 
     def changes(case: Case, most: int) -> Changes:
         cut: Changes = {side: tuple(min(length, most) for length in getattr(case, side)) for side in sides}
@@ -76,18 +76,20 @@ _AXES = (
     *(_switching_off(feature.key, feature.default) for feature in features.ALL),
     _WINDOW_LEFT,
     _CHUNK,
-    _cutting_lengths("q", "kv"),
-    _cutting_lengths("q"),
-    _cutting_lengths("kv"),
 )
 
 
-def smallest(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """A case that still fails. `fails` is asked about a case more than once, so it should remember."""
+def smallest(case: Case, fails: Callable[[Case], bool], domain: Capabilities | None = None) -> Case:
+    """A case that still fails. `fails` is asked about a case more than once, so it should remember.
+
+    Lengths are cut to whole tiles of `domain`: a search among all lengths would meet few that the kernel takes.
+    """
+    tile = domain.length_multiple if domain else 1
+    axes = (*_AXES, *(_cutting_lengths(sides, tile) for sides in (("q", "kv"), ("q",), ("kv",))))
     while True:
         before = case
         for bisecting in (False, True):
-            for axis in _AXES:
+            for axis in axes:
                 case = _along(axis, case, fails, bisecting=bisecting)
         if case == before:
             return case

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -125,6 +126,7 @@ class _Tester:
 
     def __init__(self, suite: Suite, item: pytest.Item, resources: ExitStack) -> None:
         forkserver.start()
+        from attn_conformance.runner.agenda import draw_up
         from attn_conformance.runner.pool import Pool
         from attn_conformance.runner.precompile import precompile
         from attn_conformance.runner.session import Session
@@ -134,7 +136,8 @@ class _Tester:
         plan = suite.plan
         pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
         pool.require()
-        self.session = Session(pool, suite.gate, plan.clauses, plan.named)
+        self._agenda = draw_up(plan, pool)
+        self.session = Session(pool, suite.gate, plan.clauses, plan.named, agenda=self._agenda)
         chosen: list[Any] = [each for each in item.session.items if is_ours(each.path)]
         header = plan.header(pool.infos, "fuzz" if suite.fuzz_seconds else "run", pool.teams)
         if len(chosen) < len(plan.cases):
@@ -151,25 +154,35 @@ class _Tester:
         self._miswired: set[str] = set()
         if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
             cases = [each.callspec.params["case"] for each in chosen]
-            todo = [case for case in cases if case and case.id not in self._resumed]
+            planned = self._with_stand_ins(cases)
+            todo = {case: family for case, family in planned.items() if case.id not in self._resumed}
             with Progress(self._log) as progress:
-                precompile(pool, todo, progress)
-            self.session.announce({case: plan.cases[case] for case in todo})
+                precompile(pool, todo, progress, self._agenda)
+            self.session.announce(todo)
+
+    def _with_stand_ins(self, cases: Iterable[Case | None]) -> dict[Case, str]:
+        families = self.suite.plan.cases
+        return self._agenda.with_stand_ins((case, families[case]) for case in cases if case)
 
     def test(self, item: pytest.Item, case: Case | None) -> None:
+        """Judges the case, and those fitted from it: tests are collected before any backend is loaded."""
         if self.suite.fuzz_seconds:
             self._fuzz(item)
             return
         session = self.session
         new: list[Verdict] = []
-        some_backend_is_left = len(session.abandoned) < len(session.backends)
-        if case and case.id not in self._resumed and some_backend_is_left:
-            stopwatch = Stopwatch()
-            with Progress(self._log) as progress:
-                progress("case", 0, 1, f"{case.id:.100}")
-                new = stopwatch.stamp(session.judge(case, self.suite.plan.cases[case]))
-        self._send(item, new, cases=1 if case else 0)
-        verdicts = self._resumed.get(case.id, new) if case else []
+        resumed: list[Verdict] = []
+        planned = self._with_stand_ins([case])
+        stopwatch = Stopwatch()
+        for each, family in planned.items():
+            if each.id in self._resumed:
+                resumed += self._resumed[each.id]
+            elif len(session.abandoned) < len(session.backends):
+                with Progress(self._log) as progress:
+                    progress("case", 0, 1, f"{each.id:.100}")
+                    new += stopwatch.stamp(session.judge(each, family))
+        self._send(item, new, cases=1 if case else 0, ids=[each.id for each in planned])
+        verdicts = resumed + new
         self._assert_green(verdicts)
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             pytest.skip("no backend runs this case")
@@ -188,7 +201,8 @@ class _Tester:
         self._send(item, verdicts, cases=sum(fuzzer.judged for fuzzer in fuzzers))
         self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
 
-    def _send(self, item: pytest.Item, verdicts: list[Verdict], *, cases: int) -> None:
+    def _send(self, item: pytest.Item, verdicts: list[Verdict], *, cases: int, ids: Sequence[str] = ()) -> None:
+        """`ids` are those of the test's case and of the cases fitted from it."""
         from attn_conformance.runner.hints import hints
 
         found = list(hints(self.session, self.session.red.keys() - self._hinted))
@@ -197,6 +211,7 @@ class _Tester:
             **self._of_the_run,
             "lines": "".join(map(results.encode, verdicts)),
             "cases": cases,
+            "ids": list(ids),
             "abandoned": dict(self.session.abandoned),
             "hints": found,
         }
@@ -228,6 +243,7 @@ class _Collector:
         self._recorder = resources.enter_context(Recorder(Path(suite.settings.out), header, suite.settings.resume))
         self._abandoned: dict[str, str] = {}
         self._hints: set[str] = set()
+        self._ids: dict[str, list[str]] = {}  # by the id of each test's case
 
     def add(self, records: dict[str, Any]) -> None:
         self._recorder.add_lines(records["lines"])
@@ -235,6 +251,8 @@ class _Collector:
         self._cases += records["cases"]
         self._abandoned |= records["abandoned"]
         self._hints.update(records["hints"])
+        if ids := records["ids"]:
+            self._ids[ids[0]] = ids
 
     def finish(self) -> tuple[str, int]:
         from attn_conformance.gate.conclusion import conclude
@@ -245,7 +263,8 @@ class _Collector:
             self._recorder.finish(self._cases, self._abandoned)
             if suite.plan.cases and suite.config.pluginmanager.has_plugin("dsession"):
                 run = results.read(path)
-                run.verdicts = list(as_if_in_turn(run.verdicts, suite.plan.cases))
+                in_order = [each for case in suite.plan.cases for each in self._ids.get(case.id, [case.id])]
+                run.verdicts = list(as_if_in_turn(run.verdicts, in_order))
                 write_atomically({path: "".join(map(results.encode, run.records))})
         notes = [*sorted(self._hints), *self._recorder.notes]
         text, status = conclude(suite.settings, suite.gate, notes, suite.verbose)

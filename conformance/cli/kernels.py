@@ -14,6 +14,7 @@ from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import Verdict
 from attn_conformance.reports.text import one_line, say
+from attn_conformance.runner.agenda import draw_up
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
@@ -46,13 +47,15 @@ def run(arguments: Namespace) -> int:
             gate = Gate(settings)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
             pool.require()
+            agenda = draw_up(plan, pool)
             header = plan.header(pool.infos, teams=pool.teams)
             recorder = resources.enter_context(Recorder(Path(settings.out), header, settings.resume))
-        session = Session(pool, gate, plan.clauses, plan.named)
-        todo = {case: family for case, family in plan.cases.items() if case.id not in recorder.done}
+        session = Session(pool, gate, plan.clauses, plan.named, agenda=agenda)
+        planned = agenda.with_stand_ins(plan.cases.items())
+        todo = {case: family for case, family in planned.items() if case.id not in recorder.done}
         try:
             with Progress() as progress:
-                precompile(pool, todo, progress)
+                precompile(pool, todo, progress, agenda)
                 session.announce(todo)
                 stopwatch = Stopwatch()
                 for done, (case, family) in enumerate(todo.items()):

@@ -22,12 +22,11 @@ class Smallest:
         return kept
 
 
-def as_if_in_turn(verdicts: Iterable[Verdict], cases: Iterable[Case]) -> Iterator[Verdict]:
+def as_if_in_turn(verdicts: Iterable[Verdict], ids: Iterable[str]) -> Iterator[Verdict]:
     """The verdicts of several processes as one would have written them: in order, and with no more evidence."""
-    by_id = {case.id: case for case in cases}
-    places = {case_id: place for place, case_id in enumerate(by_id)}
+    places = {case_id: place for place, case_id in enumerate(ids)}
     smallest = Smallest()
     for verdict in sorted(verdicts, key=lambda verdict: places[verdict.case]):
-        if verdict.outcome in BROKEN and not smallest.offer(verdict, by_id[verdict.case]):
+        if verdict.outcome in BROKEN and not smallest.offer(verdict, Case.parse(verdict.case)):
             verdict = replace(verdict, picture=None, script=None)
         yield verdict
