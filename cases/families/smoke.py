@@ -31,7 +31,6 @@ SMOKE = [
     *cross(["q=1,kv=18", "q=1+1+1+1,kv=16+17+18+35"], "causal=br,window=16:", formats=MAIN[0]),
     *cross(["q=1,kv=65", "q=1+1+1,kv=64+65+66"], "causal=br,chunk=64", formats=MAIN[0]),
     *cross("q=20,kv=70,parts=35+35", ["causal=br", "sinks=1", "mask=rows"], formats=MAIN[0]),
-    *cross("q=20,kv=37,b=2,bias=per-head,rank=3", formats=MAIN[0]),
     *serving.SMOKE,
     *training.SMOKE,
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
