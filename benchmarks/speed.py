@@ -1,7 +1,7 @@
 """Measures the suite's speed, each figure beside its baseline in the same run.
 
 Usage: python benchmarks/speed.py [oracle] [tensors] [long] [large] [model] [cli] [overhead] [sharing] [memory]
-                                  [standard=BACKEND] [cold]
+                                  [standard=BACKEND] [cold] [narrow] [declining] [report]
 With no argument it takes every measure that this machine allows.
 """
 
@@ -23,12 +23,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_conformance import Case, reference_attention
 from attn_conformance.backends import discovery
+from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus
 from attn_conformance.cases.tensors import build
+from attn_conformance.gate.ruling import Gate
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
 from attn_conformance.reports import results
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.runner.agenda import draw_up
+from attn_conformance.runner.fitting import fit_backend
+from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.recorder import Recorder, Stopwatch
+from attn_conformance.runner.session import Session
+from attn_conformance.settings import Settings
 
 ON_VALUES = [clause for clause in Clause if clause not in SPOT_CHECKS]  # each case of a file would get the others
 GPU = torch.cuda.is_available()
@@ -40,6 +49,40 @@ from attn_conformance import kernel
 @kernel(name="{name}", device="cpu", layout="bhsd", align="tl", backward=True)
 def attend(q, k, v, *, causal):
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+"""
+NARROW = {
+    "fp16, head dim 64, square tiles of 128": (
+        lambda q, k, v: q,
+        {"dtypes": "fp16", "head_dims": 64, "length_multiple": 128, "self_attention": True, "gqa": False},
+    ),
+    "bf16, head dim 256, causal self-attention with a window and softcap": (
+        lambda q, k, v, window, softcap: q,
+        {"dtypes": "bf16", "head_dims": 256, "self_attention": True, "always_causal": True},
+    ),
+    "bf16, head dim 64, causal, groups of 8, with sinks": (
+        lambda q, k, v, sinks: q,
+        {"dtypes": "bf16", "head_dims": 64, "always_causal": True, "heads": ((8, 1), (16, 2), (64, 8))},
+    ),
+    "bf16, head dim 80, self-attention": (
+        lambda q, k, v: q,
+        {"dtypes": "bf16", "head_dims": 80, "self_attention": True},
+    ),
+}
+MANY_NARROW = """\
+from itertools import product
+
+import torch
+from attn_conformance import kernel
+
+def attend(q, k, v, *, causal):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+for d, tile in product((32, 64, 80, 128, 256), (8, 16, 32, 64, 128)):
+    def declines(case, tile=tile):
+        return None if case.q == case.kv and case.q[0] % tile == 0 else "takes only whole square tiles"
+
+    options = {"device": "cpu", "layout": "bhsd", "dtypes": "fp16", "gqa": False}
+    kernel(attend, name=f"d{d}-tile{tile}", head_dims=d, declines=declines, **options)
 """
 
 
@@ -167,8 +210,10 @@ def sharing():
 
 def memory():
     """The peak of the whole process tree, on as many small cases as `standard` has, and on ten times as many."""
-    small = [case.but(q=case.q[:1], kv=case.kv[:1], parts=None) for case in corpus.select()]
-    small = [case.but(q=(min(case.q[0], 9),), kv=(min(case.kv[0], 9),)) for case in small]
+    small = []
+    for case in corpus.select():
+        with contextlib.suppress(ValueError):  # some options need a longer sequence
+            small.append(case.but(q=(min(case.q[0], 9),), kv=(min(case.kv[0], 9),), parts=None))
     for seeds in (1, 10):
         cases = [case.but(seed=n + seed * len(small)) for seed in range(seeds) for n, case in enumerate(small)]
         (SCRATCH / "cases.txt").write_text("\n".join(case.id for case in cases))
@@ -183,6 +228,58 @@ def memory():
             time.sleep(0.1)
         marks = ", ".join(f"{sizes[len(sizes) * n // 4]:,.0f}" for n in (1, 2, 3))
         print(f"{len(cases):,} cases: {marks} MiB at each quarter of the run, {max(sizes):,.0f} MiB at the peak")
+
+
+def narrow():
+    """How many cases of `standard` a narrow kernel gets, and how long planning them takes."""
+    rows = [row for source in discovery.BUILT_IN for row in discovery.built_in(source)]
+    kernels = [Kernel(function=function, name=name, **options) for name, (function, options) in NARROW.items()]
+    kernels += [row for row in rows if row.capabilities.latent or row.name.startswith("ort-gqa-append")]
+    tiers = Plan.of(Settings()).tiers
+    wanted = [each.case for tier in tiers for each in tier]
+    for backend in kernels:
+        start = time.process_time()
+        try:
+            tailored = fit_backend(backend, tiers, may_call=False, fatal=(), announce=print).tailored
+        except ImportError as error:
+            print(f"{backend.name}: cannot be planned without {error.name}")
+            continue
+        seconds = time.process_time() - start
+        taken = {case for place, case in enumerate(wanted) if place not in tailored.declined}
+        given = taken | {each.case for each in tailored.fitted}
+        print(f"{backend.name}: {len(given):,} cases, {len(taken):,} of them as they stand; planned in {seconds:.2f} s")
+
+
+def declining():
+    """The processor time that 25 narrow kernels in one file spend on the cases that they decline."""
+    (SCRATCH / "many.py").write_text(MANY_NARROW)
+    plan = Plan.of(Settings())
+    with Pool([str(SCRATCH / "many.py")], timeout=60) as pool:
+        start = _processor_seconds()
+        agenda = draw_up(plan, pool)
+        planned = _processor_seconds()
+        for turn in agenda.turns.values():
+            turn.takers.clear()
+        session = Session(pool, Gate(Settings()), agenda=agenda)
+        with Recorder(SCRATCH / "declining", plan.header(pool.infos)) as recorder:
+            stopwatch = Stopwatch()
+            for case, family in plan.cases.items():
+                recorder.add(stopwatch.stamp(session.judge(case, family)))
+        recorded = _processor_seconds()
+    count = sum(len(turn.declined) for turn in agenda.turns.values())
+    print(f"25 narrow kernels: {recorded - planned:.1f} s on {count:,} declines, after {planned - start:.1f} s to plan")
+
+
+def _processor_seconds():
+    """Of this process and all its workers."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(each.cpu_times().user + each.cpu_times().system for each in processes)
+
+
+def report():
+    """What `make report` runs after it has installed."""
+    seconds = command("run", "--backend=torch-*", "--backend=ort-*", "--out=report")
+    print(f"make report: {seconds:.0f} s")
 
 
 def cold():
@@ -214,6 +311,9 @@ if __name__ == "__main__":
         "memory",
         "standard",
         "cold",
+        "narrow",
+        "declining",
+        "report",
     ]:
         name, _, argument = word.partition("=")
         globals()[name](*filter(None, [argument]))

@@ -15,6 +15,8 @@ from attn_conformance.cases.user_input import InputError
 
 __all__ = ["DTYPES", "Case", "Window", "dtype_name"]
 
+_POSITIONAL = [feature for feature in features.ALL if feature.positional]
+
 
 @dataclass(frozen=True, repr=False)
 class Case(Fields):
@@ -25,9 +27,9 @@ class Case(Fields):
         if isinstance(self.causal, str):  # as an id spells it
             canonical.update(causal=True, align=ids.KEYS["causal"].value("causal", self.causal))
         canonical.update(dtype=dtype_name(self.dtype), q=tuple(self.q), kv=tuple(self.kv))
-        for feature in features.ALL:
-            if feature.is_on(self):
-                canonical[feature.key] = feature.canonical(canonical[feature.key])
+        for feature in self.in_use:
+            canonical[feature.key] = feature.canonical(canonical[feature.key])
+        del canonical["in_use"]  # a value such as "0" has turned out to mean off
         if not self._positional:
             canonical["align"] = "br"
         self._check_sizes()
@@ -125,7 +127,7 @@ class Case(Fields):
 
     @property
     def _positional(self) -> bool:
-        return any(feature.positional and feature.is_on(self) for feature in features.ALL)
+        return any(feature.is_on(self) for feature in _POSITIONAL)
 
     def _check_sizes(self) -> None:
         if len(self.q) != len(self.kv) or not self.q:

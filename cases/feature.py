@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from attn_conformance.cases.drawing import Draw
@@ -48,7 +49,7 @@ class Feature:
     last_part_only: bool = False  # when KV is split in parts, it is off in all but the last
     diagnoses: tuple[str, ...] = ()  # the ids that results give to getting it wrong
 
-    @property
+    @cached_property
     def default(self) -> Any:
         return getattr(Fields, self.key)
 

@@ -21,7 +21,7 @@ def cost(case: Fields) -> int:
     keys = max(sum(case.kv) + case.batch * ((case.page or 1) - 1), case.batch * max(case.kv) // 4)
     # Some kernels repeat K and V for each head of a group, so a large group counts too.
     heads = max(case.kv_heads, case.heads // 4)
-    masks = sum(feature.elements(case) for feature in features.ALL if feature.is_on(case))
+    masks = sum(feature.elements(case) for feature in features.WITH_ELEMENTS if feature.is_on(case))
     return max(sum(case.q) * case.heads * width, keys * heads * width, case.scores, masks)
 
 

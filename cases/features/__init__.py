@@ -24,5 +24,7 @@ def _declared() -> dict[str, Feature]:
 BY_KEY = _declared()
 # In the order of the fields, which is that of an id.
 ALL = tuple(BY_KEY[field.name] for field in fields(Fields) if field.default is not MISSING)
+# Those with a tensor that grows with the lengths.
+WITH_ELEMENTS = tuple(feature for feature in ALL if feature.elements is not Feature.elements)
 BY_KEYWORD = {keyword: feature for feature in ALL for keyword in feature.keywords}
 AXES = {keyword: axes for feature in ALL for keyword, axes in feature.axes.items()}
