@@ -11,7 +11,7 @@ from attn_conformance.backends import storage
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.guard_pages import cushioned
 from attn_conformance.backends.layouts import LAYOUTS, Layout
-from attn_conformance.backends.layouts.packed import private
+from attn_conformance.backends.layouts.packed import poisons_the_bias, private
 from attn_conformance.cases import Case, features
 from attn_conformance.cases.features import fp8
 from attn_conformance.cases.features.views import HALVES
@@ -55,7 +55,7 @@ def placing(layout: Layout, case: Case, options: dict[str, Any], fill: float) ->
     for name, value in options.items():
         if torch.is_tensor(value):
             yield Assignment(f"{name}_in", private, name, "device")
-    if fill and case.ragged and case.bias and len(options["bias"]) == case.batch:
+    if fill and poisons_the_bias(case) and len(options["bias"]) == case.batch:
         yield Assignment("bias_in", past_each_sequence, "bias_in", "q_lens", "kv_lens", fill=fill)
     yield layout.put_queries("q_in", "q", case, fill)
     yield from layout.put_keys("k", case, fill)

@@ -38,6 +38,11 @@ def from_lse(lse: Tensor) -> Tensor:
     return lse.detach().mT.flatten(0, -2)[..., None]
 
 
+def poisons_the_bias(case: Case) -> bool:
+    """A ragged batch's bias has corners that no sequence owns."""
+    return bool(case.poison and case.bias and case.ragged)
+
+
 class Layout:
     name: str
     query_axes = "[Tq, Hq, D]"

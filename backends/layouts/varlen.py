@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.layouts.packed import Layout, from_lse, int32, offsets, to_lse
+from attn_conformance.backends.layouts.packed import Layout, from_lse, int32, offsets, poisons_the_bias, to_lse
 from attn_conformance.cases import Case
 from attn_conformance.cases.recipes import Assignment, Recipe
 
@@ -57,7 +57,9 @@ class Varlen(Layout):
 
     def for_case(self, case: Case) -> Layout:
         gaps = {"q": case.qgaps, "k": case.gaps}
-        return Varlen([side for side in gaps if gaps[side]])
+        layout = Varlen([side for side in gaps if gaps[side]])
+        layout.has_gaps |= poisons_the_bias(case)
+        return layout
 
     def query_shape(self, case: Case, width: int) -> tuple[int, ...]:
         return sum(case.q) + sum(case.for_each(case.qgaps)), case.heads, width

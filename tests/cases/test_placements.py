@@ -74,7 +74,7 @@ def test_freed_pages_go_only_to_a_kernel_that_declares_them():
 
 
 def test_a_ragged_bias_holds_poison_past_each_sequence_and_nowhere_else():
-    case = Case.parse(f"q=2+3,kv=4+6,bias=dense,{FORMAT}")
+    case = Case.parse(f"q=2+3,kv=4+6,bias=dense,poison=nan,{FORMAT}")
     backend = Kernel(function=lambda q, k, v, bias: q, device="cpu", layout="varlen")
     bias = Call(backend, case, tensors.build(case), torch.nan).options["bias"]
     assert bias[0, :, :2, :4].isfinite().all() and bias[1].isfinite().all()
