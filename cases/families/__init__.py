@@ -56,6 +56,7 @@ _STANDARD: dict[Family, Aim] = {
     sizes.draft_windows: Aim((aims.off_diagonal,)),
     edges.low_logits: Aim(tells_apart=(aims.partial_tile,)),
     serving.poison: aims.PLAIN,
+    edges.mask_ranks: aims.PLAIN,
     edges.flat_values: aims.PLAIN,
     crossings.crossings: Aim(tells_apart=(aims.group,), any_options=True),
 }

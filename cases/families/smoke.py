@@ -22,6 +22,7 @@ SMOKE = [
     *cross(["q=67,kv=128,causal=br,softcap=2", "q=37,kv=37,causal=br,views=permuted+permuted+permuted+permuted"]),
     *cross(["q=150,kv=150,causal=br,chunk=64", "q=20,kv=45,causal=br,chunk=16"]),
     *cross("q=1,kv=70,b=2,h=14/2"),
+    *cross("q=20,kv=37,b=2,bias=per-head,rank=3", formats=MAIN[0]),
     *cross("q=128,kv=128,b=2"),
     *cross(["q=1,kv=1", "q=0+70+40+0,kv=0+70+40+0"], formats=OTHER[0]),
     *cross("q=70,kv=70,causal=br", formats=("d=72,dtype=fp16", "d=96,dtype=bf16", "d=72,dtype=fp32")),

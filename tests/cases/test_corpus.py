@@ -30,7 +30,7 @@ def test_profiles_nest():
 def test_a_change_to_the_corpus_is_deliberate():
     """Once a revision is released, a new hash needs a new `corpus.REVISION`."""
     ids = [sorted(case.id for case in corpus.select(profile)) for profile in corpus.PROFILES]
-    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "b82bf9e00df1"
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "25ed1c9a6a28"
 
 
 def test_the_three_reports_go_by_name():
@@ -62,6 +62,7 @@ def test_every_three_values_of_the_axes_meet():
         "q=2,kv=4100,fp8=qkv",
         "q>kv,gqa,causal=br,q>kv>=64,!q>128,!window",
         "q=66000,kv=66000,mask",
+        "mask,rank=3",
         "values=flat,kv=512",
         "freed",
         "views=plain+halves-permuted+halves-permuted+plain",
