@@ -26,7 +26,7 @@ def test_a_log_gets_lines_while_one_case_takes_long(monkeypatch):
         wait_for(lambda: log.getvalue().count("\n") >= 2)
         report("cases", 2000, 2000)
     first, *_, last = log.getvalue().splitlines()
-    assert first.startswith("cases 3/2,000, 00:") and first.endswith(" left, at [2Jthis one")
+    assert first.startswith("cases 3/2,000, 00:") and first.endswith(" left, at this one")
     assert last.startswith("cases 2,000/2,000") and "\r" not in log.getvalue()
 
 
