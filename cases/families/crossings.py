@@ -61,7 +61,7 @@ def covering_set() -> list[str]:
     """Greedy: each case is the one that meets the most new triples, and among those, the one with the least work."""
     choices = sorted(product(*(range(len(axis)) for axis in AXES)), key=_work)
     unmet = {choice: triples(choice) for choice in choices}
-    chosen = []
+    chosen: list[Choice] = []
     while True:
         best = max(unmet, key=lambda choice: len(unmet[choice]))
         met = set(unmet[best])

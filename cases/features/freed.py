@@ -27,6 +27,7 @@ FEATURE = Feature(
     SWITCH,
     check=_check,
     not_with=("append", "shared"),
+    draw=lambda draw: bool(draw.fields["window"]) and draw.now_and_then("freed", 40),
     words={"freed": "freed pages left of a window"},
     option="freed_pages",
     forward_only=True,

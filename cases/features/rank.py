@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from attn_conformance.cases.drawing import Draw
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.recipes import Assignment, Recipe
@@ -33,11 +34,17 @@ def _check(case: Fields) -> None:
         raise InputError("rank needs mask or bias")
 
 
+def _draw(draw: Draw) -> int | None:
+    given = draw.fields["mask"] or draw.fields["bias"]
+    return draw.pick(3, 2) if given and draw.now_and_then("rank", 20) else None
+
+
 FEATURE = Feature(
     "rank",
     WHOLE,
     check=_check,
     not_with=("learned",),
+    draw=_draw,
     words={"rank": "mask or bias of fewer than four axes"},
     option="mask_ranks",
     optional=lambda case: True,

@@ -8,6 +8,7 @@ from attn_conformance import kernel, reference_attention
 
 # The keywords that the function names are the features that get tested. Others that it may name:
 # window, softcap, alibi_slopes, sinks, max_seqlen_q, max_seqlen_k.
+# If it takes only some shapes, say so, and the cases are fitted to them: head_dims=(128,), heads=((32, 8),).
 @kernel(name="mine", layout="varlen", dtypes=("bf16", "fp16"), backward=True)
 def attend(
     q: Tensor, k: Tensor, v: Tensor, *, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, scale: float, causal: bool
