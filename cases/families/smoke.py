@@ -24,6 +24,10 @@ SMOKE = [
     *cross("q=1,kv=70,b=2,h=14/2"),
     *cross("q=20,kv=37,b=2,bias=per-head,rank=3", formats=MAIN[0]),
     *cross("q=128,kv=128,b=2"),
+    # Decoding has code of its own, which handles each option anew.
+    *cross("q=1,kv=70", ["softcap=2", "alibi=1", "sinks=1"], formats=MAIN[:2]),
+    *cross("q=1,kv=37,views=permuted+permuted+permuted+permuted", formats=MAIN[:2]),
+    *cross("q=150,kv=150,causal=br,window=63:", formats=MAIN[:2]),
     *cross(["q=1,kv=1", "q=0+70+40+0,kv=0+70+40+0"], formats=OTHER[0]),
     *cross("q=70,kv=70,causal=br", formats=("d=72,dtype=fp16", "d=96,dtype=bf16", "d=72,dtype=fp32")),
     *cross("q=1,kv=70", formats="d=96,dtype=bf16"),
