@@ -198,9 +198,25 @@ def _step(case: Fields) -> Hashable:
     return decode(case), off_diagonal(case), case.batch, case.ragged
 
 
+def _band(case: Fields) -> Hashable:
+    return case.window, case.chunk
+
+
+def _as_causal(case: Fields) -> bool:
+    return case.causal or decode(case)
+
+
+def _as_noncausal(case: Fields) -> bool:
+    return not case.causal and not decode(case)
+
+
 # Any shape will do.
 PLAIN = Aim()
 # Of a case that was drawn at random.
 ANYTHING = Aim(any_options=True)
 # Of a model's case: only its lengths and its pages may move.
 OF_MODEL = Aim(keeps=(_layer, _seen_keys, _step, no_keys, no_queries), tells_apart=(longest,), exact=True, cost=2**26)
+# Of an edge case at a model's layer, which may move to any phase and batch.
+OF_LAYER = Aim(
+    keeps=(_layer, _band, _as_causal, _as_noncausal, empty_rows, no_keys, no_queries), exact=True, cost=OF_MODEL.cost
+)

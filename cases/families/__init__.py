@@ -80,4 +80,6 @@ _AIMS = {_name(family): aim for family, aim in (_STANDARD | _DEEP).items()} | {"
 
 def aim_of(family: str) -> Aim:
     """Any other family is a model's."""
+    if family.endswith("/edges"):
+        return aims.OF_LAYER
     return _AIMS.get(family, aims.OF_MODEL)

@@ -88,6 +88,13 @@ def test_an_aim_that_the_domain_rules_out_is_lost_with_the_reason(domain, family
         fit(case(origin), families.aim_of(family), domain)
 
 
+def test_a_layers_edge_case_moves_to_another_phase_and_a_models_own_call_does_not():
+    origin = case("q=20,kv=70,causal=br,logits=100")
+    assert fit(origin, families.aim_of("full/edges"), SQUARE) == case("q=70,kv=70,causal=br,logits=100")
+    with pytest.raises(Lost, match="as many queries as keys"):
+        fit(origin, families.aim_of("full/chunked-prefill"), SQUARE)
+
+
 def test_a_limit_that_no_domain_states_is_met_by_a_narrower_one():
     def why_not(case):
         return "takes no more queries than keys" if case.q > case.kv else None
