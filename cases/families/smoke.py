@@ -24,6 +24,7 @@ SMOKE = [
     *cross("q=1,kv=70,b=2,h=14/2"),
     *cross("q=20,kv=37,b=2,bias=per-head,rank=3", formats=MAIN[0]),
     *cross("q=128,kv=128,b=2"),
+    *cross("q=0,kv=5", formats=MAIN[0]),
     # Decoding has code of its own, which handles each option anew.
     *cross("q=1,kv=70", ["softcap=2", "alibi=1", "sinks=1"], formats=MAIN[:2]),
     *cross("q=1,kv=37,views=permuted+permuted+permuted+permuted", formats=MAIN[:2]),

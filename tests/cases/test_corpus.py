@@ -30,7 +30,7 @@ def test_profiles_nest():
 def test_a_change_to_the_corpus_is_deliberate():
     """Once a revision is released, a new hash needs a new `corpus.REVISION`."""
     ids = [sorted(case.id for case in corpus.select(profile)) for profile in corpus.PROFILES]
-    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "f66ff635f070"
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "1b25c6966808"
 
 
 def test_the_three_reports_go_by_name():

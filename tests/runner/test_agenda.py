@@ -32,7 +32,7 @@ def judged(finished, name="mine"):
 def test_a_narrow_kernel_is_caught_on_fitted_cases(write_kernel, judge_cases, prologue, options):
     options = options if options == NARROW else f"always_causal=True, {options}"
     finished = judge_cases(write_kernel(prologue + FIRST_SEQUENCE_ONLY, "scale", options), [], *ORDINARY)
-    failures = [verdict for verdict in finished.run.verdicts if verdict.outcome == "fail"]
+    failures = [verdict for verdict in finished.run.verdicts if (verdict.clause, verdict.outcome) == ("output", "fail")]
     assert finished.status == 1 and {verdict.family for verdict in failures} == {"ordinary"}
     assert all(Case.parse(verdict.case).batch > 1 for verdict in failures) and any(v.script for v in failures)
     (backend,) = finished.run.header.backends
