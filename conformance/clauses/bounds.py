@@ -47,7 +47,7 @@ def _at_guards(seen: AtGuards) -> Finding:
         return Finding(Outcome.UNSUPPORTED, message, reason=Reason.UNGUARDED)
     if seen.unwatched:
         results = " and ".join(seen.unwatched)
-        message = f"{Reason.UNGUARDED.phrase} around {results}, which no torch operator allocated; no other overrun"
+        message = f"{Reason.UNGUARDED.phrase} around {results}, whose allocation could not be seen; no other overrun"
         return Finding(Outcome.UNSUPPORTED, message, reason=Reason.UNGUARDED)
     return Finding(Outcome.PASS)
 
