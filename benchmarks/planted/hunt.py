@@ -1,14 +1,18 @@
 """Looks for planted faults in the corpus, and scores the diagnoses."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from attn_conformance.cases import Case, corpus, families
+from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.reports.records import Verdict
+from attn_conformance.runner.fitting import fit_backend
+from planted.declare import Design, declare
 from planted.fault import Fault
-from planted.harness import failures, run_all
+from planted.harness import failures, run_all, why_not
 
 # These describe what came back rather than why, so they can be true of any fault.
 SYMPTOMS = ("nan", "zeros")
@@ -55,18 +59,41 @@ def ordered(profiles: Iterable[str]) -> dict[Case, str]:
     return cases
 
 
+@cache
+def _stand_ins(design: Design, profile: str) -> dict[Case, list[Case]]:
+    """For each case that such a kernel does not take, those that a run of the profile gives it in its place."""
+    tiers = [[Wanted(*each) for each in tier.items()] for tier in corpus.tiers_holding(corpus.select(profile))]
+    fit = fit_backend(declare("sound", design), tiers, may_call=False, fatal=(), announce=lambda case: None)
+    wanted = [each.case for tier in tiers for each in tier]
+    stand_ins = defaultdict(list)
+    for fitted in fit.tailored.fitted:
+        stand_ins[wanted[fitted.origin]].append(fitted.case)
+    return dict(stand_ins)
+
+
+def _given(fault: Fault, case: Case, profile: str) -> list[Case]:
+    """The cases that a run gives the fault's kernel for this one, if the fault may show on them."""
+    cases = _stand_ins(fault.design, profile).get(case, []) if why_not(fault.kernel, case) else [case]
+    return [each for each in cases if each.reuse != "graph" and fault.may_show(each)]
+
+
 def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[Record]:
     """Runs each fault until it has an example and `enough` failing cases."""
     records = [Record(fault) for fault in faults]
     for_gpus = corpus.select("deep", families.FOR_GPUS)
     for case, profile in cases.items():
-        unsettled = [r for r in records if not (r.example and r.failing >= enough)]
+        unsettled = [record for record in records if not (record.example and record.failing >= enough)]
         if not unsettled:
             break
-        if case.reuse == "graph" or case in for_gpus:
+        if case in for_gpus:
             continue
-        # The deep cases are slow, so only faults that are still at large get them.
-        due = [r for r in unsettled if not (r.example and profile == "deep") and r.fault.may_show(case)]
-        for record, verdicts in zip(due, due and run_all([record.fault.kernel for record in due], case), strict=True):
-            record.add(profile, case, failures(verdicts))
+        due = defaultdict(list)
+        for record in unsettled:
+            # The deep cases are slow, so only faults that are still at large get them.
+            if not (record.example and profile == "deep"):
+                for given in _given(record.fault, case, profile):
+                    due[given].append(record)
+        for given, on_it in due.items():
+            for record, verdicts in zip(on_it, run_all([each.fault.kernel for each in on_it], given), strict=True):
+                record.add(profile, given, failures(verdicts))
     return records

@@ -20,7 +20,8 @@ def likeliest_first(family):
     """The cases that should catch a family's faults: its own, then the rest of `standard`, each cheapest first."""
     own = set(corpus.family("split-kv" if family == "precision" else family))
     cases = own if family in families.DEEP else corpus.select("standard")
-    return dict.fromkeys(sorted(cases, key=lambda case: (case not in own, case.scores, case.id)), "standard")
+    profile = "deep" if family in families.DEEP else "standard"
+    return dict.fromkeys(sorted(cases, key=lambda case: (case not in own, case.scores, case.id)), profile)
 
 
 @pytest.mark.parametrize(
