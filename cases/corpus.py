@@ -11,7 +11,9 @@ from attn_conformance.cases.files import read_text
 from attn_conformance.cases.revisions import REVISION as REVISION
 from attn_conformance.cases.user_input import InputError, one_of
 
-PROFILES = ("smoke", "standard", "deep")
+PROFILES = ("smoke", "standard", "deep")  # each holds the one before
+GATE = "gate"  # asks the aims of `standard`, through cases that are chosen for each kernel
+PROFILE_NAMES = (*PROFILES, GATE)
 FAMILIES = (*families.STANDARD, "generated", *families.DEEP)
 GENERATED = Path(__file__).with_name("generated.txt")
 
@@ -38,7 +40,7 @@ def _everything() -> Selection:
 
 def select(profile: str = "standard", only: Collection[str] = ()) -> Selection:
     """The cases of a profile. A deep family that is asked for by name is included in any profile."""
-    profile = one_of("profile", profile, PROFILES)
+    profile = one_of("profile", profile, PROFILE_NAMES)
     only = [one_of("family", name, FAMILIES) for name in only]
     selection: Selection = {}
     for name in FAMILIES:

@@ -85,7 +85,7 @@ def _move_dtype(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
             other = draft_of(draft, dtype=dtype)
             # To the head dim that the corpus has for that dtype, which the kernel has then compiled already.
             if domain.head_dims is None and draft.d == draft.dv == USUAL_HEAD_DIMS[draft.dtype] and not aim.exact:
-                other = _with_head_dims(other, USUAL_HEAD_DIMS[dtype], USUAL_HEAD_DIMS[dtype])
+                other = with_head_dims(other, USUAL_HEAD_DIMS[dtype], USUAL_HEAD_DIMS[dtype])
             yield other, f"takes no {draft.dtype}"
             return
     raise Lost(f"takes no {draft.dtype}")
@@ -109,10 +109,10 @@ def _move_head_dims(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
             reason = lacking(frozenset({"dv"}))
         if (d, dv) == (draft.d, draft.dv):
             return
-    yield draft_of(_with_head_dims(draft, d, dv), latent=domain.latent), reason
+    yield draft_of(with_head_dims(draft, d, dv), latent=domain.latent), reason
 
 
-def _with_head_dims(draft: Fields, d: int, dv: int) -> Fields:
+def with_head_dims(draft: Fields, d: int, dv: int) -> Fields:
     rotary = draft.rotary and min(draft.rotary, d - d % 2)
     return draft_of(draft, d=d, dv=dv, rotary=rotary)
 
@@ -221,11 +221,11 @@ def _move_to_required(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
             continue
         if aim.exact and key != "append":  # which gives the same result as a cache that already holds the keys
             raise Lost(only_with(key))
-        draft = _with_required(draft, domain, key, value)
+        draft = with_required(draft, domain, key, value)
         yield draft, only_with(key)
 
 
-def _with_required(draft: Fields, domain: Capabilities, key: str, value: Any) -> Fields:
+def with_required(draft: Fields, domain: Capabilities, key: str, value: Any) -> Fields:
     if key == "append":
         keys = tuple(map(max, draft.q, draft.kv))  # each query brings a key
         return draft_of(_with_lengths(draft, domain, draft.q, keys), append=True)

@@ -51,6 +51,7 @@ class Tailored:
     declined: dict[int, str] = field(default_factory=dict)  # why the kernel does not take the case as it stands
     lost: dict[int, str] = field(default_factory=dict)  # why no case asks its aim
     fitted: list[Fitted] = field(default_factory=list)
+    replaced: set[int] = field(default_factory=set)  # the kernel takes these, and is given a fitted case in their place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,7 @@ class Target:
     on_gpu: bool = False
     in_doubt: bool = False  # it may still decline in the call, so a case outside the domain is both given and fitted
     variant: Callable[[Case], Hashable] | None = None  # for a kernel that compiles on demand
+    lists_count: bool = False  # each size that the domain lists must be judged
     cost: int = 0  # what a fitted case may cost, if that is more than its aim allows
 
 

@@ -24,7 +24,7 @@ class Settings:
     backend: tuple[str, ...] = _option(
         "a name, a glob, FILE.py or FILE.py:NAME; repeats (default: all usable)", "B", ()
     )
-    profile: str | None = _option("smoke, standard (the default) or deep", "PROFILE")
+    profile: str | None = _option("smoke, gate, standard (the default) or deep", "PROFILE")
     case: tuple[str, ...] = _option("run this case instead of a profile; repeats", "ID", ())
     cases: tuple[str, ...] = _option("a file of case ids, run instead of or beside --profile; repeats", "FILE", ())
     model: str | None = _option("run a model's shapes instead of a profile: a name, a config.json or its folder", "M")
@@ -39,7 +39,8 @@ class Settings:
     clause: tuple[str, ...] = _option("only this clause of the contract; repeats", "C", ())
     expectations: str | None = _option("known deviations, in place of the shipped ones", "FILE")
     no_known: bool = _option("treat known deviations as failures too")
-    strict: bool = _option("fail when a known deviation has been fixed")
+    strict: bool = _option("fail when a known deviation has been fixed, or a failure is pending")
+    fail_fast: bool = _option("stop at the first case that is red, and start with the likeliest")
     out: str = _option("the folder for results.jsonl and index.html (default: attn-results)", "DIR", "attn-results")
     junit: str | None = _option("also write JUnit XML", "FILE")
     summary: str | None = _option("append a Markdown summary, as for $GITHUB_STEP_SUMMARY", "FILE")
@@ -87,7 +88,8 @@ def add_options(add: Callable[..., object], names: tuple[str, ...] = NAMES, pref
             if metavar:
                 how = {"action": "append" if option.default == () else "store", "metavar": metavar}
             flag = f"--{prefix}{option.name.replace('_', '-')}"
-            add(flag, default=None, help=option.metadata["help"], **how)
+            short = ["-x"] if flag == "--fail-fast" else []
+            add(*short, flag, default=None, help=option.metadata["help"], **how)
 
 
 def resolve(given: Mapping[str, Any], folder: Path) -> Settings:

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,12 +20,12 @@ from attn_conformance.gate.coverage import is_miswired
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import DECLINED, Header, Verdict
+from attn_conformance.reports.records import DECLINED, Closing, Compiled, Header, Verdict
 from attn_conformance.reports.text import log_text, one_line
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.progress import Progress
-from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts
+from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts, now
 from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
@@ -63,6 +63,10 @@ class Suite:
                 self.gate = Gate(self.settings, exact=not self.fuzz_seconds)
         except InputError as error:
             self.error = str(error)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.settings.fail_fast or bool(self.config.getoption("maxfail"))
 
     @property
     def tests(self) -> dict[str, Case | None]:
@@ -128,7 +132,6 @@ class _Tester:
         forkserver.start()
         from attn_conformance.runner.agenda import draw_up
         from attn_conformance.runner.pool import Pool
-        from attn_conformance.runner.precompile import precompile
         from attn_conformance.runner.session import Session
 
         self.suite = suite
@@ -153,12 +156,27 @@ class _Tester:
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))
         self._miswired: set[str] = set()
         if not hasattr(suite.config, "workerinput"):  # an xdist worker cannot know which tests it will get
-            cases = [each.callspec.params["case"] for each in chosen]
-            planned = self._with_stand_ins(cases)
-            todo = {case: family for case, family in planned.items() if case.id not in self._resumed}
-            with Progress(self._log) as progress:
-                precompile(pool, todo, progress, self._agenda)
-            self.session.announce(todo)
+            self._put_in_order(item, chosen)
+
+    def _put_in_order(self, current: pytest.Item, chosen: list[Any]) -> None:
+        """Tests are collected before any kernel is loaded, so those still to come are sorted here, in their places."""
+        from attn_conformance.runner.compile_order import schedule
+
+        def cases_of(test: Any) -> dict[Case, str]:
+            planned = self._with_stand_ins([test.callspec.params["case"]])
+            return {case: family for case, family in planned.items() if case.id not in self._resumed}
+
+        cases = {test: cases_of(test) for test in chosen}
+        todo = {case: family for own in cases.values() for case, family in own.items()}
+        in_order = schedule(self.session.pool, self._agenda, todo, failures_first=self.suite.stops_early)
+        place = {case: number for number, case in enumerate(in_order)}
+        items = current.session.items
+        later = [number for number in range(items.index(current) + 1, len(items)) if items[number] in cases]
+        start = {test: min((place[case] for case in own), default=len(place)) for test, own in cases.items()}
+        tests = sorted((items[number] for number in later), key=start.__getitem__)
+        for number, test in zip(later, tests, strict=True):
+            items[number] = test
+        self.session.announce({case: family for test in (current, *tests) for case, family in cases[test].items()})
 
     def _with_stand_ins(self, cases: Iterable[Case | None]) -> dict[Case, str]:
         families = self.suite.plan.cases
@@ -183,7 +201,7 @@ class _Tester:
                     new += stopwatch.stamp(session.judge(each, family))
         self._send(item, new, cases=1 if case else 0, ids=[each.id for each in planned])
         verdicts = resumed + new
-        self._assert_green(verdicts)
+        self._assert_green(item, verdicts)
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             pytest.skip("no backend runs this case")
 
@@ -199,7 +217,7 @@ class _Tester:
         with Progress(self._log) as progress:
             fuzzers = fuzz(self.session, record, progress, seconds=self.suite.fuzz_seconds, seed=self.suite.seed)
         self._send(item, verdicts, cases=sum(fuzzer.judged for fuzzer in fuzzers))
-        self._assert_green([verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
+        self._assert_green(item, [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
 
     def _send(self, item: pytest.Item, verdicts: list[Verdict], *, cases: int, ids: Sequence[str] = ()) -> None:
         """`ids` are those of the test's case and of the cases fitted from it."""
@@ -207,6 +225,8 @@ class _Tester:
 
         found = list(hints(self.session, self.session.red.keys() - self._hinted))
         self._hinted |= self.session.red.keys()
+        compiled = self.session.compiled
+        self.session.compiled = Compiled()
         item.stash[RECORDS] = {
             **self._of_the_run,
             "lines": "".join(map(results.encode, verdicts)),
@@ -214,15 +234,18 @@ class _Tester:
             "ids": list(ids),
             "abandoned": dict(self.session.abandoned),
             "hints": found,
+            "compiled": astuple(compiled),
         }
 
-    def _assert_green(self, verdicts: list[Verdict]) -> None:
+    def _assert_green(self, item: pytest.Item, verdicts: list[Verdict]) -> None:
         infos = {info.name: info for info in self.session.pool.infos}
         ruling = self.suite.gate.sort(verdicts, infos.values(), self.suite.plan.clauses)
         miswired = {v.backend for v in ruling.red if is_miswired(v, infos[v.backend])}
         red = [verdict for verdict in ruling.red if verdict.backend not in miswired & self._miswired]
         self._miswired |= miswired
         if red:
+            if self.suite.settings.fail_fast:
+                item.session.shouldfail = "--attn-fail-fast: a case is red"
             pytest.fail(summary.blocks(red, infos.values(), ruling.history, self.suite.verbose), pytrace=False)
         if miswired:
             pytest.skip("an earlier test says why this kernel cannot be tested")
@@ -242,6 +265,8 @@ class _Collector:
         suite.discard_earlier()
         self._recorder = resources.enter_context(Recorder(Path(suite.settings.out), header, suite.settings.resume))
         self._abandoned: dict[str, str] = {}
+        self._compiled = Compiled()
+        self._last_case: str | None = None
         self._hints: set[str] = set()
         self._ids: dict[str, list[str]] = {}  # by the id of each test's case
 
@@ -253,24 +278,26 @@ class _Collector:
         self._hints.update(records["hints"])
         if ids := records["ids"]:
             self._ids[ids[0]] = ids
+            self._last_case = ids[0]
+        self._compiled += Compiled(*records["compiled"])
 
     def finish(self) -> tuple[str, int]:
         from attn_conformance.gate.conclusion import conclude
 
         suite = self.suite
         path = self._recorder.path
-        if not self._tests_left:
-            self._recorder.finish(self._cases, self._abandoned)
+        closing = Closing(now(), self._cases, self._abandoned, compiled=self._compiled.rounded())
+        if self._tests_left and suite.stops_early:
+            self._recorder.finish(replace(closing, stopped_at=self._last_case))
+        elif not self._tests_left:
+            self._recorder.finish(closing)
             if suite.plan.cases and suite.config.pluginmanager.has_plugin("dsession"):
                 run = results.read(path)
                 in_order = [each for case in suite.plan.cases for each in self._ids.get(case.id, [case.id])]
                 run.verdicts = list(as_if_in_turn(run.verdicts, in_order))
                 write_atomically({path: "".join(map(results.encode, run.records))})
         notes = [*sorted(self._hints), *self._recorder.notes]
-        text, status = conclude(suite.settings, suite.gate, notes, suite.verbose)
-        # A run that -x cut short is partial because a test failed, which is status 1.
-        stopped = self._tests_left and suite.config.getoption("maxfail") and not self._abandoned
-        return text, 1 if stopped else status
+        return conclude(suite.settings, suite.gate, notes, suite.verbose)
 
 
 def _uncaptured_stderr(config: pytest.Config) -> TextIO:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.reports.records import Closing, Header
+from attn_conformance.reports.records import Closing, Compiled, Header
 from attn_conformance.reports.results import Run
 
 
@@ -62,4 +62,6 @@ def _closing(shards: list[Run], missing: list[str]) -> Closing | None:
         finished=max(closing.finished for closing in closings),
         cases=sum(closing.cases for closing in closings),
         abandoned={name: "; ".join(dict.fromkeys(why)) for name, why in reasons.items()},
+        stopped_at=next((closing.stopped_at for closing in closings if closing.stopped_at), None),
+        compiled=sum((closing.compiled for closing in closings), Compiled()).rounded(),
     )

@@ -37,7 +37,8 @@ def compare(old: Run, new: Run) -> Diff:
         gained = baseline.wider_budget(backend, verdicts)
         if gained and baseline.revision >= allowances.RECORDED_SINCE:
             diff.widened.append(one_line(f"{backend.name} now has a wider budget, for {gained}."))
-    diff.changes += _not_run_again(old, new)
+    if not new.stopped_early:
+        diff.changes += _not_run_again(old, new)
     return diff
 
 
@@ -47,7 +48,7 @@ def _baseline(old: Run, new: Run, backend: BackendInfo, verdicts: list[Verdict])
         old.header.revision,
         allowances=allowances.allowances(backend, verdicts),
         clauses=clauses,
-        ran_every_case=bool(clauses) and not old.partial and _selection(old) == _selection(new),
+        ran_every_case=bool(clauses) and old.is_whole and _selection(old) == _selection(new),
     )
     baseline.add(backend, verdicts)
     return baseline
@@ -81,7 +82,7 @@ def _is_retired(verdict: Verdict) -> bool:
 
 
 def _caveats(old: Run, new: Run) -> list[str]:
-    notes = [f"The {name} run is partial." for name, run in (("old", old), ("new", new)) if run.partial]
+    notes = [f"The {name} run is partial." for name, run in (("old", old), ("new", new)) if not run.is_whole]
     before = old.header.revision
     after = new.header.revision
     if before != after:

@@ -234,6 +234,18 @@ class Header:
 
 
 @dataclass(frozen=True, slots=True)
+class Compiled:
+    kernels: int = 0
+    seconds: float = 0.0  # summed over the workers, which compile side by side
+
+    def __add__(self, other: "Compiled") -> "Compiled":
+        return Compiled(self.kernels + other.kernels, self.seconds + other.seconds)
+
+    def rounded(self) -> "Compiled":
+        return Compiled(self.kernels, round(self.seconds, 1))
+
+
+@dataclass(frozen=True, slots=True)
 class Closing:
     """The last record. A run without it is partial."""
 
@@ -241,3 +253,5 @@ class Closing:
     cases: int
     # Backends that the run gave up on, with the reason. Their verdicts are incomplete.
     abandoned: dict[str, str] = field(default_factory=dict)
+    stopped_at: str | None = None  # the red case at which `--fail-fast` ended the run
+    compiled: Compiled = Compiled()

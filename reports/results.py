@@ -23,6 +23,7 @@ from attn_conformance.reports.records import (
     FORMAT,
     BackendInfo,
     Closing,
+    Compiled,
     Element,
     Header,
     Kind,
@@ -53,7 +54,7 @@ _RECORDS: dict[str, Any] = {
 }
 _TYPE_OF = {shape: name for name, shape in _RECORDS.items()}
 _PARTS = {"backends": BackendInfo, "known": Known, "element": Element, "picture": Picture}
-_PARTS |= {"model": ModelInfo, "layers": LayerInfo, "like": Verdict}
+_PARTS |= {"model": ModelInfo, "layers": LayerInfo, "like": Verdict, "compiled": Compiled}
 _FIELDS = {shape: {field.name for field in fields(shape)} for shape in (*_RECORDS.values(), *_PARTS.values())}
 _WORDS: dict[str, Iterable[str]] = {"clause": Clause, "follows": Clause, "outcome": Outcome, "kind": Kind}
 # How the messages of format 1 start. Today's may be reworded; these may not.
@@ -95,8 +96,19 @@ class Run:
         return self.closing is None or bool(self.closing.abandoned)
 
     @property
-    def why_partial(self) -> str:
-        return "; ".join(sorted({*self.closing.abandoned.values()})) if self.closing else "it has no closing record"
+    def stopped_early(self) -> bool:
+        """At a red case, as it was asked to. That is enough for a ruling, and for nothing else."""
+        return self.closing is not None and self.closing.stopped_at is not None
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.partial or self.stopped_early)
+
+    @property
+    def why_not_whole(self) -> str:
+        if self.closing is None:
+            return "it has no closing record"
+        return "; ".join(sorted({*self.closing.abandoned.values()})) or "it stopped at its first red case"
 
 
 def encode(record: Line) -> str:

@@ -78,6 +78,8 @@ class Row:
             labels.append(Label("partial", "the run did not finish"))
         elif self.info.name in closing.abandoned:
             labels.append(Label("partial", closing.abandoned[self.info.name]))
+        elif self.run.stopped_early:
+            labels.append(Label("stopped", "the run ended at its first red case"))
         labels += scope(self.run.header)
         if self.repeated:
             labels.append(Label(f"run {self.run_number}", "another run has the same backend, version and device"))

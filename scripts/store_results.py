@@ -55,8 +55,8 @@ parser.add_argument("--note", action="append", default=[], help="how the library
 arguments = parser.parse_args()
 
 (run,) = combine([*map(results.read, arguments.results)])
-if run.partial:
-    parser.error(f"the run is partial: {run.why_partial}")
+if not run.is_whole:
+    parser.error(f"the run is partial: {run.why_not_whole}")
 shipped.record([run])
 run = Gate(Settings()).relabel(run)
 backends = (replace(b, path=None, warnings=(*b.warnings, *arguments.note)) for b in run.header.backends)

@@ -12,6 +12,7 @@ from attn_conformance.backends.adapters.translations import HALF, first_of
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
+from attn_conformance.cases.variant_axes import size_class, triton_options
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 _CAVEAT = "it runs under Triton's interpreter, which shows the kernel's logic and not its compiled code"
@@ -61,8 +62,11 @@ def _too_slow_to_interpret(case: Case) -> str | None:
 
 
 def _specialised_on(case: Case) -> Hashable:
-    options = case.causal, case.window, case.chunk, case.softcap, case.sinks, case.alibi, case.fp8, case.splits
-    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.page, max(case.q) == 1, *options
+    """Lengths reach these kernels in tensors. The batch and the width of the block table are integer arguments."""
+    page = case.page or 16
+    pages = -(-max(case.kv) // page)
+    width = pages + -pages % (128 // math.gcd(128, page))
+    return triton_options(case), size_class(case.batch), size_class(width)
 
 
 def triton_row(

@@ -39,10 +39,11 @@ def report(arguments: Namespace) -> int:
         conclusion.write_ci_files(ruled, settings)
     say(conclusion.report_text(runs, ruled, Path(settings.out) / "index.html", arguments.verbose))
     for run in runs:
-        if run.partial and not gate:
-            say(one_line(f"attn-conformance: {run.path} is partial: {run.why_partial}"), file=sys.stderr)
+        if not run.is_whole and not gate:
+            say(one_line(f"attn-conformance: {run.path} is partial: {run.why_not_whole}"), file=sys.stderr)
     # Joining shards is a CI step, where a missing or unfinished one must not pass unnoticed.
-    if any(run.partial for run in combine([run for run in given if run.header.shard])):
+    joined = combine([run for run in given if run.header.shard])
+    if any(run.partial or (run.stopped_early and not gate) for run in joined):
         return 2
     return max((ruling.exit_status for ruling, _ in ruled), default=0)
 
@@ -58,12 +59,12 @@ def diff(arguments: Namespace) -> int:
         raise InputError("nothing was compared: the runs have no backend in common")
     difference = compare(old, new)
     say(changes_text(difference, old, new))
-    if new.partial:
-        raise InputError(f"{new.path} is partial: {new.why_partial}")
+    if new.partial or (new.stopped_early and not difference.is_worse):
+        raise InputError(f"{new.path} is partial: {new.why_not_whole}")
     if difference.is_worse:
         return 1
-    if old.partial and any(change.move == Move.UNSEEN for change in difference.changes):
-        raise InputError(f"{old.path} is partial, and did not reach checks that fail now: {old.why_partial}")
+    if not old.is_whole and any(change.move == Move.UNSEEN for change in difference.changes):
+        raise InputError(f"{old.path} is partial, and did not reach checks that fail now: {old.why_not_whole}")
     return 0
 
 

@@ -18,9 +18,9 @@ from attn_conformance.runner.agenda import draw_up
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
-from attn_conformance.runner.precompile import precompile
 from attn_conformance.runner.progress import Progress
 from attn_conformance.runner.recorder import Recorder, Stopwatch
+from attn_conformance.runner.running import run_plan
 from attn_conformance.runner.session import Session
 from attn_conformance.settings import resolve, seconds, split_backend
 
@@ -51,21 +51,12 @@ def run(arguments: Namespace) -> int:
             header = plan.header(pool.infos, teams=pool.teams)
             recorder = resources.enter_context(Recorder(Path(settings.out), header, settings.resume))
         session = Session(pool, gate, plan.clauses, plan.named, agenda=agenda)
-        planned = agenda.with_stand_ins(plan.cases.items())
-        todo = {case: family for case, family in planned.items() if case.id not in recorder.done}
         try:
             with Progress() as progress:
-                precompile(pool, todo, progress, agenda)
-                session.announce(todo)
-                stopwatch = Stopwatch()
-                for done, (case, family) in enumerate(todo.items()):
-                    if len(session.abandoned) == len(session.backends):
-                        break
-                    progress("cases", done, len(todo), f"at {case.id:.100}")
-                    recorder.add(stopwatch.stamp(session.judge(case, family)))
-                else:
-                    progress("cases", len(todo), len(todo))
-            recorder.finish(len(plan.cases), session.abandoned)
+                closing = run_plan(
+                    session, plan, recorder.add, fail_fast=settings.fail_fast, done=recorder.done, progress=progress
+                )
+            recorder.finish(closing)
         except KeyboardInterrupt:
             pool.close()
             conclude(settings, gate)
@@ -104,7 +95,7 @@ def fuzz(arguments: Namespace) -> int:
             else:
                 fuzzers = fuzzing.fuzz(session, record, progress, seconds=limit, examples=examples, seed=seed)
         pool.close()  # after Ctrl-C, a worker may still be in a call
-        recorder.finish(sum(fuzzer.judged for fuzzer in fuzzers), session.abandoned)
+        recorder.finish(session.closing(sum(fuzzer.judged for fuzzer in fuzzers)))
         found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]
         write_atomically({out / "findings.txt": _case_lines(found, [])})
         text, status = conclude(settings, gate, list(hints(session, session.red)), arguments.verbose)

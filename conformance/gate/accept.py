@@ -82,8 +82,8 @@ def _check(run: Run) -> None:
     for verdict in run.verdicts:
         if verdict.outcome == Outcome.ERROR:
             raise InputError(f"{name} has errors, which cannot be accepted: {verdict.backend}: {verdict.message}")
-    if run.partial:
-        raise InputError(f"{name} is partial ({run.why_partial}); only a finished run can be accepted")
+    if not run.is_whole:
+        raise InputError(f"{name} is partial ({run.why_not_whole}); only a finished run can be accepted")
     if run.header.command != "run":
         raise InputError(f"{name} holds random cases; replay its findings.txt with `run --cases`, and accept that")
     if run.header.revision != revisions.REVISION:

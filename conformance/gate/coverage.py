@@ -47,7 +47,7 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
     if header.shard:
         index, count = header.shard
         yield note(f"this is shard {index}/{count}; `report --gate` on all of them rules on the whole")
-    elif not run.partial:
+    elif run.is_whole:
         failing = {verdict.backend for verdict in unexpected}
         yield from _unchecked(run, failing)
         yield from _unjudged_clauses(run, failing)
@@ -167,7 +167,7 @@ def _of_locked_backend(
     name = backend.name
     header = run.header
     cases = len({verdict.case for verdict in verdicts})
-    is_whole = not (header.filters or header.shard or run.partial)
+    is_whole = run.is_whole and not (header.filters or header.shard)
     if locked.arch != backend.arch:
         yield note(f"{name} was never accepted on {backend.arch}, so it is held to its outcomes on {locked.arch}")
     if locked.revision > min(header.revision, REVISION):

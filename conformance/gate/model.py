@@ -34,7 +34,7 @@ def of_model(run: Run) -> Iterator[Remark]:
     if model is None:
         return
     yield from map(note, model.notes)
-    if run.partial or run.header.shard:
+    if not run.is_whole or run.header.shard:
         return
     reach = {backend.name: _by_layer(verdicts) for backend, verdicts in run.by_backend()}
     idle = set()

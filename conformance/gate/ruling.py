@@ -195,8 +195,12 @@ class Gate:
             remarks += coverage.near_misses(self.entries, header.backends, unexpected)
         if self.lock is not None:
             remarks += coverage.of_lock(run, self.lock, asked)
-        elif header.command == "run" and not run.partial and not header.shard:
+        elif header.command == "run" and run.is_whole and not header.shard:
             remarks += self._of_unlocked_entries(run, ruling)
+        if run.stopped_early and ruling.red:
+            remarks.append(Remark(Weight.NOTE, "the run stopped at its first red case, so there may be more"))
+        elif run.stopped_early:
+            remarks.append(Remark(Weight.NO_VERDICT, "the run stopped early with nothing red; finish it with --resume"))
         for remark in remarks:
             ruling.add(remark)
         return ruling

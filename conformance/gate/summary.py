@@ -214,7 +214,14 @@ def text(ruling: Ruling, run: Run, middle: Sequence[str], verbose: bool = False)
 def _extent(run: Run, verbose: bool) -> list[str]:
     """A model's run has its table of phases in place of aims."""
     aims = [] if run.header.model else aims_lines(run.header.backends, verbose)
-    return [*aims, *shapes_lines(run, verbose)]
+    return [*_compiled(run), *aims, *shapes_lines(run, verbose)]
+
+
+def _compiled(run: Run) -> list[str]:
+    if run.closing is None or not run.closing.compiled.kernels:
+        return []
+    compiled = run.closing.compiled
+    return [f"Compiled: {plural(compiled.kernels, 'kernel')}, in {compiled.seconds:,.0f} s of the workers' time"]
 
 
 def markdown(ruling: Ruling, run: Run, backends: str, matrix: str) -> str:

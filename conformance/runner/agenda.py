@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from attn_conformance.cases import Case
+from attn_conformance.cases import Case, corpus
 from attn_conformance.cases.tailoring import Tailored, Wanted
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports.records import FamilyAims, Outcome
@@ -61,12 +61,12 @@ def draw_up(plan: "Plan", pool: Pool) -> Agenda:
     turns = {place: Turn(plan.unsharded[case]) for place, case in chosen.items()}
     agenda.turns = {chosen[place]: turn for place, turn in turns.items() if chosen[place] not in plan.named}
 
-    for name, fit in _fit_all(pool, plan.tiers).items():
+    for name, fit in _fit_all(pool, plan).items():
         declined = fit.tailored.declined
         for place, turn in turns.items():
             if place in declined:
                 turn.declined[name] = declined[place]
-            else:
+            elif place not in fit.tailored.replaced:
                 turn.takers.append(name)
         for place, case, tier in fit.tailored.fitted:
             if place in chosen and case not in plan.named:
@@ -74,7 +74,7 @@ def draw_up(plan: "Plan", pool: Pool) -> Agenda:
                 if tier == 0 and plan.profile:
                     agenda.turns[case].from_smoke.add(name)
         families = {place: turn.family for place, turn in turns.items()}
-        pool.note(name, fit.domain, declares=fit.declares, aims=_aims(families, fit.tailored))
+        pool.note(name, fit.domain, compiles=fit.compiles, declares=fit.declares, aims=_aims(families, fit.tailored))
     return agenda
 
 
@@ -101,15 +101,17 @@ def _aims(families: dict[int, str], tailored: Tailored) -> tuple[FamilyAims, ...
     return tuple(aims)
 
 
-def _fit_all(pool: Pool, tiers: Sequence[Sequence[Wanted]]) -> dict[str, Fit]:
+def _fit_all(pool: Pool, plan: "Plan") -> dict[str, Fit]:
     answers = []
     for source, worker in pool.workers.items():
         if names := [backend.info.name for backend in pool.usable if backend.source == source]:
-            answers.append(worker.queue.submit(ask_to_fit, worker, names, tiers))
+            answers.append(worker.queue.submit(ask_to_fit, worker, names, plan.tiers, plan.profile == corpus.GATE))
     return {name: fit for answer in answers for name, fit in answer.result().items()}
 
 
-def ask_to_fit(worker: Worker, names: Sequence[str], tiers: Sequence[Sequence[Wanted]] = ()) -> dict[str, Fit]:
+def ask_to_fit(
+    worker: Worker, names: Sequence[str], tiers: Sequence[Sequence[Wanted]] = (), few_variants: bool = False
+) -> dict[str, Fit]:
     """A kernel may crash or hang on a probe. It is then taken to accept that case, and the search starts again."""
     fits: dict[str, Fit] = {}
     fatal: dict[str, list[str]] = defaultdict(list)
@@ -125,7 +127,7 @@ def ask_to_fit(worker: Worker, names: Sequence[str], tiers: Sequence[Sequence[Wa
     while waiting := [name for name in names if name not in fits]:
         probe.clear()
         try:
-            worker.ask(messages.FitTo(waiting, tiers, dict(fatal), not_called), hear)
+            worker.ask(messages.FitTo(waiting, tiers, dict(fatal), not_called, few_variants), hear)
         except WorkerFailed as failure:
             name = next(name for name in waiting if name not in fits)
             if not probe:  # so the fault is in `declines` or another of its options

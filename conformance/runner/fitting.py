@@ -1,6 +1,7 @@
 """Fits a selection to a backend. It runs in the backend's worker, because only there can the kernel be asked."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,8 +11,10 @@ from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device
 from attn_conformance.cases import Capabilities, Case, domain_search, tensors
 from attn_conformance.cases.capabilities import BASIC, FEATURES
+from attn_conformance.cases.few_variants import on_few_variants
 from attn_conformance.cases.tailoring import Tailored, Target, Wanted, tailor
 from attn_conformance.reports.records import DECLINED, Outcome
+from attn_conformance.runner.compiling import Launches, triton_launches_skipped
 from attn_conformance.runner.exceptions import classify
 
 # A kernel has these without naming them, and may decline them without contradicting itself.
@@ -23,6 +26,7 @@ class Fit:
     domain: Capabilities  # as declared, less what the kernel was found to decline
     tailored: Tailored
     declares: tuple[str, ...]
+    compiles: bool  # on demand, as it declares or was seen to
 
 
 class DeviceSpoilt(Exception):
@@ -36,6 +40,7 @@ def fit_backend(
     may_call: bool,
     fatal: Collection[str],
     announce: Callable[[Case | None], None],
+    few_variants: bool = False,
 ) -> Fit:
     """`announce` hears each case before the kernel is called on it, and None after. `fatal` ids are not tried again."""
     # The built-in adapters state their limits, and what they raise depends on more than a search would vary.
@@ -54,16 +59,21 @@ def fit_backend(
         declined_in_a_call |= declined
         return not declined
 
-    domain = domain_search.learn(_declared(backend), takes)
+    on_gpu = device_of(backend).type != "cpu"
+    with triton_launches_skipped() if calls and on_gpu else nullcontext(Launches()) as launches:
+        domain = domain_search.learn(_declared(backend), takes)
     target = Target(
         domain=domain,
         why_not=partial(why_not, backend),
-        on_gpu=device_of(backend).type != "cpu",
+        on_gpu=on_gpu,
+        lists_count=backend.about.library is None,
         in_doubt=declined_in_a_call,
         variant=backend.variant if backend.compiles else None,
     )
     tailored = tailor(tiers, target)
-    return Fit(domain, tailored, declarations(backend, domain))
+    if few_variants:
+        tailored = on_few_variants([each for tier in tiers for each in tier], tailored, target)
+    return Fit(domain, tailored, declarations(backend, domain), backend.compiles or launches.count > 0)
 
 
 def _declared(backend: Backend) -> Capabilities:

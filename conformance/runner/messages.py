@@ -14,7 +14,7 @@ from attn_conformance.measure.answer import Answer, Bytes, Stop
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sightings import AtGuards, Edge, Overrun
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import Outcome, Picture, Reason
+from attn_conformance.reports.records import Compiled, Outcome, Picture, Reason
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.fitting import Fit
 
@@ -64,6 +64,7 @@ class FitTo(Request[None]):
     tiers: Sequence[Sequence[Wanted]]
     fatal: dict[str, list[str]]  # by backend: the probes that ended a process, which are not made again
     not_called: set[str]  # the backends that have ended too many to be probed at all
+    few_variants: bool = False  # as the profile `gate` asks
 
 
 class FreeGpuMemory(Request[int | None]):
@@ -161,6 +162,10 @@ class Fitted(Struct):
     fit: Fit
 
 
+class HasCompiled(Struct):
+    compiled: Compiled
+
+
 class GuardsSet(Struct):
     """The next call has guards."""
 
@@ -175,7 +180,7 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | Fitted | GuardsSet | Done | Failed
+Note = Began | Gave | Stopped | Judged | Fitted | HasCompiled | GuardsSet | Done | Failed
 # The steps of `Began` that are no kernel's.
 JUDGING = "judging"
 FITTING = "fitting"

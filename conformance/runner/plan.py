@@ -118,7 +118,7 @@ class Plan:
 
 def _profile(settings: Settings) -> str | None:
     """`--case` takes the place of a profile, and `--cases` takes the place of the default one."""
-    given = one_of("profile", settings.profile, corpus.PROFILES) if settings.profile else None
+    given = one_of("profile", settings.profile, corpus.PROFILE_NAMES) if settings.profile else None
     if settings.family or not (settings.case or settings.cases):
         return given or "standard"
     return None if settings.case else given

@@ -89,11 +89,13 @@ class Pool:
     def usable(self) -> list[Description]:
         return [backend for backend in self.described if backend.info.absent is None]
 
-    def note(self, name: str, domain: Capabilities, **found: Any) -> None:
+    def note(self, name: str, domain: Capabilities, *, compiles: bool, **found: Any) -> None:
         """Keeps what planning has shown of a backend. `found` goes into its record."""
         for number, backend in enumerate(self.described):
             if backend.info.name == name:
-                self.described[number] = replace(backend, learnt=domain, info=replace(backend.info, **found))
+                self.described[number] = replace(
+                    backend, learnt=domain, compiles=compiles, info=replace(backend.info, **found)
+                )
 
     def __enter__(self) -> "Pool":
         return self

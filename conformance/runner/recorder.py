@@ -91,5 +91,5 @@ class Recorder:
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}; make room, then use --resume") from None
 
-    def finish(self, cases: int, abandoned: dict[str, str]) -> None:
-        self.add_lines(results.encode(Closing(now(), cases, abandoned)))
+    def finish(self, closing: Closing) -> None:
+        self.add_lines(results.encode(closing))

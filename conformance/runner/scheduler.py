@@ -125,6 +125,7 @@ class RunAhead:
         self._started: dict[Case, Job] = {}
         self._elements = 0  # the sum of the started cases' weights
         self._whole_device = Lock()
+        self._useless: set[Worker] = set()  # helpers that could not start, or found no memory
 
     def _way_of_watching(self, backend: Description) -> Sanitizing | Guarding:
         if self.pool.sanitize and self.pool.sanitizes(backend):
@@ -147,6 +148,16 @@ class RunAhead:
             if first == case:
                 return job
             self._fill()
+
+    def cancel(self) -> None:
+        """Drops what has not begun. A worker that is compiling is left to it, and ends with the pool."""
+        self._coming.clear()
+        for job in self._started.values():
+            for future in (*job.attempts.values(), *job.watched.values(), job.judged):
+                if future:
+                    future.cancel()
+        self._started.clear()
+        self._elements = 0
 
     @contextmanager
     def paused(self, distrust: Worker | None = None) -> Iterator[None]:
@@ -208,12 +219,32 @@ class RunAhead:
     def _device_for(self, case: Case) -> AbstractContextManager[object]:
         return self._whole_device if _crowds(case) else nullcontext()
 
+    def _is_ready(self, helper: Worker) -> bool:
+        if helper not in self._useless:
+            try:
+                helper.start()
+            except WorkerFailed:
+                self._useless.add(helper)
+        return helper not in self._useless
+
     def _submit(self, job: Job, names: list[str]) -> None:
-        def run(worker: Worker, name: str) -> Report:
+        def attempt(worker: Worker, name: str) -> Report:
             with self._device_for(job.case):
                 if name in self._abandoned:
                     return Report()
                 return job.attempt(worker, self._backends[name])
+
+        def run(worker: Worker, name: str) -> Report:
+            main = self.pool.workers[self._backends[name].source]
+            if worker is main:
+                return attempt(worker, name)
+            # That a further process cannot be had says nothing of the kernel, so the main one takes over.
+            if self._is_ready(worker):
+                report = attempt(worker, name)
+                if not report.starved:
+                    return report
+                self._useless.add(worker)
+            return main.queue.submit(attempt, main, name).result()
 
         for name in names:
             worker = self.pool.worker_for(name, job.case)

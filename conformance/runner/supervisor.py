@@ -17,7 +17,7 @@ from attn_conformance.clauses.completes import FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure.answer import Answer, Stop, from_bytes
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import PROPERTIES
-from attn_conformance.reports.records import Outcome, Reason
+from attn_conformance.reports.records import Compiled, Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
 from attn_conformance.runner.process import Launcher, Process
@@ -43,6 +43,7 @@ class Report:
     answer: Answer = field(default_factory=Answer)
     findings: Findings | None = None  # where the worker judged the case itself, and the answer holds no results
     earlier: tuple[str, Case] | None = None  # the backend and case that the process ran before; None if it was fresh
+    compiled: Compiled = field(default_factory=Compiled)
 
     @property
     def starved(self) -> bool:
@@ -151,6 +152,8 @@ class Worker:
                         answer.stops[note.step] = note.stop
                     case messages.Judged():
                         report.findings = note.findings
+                    case messages.HasCompiled():
+                        report.compiled += note.compiled
                     case messages.Done():
                         memory = note.value
             self._last = request.name, request.case

@@ -30,6 +30,7 @@ from attn_conformance.cases import Case, tensors
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.sampling import sampled
 from attn_conformance.cases.user_input import InputError
+from attn_conformance.cases.variant_axes import triton_variant
 from attn_conformance.clauses import RULES, STEPS, steps_for
 from attn_conformance.clauses.bounds import Trials
 from attn_conformance.clauses.completes import FORWARD_STEP
@@ -38,9 +39,10 @@ from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sections import sample_size
 from attn_conformance.measure.sightings import Overrun
-from attn_conformance.reports.records import Outcome, Picture, Reason
+from attn_conformance.reports.records import Compiled, Outcome, Picture, Reason
 from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages
+from attn_conformance.runner.compiling import CompileCounter
 from attn_conformance.runner.describe import Description, claims_of, describe
 from attn_conformance.runner.exceptions import classify, summary
 from attn_conformance.runner.fitting import declarations, fit_backend
@@ -128,6 +130,7 @@ class Server:
         self.backends: dict[str, Backend] = {}
         self.compiled: set[tuple[str, Hashable]] = set()
         self._held: list[messages.Note] = []  # those that can wait for the next to be sent
+        self._counter = CompileCounter()
         self._host_guards = Guards(HostMemory())
         self._gpu_guards: Guards | Exception = RuntimeError("this worker has torch's own allocator")
         if guards and torch.version.cuda:  # before the source is loaded, which may use the GPU
@@ -180,6 +183,7 @@ class Server:
             may_call=backend.name not in request.not_called,
             fatal=request.fatal.get(backend.name, ()),
             announce=announce,
+            few_variants=request.few_variants,
         )
         self.send(messages.Fitted(backend.name, fit))
 
@@ -190,7 +194,7 @@ class Server:
         for case in sorted(request.cases, key=lambda case: case.size):
             if why_not(backend, case):
                 continue
-            variant = backend.variant(case)
+            variant = _variant(backend, case)
             if variant is not None:
                 groups.setdefault(variant, []).append(case)
         return groups
@@ -299,7 +303,8 @@ class Server:
                 break
             self.send(messages.Began(step.name, slow))
             try:
-                results = step.run(caller)
+                with self._counter.counting(self._note_compiled, may_compile=slow and step.main):
+                    results = step.run(caller)
             except BaseException as error:
                 stop = _stop_for(error, backend, case)
                 stops[step.name] = stop
@@ -322,6 +327,9 @@ class Server:
             (findings,) = judge_all(problem, [answer], request.clauses)
             self._held.append(messages.Judged(findings))
 
+    def _note_compiled(self, compiled: Compiled) -> None:
+        self._held.append(messages.HasCompiled(compiled))
+
     def _may_compile(self, backend: Backend, case: Case) -> bool:
         """Whether this is the process's first call of the case's variant."""
         variant = backend.variant(case)
@@ -329,6 +337,11 @@ class Server:
             return False
         self.compiled.add((backend.name, variant))
         return True
+
+
+def _variant(backend: Backend, case: Case) -> Hashable | None:
+    """Only a kernel that compiles is asked. If it states no `variant`, it was seen to launch Triton kernels."""
+    return backend.variant(case) if backend.compiles else triton_variant(case)
 
 
 def _stop_for(error: BaseException, backend: Backend, case: Case) -> Stop:

@@ -1,7 +1,7 @@
 import pytest
 
 from attn_conformance.backends import discovery
-from attn_conformance.runner import precompile
+from attn_conformance.runner import compile_order
 from attn_conformance.runner.supervisor import Worker
 
 SLOW_TO_COMPILE = """
@@ -25,8 +25,7 @@ class Jit(Backend):
 
 
 def test_variants_compile_side_by_side_and_that_is_no_hang(judge_cases, tmp_path, monkeypatch):
-    monkeypatch.setenv(precompile.JOBS_VARIABLE, "3")
-    monkeypatch.setattr(precompile, "_WARM_SECONDS", 0.1)
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "3")
     (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE)
     cases = [f"q={q},kv=8,h=2,d={d},dtype=fp32" for d in (16, 32, 64) for q in (3, 4)]
     finished = judge_cases(str(tmp_path / "jit.py"), cases, "--timeout=1.5")
@@ -42,8 +41,7 @@ def test_a_variant_that_raises_is_a_wiring_error_and_not_a_red_gate(judge_cases,
 
 
 def test_a_helper_that_cannot_start_takes_no_case(judge_cases, tmp_path, monkeypatch):
-    monkeypatch.setenv(precompile.JOBS_VARIABLE, "3")
-    monkeypatch.setattr(precompile, "_WARM_SECONDS", 0.05)
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "3")
     once = "pathlib.Path(__file__).with_name('loaded').touch(exist_ok=False)"
     (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("sleep(2)", "sleep(0.5)") + once)
     cases = [f"q=3,kv=8,h=2,d={d},dtype=fp32" for d in (16, 32, 64)]
@@ -52,9 +50,9 @@ def test_a_helper_that_cannot_start_takes_no_case(judge_cases, tmp_path, monkeyp
 
 def test_jax_shares_its_shapes_among_workers_and_keeps_what_they_compile(judge_cases, tmp_path, monkeypatch):
     pytest.importorskip("jax")
-    monkeypatch.setenv(precompile.JOBS_VARIABLE, "2")
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "2")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "kept"))
-    monkeypatch.setattr(precompile, "_SHAPES_PER_JOB", 1)
+    monkeypatch.setattr(compile_order, "_SHAPES_PER_JOB", 1)
     used, attempt = {}, Worker.attempt
     monkeypatch.setattr(Worker, "attempt", lambda self, r: (used.update({r.case.id: self}), attempt(self, r))[1])
     cases = [f"q={q},kv=8,h=2,d=16,dtype=fp32{more}" for q, more in ((3, ""), (4, ""), (3, ",seed=1"))]

@@ -1,0 +1,145 @@
+"""The axes along which kernels are compiled: how to read a case's place on each, and how to move it to another."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+from attn_conformance.cases import features
+from attn_conformance.cases.capabilities import Capabilities
+from attn_conformance.cases.fields import PLAIN, Fields, Window
+from attn_conformance.cases.moves import draft_of, with_head_dims, with_required
+
+
+def size_class(number: int) -> int:
+    """Triton compiles a kernel anew for an integer argument that is 1, and for one that 16 divides."""
+    if number == 1:
+        return 1
+    return 0 if number % 16 else 16
+
+
+def triton_options(case: Fields) -> Hashable:
+    """What a Triton kernel most likely takes as constants, and whether its tensors' strides are the usual ones."""
+    shape = (case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.page)
+    switches = (case.softcap, case.alibi, case.sinks, case.mask, case.bias, case.dropout, case.topk, case.rotary)
+    constants = (case.causal, case.window, case.chunk, case.splits, case.fp8, case.e5m2, case.append, case.learned)
+    return shape, tuple(map(bool, switches)), constants, case.views
+
+
+def triton_variant(case: Fields) -> Hashable:
+    """The `variant` of a kernel that states none."""
+    return triton_options(case), size_class(case.batch), size_class(max(case.q)), size_class(max(case.kv))
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """Values of one *kind* take the same paths through a kernel, so the commonest can stand for the others."""
+
+    name: str
+    read: Callable[[Fields], Any]
+    put: Callable[[Fields, Any, Capabilities], Fields]
+    kind: Callable[[Any], Hashable] = lambda value: value
+    is_option: bool = True  # it is off unless a case asks for it; the others are sizes, which every case has
+    fixed: bool = False  # it is neither given to a case nor taken from one
+    by_presence: bool = False  # while it is on, a case keeps its own value
+
+
+def _head_dims_kind(dims: tuple[int, int]) -> Hashable:
+    d, dv = dims
+    if d != dv:
+        return "two", d > dv, max(dims) > 256
+    if d in (32, 64, 128):
+        return d
+    return "other", (d > 16) + (d > 128) + (d > 256), 16 < d < 128 and d % 16 == 0
+
+
+def _heads_kind(pair: tuple[int, int]) -> Hashable:
+    heads, kv_heads = pair
+    group = heads // kv_heads
+    if heads > 64:
+        return "many", group > 16
+    if heads > 16:
+        return "model"
+    return "few", group > 1, group & (group - 1) == 0
+
+
+def _page_kind(page: int | None) -> Hashable:
+    page = page or 16
+    return (page > 1) + (page >= 16) + (page > 64), page & (page - 1) == 0
+
+
+def _window_kind(window: Window) -> Hashable:
+    left, right = window
+    if right is None:
+        return "left", (left or 0) > 0, (left or 0) >= 48
+    return "right", left is None, right == 0, right > 0 and left == right
+
+
+def _put_sequences(draft: Fields, several: bool, domain: Capabilities) -> Fields:
+    return draft_of(draft, q=draft.q * 2, kv=draft.kv * 2) if several and draft.batch == 1 else draft
+
+
+def _option(key: str) -> Axis:
+    default = features.BY_KEY[key].default
+
+    def put(draft: Fields, value: Any, domain: Capabilities) -> Fields:
+        if key in ("window", "chunk") and value:
+            return with_required(draft, domain, key, value)  # the lengths follow the edge
+        return _set(draft, key, default if value is None else value)
+
+    def read(case: Fields) -> Any:
+        value = getattr(case, key)
+        return None if value == default else value
+
+    return Axis(key, read, put, fixed=True)
+
+
+def _set(draft: Fields, key: str, value: Any) -> Fields:
+    return draft_of(draft, **{key: value})
+
+
+def _size(name: str, read: Callable[[Fields], Any], put: Callable[[Fields, Any], Fields], **more: Any) -> Axis:
+    return Axis(name, read, lambda draft, value, domain: put(draft, value), is_option=False, **more)
+
+
+SIZES = (
+    _size("dtype", attrgetter("dtype"), lambda draft, dtype: _set(draft, "dtype", dtype)),
+    _size("head dims", attrgetter("d", "dv"), lambda draft, dims: with_head_dims(draft, *dims), kind=_head_dims_kind),
+    _size(
+        "heads",
+        attrgetter("heads", "kv_heads"),
+        lambda draft, pair: draft_of(draft, heads=pair[0], kv_heads=pair[1]),
+        kind=_heads_kind,
+    ),
+    _size("page", attrgetter("page"), lambda draft, page: _set(draft, "page", page), kind=_page_kind),
+    Axis("batch", lambda case: case.batch > 1, _put_sequences, is_option=False),
+)
+_MOVABLE: dict[str, dict[str, Any]] = {
+    "causal": {},
+    "window": {"kind": _window_kind},
+    "chunk": {"kind": lambda chunk: chunk >= 48},
+    "softcap": {"kind": lambda cap: cap >= 20},
+    "scale": {"kind": lambda scale: (scale > 0, scale < 0)},
+    "splits": {"kind": lambda splits: (splits > 1, splits > 8)},
+    "alibi": {},
+    "sinks": {},
+    "mask": {},
+    "bias": {},
+    "fp8": {},
+    "views": {"by_presence": True},
+}
+_NOT_OPTIONS = ("page", "seed", "align")
+
+
+def _options() -> list[Axis]:
+    axes = []
+    for feature in features.ALL:
+        axis = _option(feature.key)
+        if feature.key in _MOVABLE:
+            axes.append(replace(axis, fixed=False, **_MOVABLE[feature.key]))
+        elif feature.key not in _NOT_OPTIONS:
+            axes.append(axis)
+    return axes
+
+
+AXES = (*SIZES, *_options())

@@ -1,0 +1,38 @@
+"""Runs a plan's cases on a session, for the command line and for `check_kernel`."""
+
+from collections.abc import Callable, Container
+
+from attn_conformance.reports.records import Closing, Verdict
+from attn_conformance.runner.compile_order import schedule
+from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.recorder import Stopwatch
+from attn_conformance.runner.session import Session
+
+
+def run_plan(
+    session: Session,
+    plan: Plan,
+    record: Callable[[list[Verdict]], object],
+    *,
+    fail_fast: bool = False,
+    done: Container[str] = (),
+    progress: Callable[[str, int, int, str], object] = lambda stage, done, total, note: None,
+) -> Closing:
+    """Gives `record` the verdicts of each case. The cases whose ids are in `done` are left out."""
+    planned = session.agenda.with_stand_ins(plan.cases.items())
+    todo = {case: family for case, family in planned.items() if case.id not in done}
+    todo = schedule(session.pool, session.agenda, todo, failures_first=fail_fast)
+    session.announce(todo)
+    stopwatch = Stopwatch()
+    for number, (case, family) in enumerate(todo.items()):
+        if len(session.abandoned) == len(session.backends):
+            break
+        progress("cases", number, len(todo), f"at {case.id:.100}")
+        verdicts = stopwatch.stamp(session.judge(case, family))
+        record(verdicts)
+        if fail_fast and session.gate.sort(verdicts, session.pool.infos, plan.clauses).red:
+            session.stop_running_ahead()
+            return session.closing(len(plan.cases), stopped_at=case.id)
+    else:
+        progress("cases", len(todo), len(todo), "")
+    return session.closing(len(plan.cases))
