@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from attn_conformance.cases import aims, corpus, families
 from attn_conformance.cases.aims import Aim
@@ -26,7 +26,6 @@ Levels = dict[Axis, Any]
 _ON = "on"  # the level of an option that is compiled in, while its value is read at run time
 _CHEAP = 2**18  # in scores: what a case may always cost once it has moved
 _PROBES = 12  # cases on which an axis is changed, to see whether the variant changes with it
-_MOST_TRIED = 5  # settings for one case, in search of a variant that is compiled already
 _MOST_DECLARED = 8  # a longer list of sizes is a range, which the kinds sample
 
 
@@ -46,6 +45,12 @@ class _Question:
 class _Setting:
     levels: Levels
     witnesses: list[_Question]  # these are asked on it, whatever is nearer
+
+
+class _Distance(NamedTuple):
+    lost: int  # options
+    changed: int  # options, lost or not
+    differing: int  # axes
 
 
 def on_few_variants(wanted: Sequence[Wanted], standard: Tailored, target: Target) -> Tailored:
@@ -92,7 +97,8 @@ class _Planner:
                 if case := self._moved(question, setting.levels):
                     self._compiled.add(self._variant(case))
                     yield question, case
-        for alike in self._in_other_formats():
+        # Plain cases first, since those with options can follow them to a variant, and not the other way round.
+        for alike in sorted(self._in_other_formats(), key=lambda alike: alike[0].options > 0):
             # In turn, so that each format gets its share of every family.
             question = alike[zlib.crc32(alike[0].case.id.encode()) % len(alike)]
             case = self._nearest(question)
@@ -110,9 +116,11 @@ class _Planner:
             return
         is_on = [value for value in values if value is not None or not axis.is_option]
         self._commonest[axis] = next(iter(is_on), None)
-        if not axis.by_presence and self._changes_the_variant(axis, is_on, by_value):
+        if self._changes_the_variant(axis, is_on, by_value):
             kind = (lambda value: value) if self._is_declared(axis) else axis.kind
-            first_of_kind = {kind(value): value for value in reversed(is_on)}
+            first_of_kind: dict[Hashable, Any] = {}
+            for value in sorted(is_on, key=axis.oddness):
+                first_of_kind.setdefault(kind(value), value)
             levels = {value: first_of_kind[kind(value)] for value in is_on}
         elif self._changes_the_variant(axis, values, by_value):
             levels = dict.fromkeys(is_on, _ON)
@@ -285,28 +293,31 @@ class _Planner:
         return list(groups.values())
 
     def _nearest(self, question: _Question) -> Case:
-        """On a variant that is compiled already, if one of the nearest settings leads to one."""
+        """To save compiling a variant, a case that has an option may be given others. A plain one stays plain."""
         fitting = [each.levels for each in self._settings if question.needs.items() <= each.levels.items()]
         fitting.sort(key=lambda levels: _distance(question.levels, levels))
-        found: list[Case] = []
-        least = (0, 0)
+        is_plain = not question.options and not self._needs_a_size(question)
+        nearest = None
+        least = _Distance(0, 0, 0)
         for levels in fitting:
-            case = self._moved(question, levels)
-            if found and _distance(question.levels, levels)[:2] > least:
+            distance = _distance(question.levels, levels)
+            if nearest and (distance.lost > least.lost or (is_plain and distance.changed > least.changed)):
                 break
+            case = self._moved(question, levels)
             if case and self._variant(case) in self._compiled:
                 return case
-            if case:
-                found.append(case)
-                least = _distance(question.levels, levels)[:2]
-            if len(found) == _MOST_TRIED:
-                break
-        return found[0] if found else self._moved(question, question.levels) or question.case
+            if case and not nearest:
+                nearest = case
+                least = distance
+        return nearest or self._moved(question, question.levels) or question.case
 
     def _moved(self, question: _Question, levels: Levels) -> Case | None:
         """The question's case at these levels, if the kernel takes that and it still has its aim."""
-        origin = question.case
-        draft = draft_of(origin)
+        origin = draft_of(question.case)
+        if question.aim.any_options or self._needs_a_size(question):  # its options are not what it is about
+            for axis in (axis for axis, level in levels.items() if axis.is_option and level is None):
+                origin = axis.put(origin, None, self._target.domain)
+        draft = origin
         for axis, level in levels.items():
             own = axis.read(origin)
             if axis.fixed or level == own:
@@ -324,12 +335,13 @@ def _options_of(question: _Question) -> Levels:
     return {axis: level for axis, level in question.levels.items() if axis.is_option}
 
 
-def _distance(own: Levels, other: Levels) -> tuple[int, int, int]:
+def _distance(own: Levels, other: Levels) -> _Distance:
     """To lose an option is worst, and to gain one or have it change is next. Any other size will do."""
     differing = [axis for axis, level in other.items() if own[axis] != level]
     lost = sum(axis.is_option and axis.name != "causal" and other[axis] is None for axis in differing)
+    lost += sum(axis.name == "fp8" and own[axis] is None for axis in differing)  # to gain that is to lose sharpness
     changed = sum(axis.is_option for axis in differing)
-    return lost, changed, len(differing)
+    return _Distance(lost, changed, len(differing))
 
 
 def _agree(first: Levels, second: Levels) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 from attn_conformance.cases import features
 from attn_conformance.cases.capabilities import Capabilities
-from attn_conformance.cases.fields import PLAIN, Fields, Window
+from attn_conformance.cases.features.views import ODD_VIEWS
+from attn_conformance.cases.fields import Fields, Window
 from attn_conformance.cases.moves import draft_of, with_head_dims, with_required
 
 
@@ -41,7 +42,7 @@ class Axis:
     kind: Callable[[Any], Hashable] = lambda value: value
     is_option: bool = True  # it is off unless a case asks for it; the others are sizes, which every case has
     fixed: bool = False  # it is neither given to a case nor taken from one
-    by_presence: bool = False  # while it is on, a case keeps its own value
+    oddness: Callable[[Any], int] = lambda value: 0  # of the values of a kind, the least odd comes before the commonest
 
 
 def _head_dims_kind(dims: tuple[int, int]) -> Hashable:
@@ -50,7 +51,7 @@ def _head_dims_kind(dims: tuple[int, int]) -> Hashable:
         return "two", d > dv, max(dims) > 256
     if d in (32, 64, 128):
         return d
-    return "other", (d > 16) + (d > 128) + (d > 256), 16 < d < 128 and d % 16 == 0
+    return "other", (d > 16) + (d > 128), 16 < d < 128 and d % 16 == 0
 
 
 def _heads_kind(pair: tuple[int, int]) -> Hashable:
@@ -73,6 +74,11 @@ def _window_kind(window: Window) -> Hashable:
     if right is None:
         return "left", (left or 0) > 0, (left or 0) >= 48
     return "right", left is None, right == 0, right > 0 and left == right
+
+
+def _views_kind(views: tuple[str, ...]) -> Hashable:
+    """Most views only change the strides. A kernel can also take K's for V's."""
+    return frozenset(views) & {*ODD_VIEWS, "far"} or views[1] == views[2]
 
 
 def _put_sequences(draft: Fields, several: bool, domain: Capabilities) -> Fields:
@@ -104,7 +110,13 @@ def _size(name: str, read: Callable[[Fields], Any], put: Callable[[Fields, Any],
 
 SIZES = (
     _size("dtype", attrgetter("dtype"), lambda draft, dtype: _set(draft, "dtype", dtype)),
-    _size("head dims", attrgetter("d", "dv"), lambda draft, dims: with_head_dims(draft, *dims), kind=_head_dims_kind),
+    _size(
+        "head dims",
+        attrgetter("d", "dv"),
+        lambda draft, dims: with_head_dims(draft, *dims),
+        kind=_head_dims_kind,
+        oddness=lambda dims: dims[0] < 8,
+    ),
     _size(
         "heads",
         attrgetter("heads", "kv_heads"),
@@ -126,7 +138,7 @@ _MOVABLE: dict[str, dict[str, Any]] = {
     "mask": {},
     "bias": {},
     "fp8": {},
-    "views": {"by_presence": True},
+    "views": {"kind": _views_kind, "oddness": lambda views: views.count("plain")},
 }
 _NOT_OPTIONS = ("page", "seed", "align")
 

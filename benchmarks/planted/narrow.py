@@ -8,11 +8,13 @@ from typing import Any
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
+from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
-from attn_conformance.cases import Case, corpus, families, strategies
-from attn_conformance.cases.tailoring import Wanted
+from attn_conformance.cases import Case, strategies
 from attn_conformance.reports.records import Verdict
 from attn_conformance.runner.fitting import fit_backend
+from attn_conformance.runner.plan import Plan
+from attn_conformance.settings import Settings
 from planted.declare import Design
 from planted.faults import FAULTS
 from planted.harness import failures, run_all, why_not
@@ -55,7 +57,9 @@ class Trial:
 
     faults: tuple[str, ...]
     domain: dict[str, Any]
-    search: int
+    search: int = 0  # random cases on which a fault that was missed is tried
+    profile: str = "standard"
+    with_twin: bool = True
 
     def __str__(self) -> str:
         design = FAULTS[self.faults[0]].design
@@ -65,16 +69,21 @@ class Trial:
     def run(self) -> Outcome:
         twin = replace(FAULTS[self.faults[0]].mended, **self.domain)
         at_large = {name: replace(FAULTS[name].kernel, **self.domain) for name in self.faults}
-        cases = sorted(standard_for(twin), key=lambda case: (case.scores, case.id))
+        cases = _cheapest_first(cases_for(twin, self.profile))
         outcome = Outcome(len(cases))
         for case in cases:
-            sound, shown = _try(case, at_large, twin)
+            sound, shown = _try(case, at_large, twin if self.with_twin else None)
             outcome.false_alarms += sound
             outcome.caught += shown
         if at_large:
-            for case in _random_cases(twin, self.search):
+            wider = cases_for(twin, "standard") if self.profile == "gate" else _random_cases(twin, self.search)
+            for case in _cheapest_first(wider):
                 outcome.missed |= dict.fromkeys(_try(case, at_large)[1], case)
         return outcome
+
+
+def _cheapest_first(cases: Iterable[Case]) -> list[Case]:
+    return sorted(cases, key=lambda case: (case.scores, case.id))
 
 
 def _try(case: Case, at_large: dict[str, Kernel], twin: Kernel | None = None) -> tuple[list[Verdict], list[str]]:
@@ -90,14 +99,16 @@ def _try(case: Case, at_large: dict[str, Kernel], twin: Kernel | None = None) ->
     return found[-1] if twin else [], shown
 
 
-def standard_for(kernel: Kernel) -> list[Case]:
-    """What a run of `standard` gives the kernel on a CPU."""
-    selection = corpus.select("standard")
-    tiers = [[Wanted(*each) for each in tier.items()] for tier in corpus.tiers_holding(selection)]
-    fit = fit_backend(kernel, tiers, may_call=False, fatal=(), announce=lambda case: None)
-    taken = [case for case, family in selection.items() if family not in families.FOR_GPUS]
-    cases = dict.fromkeys([*taken, *(each.case for each in fit.tailored.fitted)])
-    return [case for case in cases if not why_not(kernel, case)]
+def cases_for(kernel: Backend, profile: str) -> list[Case]:
+    """What a run of the profile gives the kernel."""
+    tiers = Plan.of(Settings(profile=profile)).tiers
+    fit = fit_backend(
+        kernel, tiers, may_call=False, fatal=(), announce=lambda case: None, few_variants=profile == "gate"
+    )
+    left_out = fit.tailored.replaced | fit.tailored.declined.keys()
+    wanted = [each.case for tier in tiers for each in tier]
+    taken = [case for place, case in enumerate(wanted) if place not in left_out]
+    return list(dict.fromkeys([*taken, *(each.case for each in fit.tailored.fitted)]))
 
 
 def _random_cases(kernel: Kernel, count: int) -> Iterable[Case]:
@@ -114,12 +125,8 @@ def _random_cases(kernel: Kernel, count: int) -> Iterable[Case]:
     return [case for case in dict.fromkeys(drawn) if not why_not(kernel, case)]
 
 
-def trials_of(names: Sequence[str], domains: int, first_seed: int, search: int) -> list[Trial]:
-    by_design = defaultdict(list)
+def by_design(names: Sequence[str]) -> dict[Design, tuple[str, ...]]:
+    groups = defaultdict(list)
     for name in names:
-        by_design[FAULTS[name].design].append(name)
-    trials = []
-    for design, alike in by_design.items():
-        rng = random.Random(f"{first_seed} {design}")
-        trials += [Trial(tuple(alike), draw_domain(design, rng), search) for _ in range(domains)]
-    return trials
+        groups[FAULTS[name].design].append(name)
+    return {design: tuple(alike) for design, alike in groups.items()}
