@@ -48,7 +48,7 @@ class _Setting:
 
 
 class _Distance(NamedTuple):
-    lost: int  # options
+    lost: int  # 2 for each option that is lost, and 1 for one that has another value
     changed: int  # options, lost or not
     differing: int  # axes
 
@@ -336,10 +336,14 @@ def _options_of(question: _Question) -> Levels:
 
 
 def _distance(own: Levels, other: Levels) -> _Distance:
-    """To lose an option is worst, and to gain one or have it change is next. Any other size will do."""
+    """To lose an option is worst, and to gain one is next. Any other size will do."""
     differing = [axis for axis, level in other.items() if own[axis] != level]
-    lost = sum(axis.is_option and axis.name != "causal" and other[axis] is None for axis in differing)
-    lost += sum(axis.name == "fp8" and own[axis] is None for axis in differing)  # to gain that is to lose sharpness
+    lost = 0
+    for axis in differing:
+        if axis.is_option and axis.name != "causal" and own[axis] is not None:
+            lost += 2 if other[axis] is None else 1
+        elif axis.name == "fp8":  # to gain that is to lose sharpness
+            lost += 2
     changed = sum(axis.is_option for axis in differing)
     return _Distance(lost, changed, len(differing))
 

@@ -69,6 +69,13 @@ def _page_kind(page: int | None) -> Hashable:
     return (page > 1) + (page >= 16) + (page > 64), page & (page - 1) == 0
 
 
+def _window(case: Fields) -> Window | None:
+    """Without a right side that causal masking makes idle."""
+    if case.window and case.causal:
+        return None if case.window[0] is None else (case.window[0], None)
+    return case.window
+
+
 def _window_kind(window: Window) -> Hashable:
     left, right = window
     if right is None:
@@ -90,7 +97,8 @@ def _option(key: str) -> Axis:
 
     def put(draft: Fields, value: Any, domain: Capabilities) -> Fields:
         if key in ("window", "chunk") and value:
-            return with_required(draft, domain, key, value)  # the lengths follow the edge
+            # The lengths follow the edge, and the edge stays.
+            return with_required(draft, replace(domain, always=(*domain.always, (key, value))), key, value)
         return _set(draft, key, default if value is None else value)
 
     def read(case: Fields) -> Any:
@@ -128,7 +136,7 @@ SIZES = (
 )
 _MOVABLE: dict[str, dict[str, Any]] = {
     "causal": {},
-    "window": {"kind": _window_kind},
+    "window": {"read": _window, "kind": _window_kind},
     "chunk": {"kind": lambda chunk: chunk >= 48},
     "softcap": {"kind": lambda cap: cap >= 20},
     "scale": {"kind": lambda scale: (scale > 0, scale < 0)},

@@ -113,6 +113,8 @@ def cases_for(kernel: Backend, profile: str) -> list[Case]:
 
 def _random_cases(kernel: Kernel, count: int) -> Iterable[Case]:
     drawn = []
+    if not count:
+        return drawn
 
     @seed(0)
     @settings(max_examples=count, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
@@ -120,8 +122,7 @@ def _random_cases(kernel: Kernel, count: int) -> Iterable[Case]:
     def collect(case: Case) -> None:
         drawn.append(case)
 
-    if count:
-        collect()
+    collect()
     return [case for case in dict.fromkeys(drawn) if not why_not(kernel, case)]
 
 

@@ -105,7 +105,7 @@ def test_checking_nothing_exits_2(their_pytest, before, more):
 def test_stopping_at_the_first_failure_is_red_and_can_be_resumed(their_pytest):
     write_kernel(PLUS_INF)
     assert their_pytest(*OURS, "-x").status == 1
-    assert results.read("attn-results").partial
+    assert results.read("attn-results").stopped_early
     assert their_pytest(*OURS, "--attn-resume").status == 1
     run = results.read("attn-results")
     assert not run.partial and {verdict.case for verdict in run.verdicts} == {EMPTY, PLAIN}
