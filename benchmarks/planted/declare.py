@@ -145,6 +145,7 @@ def _sequences(design: Design, q: Tensor, k: Tensor, v: Tensor, options: dict[st
         s.page = None if more.block_table is None else k.shape[1]
         for name in ("mask", "bias"):
             if (x := options.get(name)) is not None:
+                x = x.view((1,) * (4 - x.ndim) + x.shape)
                 setattr(s, name, x[n % len(x), :, :sq, :sk].expand(heads, sq, sk))
 
         def load(s: Sequence = s) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ from planted import features, sizes
 from planted.declare import Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put, rounded, unwritten
 from planted.tiled import LOG2E, Style
-from planted.tiles import DROPPED, IN_THE_LOOP
+from planted.tiles import DROPPED, IN_THE_LOOP, UNRESCALED
 
 # Kernels as users write them: few take everything.
 FULL = Design()
@@ -147,7 +147,7 @@ FAMILIES = {
         Fault("scores-overflow-fp16", "output", "nan", HALF,
               {"dots": lambda x, s: x.masked_fill(x.abs() > 65504 * abs(s.scale), torch.nan)}),
         Fault("no-rescale-of-small-steps", "output", None, RING,
-              {"decay": lambda x, s: x.masked_fill(x > 0.9, 1)}, lambda s: s.sk > 64),
+              {"decay": lambda x, s: x.masked_fill(x > 0.9, 1)}, lambda s: s.sk > 64, also=(UNRESCALED,)),
     ],
     "tile-edges": [
         Fault("lone-last-key-dropped", "mask", DROPPED, TUTORIAL, {"tiles": lambda tiles, s: tiles[:-1]},
