@@ -5,7 +5,9 @@ import importlib.metadata
 import importlib.util
 import inspect
 import sys
+import sysconfig
 from collections import Counter
+from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,15 +39,7 @@ def load(source: str) -> list[Backend]:
     """The backends that a module or a `.py` file defines. This runs its code, so call it in a worker."""
     if source in BUILT_IN:
         return built_in(source)
-    already = len(function.declared)
-    module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-    # A file may import a built-in adapter to wrap it; those stay the suite's.
-    found: list[Backend] = [made for made in function.declared[already:] if not made.about.library]
-    for value in vars(module).values():
-        if isinstance(value, Backend) and value not in found:
-            found.append(value)
-    instantiated = {type(backend) for backend in found}
-    found += [subclass() for subclass in _named_subclasses(module) if subclass not in instantiated]
+    _, found = run_source(source)
     if not found:
         raise InputError(
             "it defines no kernel; decorate a function with @attn_conformance.kernel, or give a Backend subclass a name"
@@ -56,6 +50,20 @@ def load(source: str) -> list[Backend]:
         if count > 1:
             raise InputError(f"it defines {count} kernels named {name!r}; give each its own name=")
     return found
+
+
+def run_source(source: str) -> tuple[ModuleType, list[Backend]]:
+    """The module, and any backends that it defines, unchecked."""
+    already = len(function.declared)
+    module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    # A file may import a built-in adapter to wrap it; those stay the suite's.
+    found: list[Backend] = [made for made in function.declared[already:] if not made.about.library]
+    for value in vars(module).values():
+        if isinstance(value, Backend) and value not in found:
+            found.append(value)
+    instantiated = {type(backend) for backend in found}
+    found += [subclass() for subclass in _named_subclasses(module) if subclass not in instantiated]
+    return module, found
 
 
 def _named_subclasses(module: ModuleType) -> list[type[Backend]]:
@@ -86,6 +94,39 @@ def shadowed() -> list[str]:
             if file and Path(file).resolve() != source.resolve() and name not in sys.stdlib_module_names:
                 warnings.append(f"{name} is imported from {Path(file).parent}, not from the checkout in {folder}")
     return warnings
+
+
+class _FreshLoader(machinery.SourceFileLoader):
+    """Python trusts its bytecode cache after an edit that keeps a file's size and second. This does not."""
+
+    def get_data(self, path: str) -> bytes:
+        if path.endswith(".pyc") and Path(path).stat().st_mtime_ns <= Path(self.path).stat().st_mtime_ns:
+            raise FileNotFoundError(path)
+        return super().get_data(path)
+
+
+def distrust_bytecode() -> None:
+    """From here on, a module that was edited after it was last compiled is compiled again. For a worker."""
+    finder_of = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_FreshLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+
+    def for_the_users_folders(folder: str) -> Any:
+        if is_installed(folder):  # an image may give all of its files one time
+            raise ImportError(folder)
+        return finder_of(folder)
+
+    sys.path_hooks.insert(0, for_the_users_folders)
+    sys.path_importer_cache.clear()
+
+
+def is_installed(place: str) -> bool:
+    """Whether a file or folder belongs to an installed library, or to Python's own."""
+    path = Path(place)
+    in_standard_library = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return in_standard_library or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _import_file(path: Path) -> ModuleType:

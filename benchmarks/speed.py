@@ -1,17 +1,19 @@
 """Measures the suite's speed, each figure beside its baseline in the same run.
 
 Usage: python benchmarks/speed.py [oracle] [tensors] [long] [large] [model] [cli] [overhead] [sharing] [memory]
-                                  [standard=BACKEND] [cold] [narrow] [declining] [report]
+                                  [standard=BACKEND] [cold] [narrow] [declining] [candidates] [report]
 With no argument it takes every measure that this machine allows.
 """
 
 import contextlib
 import importlib.util
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import checking
@@ -21,7 +23,7 @@ import torch
 from planted import harness
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attn_conformance import Case, reference_attention
+from attn_conformance import Case, check_kernel, reference_attention
 from attn_conformance.backends import discovery
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import corpus
@@ -271,9 +273,38 @@ def declining():
 
 
 def _processor_seconds():
-    """Of this process and all its workers."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(each.cpu_times().user + each.cpu_times().system for each in processes)
+    """Of this process and all its workers, with those that have ended."""
+    seconds = 0.0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
+
+
+def candidates():
+    """From the second candidate on. Each is a new function, as an autotuner or a generator would give."""
+
+    def candidate(factor):
+        def attend(q, k, v, *, scale, causal):
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            return factor * sdpa(q, k, v, scale=scale, is_causal=causal, enable_gqa=True)
+
+        return attend
+
+    def check(factor, **arguments):
+        result = check_kernel(candidate(factor), "smoke", device="cpu", layout="bhsd", align="tl", **arguments)
+        assert result.ok == (factor == 1), str(result)
+
+    print(f"check_kernel on smoke, the first candidate: {timed(partial(check, 1)):.1f} s")
+    for label, factors, arguments in (
+        ("a right candidate", [1] * 5, {}),
+        ("a right one with backward", [1] * 5, {"backward": True}),
+        ("a wrong one with fail_fast", [1.1 + number / 100 for number in range(15)], {"fail_fast": True}),
+    ):
+        start = _processor_seconds()
+        seconds = statistics.median(timed(partial(check, factor, **arguments)) for factor in factors)
+        spent = (_processor_seconds() - start) / len(factors)
+        print(f"  {label}: {seconds:.2f} s, and {spent:.2f} s of processor time, at a load of {os.getloadavg()[0]:.1f}")
 
 
 def report():
@@ -313,6 +344,7 @@ if __name__ == "__main__":
         "cold",
         "narrow",
         "declining",
+        "candidates",
         "report",
     ]:
         name, _, argument = word.partition("=")

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attn_conformance.backends import Backend, Unsupported, kernel
+    from attn_conformance.candidates.checks import assert_kernel, check_kernel
+    from attn_conformance.candidates.result import KernelCause, KernelResult
     from attn_conformance.cases import Capabilities, Case
     from attn_conformance.direct.checks import assert_attention, check_attention
     from attn_conformance.direct.watching import watch
@@ -15,9 +17,13 @@ __all__ = [
     "Backend",
     "Capabilities",
     "Case",
+    "KernelCause",
+    "KernelResult",
     "Unsupported",
     "assert_attention",
+    "assert_kernel",
     "check_attention",
+    "check_kernel",
     "kernel",
     "merge_states",
     "reference_attention",
@@ -33,6 +39,10 @@ _HOMES = {
     "assert_attention": "direct.checks",
     "check_attention": "direct.checks",
     "watch": "direct.watching",
+    "assert_kernel": "candidates.checks",
+    "check_kernel": "candidates.checks",
+    "KernelCause": "candidates.result",
+    "KernelResult": "candidates.result",
 }
 
 

@@ -5,7 +5,7 @@ clause's `Rule` and its declaration.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -45,18 +45,24 @@ def judge(problem: Problem, answer: Answer) -> Findings:
 
 @torch.no_grad()
 def judge_all(
-    problem: Problem, answers: Sequence[Answer], clauses: Collection[Clause] = (), only: Iterable[Section] | None = None
+    problem: Problem,
+    answers: Sequence[Answer],
+    clauses: Collection[Clause] = (),
+    only: Iterable[Section] | None = None,
+    *,
+    expect: Callable[[Section], Expected] = Expected,
 ) -> list[Findings]:
     """`judge` for several answers, which share the reference.
 
     `clauses` saves finding out which are exercised. `only` takes the place of all the problem's sections.
+    `expect` may give what it kept from an earlier answer.
     """
     clauses = clauses or exercised(problem)
     parts = None if only is None else list(only)
     for rule in RULES.values():
         if rule.choice and rule.choice.is_open(problem):
             return [_judge_as_chosen(problem, answer, rule.choice, clauses=clauses, only=parts) for answer in answers]
-    return _judge(problem, answers, clauses=clauses, only=parts)
+    return _judge(problem, answers, clauses=clauses, only=parts, expect=expect)
 
 
 def _judge_as_chosen(
@@ -77,7 +83,12 @@ def _judge_as_chosen(
 
 
 def _judge(
-    problem: Problem, answers: Sequence[Answer], *, clauses: Collection[Clause], only: list[Section] | None
+    problem: Problem,
+    answers: Sequence[Answer],
+    *,
+    clauses: Collection[Clause],
+    only: list[Section] | None,
+    expect: Callable[[Section], Expected] = Expected,
 ) -> list[Findings]:
     tallies = [_Tally(answer, clauses) for answer in answers]
     waiting = [tally for tally in tallies if tally.to_measure]
@@ -86,7 +97,7 @@ def _judge(
     if waiting:
         suspects = tuple(row for tally in waiting for row in suspect_rows(problem, tally.answer.main))
         for section in sections(problem, suspects) if only is None else only:
-            expected = Expected(section)
+            expected = expect(section)
             for tally in waiting:
                 tally.add(Comparison(expected, tally.answer))
     return [with_sighting(tally.findings(problem), tally.answer) for tally in tallies]

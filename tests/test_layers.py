@@ -19,7 +19,7 @@ LAYERS = [
     "clauses",
     "judge repro shrink",
     "runner",
-    "fuzz collection direct",
+    "fuzz collection direct candidates",
     "suite cli",
     "plugin __main__",
     "test_conformance",

@@ -199,6 +199,8 @@ def _origin(module: str) -> Path | None:
 def _git(file: Path, what: str) -> str | None:
     if {"site-packages", "dist-packages"} & set(file.parts):  # a virtual environment inside some other checkout
         return None
+    if not any((folder / ".git").exists() for folder in file.parents):
+        return None
     try:
         found = subprocess.run(["git", "-C", file.parent, "rev-parse", what], capture_output=True, text=True)
     except OSError:

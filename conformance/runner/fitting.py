@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import Call, device_of, layout_of
@@ -12,8 +12,10 @@ from attn_conformance.backends.memory import finish_on_device
 from attn_conformance.cases import Capabilities, Case, domain_search, tensors
 from attn_conformance.cases.capabilities import BASIC, FEATURES
 from attn_conformance.cases.few_variants import on_few_variants
+from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.tailoring import Tailored, Target, Wanted, tailor
 from attn_conformance.reports.records import DECLINED, Outcome
+from attn_conformance.runner import stated_domain
 from attn_conformance.runner.compiling import Launches, triton_launches_skipped
 from attn_conformance.runner.exceptions import classify
 
@@ -45,6 +47,9 @@ def fit_backend(
     """`announce` hears each case before the kernel is called on it, and None after. `fatal` ids are not tried again."""
     # The built-in adapters state their limits, and what they raise depends on more than a search would vary.
     calls = may_call and backend.about.library is None and not layout_of(backend).merges
+    on_gpu = device_of(backend).type != "cpu"
+    if stated_domain.binds(backend) and not on_gpu:  # there is nothing to learn, not even whether it uses Triton
+        calls = False
     declined_in_a_call = False
 
     def takes(case: Case) -> bool:
@@ -59,7 +64,6 @@ def fit_backend(
         declined_in_a_call |= declined
         return not declined
 
-    on_gpu = device_of(backend).type != "cpu"
     with triton_launches_skipped() if calls and on_gpu else nullcontext(Launches()) as launches:
         domain = domain_search.learn(_declared(backend), takes)
     target = Target(
@@ -83,10 +87,16 @@ def _declared(backend: Backend) -> Capabilities:
     return declared
 
 
+@lru_cache(maxsize=16)
+def _probe(case: Case) -> Problem:
+    """Most kernels get the same few. A call has its own copy of the tensors."""
+    return tensors.build(case)
+
+
 def _declines_in_the_call(backend: Backend, case: Case) -> bool:
     """A kernel that fails on a case has taken it. The run will report that."""
     try:
-        call = Call(backend, case, tensors.build(case))
+        call = Call(backend, case, _probe(case))
         call.attend()
         if call.out.is_cuda:
             finish_on_device()
@@ -94,7 +104,7 @@ def _declines_in_the_call(backend: Backend, case: Case) -> bool:
         outcome = classify(error, backend, case).outcome
         if outcome == Outcome.CRASH:
             raise DeviceSpoilt(case.id) from error
-        return outcome in DECLINED
+        return outcome in DECLINED and not stated_domain.binds(backend)
     return False
 
 

@@ -8,8 +8,11 @@ import sys
 CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def start() -> None:
-    """Returns at once. Call it before importing torch, and the two imports go side by side."""
+def start(*further: str) -> None:
+    """Returns at once. Call it before importing torch, and the two imports go side by side.
+
+    `further` names other modules for it to import.
+    """
     # Workers end by being killed, so the tracker is left their libraries' semaphores to free, and would warn of it.
     sys.warnoptions.append("ignore:resource_tracker")  # type: ignore[attr-defined, unused-ignore]
     try:
@@ -17,5 +20,5 @@ def start() -> None:
     finally:
         sys.warnoptions.pop()  # type: ignore[attr-defined, unused-ignore]
     # autograd would import the second module, which is slow, in each new worker.
-    CONTEXT.set_forkserver_preload([f"{__package__}.worker", "torch.fx.experimental.symbolic_shapes"])
+    CONTEXT.set_forkserver_preload([f"{__package__}.worker", "torch.fx.experimental.symbolic_shapes", *further])
     multiprocessing.forkserver.ensure_running()

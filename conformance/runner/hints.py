@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Case, aims
 from attn_conformance.cases.fitting import fit
 from attn_conformance.cases.moves import Lost
@@ -11,8 +12,9 @@ from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.declarations import Options, alternatives, spelt
 from attn_conformance.reports.causes import case_of
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import BROKEN, DIED, Outcome
+from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.resources import is_large, threads
 from attn_conformance.runner.scheduler import Job
 from attn_conformance.runner.session import Session
@@ -27,10 +29,13 @@ _OWN_CASES = 3
 _TROUBLE = BROKEN | {Outcome.ERROR}
 
 
-def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
+def hints(session: Session, names: Iterable[str], *, stopped: bool = False) -> Iterator[str]:
+    """A run that `stopped` at its first failure is in a hurry, so it gets a hint only if that failure calls for one."""
     for name in sorted(names):
         backend = session.backends[name]
         if backend.info.built_in:
+            continue
+        if stopped and not _looks_misdeclared(session.pool, backend, session.red[name][0]):
             continue
         with session.pool.fresh(backend) as worker, threads(1):
             trial = _Trial(backend, worker, [*_ordinary_cases(backend), *_telling_cases(session, backend)])
@@ -40,6 +45,22 @@ def hints(session: Session, names: Iterable[str]) -> Iterator[str]:
                 f"{name} fails ordinary cases as declared, and passes them with {spelt(options)};"
                 " set that in @kernel if it is what the kernel means to do"
             )
+
+
+def _looks_misdeclared(pool: Pool, backend: Description, failure: Verdict) -> bool:
+    """A diagnosis tells of any wrong option but the layout, which takes one more call."""
+    if failure.diagnosis in _TELLING:
+        return True
+    other_layout = LAYOUTS[backend.layout].mistaken_for
+    if not other_layout or failure.clause not in _ORDINARY or failure.outcome in (Outcome.CRASH, Outcome.TIMEOUT):
+        return False
+    job = Job(case_of(failure.case))
+    job.clauses = (Clause.COMPLETES, Clause.OUTPUT)
+    (findings,) = job.judge([job.attempt(pool.clerk(backend), backend, {"layout": other_layout})])
+    output = findings.get(Clause.OUTPUT)
+    if output is None:
+        return False
+    return output.outcome == Outcome.PASS or bool(output.diagnosis and output.diagnosis.id in _TELLING)
 
 
 def _ordinary_cases(backend: Description) -> Iterator[Case]:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -36,6 +37,14 @@ def stop_of(outcome: Outcome, said: str) -> Stop:
     return Stop(outcome, said)
 
 
+class Surroundings(NamedTuple):
+    """As they were when the run began: under pytest, a user's fixture may have changed them since."""
+
+    folder: Path
+    path: list[str]
+    environment: dict[str, str]
+
+
 class Request(Struct, Generic[T]):
     pass
 
@@ -44,6 +53,20 @@ class Load(Request[list[str]]):
     """Answered with the names of the backends that the worker's source defines."""
 
     prepare: tuple[str, ...]  # the backends whose library and device are to be set up
+
+
+class GetReady(Request[None]):
+    """For a worker with no source: does ahead of time what the first call of any kernel would."""
+
+    on_gpu: bool
+
+
+class Adopt(Request[list[str]]):
+    """Gives a worker with no source one, in place of `Load`."""
+
+    source: str
+    surroundings: Surroundings
+    prepare: tuple[str, ...]
 
 
 class Describe(Request[Description]):

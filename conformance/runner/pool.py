@@ -12,7 +12,8 @@ from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.records import BackendInfo
 from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description
-from attn_conformance.runner.process import CORES, Launcher
+from attn_conformance.runner.process import COMPILE_SECONDS, CORES, Launcher
+from attn_conformance.runner.reserve import JUDGES, Reserve
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 from attn_conformance.runner.worker import Role
 from attn_conformance.settings import split_backend
@@ -20,8 +21,12 @@ from attn_conformance.settings import split_backend
 _MAX_SPARES = 4
 _SANITIZER_SLOWS = 20
 _GUARDS_SLOW = 3
-# Processes that compute references and judge results. They load no kernel, and each starts on first use.
-JUDGES = min(6, (CORES - 1) // 3)
+
+
+class CannotLoad(InputError):
+    def __init__(self, file: str, cause: str) -> None:
+        super().__init__(f"cannot load {file}: {cause}")
+        self.cause = cause
 
 
 class _Choice(NamedTuple):
@@ -54,14 +59,25 @@ class _Choice(NamedTuple):
 
 
 class Pool:
-    def __init__(self, patterns: Sequence[str], timeout: float, sanitize: str | None = None) -> None:
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        timeout: float,
+        sanitize: str | None = None,
+        *,
+        reserve: Reserve | None = None,
+        patience: float = COMPILE_SECONDS,
+    ) -> None:
         """Each pattern is a name, a glob, `FILE.py` or `FILE.py:NAME`; none means every backend."""
         self.sanitize = sanitize and one_of("sanitizer", sanitize, sanitizer.CLAUSE_OF)
         self._sanitizer = tuple(sanitizer.command(self.sanitize)) if self.sanitize else ()
         self._watchers: dict[tuple[Worker, bool], Worker] = {}
         self.workers: dict[str, Worker] = {}  # by source
         self.helpers: list[Worker] = []
-        self.judges = [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
+        self._reserve = reserve
+        self._patience = patience
+        self._own_judges = [] if reserve else [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
+        self.judges = reserve.judges if reserve else self._own_judges
         self.timeout = timeout
         self._clerks: dict[str, Worker] = {}
         self._assigned: dict[tuple[str, Case], Worker] = {}
@@ -107,12 +123,19 @@ class Pool:
         for worker in (
             *self.workers.values(),
             *self.helpers,
-            *self.judges,
+            *self._own_judges,
             *self._clerks.values(),
             *self._watchers.values(),
         ):
             worker.launcher.close()
             worker.close(wait=False)
+        if self._reserve:
+            self._reserve.dismiss_judges()
+
+    def _launcher(self, source: str, role: Role | None = None) -> Launcher:
+        launcher = Launcher(source, role, self._reserve.blanks if self._reserve else None)
+        launcher.patience = self._patience
+        return launcher
 
     def worker_for(self, name: str, case: Case) -> Worker:
         return self._assigned.get((name, case)) or self.workers[self._sources[name]]
@@ -140,7 +163,7 @@ class Pool:
         sanitized = self.sanitizes(backend)
         if (own, sanitized) not in self._watchers:
             role = Role(under=self._sanitizer) if sanitized else Role(guards=True)
-            launcher = Launcher(backend.source, role)
+            launcher = self._launcher(backend.source, role)
             launcher.surroundings = own.launcher.surroundings
             launcher.prepare = own.launcher.prepare
             slows = _SANITIZER_SLOWS if sanitized else _GUARDS_SLOW
@@ -185,7 +208,7 @@ class Pool:
             sources += discovery.entry_points()
         sources += [choice.file for choice in self._choices if choice.file]
 
-        self.workers = {source: Worker(Launcher(source), self.timeout) for source in sources}
+        self.workers = {source: Worker(self._launcher(source), self.timeout) for source in sources}
         answers = [worker.queue.submit(self._describe_source, worker) for worker in self.workers.values()]
         described = [backend for answer in answers for backend in answer.result()]
         self._check_choices(described, built_in)
@@ -208,7 +231,7 @@ class Pool:
             worker.start()
         except WorkerFailed as failure:
             if _is_file(source):
-                raise InputError(f"cannot load {source}: {failure}") from None
+                raise CannotLoad(source, str(failure)) from None
             return [_absent(source, source, f"cannot be loaded: {failure}")]
         picked = [name for name in worker.names if any(choice.picks(source, name) for choice in self._choices)]
         unpicked = tuple(name for name in worker.names if name not in picked and _is_file(source))

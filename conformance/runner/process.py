@@ -19,6 +19,8 @@ from attn_conformance.runner import forkserver, gpus, messages, worker
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang", "clang++"}
+_SECONDS_TO_GET_READY = 60
+COMPILE_SECONDS = 1800.0
 _starting = threading.Lock()
 
 
@@ -40,13 +42,36 @@ class Process:
         self._log.truncate(0)
         self.connection.send_bytes(pickle.dumps(request, protocol=5))
 
+    def adopt(self, launcher: "Launcher") -> bool:
+        """For a blank, whose first answer is then that of a new process of `launcher`. False if it has died."""
+        try:
+            for _ in ("Load", "GetReady"):
+                if not self.connection.poll(_SECONDS_TO_GET_READY):
+                    return False
+                (note,) = pickle.loads(self.connection.recv_bytes())
+                if not isinstance(note, messages.Done):
+                    return False
+            self.request(messages.Adopt(launcher.source, launcher.surroundings, launcher.prepare))
+        except (EOFError, OSError):
+            return False
+        return True
+
     def is_alive(self) -> bool:
         return self._child.is_alive()
 
     def is_compiling(self) -> bool:
+        if self._is_childless():  # which is far quicker to tell, since psutil reads every process
+            return False
         with contextlib.suppress(psutil.Error):
             return any(each.name() in _COMPILERS for each in psutil.Process(self._child.pid).children(recursive=True))
         return False
+
+    def _is_childless(self) -> bool:
+        try:
+            threads = Path(f"/proc/{self._child.pid}/task").iterdir()
+            return not any((thread / "children").read_text() for thread in threads)
+        except OSError:
+            return False
 
     def kill(self, wait: bool = True) -> None:
         """Without `wait`, the system may still be freeing the process's GPU memory."""
@@ -82,31 +107,70 @@ class Process:
 class Launcher:
     """Hands out new processes for one library or kernel file."""
 
-    def __init__(self, source: str, role: worker.Role | None = None) -> None:
+    def __init__(self, source: str, role: worker.Role | None = None, blanks: "Blanks | None" = None) -> None:
         self.source = source
         self.role = role or worker.Role()
-        self.surroundings = worker.Surroundings(Path.cwd(), list(sys.path), gpus.worker_environment())
+        self.surroundings = messages.Surroundings(Path.cwd(), list(sys.path), gpus.worker_environment())
         self.prepare: tuple[str, ...] = ()  # the backends whose library and device a new process sets up
         self.spares = 0
+        self.patience = COMPILE_SECONDS  # for the source's code where `--timeout` does not hold, as in loading it
         self.closed = False
+        self._blanks = blanks
         self._ready: deque[Process] = deque()
         self._lock = threading.Lock()
 
     def take(self) -> Process:
         with self._lock:
-            return self._ready.popleft() if self._ready else Process(self)
+            return self._ready.popleft() if self._ready else self._new()
+
+    def _new(self) -> Process:
+        blank = self._blanks.take(self) if self._blanks else None
+        return blank or Process(self)
 
     def stock(self) -> None:
         """Setting up CUDA and a library is slow, and crashes come in runs, so after one the next start ahead."""
         with self._lock:
             while len(self._ready) < self.spares and not self.closed:
-                self._ready.append(Process(self))
+                self._ready.append(self._new())
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
             while self._ready:
                 self._ready.pop().kill(wait=False)
+
+
+class Blanks:
+    """Processes that are started ahead, and have no source yet. Each serves one kernel, and then ends."""
+
+    # A kernel's own worker, that of its second try, its clerk and one for the next kernel; and its watcher.
+    _WANTED = ((worker.Role(), 4), (worker.Role(guards=True), 1))
+
+    def __init__(self) -> None:
+        self.on_gpu = False  # whether they are to set up CUDA, which takes a second or so
+        self._ready = {role: deque[Process]() for role, _ in self._WANTED}
+
+    def take(self, launcher: Launcher) -> Process | None:
+        try:
+            process = self._ready[launcher.role].popleft()
+        except LookupError:
+            return None
+        if process.adopt(launcher):
+            return process
+        process.kill(wait=False)
+        return None
+
+    def stock(self) -> None:
+        for role, count in self._WANTED:
+            while len(self._ready[role]) < count:
+                process = Process(Launcher("", role))
+                process.request(messages.GetReady(self.on_gpu))
+                self._ready[role].append(process)
+
+    def release(self) -> None:
+        for ready in self._ready.values():
+            while ready:
+                ready.pop().kill()
 
 
 @contextlib.contextmanager

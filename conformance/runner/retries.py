@@ -112,8 +112,12 @@ class Retries:
 
     def _in_new_process(self, turns: list[tuple[Job, Description]]) -> Report:
         """How the last of `turns` goes."""
-        with self.pool.fresh(turns[-1][1]) as fresh:
+        last = turns[-1][1]
+        fresh = self.pool.fresh(last)
+        try:
             reports = [job.attempt(fresh, backend) for job, backend in turns]
+        finally:
+            fresh.close(wait=last.info.arch != "cpu")  # until a GPU's memory is free again
         return reports[-1]
 
 

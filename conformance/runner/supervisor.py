@@ -20,9 +20,9 @@ from attn_conformance.reports.clauses import PROPERTIES
 from attn_conformance.reports.records import Compiled, Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
+from attn_conformance.runner.process import COMPILE_SECONDS as COMPILE_SECONDS
 from attn_conformance.runner.process import Launcher, Process
 
-COMPILE_SECONDS = 1800.0
 _LEAK_BYTES = 2**31
 _FIRST_STEPS = (FORWARD_STEP.name, MERGE_OP_STEP.name)
 _INTERRUPTED = "the run was interrupted"
@@ -95,7 +95,7 @@ class Worker:
             process = self.launcher.take()
             self._process = process
             try:
-                self.names = _value(self._notes(process, COMPILE_SECONDS))
+                self.names = _value(self._notes(process, self.launcher.patience))
             except WorkerFailed:
                 self.stop()
                 raise
@@ -106,7 +106,7 @@ class Worker:
 
     def ask(self, request: Request[T], hear: Callable[[messages.Note], object] = lambda note: None) -> T:
         """Imports may build extensions, so a request has as long as a compilation until it calls a kernel."""
-        for note in self._notes(self.start(), self.timeout, request, patience=COMPILE_SECONDS):
+        for note in self._notes(self.start(), self.timeout, request, patience=self.launcher.patience):
             hear(note)
         assert isinstance(note, messages.Done)
         return note.value
@@ -186,7 +186,7 @@ class Worker:
                     if isinstance(note, messages.Failed):
                         raise WorkerFailed(Outcome.ERROR, note.message)
                     if isinstance(note, messages.Began):
-                        patience = COMPILE_SECONDS if note.slow else timeout
+                        patience = self._patience_with(note, timeout)
                     yield note
                     if isinstance(note, messages.Done):
                         return
@@ -195,6 +195,11 @@ class Worker:
             self._last_words = self.output() if self.launcher.role.under else ""
             self.stop(wait=False)
             raise WorkerFailed(Outcome.CRASH, cause) from None
+
+    def _patience_with(self, began: messages.Began, timeout: float) -> float:
+        if began.step == messages.JUDGING:
+            return COMPILE_SECONDS
+        return max(self.launcher.patience, timeout) if began.slow else timeout
 
     def _wait(self, process: Process, seconds: float) -> None:
         """Waits for a note. The time that a compiler runs does not count against `seconds`."""

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import fcntl
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,6 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import singledispatchmethod
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -41,34 +41,36 @@ from attn_conformance.measure.sections import sample_size
 from attn_conformance.measure.sightings import Overrun
 from attn_conformance.reports.records import Compiled, Outcome, Picture, Reason
 from attn_conformance.repro.tolerances import widest
-from attn_conformance.runner import messages
+from attn_conformance.runner import messages, stated_domain
 from attn_conformance.runner.compiling import CompileCounter
 from attn_conformance.runner.describe import Description, claims_of, describe
 from attn_conformance.runner.exceptions import classify, summary
 from attn_conformance.runner.fitting import declarations, fit_backend
+from attn_conformance.runner.references import References
 from attn_conformance.runner.resources import is_large, why_too_large
-
-
-class Surroundings(NamedTuple):
-    """As they were when the run began: under pytest, a user's fixture may have changed them since."""
-
-    folder: Path
-    path: list[str]
-    environment: dict[str, str]
 
 
 class Role(NamedTuple):
     guards: bool = False  # its GPU tensors get guard pages
     under: tuple[str, ...] = ()  # the command of a sanitizer
+    keeps_bytes: int = 0  # of the references that it computes
 
 
-def serve(connection: Connection, source: str, log: str, surroundings: Surroundings, role: Role) -> None:
-    os.chdir(surroundings.folder)
-    sys.path[:] = surroundings.path
-    _detach(log, surroundings.environment)
+def serve(connection: Connection, source: str, log: str, surroundings: messages.Surroundings, role: Role) -> None:
+    _move_in(surroundings)
+    _detach(log)
+    discovery.distrust_bytecode()
     if role.under:
         _start_again_under(role.under, connection, source)
-    _answer_requests(Server(connection, source, role.guards))
+    _answer_requests(Server(connection, source, role.guards, role.keeps_bytes))
+
+
+def _move_in(surroundings: messages.Surroundings) -> None:
+    os.chdir(surroundings.folder)
+    sys.path[:] = surroundings.path
+    importlib.invalidate_caches()
+    os.environ.clear()
+    os.environ.update(surroundings.environment)
 
 
 def _start_again_under(command: tuple[str, ...], connection: Connection, source: str) -> None:
@@ -91,9 +93,7 @@ def _answer_requests(server: "Server") -> None:
             server.send(messages.Failed(str(error) if isinstance(error, InputError) else summary(error)))
 
 
-def _detach(log: str, environment: dict[str, str]) -> None:
-    os.environ.clear()
-    os.environ.update(environment)
+def _detach(log: str) -> None:
     os.setsid()
     # A run in a script's background ignores SIGINT, and so would the compilers that it has to interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -111,7 +111,7 @@ def _detach(log: str, environment: dict[str, str]) -> None:
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     faulthandler.enable()
     gc.freeze()  # or each full collection would walk, and so copy, all that the fork server imported
-    if "OMP_NUM_THREADS" not in environment:  # most cases are tiny, and several workers run at once
+    if "OMP_NUM_THREADS" not in os.environ:  # most cases are tiny, and several workers run at once
         torch.set_num_threads(1)
 
 
@@ -124,13 +124,14 @@ def _problem(case: Case, device: torch.device) -> Problem:
 
 
 class Server:
-    def __init__(self, connection: Connection, source: str, guards: bool = False) -> None:
+    def __init__(self, connection: Connection, source: str, guards: bool = False, keeps_bytes: int = 0) -> None:
         self.connection = connection
         self.source = source
         self.backends: dict[str, Backend] = {}
         self.compiled: set[tuple[str, Hashable]] = set()
         self._held: list[messages.Note] = []  # those that can wait for the next to be sent
         self._counter = CompileCounter()
+        self._references = References(keeps_bytes)
         self._host_guards = Guards(HostMemory())
         self._gpu_guards: Guards | Exception = RuntimeError("this worker has torch's own allocator")
         if guards and torch.version.cuda:  # before the source is loaded, which may use the GPU
@@ -158,6 +159,17 @@ class Server:
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
         return list(self.backends)
+
+    @answer.register
+    def _get_ready(self, request: messages.GetReady) -> None:
+        if request.on_gpu:
+            finish_on_device()
+
+    @answer.register
+    def _adopt(self, request: messages.Adopt) -> list[str]:
+        _move_in(request.surroundings)
+        self.source = request.source
+        return self._load(messages.Load(request.prepare))
 
     @answer.register
     def _describe(self, request: messages.Describe) -> Description:
@@ -205,7 +217,7 @@ class Server:
 
     @answer.register
     def _judge(self, request: messages.Judge) -> list[Findings]:
-        return judge_all(tensors.build(request.case), request.answers, request.clauses)
+        return self._references.judge(request.case, request.answers, request.clauses)
 
     @answer.register
     def _illustrate(self, request: messages.Illustrate) -> Picture:
@@ -220,7 +232,7 @@ class Server:
     def _script(self, request: messages.Script) -> str:
         backend = self._overridden(request)
         case = request.case
-        if reason := why_not(backend, case):
+        if reason := why_not(backend, case) or stated_domain.own_objection(backend, case):
             raise InputError(f"{request.name} cannot run {case}: {reason}")
         if request.lead:
             return repro.script(
@@ -241,7 +253,9 @@ class Server:
 
     def _overridden(self, request: messages.Attempt | messages.Script) -> Backend:
         backend = self.backends[request.name]
-        return backend.with_options(**request.overrides) if request.overrides else backend
+        if not request.overrides:
+            return backend
+        return stated_domain.lifted(backend).with_options(**request.overrides)
 
     @answer.register
     def _attempt(self, request: messages.Attempt) -> int:
@@ -305,6 +319,8 @@ class Server:
             try:
                 with self._counter.counting(self._note_compiled, may_compile=slow and step.main):
                     results = step.run(caller)
+                if step is FORWARD_STEP:
+                    stated_domain.require_lse(backend, results)
             except BaseException as error:
                 stop = _stop_for(error, backend, case)
                 stops[step.name] = stop
@@ -345,13 +361,15 @@ def _variant(backend: Backend, case: Case) -> Hashable | None:
 
 
 def _stop_for(error: BaseException, backend: Backend, case: Case) -> Stop:
-    stop = classify(error, backend, case)
+    stop = stated_domain.of_exception(backend, case, error) or classify(error, backend, case)
     return stop if stop.reason else messages.stop_of(stop.outcome, stop.message)
 
 
 def _declined(backend: Backend, case: Case) -> Stop | None:
     if why := why_not(backend, case):
         return Stop(Outcome.UNSUPPORTED, why)
+    if stop := stated_domain.of_declaration(backend, case):
+        return stop
     if why := why_too_large(backend, case):
         return Stop(Outcome.UNSUPPORTED, why, Reason.TOO_LARGE)
     return None
