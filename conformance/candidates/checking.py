@@ -11,7 +11,6 @@ from pathlib import Path
 
 from attn_conformance.candidates.first_look import first_look
 from attn_conformance.candidates.hosts import IN_A_WORKER, Order
-from attn_conformance.candidates.parcel import FILE_NAME
 from attn_conformance.candidates.result import KernelCause, KernelResult
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import stale_files, summary
@@ -84,9 +83,9 @@ class Checker:
         """Among the results, if there are any, so that the commands which they name find it."""
         assert order.parcel
         folder = Path(order.settings.out or self._folder)
-        path = folder / FILE_NAME
+        path = folder / order.parcel.file_name
         with stale_files.held(folder):
-            write_atomically({path: order.parcel})
+            write_atomically({path: order.parcel.text})
         if not order.settings.out:
             resources.callback(path.unlink)
         return str(path)
@@ -143,11 +142,10 @@ def _judge(session: Session, plan: Plan, record: Callable[[list[Verdict]], objec
 
 
 def _result(run: Run, gate: Gate, settings: Settings, order: Order, *, notes: list[str]) -> KernelResult:
-    ruling = gate.rule(run, [backend.name for backend in run.header.backends])
+    ruling = gate.rule(run, settings.backend)
     ruling.notes += notes
     if settings.out:
-        names = tuple(backend.name for backend in run.header.backends)
-        text, _ = conclude(replace(settings, backend=names), gate, notes, order.verbose)
+        text, _ = conclude(settings, gate, notes, order.verbose)
     else:
         text = summary.text(ruling, run, [backends_text([run], order.verbose)], order.verbose)
         if order.parcel:

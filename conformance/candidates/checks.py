@@ -103,13 +103,12 @@ def assert_kernel(kernel: AnyKernel, /, profile: str | None = None, **arguments:
     return result
 
 
-def _source(kernel: AnyKernel, demands: Demands) -> tuple[str | None, str | None]:
-    """A value for `--backend`, or else the text of a kernel file."""
+def _source(kernel: AnyKernel, demands: Demands) -> tuple[str | None, hosts.Parcel | None]:
+    """A value for `--backend`, or else a kernel file."""
     if not isinstance(kernel, str | os.PathLike):
         candidates = candidates_of(kernel)
-        for candidate in candidates:  # so that a mistake in the call is raised here
-            backend_of(candidate, demands)
-        return None, parcel.pack(candidates, demands)
+        backends = [backend_of(each, demands) for each in candidates]  # so a mistake in the call is raised here
+        return None, parcel.pack(candidates, demands, backends[0].name)
 
     pattern = os.fspath(kernel)
     file, names = split_backend(pattern)
@@ -124,7 +123,8 @@ def _source(kernel: AnyKernel, demands: Demands) -> tuple[str | None, str | None
         raise InputError(f"{file}: no such kernel file")
     if as_it_stands and _declares_kernels(Path(file)):  # so its scripts can hold it as it is
         return pattern, None
-    return None, parcel.pack(parcel.InFile(str(Path(file).resolve()), names), demands)
+    in_file = parcel.InFile(str(Path(file).resolve()), names)
+    return None, parcel.pack(in_file, demands, f"{Path(file).stem} {names}")
 
 
 def _declares_kernels(file: Path) -> bool:

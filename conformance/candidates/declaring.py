@@ -101,7 +101,9 @@ def backend_of(candidate: Candidate, demands: Demands) -> Backend:
     if "backward" in of_the_domain:
         own = own.with_options(backward=stated.backward, differentiates=stated.differentiates)
     domain = StatedDomain(own=own, stated=stated, needs_lse=demands.lse or "lse_base" in demands.options)
-    return own.with_options(capabilities=stated.capabilities, declines=stated.declines, stated_domain=domain)
+    # These are all that can keep a case from a kernel, or excuse it from showing evidence.
+    limits = {name: getattr(stated, name) for name in ("capabilities", "declines", "scratch_bytes", "about")}
+    return own.with_options(stated_domain=domain, **limits)
 
 
 def _is_left_unsaid(candidate: Candidate, option: str) -> bool:

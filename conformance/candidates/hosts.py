@@ -30,11 +30,19 @@ _SECONDS_TO_END = 5
 
 
 @dataclass(frozen=True, kw_only=True)
+class Parcel:
+    """A kernel file that is yet to be written."""
+
+    file_name: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Order:
     """One check."""
 
     settings: Settings
-    parcel: str | None  # the text of a kernel file, where `settings` names no backend
+    parcel: Parcel | None  # where `settings` names no backend
     called: str  # what messages call the candidate
     verbose: bool
     folder: Path

@@ -2,6 +2,7 @@
 
 import base64
 import inspect
+import re
 import zlib
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,9 +12,9 @@ from attn_conformance.backends import discovery, function
 from attn_conformance.backends.base import Backend
 from attn_conformance.candidates import pickling
 from attn_conformance.candidates.declaring import Candidate, Demands, backend_of, candidates_of
+from attn_conformance.candidates.hosts import Parcel
 from attn_conformance.cases.user_input import InputError
 
-FILE_NAME = "attn_candidate.py"
 _TEXT = '''\
 """A kernel that was given to `check_kernel`. It is pickled, so it needs the same version of Python to load."""
 
@@ -34,10 +35,12 @@ class InFile:
     names: str  # a name or a glob
 
 
-def pack(candidates: list[Candidate] | InFile, demands: Demands) -> str:
-    """The text of the kernel file."""
+def pack(candidates: list[Candidate] | InFile, demands: Demands, name: str) -> Parcel:
     pickled = pickling.dumps((candidates, demands))
-    return _TEXT.format(pickled=base64.encodebytes(zlib.compress(pickled, 1)).decode().strip())
+    lines = base64.encodebytes(zlib.compress(pickled, 1)).decode().strip()
+    # A lock misses each kernel that a file of the same name once had, so each kernel has a file name of its own.
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:80]
+    return Parcel(file_name=f"candidate_{stem}.py", text=_TEXT.format(pickled=lines))
 
 
 def unpack(pickled: str) -> dict[str, Backend]:

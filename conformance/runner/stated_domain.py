@@ -82,9 +82,11 @@ def of_exception(backend: Backend, case: Case, error: BaseException) -> Stop | N
     is_the_kernels = any(frame.f_code in _KERNEL_RUNS_IN for frame, _ in traceback.walk_tb(error.__traceback__))
     is_the_kernels |= layout_of(backend).merges
     stop = classify(error, backend, case)
-    if stop.outcome not in DECLINED or not is_the_kernels or domain.excuses(case):
+    if not is_the_kernels or stop.outcome not in (*DECLINED, Outcome.RAISED):
         return stop
     if isinstance(error, Exception) and domain.stated.refuses(error):
+        return Stop(Outcome.REFUSED, stop.message)
+    if stop.outcome == Outcome.RAISED or domain.excuses(case):
         return stop
     return _declined(stop.message)
 

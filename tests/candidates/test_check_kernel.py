@@ -90,11 +90,12 @@ def test_out_holds_a_run_that_can_be_accepted(tmp_path):
 
     result = check_kernel(plus_inf, cases=NO_KEYS, out=tmp_path / "out")
     assert results.read(tmp_path / "out").verdicts == result.verdicts
-    assert (tmp_path / "out/index.html").is_file() and (tmp_path / "out/attn_candidate.py").is_file()
+    assert (tmp_path / "out/index.html").is_file() and (tmp_path / "out/candidate_plus_inf.py").is_file()
     known = tmp_path / "known.toml"
     assert main(["accept", str(tmp_path / "out"), "--expectations", str(known)]) == 0
     accepted = check_kernel(plus_inf, cases=NO_KEYS, expectations=known)
     assert accepted.ok and [cause.diagnosis for cause in accepted.known] == ["lse-plus-inf"]
+    assert_kernel(right, cases=NO_KEYS, expectations=known)  # the lock does not miss the other kernel
 
 
 def test_a_declared_function_and_a_backend_keep_their_options():

@@ -55,6 +55,11 @@ def test_cases_are_not_fitted_to_what_the_kernel_declines():
     assert result.exit_status == 1 and "too long" in result.reason
 
 
+def test_a_kernel_cannot_plead_that_it_would_not_fit():
+    wrong = kernel(lambda q, k, v: 2 * right(q, k, v), scratch_bytes=lambda case: 2**60 * (max(case.kv) > 64))
+    assert LONG in check_kernel(wrong, cases=[SHORT, LONG], dtypes="fp32").causes[0].cases
+
+
 def test_the_callers_own_refusals_stand():
     assert check_kernel(refuses, cases=[SHORT, LONG], refuses=lambda error: "too long" in str(error)).ok
 
