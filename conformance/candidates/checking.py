@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+from attn_conformance.candidates.agendas import Agendas
 from attn_conformance.candidates.first_look import first_look
 from attn_conformance.candidates.hosts import IN_A_WORKER, Order
 from attn_conformance.candidates.result import KernelCause, KernelResult
@@ -23,7 +24,6 @@ from attn_conformance.reports.records import BackendInfo, Closing, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.terminal import backends_text
 from attn_conformance.reports.text import one_line
-from attn_conformance.runner.agenda import draw_up
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import CannotLoad, Pool
@@ -43,6 +43,7 @@ class Checker:
         """`folder` is the host's own, and ends with it."""
         self._folder = folder
         self._reserve = Reserve()
+        self._agendas = Agendas()
 
     def release(self) -> None:
         self._reserve.release()
@@ -66,7 +67,7 @@ class Checker:
             self._reserve.blanks.on_gpu = any(backend.info.arch.startswith("sm") for backend in pool.usable)
             try:
                 pool.require()
-                agenda = draw_up(plan, pool)
+                agenda = self._agendas.draw_up(plan, pool)
             except InputError as error:
                 return _no_verdict(str(error))
             session = Session(pool, gate, plan.clauses, plan.named, agenda=agenda)

@@ -1,12 +1,14 @@
 """Fits a selection to a backend. It runs in the backend's worker, because only there can the kernel be asked."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import cast
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import Call, device_of, layout_of
+from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device
 from attn_conformance.cases import Capabilities, Case, domain_search, tensors
@@ -29,6 +31,7 @@ class Fit:
     tailored: Tailored
     declares: tuple[str, ...]
     compiles: bool  # on demand, as it declares or was seen to
+    likeness: Hashable | None = None  # equal for kernels that get the same cases; None where that cannot be told
 
 
 class DeviceSpoilt(Exception):
@@ -77,7 +80,25 @@ def fit_backend(
     tailored = tailor(tiers, target)
     if few_variants:
         tailored = on_few_variants([each for tier in tiers for each in tier], tailored, target)
-    return Fit(domain, tailored, declarations(backend, domain), backend.compiles or launches.count > 0)
+    return Fit(
+        domain=domain,
+        tailored=tailored,
+        declares=declarations(backend, domain),
+        compiles=backend.compiles or launches.count > 0,
+        likeness=_likeness(backend, target),
+    )
+
+
+def _likeness(backend: Backend, target: Target) -> Hashable | None:
+    """All that fitting reads of a kernel, unless some of that is a function of the user's."""
+    stated = stated_domain.as_stated(backend)
+    if not (isinstance(backend, Kernel) and isinstance(stated, Kernel)) or backend.about.library:
+        return None
+    own_declines = cast(partial[str], stated.declines).args[0]
+    if own_declines is not Kernel.declines or backend.backward_on or stated.backward_on or backend.compiles:
+        return None
+    declared = (backend.capabilities, backend.layout, stated.keywords, backend.precision, backend.backward)
+    return declared, device_of(backend).type, target.domain, target.in_doubt
 
 
 def _declared(backend: Backend) -> Capabilities:

@@ -45,6 +45,12 @@ def binds(backend: Backend) -> bool:
     return _domain_of(backend) is not None
 
 
+def as_stated(backend: Backend) -> Backend:
+    """The backend whose limits hold."""
+    domain = _domain_of(backend)
+    return domain.stated if domain else backend
+
+
 def lifted(backend: Backend) -> Backend:
     """The backend, free to decline, for a trial under other options than it has."""
     return backend.with_options(stated_domain=None)

@@ -13,7 +13,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from attn_conformance import Backend, Capabilities, Case, assert_kernel, check_kernel, kernel, reference_attention
+from attn_conformance import (
+    Backend,
+    Capabilities,
+    Case,
+    Unsupported,
+    assert_kernel,
+    check_kernel,
+    kernel,
+    reference_attention,
+)
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports import results
 
@@ -67,6 +76,22 @@ def test_fail_fast_stops_red_with_the_size_of_the_error():
         assert_kernel(too_large, "smoke", fail_fast=True)
     (cause,) = check_kernel(too_large, cases=PLAIN).causes
     assert cause.error == pytest.approx(0.25, abs=0.02) and cause.worst_case == PLAIN
+
+
+def test_kept_cases_go_only_to_a_candidate_that_takes_the_same():
+    def judged(limit):
+        def attend(q, k, v):
+            if k.shape[1] > limit:
+                raise Unsupported
+            return right(q, k, v)
+
+        result = assert_kernel(attend, "smoke", families="ordinary", clauses="output")
+        return {verdict.case: verdict.ratio for verdict in result.verdicts if verdict.outcome == "pass"}
+
+    short = judged(16)
+    assert max(max(Case.parse(case).kv) for case in short) <= 16
+    assert max(max(Case.parse(case).kv) for case in judged(10**6)) > 16
+    assert judged(16) == short
 
 
 def test_no_verdict_is_not_ok():
