@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -143,12 +144,14 @@ class Launcher:
 class Blanks:
     """Processes that are started ahead, and have no source yet. Each serves one kernel, and then ends."""
 
-    # A kernel's own worker, that of its second try, its clerk and one for the next kernel; and its watcher.
-    _WANTED = ((worker.Role(), 4), (worker.Role(guards=True), 1))
+    # A kernel's watcher; and its own worker, that of its second try, its clerk, and one for the next kernel.
+    _WANTED = ((worker.Role(guards=True), 1), (worker.Role(), 4))
 
     def __init__(self) -> None:
         self.on_gpu = False  # whether they are to set up CUDA, which takes a second or so
         self._ready = {role: deque[Process]() for role, _ in self._WANTED}
+        self._launchers = {role: Launcher("", role) for role in self._ready}
+        self._stocking = ThreadPoolExecutor(1)
 
     def take(self, launcher: Launcher) -> Process | None:
         try:
@@ -161,13 +164,20 @@ class Blanks:
         return None
 
     def stock(self) -> None:
+        """Returns at once, since the next kernel may be waiting. One that finds no blank starts a process itself."""
+        self._stocking.submit(self._stock)
+
+    def _stock(self) -> None:
         for role, count in self._WANTED:
             while len(self._ready[role]) < count:
-                process = Process(Launcher("", role))
+                process = Process(self._launchers[role])
                 process.request(messages.GetReady(self.on_gpu))
                 self._ready[role].append(process)
 
     def release(self) -> None:
+        self._stocking.submit(self._release).result()
+
+    def _release(self) -> None:
         for ready in self._ready.values():
             while ready:
                 ready.pop().kill()

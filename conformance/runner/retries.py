@@ -3,8 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 
+from attn_conformance.backends.caller import same_bits
 from attn_conformance.cases import Case
+from attn_conformance.cases.problem import Results
 from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.findings import Finding, Findings
 from attn_conformance.reports.clauses import PROPERTIES, Clause
 from attn_conformance.reports.records import BROKEN, DIED, Outcome, Reason, Verdict
@@ -46,7 +49,7 @@ class Retries:
         doubts = [v.clause for v in _troubles(job, backend, findings) if self._in_doubt(v, backend, report)]
         if not doubts:
             return findings, None
-        second = self._again(job, backend)
+        second = self._again(job, backend, first=report)
         for clause, finding in second.items():
             self._confirmed.add(_kind(finding.verdict(backend.info.name, "", clause)))
         deaths = {clause: findings[clause] for clause in doubts if findings[clause].outcome in DIED}
@@ -98,8 +101,11 @@ class Retries:
         message = f"passed in a fresh worker, and gave `{death.outcome}` after other cases: {death.message}"
         return alone | {clause: replace(death, outcome=Outcome.UNSTABLE, message=message)}, None
 
-    def _again(self, job: Job, backend: Description) -> Findings:
-        return job.judge([self._afresh([(job, backend)])])[0]
+    def _again(self, job: Job, backend: Description, first: Report | None = None) -> Findings:
+        report = self._afresh([(job, backend)])
+        if first and report.awaits_judging and _is_the_same(first.answer, report.answer):
+            report.findings = first.findings  # the judge is a pure function, and a diagnosis is slow
+        return job.judge([report])[0]
 
     def _afresh(self, turns: list[tuple[Job, Description]]) -> Report:
         report = self._in_new_process(turns)
@@ -119,6 +125,19 @@ class Retries:
         finally:
             fresh.close(wait=last.info.arch != "cpu")  # until a GPU's memory is free again
         return reports[-1]
+
+
+def _is_the_same(first: Answer, second: Answer) -> bool:
+    if first.stops != second.stops or first.further.keys() != second.further.keys():
+        return False
+    further = (_have_the_same_bits(results, second.further[step]) for step, results in first.further.items())
+    return _have_the_same_bits(first.main, second.main) and all(further)
+
+
+def _have_the_same_bits(first: Results, second: Results) -> bool:
+    if first.keys() != second.keys():
+        return False
+    return all(x.dtype == second[name].dtype and same_bits(x, second[name]) for name, x in first.items())
 
 
 def _speaks_for_itself(clause: Clause, outcome: Outcome) -> bool:
