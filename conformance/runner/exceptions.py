@@ -17,8 +17,10 @@ from attn_conformance.backends.memory import finish_on_device, ran_out
 from attn_conformance.cases import Case
 from attn_conformance.measure.answer import Stop
 from attn_conformance.reports.records import Outcome
+from attn_conformance.reports.text import abridged, one_line
 
 _ADAPTERS = Path(discovery.__file__).parent
+_LONGEST_MESSAGE = 4000  # characters
 _SLIPS = (AttributeError, ImportError, NameError, LookupError)
 # The arguments got past every check, and the driver or a library call then failed.
 _DEVICE_ERROR = re.compile(
@@ -86,8 +88,19 @@ def _device_is_broken() -> bool:
 
 
 def summary(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith("<")])
-    where = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {text if len(text) <= 600 else f'{text[:400]} ... {text[-200:]}'}{where}"
+    """One line. Compilers wrap what went wrong in an exception of their own, so the first cause is told too."""
+    text = f"{type(error).__name__}: {abridged(one_line(str(error)), _LONGEST_MESSAGE)}"
+    cause = _first_cause(error)
+    if one_line(str(cause))[:200] not in text:
+        text += f"; caused by {type(cause).__name__}: {abridged(one_line(str(cause)), _LONGEST_MESSAGE // 4)}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    if frames:
+        text += f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})"
+    return text
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    chain = [error]
+    while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    return chain[-1]
