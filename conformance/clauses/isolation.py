@@ -32,8 +32,10 @@ def _dirty(caller: Caller) -> Results:
     """The call again, after a larger one that leaves other values in any workspace."""
     case = caller.case
     # The larger call stays a decode or a square prefill if the case is one, so that it takes the same kernel.
-    q = case.q if max(case.q) == 1 else tuple(2 * n + 3 for n in case.q)
-    more_keys = 3 if case.q == case.kv else 3 + 2048
+    multiple = caller.backend.capabilities.length_multiple
+    more = 3 if multiple == 1 else multiple
+    q = case.q if max(case.q) == 1 else tuple(2 * n + more for n in case.q)
+    more_keys = more if case.q == case.kv else more + 2048 // multiple * multiple
     kv = tuple(keys + queries + more_keys for queries, keys in zip(case.q, case.kv, strict=True))
     larger = case.but(
         q=q, kv=kv, parts=None, seed=case.seed ^ 1, values="offset", logits=None, dropout=None, learned=None

@@ -49,7 +49,9 @@ def run(arguments: Namespace) -> int:
             pool.require()
             agenda = draw_up(plan, pool)
             header = plan.header(pool.infos, teams=pool.teams)
-            recorder = resources.enter_context(Recorder(Path(settings.out), header, settings.resume))
+            recorder = resources.enter_context(
+                Recorder(Path(settings.out), header, settings.resume, agenda.fitted_takers())
+            )
         session = Session(pool, gate, plan.clauses, plan.named, agenda=agenda)
         try:
             with Progress() as progress:

@@ -85,10 +85,7 @@ class Replayer:
         case = self._case(problem)
         given = {name: x for name, x in problem.options.items() if torch.is_tensor(x)}
         problem = replace(problem, options=tensors.arguments(case) | given)
-        sent = problem
-        if problem.dout is None and not self.backend.is_function:  # it cannot be told to leave out its backward pass
-            sent = replace(problem, dout=problem.q.new_zeros(*problem.q.shape[:2], case.dv))
-        request = messages.Attempt(self.name, case, (), _overrides(problem), problem=sent)
+        request = messages.Attempt(self.name, case, (), _overrides(problem), problem=problem)
         answer = self.worker.attempt(request).answer
         answer.precision = self.backend.info.precision
         answer.lse_base = self.backend.lse_base

@@ -46,6 +46,10 @@ class Agenda:
                 ordered[fitted] = self.turns[fitted].family
         return ordered
 
+    def fitted_takers(self) -> dict[str, set[str]]:
+        """By id, the backends that are given each fitted case."""
+        return {case.id: set(self.turns[case].takers) for fitted in self.stand_ins.values() for case in fitted}
+
     def given_to(self, name: str, cases: Iterable[Case]) -> list[Case]:
         return [case for case in cases if case not in self.turns or name in self.turns[case].takers]
 

@@ -19,7 +19,6 @@ import torch
 from attn_conformance.backends import discovery
 from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
-from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Capabilities
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BackendInfo
@@ -33,7 +32,6 @@ class Description:
     layout: str = "bshd"
     lse_base: str = "e"
     compiles: bool = False
-    is_function: bool = False  # made by @kernel
     compiles_each_shape: bool = False
     learnt: Capabilities | None = None  # its domain, less what it was found to decline, once a run has been fitted
 
@@ -66,7 +64,6 @@ def describe(backend: Backend, source: str) -> Description:
         layout=backend.layout,
         lse_base=backend.lse_base,
         compiles=backend.compiles,
-        is_function=isinstance(backend, Kernel),
         compiles_each_shape=bool(about.library and about.library.compiles_each_shape),
     )
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -20,8 +20,11 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def finished_verdicts(folder: Path, header: Header) -> list[Verdict]:
-    """From an earlier attempt at the same run, the verdicts of the cases that every backend finished."""
+def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str]] = {}) -> list[Verdict]:
+    """From an earlier attempt at the same run, the verdicts of the cases that each backend given them finished.
+
+    `takers` has, by id, the backends that are given each fitted case. Any other case has a verdict of every backend.
+    """
     path = folder / results.FILE_NAME
     if not path.exists() or not path.stat().st_size:
         return []
@@ -35,12 +38,12 @@ def finished_verdicts(folder: Path, header: Header) -> list[Verdict]:
         backends[verdict.case].add(verdict.backend)
     if earlier.closing is None and backends:
         backends.popitem()  # the last case may have been cut short
-    return [verdict for verdict in earlier.verdicts if backends[verdict.case] == usable]
+    return [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
 
 
-def _kept_note(cases: int, header: Header) -> str:
+def _kept_note(cases: int, header: Header, *, is_whole: bool) -> str:
     source = f"from an earlier run, started at {header.started}"
-    if cases < header.cases:
+    if not is_whole:
         return f"--resume kept the old results of {plural(cases, 'case')} {source}"
     return f"nothing was run: --resume found the run already finished, so these are old results {source}"
 
@@ -60,16 +63,18 @@ class Stopwatch:
 
 
 class Recorder:
-    def __init__(self, folder: Path, header: Header, resume: bool = False) -> None:
+    def __init__(self, folder: Path, header: Header, resume: bool = False, takers: Mapping[str, set[str]] = {}) -> None:
         self.path = folder / results.FILE_NAME
         self.notes = []
         with ExitStack() as resources:
             resources.enter_context(held(folder))
-            kept = finished_verdicts(folder, header) if resume else []
+            kept = finished_verdicts(folder, header, takers) if resume else []
             self.done = {verdict.case for verdict in kept}
             if kept:
-                header = replace(header, started=results.read(self.path).header.started)
-                self.notes.append(_kept_note(len(self.done), header))
+                earlier = results.read(self.path)
+                header = replace(header, started=earlier.header.started)
+                is_whole = not earlier.partial and len(kept) == len(earlier.verdicts)
+                self.notes.append(_kept_note(len(self.done), header, is_whole=is_whole))
             write_atomically({self.path: results.encode(header) + "".join(map(results.encode, kept))})
             self._file = resources.enter_context(self.path.open("ab", buffering=0))
             self._resources = resources.pop_all()

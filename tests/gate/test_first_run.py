@@ -89,7 +89,7 @@ def test_printing_and_reading_stdin_disturb_nothing(cli):
 def test_what_a_kernel_declares_is_recorded(cli):
     cli("run", write_kernel(options="dtypes=torch.float32, head_dims=(16, 200)"), *CASES)
     (backend,) = results.read("attn-results").header.backends
-    assert backend.declares == ("causal", "scale", "dtype=fp32", "d=16", "d=200")
+    assert backend.declares == ("causal", "scale", "dtype=fp32", "d=16", "d=200", "batch")
 
 
 def test_an_installed_copy_that_shadows_the_checkout_is_pointed_out(cli, monkeypatch):

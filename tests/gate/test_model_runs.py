@@ -60,7 +60,7 @@ def test_a_run_of_no_model_also_ends_with_its_shapes(cli):
     [
         ("q.shape[1] and q.shape[2] == 7", "mine was judged on no phase of Tiny: no"),
         ("window", "mine was not judged on the sliding layers: no"),
-        ("k.shape[1] > 35", "mine was not judged on the full layers past 33 keys: no"),
+        ("k.shape[1] > 35", "mine was not judged on the full layers past 35 keys: no"),
         ("len(q) > 2", "mine was not judged on the full layers past a batch of 1: no"),
     ],
 )
