@@ -35,7 +35,11 @@ class Fault:
 
     def may_show(self, case: Case) -> bool:
         """False where the kernel declines the case, or would run it with no hook and so be correct."""
-        return not why_not(self.kernel, case) and any(map(self.when, outlines(self.design, case)))
+        return not why_not(self.kernel, case) and self.applies(case)
+
+    def applies(self, case: Case) -> bool:
+        """Whether a sequence of the case meets the fault's condition, in whatever domain it is planted."""
+        return any(map(self.when, outlines(self.design, case)))
 
 
 def options(stage: str = "options", **changes: Any) -> Hooks:

@@ -1,27 +1,37 @@
 """The planted faults in narrow domains, like those of real kernels, that are drawn at random."""
 
 import random
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
-from attn_conformance.cases import Case, strategies
+from attn_conformance.cases import Case, aims, corpus, families, strategies
+from attn_conformance.cases.corpus import Selection
+from attn_conformance.cases.fitting import Fitter
+from attn_conformance.cases.moves import Lost, cost
+from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.reports.records import Verdict
 from attn_conformance.runner.fitting import fit_backend
 from attn_conformance.runner.plan import Plan
 from attn_conformance.settings import Settings
 from planted.declare import Design
-from planted.faults import FAULTS
-from planted.harness import failures, run_all, why_not
+from planted.faults import FAMILIES, FAULTS
+from planted.harness import failures, run, run_all, why_not
 
 _HEAD_DIMS = (32, 64, 80, 96, 128, 256)
 _HEADS = ((1, 1), (4, 4), (8, 1), (8, 2), (12, 12), (14, 2), (16, 8))
 _SEARCH_LIMIT = 2**20  # elements of a stretched case
+_SEARCH_COST = 2**23  # in scores
+_DRAWS = 150
+_FAMILY_OF = {fault.name: family for family, faults in FAMILIES.items() for fault in faults}
 
 
 def draw_domain(design: Design, rng: random.Random) -> dict[str, Any]:
@@ -45,10 +55,13 @@ def draw_domain(design: Design, rng: random.Random) -> dict[str, Any]:
 
 @dataclass
 class Outcome:
-    cases: int
+    cases: int  # that the profile gives such a kernel
     caught: list[str] = field(default_factory=list)
     missed: dict[str, Case] = field(default_factory=dict)  # each with a case on which it shows
+    hidden: list[str] = field(default_factory=list)  # the wider search did not show these either
+    twin_runs: int = 0
     false_alarms: list[Verdict] = field(default_factory=list)
+    seconds: float = 0  # of processor time
 
 
 @dataclass(frozen=True)
@@ -57,64 +70,114 @@ class Trial:
 
     faults: tuple[str, ...]
     domain: dict[str, Any]
-    search: int = 0  # random cases on which a fault that was missed is tried
+    _: KW_ONLY
     profile: str = "standard"
-    with_twin: bool = True
+    search: int = 0  # further cases on which a fault that `standard` missed is tried
+    twin_cases: int = 0  # the sound twin gets this many, and each case that catches a fault
 
     def __str__(self) -> str:
         design = FAULTS[self.faults[0]].design
         limits = ", ".join(f"{name}={value}" for name, value in self.domain.items())
-        return f"{design.layout} ({design.keywords:.60}) with {limits}"
+        return f"{design.layout} ({design.keywords:.60}) with {limits or 'no further limit'}"
 
     def run(self) -> Outcome:
-        twin = replace(FAULTS[self.faults[0]].mended, **self.domain)
-        at_large = {name: replace(FAULTS[name].kernel, **self.domain) for name in self.faults}
-        cases = _cheapest_first(cases_for(twin, self.profile))
+        start = time.process_time()
+        chase = _Chase(self.faults, self.domain)
+        cases = cases_for(chase.twin, self.profile)
         outcome = Outcome(len(cases))
-        for case in cases:
-            sound, shown = _try(case, at_large, twin if self.with_twin else None)
-            outcome.false_alarms += sound
-            outcome.caught += shown
-        if at_large:
-            wider = cases_for(twin, "standard") if self.profile == "gate" else _random_cases(twin, self.search)
-            for case in _cheapest_first(wider):
-                outcome.missed |= dict.fromkeys(_try(case, at_large)[1], case)
+        outcome.caught = list(chase.through(cases))
+        if chase.at_large and self.profile == "gate":
+            outcome.missed = chase.through(cases_for(chase.twin, "standard"))
+        elif chase.at_large and self.search:
+            outcome.missed = chase.through(self._wider(chase, cases))
+        outcome.hidden = list(chase.at_large)
+        for case in self._sample(cases, self.twin_cases):
+            chase.twin_passes(case)
+        outcome.twin_runs = len(chase.twin_failures)
+        outcome.false_alarms = [verdict for failed in chase.twin_failures.values() for verdict in failed]
+        outcome.seconds = time.process_time() - start
         return outcome
 
+    def _sample(self, cases: Collection[Case], count: int) -> list[Case]:
+        return random.Random(str(self)).sample(list(cases), min(count, len(cases)))
 
-def _cheapest_first(cases: Iterable[Case]) -> list[Case]:
-    return sorted(cases, key=lambda case: (case.scores, case.id))
-
-
-def _try(case: Case, at_large: dict[str, Kernel], twin: Kernel | None = None) -> tuple[list[Verdict], list[str]]:
-    """The twin's failures, and the faults that show. Those leave `at_large`."""
-    due = [name for name in at_large if FAULTS[name].may_show(case)]
-    kernels = [at_large[name] for name in due]
-    if twin:
-        kernels.append(twin)
-    found = [failures(verdicts) for verdicts in run_all(kernels, case)] if kernels else []
-    shown = [name for name, failed in zip(due, found, strict=False) if failed]
-    for name in shown:
-        del at_large[name]
-    return found[-1] if twin else [], shown
+    def _wider(self, chase: "_Chase", given: Selection) -> Selection:
+        """Cases of the domain that `standard` does not give, and that meet the condition of a fault at large."""
+        found = _whole_corpus_moved(chase.twin) | dict.fromkeys(_random_cases(chase.twin, _DRAWS), "generated")
+        others = [case for case in found if case not in given and cost(case) <= _SEARCH_COST]
+        chosen = {}
+        for name in chase.at_large:
+            likely = [case for case in others if FAULTS[name].applies(case)]
+            own = [case for case in likely if found[case] == _FAMILY_OF[name]]
+            for case in (*self._sample(own, self.search // 2), *self._sample(likely, self.search // 2)):
+                chosen[case] = found[case]
+        return chosen
 
 
-def cases_for(kernel: Backend, profile: str) -> list[Case]:
+class _Chase:
+    def __init__(self, names: Sequence[str], domain: dict[str, Any]) -> None:
+        self.twin = replace(FAULTS[names[0]].mended, **domain)
+        self.at_large = {name: replace(FAULTS[name].kernel, **domain) for name in names}
+        self.twin_failures: dict[Case, list[Verdict]] = {}
+
+    def through(self, cases: Selection) -> dict[str, Case]:
+        """The faults that show, each with its case. A fault tries its own family before all try the rest together."""
+        cheapest_first = sorted(cases, key=lambda case: (cost(case), case.id))
+        shown = {}
+        for in_own_family in (True, False):
+            for case in cheapest_first:
+                due = [name for name in self.at_large if (_FAMILY_OF[name] == cases[case]) == in_own_family]
+                for name in self._showing(case, due):
+                    shown[name] = case
+                    del self.at_large[name]
+        return shown
+
+    def _showing(self, case: Case, names: list[str]) -> list[str]:
+        due = [name for name in names if FAULTS[name].applies(case)]
+        if not due:
+            return []
+        verdicts = run_all([self.at_large[name] for name in due], case)
+        failing = [name for name, own in zip(due, verdicts, strict=True) if failures(own)]
+        return failing if failing and self.twin_passes(case) else []
+
+    def twin_passes(self, case: Case) -> bool:
+        if case not in self.twin_failures:
+            self.twin_failures[case] = failures(run(self.twin, case))
+        return not self.twin_failures[case]
+
+
+@cache
+def _tiers(profile: str) -> Sequence[Sequence[Wanted]]:
+    return Plan.of(Settings(profile=profile)).tiers
+
+
+def cases_for(kernel: Backend, profile: str) -> Selection:
     """What a run of the profile gives the kernel."""
-    tiers = Plan.of(Settings(profile=profile)).tiers
+    tiers = _tiers(profile)
     fit = fit_backend(
         kernel, tiers, may_call=False, fatal=(), announce=lambda case: None, few_variants=profile == "gate"
     )
     left_out = fit.tailored.replaced | fit.tailored.declined.keys()
-    wanted = [each.case for tier in tiers for each in tier]
-    taken = [case for place, case in enumerate(wanted) if place not in left_out]
-    return list(dict.fromkeys([*taken, *(each.case for each in fit.tailored.fitted)]))
+    wanted = [each for tier in tiers for each in tier]
+    given = {case: family for place, (case, family) in enumerate(wanted) if place not in left_out}
+    for each in fit.tailored.fitted:
+        given.setdefault(each.case, wanted[each.origin].family)
+    return given
+
+
+def _whole_corpus_moved(kernel: Kernel) -> Selection:
+    """Each case of `deep` at its nearest in the domain, whether or not it keeps its aim or is like another."""
+    fitter = Fitter(kernel.capabilities, partial(why_not, kernel))
+    found: Selection = {}
+    for case, family in corpus.select("deep").items():
+        if family not in families.FOR_GPUS:
+            with suppress(Lost):
+                found.setdefault(fitter.fit(case, aims.ANYTHING), family)
+    return found
 
 
 def _random_cases(kernel: Kernel, count: int) -> Iterable[Case]:
     drawn = []
-    if not count:
-        return drawn
 
     @seed(0)
     @settings(max_examples=count, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))

@@ -12,4 +12,4 @@ SERVING = {"head_dims": (96,), "heads": ((8, 1),), "always_causal": True, "max_l
     [(("window-one-long-at-tile",), TUTORIAL), (("window-ignored-in-decode", "no-keys-unwritten"), SERVING)],
 )
 def test_standard_catches_faults_in_a_narrow_domain(names, domain):
-    assert sorted(Trial(names, domain, with_twin=False).run().caught) == sorted(names)
+    assert sorted(Trial(names, domain).run().caught) == sorted(names)
