@@ -32,7 +32,7 @@ def trials_of(arguments: argparse.Namespace) -> Iterator[Trial]:
 def show(trial: Trial, outcome: Outcome) -> None:
     print(f"{len(outcome.caught):3} caught on {outcome.cases:4} cases in {outcome.seconds:3.0f} s: {trial}")
     if outcome.hidden:
-        print(f"    cannot show: {' '.join(outcome.hidden)}")
+        print(f"    not shown: {' '.join(outcome.hidden)}")
     for name, case in outcome.missed.items():
         print(f"    MISSED {name}, which shows on {case}")
     for verdict in outcome.false_alarms:
@@ -53,7 +53,7 @@ def summary(outcomes: Sequence[Outcome]) -> str:
     runs = sum(outcome.twin_runs for outcome in outcomes)
     minutes = sum(outcome.seconds for outcome in outcomes) / 60
     return (
-        f"caught {caught} of the {caught + missed} that can show ({share_caught(outcomes):.1%}); {hidden} cannot; "
+        f"caught {caught} of the {caught + missed} that show ({share_caught(outcomes):.1%}); {hidden} do not show; "
         f"{alarms} false alarms in {runs:,} runs of sound twins; {minutes:.1f} minutes of processor time"
     )
 
@@ -63,7 +63,7 @@ def main() -> int:
     parser.add_argument("faults", nargs="*", help="names of faults; the default is all")
     parser.add_argument("--domains", type=int, default=3, help="for each fault")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--search", type=int, default=40, help="further cases tried on a fault that was missed")
+    parser.add_argument("--search", type=int, default=20, help="tries in each pass that looks for a fault")
     parser.add_argument("--gate", action="store_true", help="measure `gate` against `standard`, with no narrowing")
     parser.add_argument("--twin-cases", type=int, default=30, help="random cases for each sound twin")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from attn_conformance.cases import aims, corpus, families
 from attn_conformance.cases.aims import Aim
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.drafts import cost, draft_of
 from attn_conformance.cases.fields import USUAL_HEAD_DIMS, Fields
-from attn_conformance.cases.moves import Lost, cost, draft_of, finished
+from attn_conformance.cases.moves import Lost, finished
 from attn_conformance.cases.tailoring import Fitted, Tailored, Target, Wanted
 from attn_conformance.cases.variant_axes import AXES, Axis, triton_variant
 

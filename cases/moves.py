@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from attn_conformance.cases import aims, features, stretching
+from attn_conformance.cases import aims, features
 from attn_conformance.cases.aims import Aim
 from attn_conformance.cases.capabilities import ONLY_SQUARE, Capabilities, lacking, only_with
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.drafts import cost, draft_of
 from attn_conformance.cases.fields import USUAL_HEAD_DIMS, Fields
+from attn_conformance.cases.resizing import in_whole_tiles, no_longer_than, with_edges_moved, with_lengths
 from attn_conformance.cases.user_input import InputError
 
 # The features that describe a shape. A move can take each of these away; every other is an option.
@@ -17,8 +19,6 @@ _OF_SHAPE = frozenset({"ragged", "prefill", "batch", "gqa", "dv", "causal", "non
 _NEAREST_DTYPES = {"fp32": ("fp16", "bf16"), "bf16": ("fp16", "fp32"), "fp16": ("bf16", "fp32")}
 _LATENT_DIMS = (576, 512)
 _LATENT_HEADS = ((16, 1), (32, 1), (64, 1), (128, 1))  # what MLA kernels are written for
-_CORPUS_TILE = 64  # the corpus's lengths are chosen to cross the edges of tiles of this size
-_MOST_TILES_KEPT = 3
 # For a kernel that must have an option, and a case that lacks it. One value each, because kernels compile for it.
 _WHEN_REQUIRED = {"softcap": 50.0, "chunk": 64, "topk": 100, "mask": "random", "bias": "dense"}
 _REQUIRED_WINDOW = 100
@@ -27,16 +27,6 @@ TOO_LARGE = "takes no case of this kind that is small enough"
 
 class Lost(Exception):
     """The domain rules the aim out. The message completes a sentence about the kernel, as `why_not` does."""
-
-
-def draft_of(case: Fields, **changes: Any) -> Fields:
-    """The fields alone, unchecked. Planning makes tens of thousands, and `dataclasses.replace` is ten times slower."""
-    given = vars(case)
-    draft = object.__new__(Fields)
-    if isinstance(case, Case):  # which also holds what it has cached
-        given = {name: given[name] for name in Fields.__dataclass_fields__}
-    vars(draft).update(given, **changes)
-    return draft
 
 
 def finished(draft: Fields) -> Case:
@@ -173,10 +163,10 @@ def _move_causal(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
 def _move_batch(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
     if draft.batch > 1 and "batch" not in domain.features:
         queries, keys = _largest_sequence(draft)
-        yield _with_lengths(draft, domain, (queries,), (keys,)), lacking(frozenset({"batch"}))
+        yield with_lengths(draft, domain, (queries,), (keys,)), lacking(frozenset({"batch"}))
     elif "ragged" not in domain.features and draft.ragged:
         queries, keys = _largest_sequence(draft)
-        even = _with_lengths(draft, domain, (queries,) * draft.batch, (keys,) * draft.batch)
+        even = with_lengths(draft, domain, (queries,) * draft.batch, (keys,) * draft.batch)
         yield even, lacking(frozenset({"ragged"}))
 
 
@@ -186,10 +176,10 @@ def _largest_sequence(draft: Fields) -> tuple[int, int]:
 
 def _move_phase(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
     if "prefill" not in domain.features and set(draft.q) != {1}:
-        yield _with_lengths(draft, domain, (1,) * draft.batch, draft.kv), lacking(frozenset({"prefill"}))
+        yield with_lengths(draft, domain, (1,) * draft.batch, draft.kv), lacking(frozenset({"prefill"}))
     elif domain.self_attention and draft.q != draft.kv:
         lengths = tuple(map(max, draft.q, draft.kv))
-        yield _with_lengths(draft, domain, lengths, lengths), ONLY_SQUARE
+        yield with_lengths(draft, domain, lengths, lengths), ONLY_SQUARE
 
 
 def _move_alignment(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
@@ -202,13 +192,13 @@ def _move_alignment(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
         return
     if other not in domain.features:
         lengths = tuple(map(max, draft.q, draft.kv))
-        yield _with_lengths(draft, domain, lengths, lengths), reason
+        yield with_lengths(draft, domain, lengths, lengths), reason
     elif other == "tl" and aims.decode(draft) and not (draft.window or draft.chunk or draft.alibi):
         # A lone query on the first key would see that key alone. On the last it sees all, as it does with no mask.
         changes = {"causal": False} if "noncausal" in domain.features else {"align": "tl"}
         yield draft_of(draft, **changes), reason
     else:
-        yield _with_edges_moved(draft, draft_of(draft, align=other), domain), reason
+        yield with_edges_moved(draft, draft_of(draft, align=other), domain), reason
 
 
 def _move_to_required(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
@@ -228,7 +218,7 @@ def _move_to_required(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
 def with_required(draft: Fields, domain: Capabilities, key: str, value: Any) -> Fields:
     if key == "append":
         keys = tuple(map(max, draft.q, draft.kv))  # each query brings a key
-        return draft_of(_with_lengths(draft, domain, draft.q, keys), append=True)
+        return draft_of(with_lengths(draft, domain, draft.q, keys), append=True)
     if key == "parts":
         last = max(draft.kv[0] // 2, draft.q[0] if draft.causal else 0)
         return draft_of(draft, parts=(draft.kv[0] - last, last))
@@ -242,7 +232,7 @@ def with_required(draft: Fields, domain: Capabilities, key: str, value: Any) -> 
     if own_span is None or span is None:
         return fixed
     keys = tuple(max(1, n + span - own_span) if n >= own_span - 1 else n for n in draft.kv)
-    return _with_lengths(fixed, domain, keys if draft.q == draft.kv else draft.q, keys)
+    return with_lengths(fixed, domain, keys if draft.q == draft.kv else draft.q, keys)
 
 
 def _span(draft: Fields, key: str) -> int | None:
@@ -255,92 +245,12 @@ def _span(draft: Fields, key: str) -> int | None:
 def _move_lengths(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
     multiple = domain.length_multiple
     if multiple > 1:
-        whole = _in_whole_tiles(draft, domain)
+        whole = in_whole_tiles(draft, domain)
         if (whole.q, whole.kv) != (draft.q, draft.kv):
             draft = whole
             yield draft, domain.only_multiples
     if domain.max_length is not None and aims.longest(draft) > domain.max_length:
-        yield _no_longer_than(draft, domain, domain.max_length), domain.only_up_to
-
-
-def _in_whole_tiles(draft: Fields, domain: Capabilities) -> Fields:
-    multiple = domain.length_multiple
-
-    def whole(length: int) -> int:
-        if length and length % multiple == 0:
-            return length
-        # A length that spanned several of the corpus's tiles spans several of the kernel's.
-        spanned = min(math.ceil(length / _CORPUS_TILE), _MOST_TILES_KEPT)
-        return multiple * max(1, spanned, math.ceil(length / multiple))
-
-    if "prefill" not in domain.features:
-        return _with_lengths(draft, domain, draft.q, tuple(map(whole, draft.kv)))
-    rounded = {}
-    for queries, keys in set(zip(draft.q, draft.kv, strict=True)):
-        new_queries = whole(queries)
-        new_keys = whole(keys)
-        # The longer side stays the longer.
-        if queries < keys:
-            new_keys = max(new_keys, new_queries + multiple)
-        elif queries > keys:
-            new_queries = max(new_queries, new_keys + multiple)
-        rounded[queries, keys] = (new_queries, new_keys)
-    q, kv = zip(*map(rounded.__getitem__, zip(draft.q, draft.kv, strict=True)), strict=True)
-    return _with_lengths(draft, domain, q, kv)
-
-
-def _no_longer_than(draft: Fields, domain: Capabilities, most: int) -> Fields:
-    """All lengths shrink in proportion, so that the shape stays, but for short ones, which stay as they are."""
-    multiple = domain.length_multiple
-    most -= most % multiple
-    longest = aims.longest(draft)
-
-    def shorter(length: int) -> int:
-        scaled = max(length * most // longest, min(16, most // 2), 1)
-        return min(length, scaled + -scaled % multiple)
-
-    return _with_lengths(draft, domain, tuple(map(shorter, draft.q)), tuple(map(shorter, draft.kv)))
-
-
-def _with_lengths(draft: Fields, domain: Capabilities, q: tuple[int, ...], kv: tuple[int, ...]) -> Fields:
-    """With every option that counts keys moved along."""
-    other = draft_of(draft, q=q, kv=kv)
-    if draft.parts and kv[0] != draft.kv[0]:
-        other = draft_of(other, parts=_parts(draft.parts, kv[0], domain.length_multiple))
-    if draft.shared and draft.shared > min(other.held) > 0:
-        other = draft_of(other, shared=min(other.held))
-    return _with_edges_moved(draft, other, domain)
-
-
-def _parts(parts: tuple[int, ...], keys: int, multiple: int) -> tuple[int, ...]:
-    """In proportion, and in whole tiles. The longest takes what is left, and an empty part stays empty."""
-    tiles = keys // multiple
-    scaled = [multiple * max(1, part * tiles // sum(parts)) if part else 0 for part in parts]
-    longest = max(range(len(parts)), key=lambda number: (parts[number], number))
-    scaled[longest] += keys - sum(scaled)
-    return tuple(scaled)
-
-
-def _with_edges_moved(before: Fields, after: Fields, domain: Capabilities) -> Fields:
-    """A window or a chunk that hid keys still hides some, and one that hid none still hides none."""
-    fixed = {key for key, value in domain.always if value is not None}
-    if after.window and "window" not in fixed:
-        sides = zip(after.window, aims.reach(before), aims.reach(after), strict=True)
-        # A side of 0 is the diagonal, whatever the lengths.
-        window = tuple(side and _edge(side, old, new) for side, old, new in sides)
-        after = draft_of(after, window=window)
-    if after.chunk and "chunk" not in fixed:
-        after = draft_of(after, chunk=max(1, _edge(after.chunk, aims.longest(before), aims.longest(after))))
-    return after
-
-
-def _edge(size: int, old_reach: int, new_reach: int) -> int:
-    """A size hides keys if it is less than the reach."""
-    if size >= old_reach - 1:  # it was about the very last key, and stays as far from that
-        return max(0, size + new_reach - old_reach)
-    if size >= new_reach:
-        return size * max(new_reach, 0) // old_reach
-    return size
+        yield no_longer_than(draft, domain, domain.max_length), domain.only_up_to
 
 
 def _check_parts(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
@@ -366,11 +276,6 @@ _MOVES: tuple[Callable[[Fields, Aim, Capabilities], Steps], ...] = (
     _move_lengths,
     _check_parts,
 )
-
-
-def cost(case: Fields) -> int:
-    """In scores. An element of Q or K costs about half as much to judge."""
-    return max(case.scores, stretching.cost(case) // 2)
 
 
 def _small_enough(origin: Fields, draft: Fields, aim: Aim, domain: Capabilities) -> Fields:
@@ -402,7 +307,7 @@ def _smaller(draft: Fields, domain: Capabilities) -> Iterator[Fields]:
             yield draft_of(draft, heads=heads, kv_heads=kv_heads)
     if draft.batch > 2:
         batch = (draft.batch + 1) // 2
-        yield _with_lengths(draft, domain, draft.q[:batch], draft.kv[:batch])
+        yield with_lengths(draft, domain, draft.q[:batch], draft.kv[:batch])
     most = aims.longest(draft) * 3 // 4
     if most >= domain.length_multiple:
-        yield _no_longer_than(draft, domain, most)
+        yield no_longer_than(draft, domain, most)

@@ -14,9 +14,10 @@ from attn_conformance.cases import aims, families, features
 from attn_conformance.cases.aims import Aim
 from attn_conformance.cases.capabilities import Capabilities
 from attn_conformance.cases.case import Case
+from attn_conformance.cases.drafts import cost, draft_of
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.fitting import Fitter, WhyNot
-from attn_conformance.cases.moves import Lost, cost, draft_of, finished, head_pairs, moved
+from attn_conformance.cases.moves import Lost, finished, head_pairs, moved
 
 FOR_GPUS = "this family is sized for GPUs; a CPU runs a case of it that --case names"
 TOO_MANY_VARIANTS = "would compile another variant for it"

@@ -7,9 +7,10 @@ from typing import Any
 
 from attn_conformance.cases import features
 from attn_conformance.cases.capabilities import Capabilities
+from attn_conformance.cases.drafts import draft_of
 from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.fields import Fields, Window
-from attn_conformance.cases.moves import draft_of, with_head_dims, with_required
+from attn_conformance.cases.moves import with_head_dims, with_required
 
 
 def size_class(number: int) -> int:

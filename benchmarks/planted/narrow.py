@@ -1,9 +1,10 @@
 """The planted faults in narrow domains, like those of real kernels, that are drawn at random."""
 
+import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache, partial
@@ -15,8 +16,9 @@ from attn_conformance.backends.base import Backend
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, aims, corpus, families, strategies
 from attn_conformance.cases.corpus import Selection
+from attn_conformance.cases.drafts import cost
 from attn_conformance.cases.fitting import Fitter
-from attn_conformance.cases.moves import Lost, cost
+from attn_conformance.cases.moves import Lost
 from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.reports.records import Verdict
 from attn_conformance.runner.fitting import fit_backend
@@ -29,8 +31,9 @@ from planted.harness import failures, run, run_all, why_not
 _HEAD_DIMS = (32, 64, 80, 96, 128, 256)
 _HEADS = ((1, 1), (4, 4), (8, 1), (8, 2), (12, 12), (14, 2), (16, 8))
 _SEARCH_LIMIT = 2**20  # elements of a stretched case
-_SEARCH_COST = 2**23  # in scores
-_DRAWS = 150
+_CHEAP = 2**16  # in scores: smaller cases take about as long
+_ONE_TRY = 2**18  # a larger case counts as several tries
+_DRAWS = 100
 _FAMILY_OF = {fault.name: family for family, faults in FAMILIES.items() for fault in faults}
 
 
@@ -72,7 +75,7 @@ class Trial:
     domain: dict[str, Any]
     _: KW_ONLY
     profile: str = "standard"
-    search: int = 0  # further cases on which a fault that `standard` missed is tried
+    search: int = 0  # tries in each pass of the search for a case that shows a fault; with 0, there is no search
     twin_cases: int = 0  # the sound twin gets this many, and each case that catches a fault
 
     def __str__(self) -> str:
@@ -85,58 +88,59 @@ class Trial:
         chase = _Chase(self.faults, self.domain)
         cases = cases_for(chase.twin, self.profile)
         outcome = Outcome(len(cases))
-        outcome.caught = list(chase.through(cases))
-        if chase.at_large and self.profile == "gate":
-            outcome.missed = chase.through(cases_for(chase.twin, "standard"))
-        elif chase.at_large and self.search:
-            outcome.missed = chase.through(self._wider(chase, cases))
-        outcome.hidden = list(chase.at_large)
-        for case in self._sample(cases, self.twin_cases):
+        if self.search and self.profile == "standard":
+            self._chase_those_that_show(chase, cases, outcome)
+        else:
+            outcome.caught = list(chase.through(cases, self.faults))
+            at_large = [name for name in self.faults if name not in outcome.caught]
+            if at_large and self.profile == "gate":
+                outcome.missed = chase.through(cases_for(chase.twin, "standard"), at_large)
+        outcome.hidden = [name for name in self.faults if name not in outcome.caught and name not in outcome.missed]
+        for case in _in_drawn_order(cases)[: self.twin_cases]:
             chase.twin_passes(case)
         outcome.twin_runs = len(chase.twin_failures)
         outcome.false_alarms = [verdict for failed in chase.twin_failures.values() for verdict in failed]
         outcome.seconds = time.process_time() - start
         return outcome
 
-    def _sample(self, cases: Collection[Case], count: int) -> list[Case]:
-        return random.Random(str(self)).sample(list(cases), min(count, len(cases)))
-
-    def _wider(self, chase: "_Chase", given: Selection) -> Selection:
-        """Cases of the domain that `standard` does not give, and that meet the condition of a fault at large."""
-        found = _whole_corpus_moved(chase.twin) | dict.fromkeys(_random_cases(chase.twin, _DRAWS), "generated")
-        others = [case for case in found if case not in given and cost(case) <= _SEARCH_COST]
-        chosen = {}
-        for name in chase.at_large:
-            likely = [case for case in others if FAULTS[name].applies(case)]
-            own = [case for case in likely if found[case] == _FAMILY_OF[name]]
-            for case in (*self._sample(own, self.search // 2), *self._sample(likely, self.search // 2)):
-                chosen[case] = found[case]
-        return chosen
+    def _chase_those_that_show(self, chase: "_Chase", cases: Selection, outcome: Outcome) -> None:
+        """Only a fault that is known to show gets every case. That can lose a catch, and cannot lose a miss."""
+        outcome.caught = list(chase.through(cases, self.faults, most=self.search))
+        at_large = [name for name in self.faults if name not in outcome.caught]
+        if not at_large:
+            return
+        shown = chase.through(_others_in_domain(chase.twin, cases), at_large, most=self.search)
+        outcome.caught += chase.through(cases, list(shown))
+        outcome.missed = {name: case for name, case in shown.items() if name not in outcome.caught}
 
 
 class _Chase:
     def __init__(self, names: Sequence[str], domain: dict[str, Any]) -> None:
         self.twin = replace(FAULTS[names[0]].mended, **domain)
-        self.at_large = {name: replace(FAULTS[name].kernel, **domain) for name in names}
         self.twin_failures: dict[Case, list[Verdict]] = {}
+        self._kernels = {name: replace(FAULTS[name].kernel, **domain) for name in names}
+        self._tried: set[tuple[str, Case]] = set()
 
-    def through(self, cases: Selection) -> dict[str, Case]:
-        """The faults that show, each with its case. A fault tries its own family before all try the rest together."""
-        cheapest_first = sorted(cases, key=lambda case: (cost(case), case.id))
-        shown = {}
+    def through(self, cases: Selection, names: Sequence[str], most: float = math.inf) -> dict[str, Case]:
+        """The faults that show, each with its case. Each tries `most` of its own family, and then `most` others."""
+        ordered = _in_drawn_order(cases)
+        shown: dict[str, Case] = {}
         for in_own_family in (True, False):
-            for case in cheapest_first:
-                due = [name for name in self.at_large if (_FAMILY_OF[name] == cases[case]) == in_own_family]
-                for name in self._showing(case, due):
-                    shown[name] = case
-                    del self.at_large[name]
+            left = {name: most for name in names if name not in shown}
+            for case in ordered:
+                waiting = [name for name in left if left[name] > 0 and name not in shown]
+                of_this_pass = [name for name in waiting if (_FAMILY_OF[name] == cases[case]) == in_own_family]
+                due = [name for name in of_this_pass if (name, case) not in self._tried and FAULTS[name].applies(case)]
+                for name in due:
+                    self._tried.add((name, case))
+                    left[name] -= max(1, cost(case) / _ONE_TRY)
+                shown |= dict.fromkeys(self._showing(case, due), case)
         return shown
 
-    def _showing(self, case: Case, names: list[str]) -> list[str]:
-        due = [name for name in names if FAULTS[name].applies(case)]
+    def _showing(self, case: Case, due: list[str]) -> list[str]:
         if not due:
             return []
-        verdicts = run_all([self.at_large[name] for name in due], case)
+        verdicts = run_all([self._kernels[name] for name in due], case)
         failing = [name for name, own in zip(due, verdicts, strict=True) if failures(own)]
         return failing if failing and self.twin_passes(case) else []
 
@@ -144,6 +148,15 @@ class _Chase:
         if case not in self.twin_failures:
             self.twin_failures[case] = failures(run(self.twin, case))
         return not self.twin_failures[case]
+
+
+def _in_drawn_order(cases: Iterable[Case]) -> list[Case]:
+    """A shuffle in which cheap cases tend to come first. It is the same on every machine."""
+
+    def turn(case: Case) -> float:
+        return max(cost(case), _CHEAP) * random.Random(case.id).expovariate(1)
+
+    return sorted(cases, key=turn)
 
 
 @cache
@@ -165,15 +178,17 @@ def cases_for(kernel: Backend, profile: str) -> Selection:
     return given
 
 
-def _whole_corpus_moved(kernel: Kernel) -> Selection:
-    """Each case of `deep` at its nearest in the domain, whether or not it keeps its aim or is like another."""
+def _others_in_domain(kernel: Kernel, given: Selection) -> Selection:
+    """The fuzzer's draws, and each case of `deep` moved to the domain, even if it loses its aim or is like another."""
     fitter = Fitter(kernel.capabilities, partial(why_not, kernel))
     found: Selection = {}
     for case, family in corpus.select("deep").items():
         if family not in families.FOR_GPUS:
             with suppress(Lost):
                 found.setdefault(fitter.fit(case, aims.ANYTHING), family)
-    return found
+    for case in _random_cases(kernel, _DRAWS):
+        found.setdefault(case, "generated")
+    return {case: family for case, family in found.items() if case not in given}
 
 
 def _random_cases(kernel: Kernel, count: int) -> Iterable[Case]:

@@ -11,8 +11,9 @@ from attn_conformance.backends import discovery
 from attn_conformance.cases import aims, corpus, families
 from attn_conformance.cases.capabilities import BASIC, FEATURES
 from attn_conformance.cases.domain_search import learn
+from attn_conformance.cases.drafts import cost
 from attn_conformance.cases.fitting import fit
-from attn_conformance.cases.moves import Lost, cost
+from attn_conformance.cases.moves import Lost
 from attn_conformance.cases.tailoring import Target, Wanted, tailor
 
 TIERS = [[Wanted(*each) for each in tier.items()] for tier in corpus.tiers_holding(corpus.select("standard"))]
