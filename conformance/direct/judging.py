@@ -16,13 +16,11 @@ from attn_conformance.direct.bad_inputs import BadInputs, at_the_limit, overflow
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Expected
-from attn_conformance.measure.findings import Finding, Findings
 from attn_conformance.measure.independence import data_of
-from attn_conformance.measure.sections import Section, sections
-from attn_conformance.reports.clauses import Clause, Group
-from attn_conformance.reports.records import BROKEN, Outcome, Reason
+from attn_conformance.measure.sections import sections
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import BROKEN, Outcome
 
 # The gradients of a loss on the output, and of one on the LSE. The judge takes each set as a whole.
 _GRADIENT_SETS = (GRADIENTS, ("dq_lse", "dk_lse"))
@@ -60,7 +58,7 @@ def _result_beside(bad: BadInputs, problem: Problem, answer: Answer) -> Result:
     else:
         problem = replace(problem, data=data_of(problem))
         parts = [*sections(problem)]
-    answer, blunt_gradients = _with_placeholders(problem, answer)
+    answer = _with_placeholders(problem, answer)
     may_overflow = "out" in problem.fp8 or at_the_limit(answer.main)
     too_large = overflows(problem, answer, parts) if may_overflow else {}
     excuses = (*bad.notes, *too_large.values())
@@ -77,8 +75,6 @@ def _result_beside(bad: BadInputs, problem: Problem, answer: Answer) -> Result:
         return Result(Status.WRONG, call, findings, tuple(f"apart from that failure: {note}" for note in excuses))
     if excuses:
         return Result(Status.BAD_INPUTS if bad.notes else Status.OVERFLOW, call, notes=excuses)
-    findings = _not_vouched_for(findings, blunt_gradients)
-    findings |= _silent_clauses(problem, clauses, findings)
     if is_wrong:
         return Result(Status.WRONG, call, findings)
     if findings and all(finding.outcome == Outcome.PASS for finding in findings.values()):
@@ -118,55 +114,22 @@ def _is_spoilt(clause: Clause, too_large: dict[str, str], answer: Answer) -> boo
     return "dq" in needs or ("lse" in needs and "lse" in too_large)
 
 
-def _unjudged(why: str) -> Finding:
-    return Finding(Outcome.UNJUDGED, f"{Reason.BLUNT.phrase}; {why}", reason=Reason.BLUNT)
-
-
-def _silent_clauses(problem: Problem, clauses: list[Clause], findings: Findings) -> Findings:
-    """A finding for each clause that the problem exercises, and on which the judge said nothing."""
-    expected = Expected(Section.whole(problem))
-    silent = [clause for clause in clauses if clause not in findings and RULES[clause].applies(expected)]
-    return dict.fromkeys(silent, _unjudged("even zeros might pass"))
-
-
-def _with_placeholders(problem: Problem, answer: Answer) -> tuple[Answer, dict[str, list[str]]]:
-    """The answer with the right values for each gradient that the user left out, since the judge needs them all.
-
-    A placeholder always passes, so it must vouch for nothing. For each set that has one, under its first name, this
-    also lists the user's own gradients that would pass as zeros.
-    """
-    blunt_gradients = {}
+def _with_placeholders(problem: Problem, answer: Answer) -> Answer:
+    """The answer with the right values for each gradient that the user left out, since a diagnosis reads them all."""
+    inputs = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
     for losses, names in enumerate(_GRADIENT_SETS, 1):
-        given = [name for name in names if name in answer.main]
-        missing = [name for name in names if name not in answer.main]
-        if not (given and missing):
+        if answer.main.keys().isdisjoint(names):
             continue
-        inputs = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
+        missing = [name for name in names if name not in answer.main]
+        if not missing:
+            continue
         placeholders = {name: torch.empty_like(inputs[name[:2]], dtype=torch.float64) for name in missing}
-        answer = replace(answer, main=answer.main | placeholders)
-        judged = set[str]()
         for section in sections(problem):
-            expected = Expected(section)
-            right = expected.reference(answer.precision, losses).right
+            right = Expected(section).reference(answer.precision, losses).right
             for name, placeholder in placeholders.items():
                 placeholder[section.tokens(name), section.heads(name)] = right[name]
-            if expected.any_live:
-                comparison = Comparison(expected, answer)
-                judged.update(name for name in given if comparison.live(name).exercised)
-        blunt_gradients[names[0]] = [name for name in given if name not in judged]
-    return answer, blunt_gradients
-
-
-def _not_vouched_for(findings: Findings, blunt_gradients: dict[str, list[str]]) -> Findings:
-    """Takes back what a pass owes to a placeholder."""
-    findings = dict(findings)
-    for clause, finding in findings.items():
-        needs = RULES[clause].needs
-        on_accuracy = clause.declared.group == Group.ACCURACY
-        if finding.outcome == Outcome.PASS and on_accuracy and needs and needs[-1] in blunt_gradients:
-            blunt = blunt_gradients[needs[-1]]
-            findings[clause] = _unjudged(f"zeros in {' or '.join(blunt)} might pass") if blunt else finding
-    return findings
+        answer = replace(answer, main=answer.main | placeholders, placeholders=(*answer.placeholders, *missing))
+    return answer
 
 
 def terms(problem: Problem) -> str:

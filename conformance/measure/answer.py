@@ -33,15 +33,13 @@ class Answer:
     lse_base: str = "e"
     claims: tuple[Clause, ...] = ()
     sighting: Sighting | None = None  # what a watcher saw of its own calls
+    # The gradients that a user left out. The oracle's own stand in for them, and prove nothing.
+    placeholders: tuple[str, ...] = ()
 
     @property
     def losses(self) -> int:
         """How many losses were differentiated."""
         return len(self.main.keys() & {"dq", "dq_lse"})
-
-    def is_placeholder(self, name: str) -> bool:
-        """The oracle's own gradient, in float64, stands in for one that a user left out. It proves nothing."""
-        return name != "lse" and self.main[name].dtype == torch.float64
 
     @property
     def fatal(self) -> dict[str, Stop]:

@@ -62,11 +62,6 @@ class Measure:
     doubt: str = ""  # why this section is not proved right, whatever the others show
     fixup: str | None = None
 
-    @property
-    def exercised(self) -> bool:
-        """Whether zeros in any one result would have failed, unless they are right."""
-        return all(each.judged for each in self.sharpness.values())
-
 
 def first_of(misses: Iterable[Miss | None]) -> Miss | None:
     """The first speaks for all, with the size of the worst."""

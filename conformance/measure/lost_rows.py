@@ -47,7 +47,7 @@ class _Sums(NamedTuple):
 
 def measure(comparison: Comparison, names: tuple[str, ...], *, loss: str) -> Measure:
     """Holds the gradients for one loss to their budgets. `loss` is "dout" or "dlse", and the first name is dQ's."""
-    names = tuple(name for name in names if not comparison.answer.is_placeholder(name))
+    names = tuple(name for name in names if name not in comparison.answer.placeholders)
     skips_idle = loss == "dout"  # `empty-grad` has those rows
     plain = all_of(*(comparison.live(name) if skips_idle else comparison.measure(name, None) for name in names))
     of_keys = tuple(name for name in names if not name.startswith("dq"))

@@ -131,14 +131,24 @@ def test_a_budget_that_would_pass_zeros_is_not_ok_by_any_way_in(check):
     assert status == 2 and "`output` was not judged" in text and "tamer inputs" in text
 
 
-@pytest.mark.parametrize("inputs", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ["dk", "dv"])
-def test_a_gradient_that_was_left_out_vouches_for_no_other(inputs, name):
+def left_padded_call(inputs):
+    """With the causal mask of `finfo.min` that transformers makes for one token of left padding."""
     dtype = INPUTS[inputs][0]
     hidden = torch.ones(12, 12).triu(1).bool() | (torch.arange(12) == 0)
-    call = right_call(inputs, bias=torch.zeros(12, 12, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min))
-    call |= {"dq": None, "dk": None, "dv": None, name: torch.zeros_like(call[name])}
-    assert not check_attention(**call).ok
+    return right_call(inputs, bias=torch.zeros(12, 12, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min))
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["with the others", "alone"])
+@pytest.mark.parametrize("inputs", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ["dk", "dv"])
+def test_a_padded_query_blunts_no_gradient_of_the_keys(inputs, name, alone):
+    call = left_padded_call(inputs)
+    right = call[name]
+    if alone:
+        call |= {"dq": None, "dk": None, "dv": None}
+    assert check_attention(**call | {name: right}).status == "right"
+    for wrong in (right * 0, 1000 * SPOILT["noise"](right), right * math.nan):
+        assert check_attention(**call | {name: wrong}).status == "wrong"
 
 
 def test_a_dv_beside_a_loss_on_the_lse_is_judged():

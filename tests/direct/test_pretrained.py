@@ -11,7 +11,7 @@ SHAPES = {"SmolLM2": (30, "mask="), "MiniLM": (6, "mask="), "T5": (18, "bias=")}
 TOKENS = 32
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_call_is_right_forward_and_backward_and_wrong_with_a_5_percent_fault(name, dtype):
     count, term = SHAPES[name]

@@ -14,6 +14,18 @@ from attn_conformance import Case, check_attention, reference_attention
 from attn_conformance.cases.problem import Data
 from attn_conformance.measure.independence import data_of
 
+# By kind of input, the styles whose rounding can be as large as a whole result, mostly because its terms cancel.
+BLUNT = {
+    "positive": {"scaled-q"},
+    "small": {"paged"},  # dQ is below the smallest normal fp16
+    "nearly one token": set(STYLES),
+    "a shared mean": {"scaled-q"},
+    "two that cancel": {"scaled-q"},
+    "a sum, v off zero": {"scaled-q"},
+    "huge columns": set(STYLES),
+    "logits near 1e9": set(STYLES),
+}
+
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_correct_kernels_pass_whatever_the_inputs(kind):
@@ -25,7 +37,7 @@ def test_correct_kernels_pass_whatever_the_inputs(kind):
     ):
         case = Case.parse(f"{terms},d=32")
         result = check_attention(**in_hand(STYLES[style], case, of_kind(kind, case)))
-        may_be_blunt = kind in ("huge columns", "logits near 1e9")
+        may_be_blunt = style in BLUNT.get(kind, ())
         assert result.ok or (may_be_blunt and result.status == "unproven"), f"{style}: {result}"
 
 
