@@ -78,8 +78,7 @@ class Baseline:
     def add(self, backend: BackendInfo, verdicts: Iterable[Verdict]) -> None:
         for verdict in verdicts:
             entries = self.cases.setdefault(self.key(verdict.case), {})
-            # Neither a property that is not claimed nor a check that could not be judged promises anything.
-            if backend.is_held_to(verdict.clause) and verdict.outcome != Outcome.UNJUDGED:
+            if is_worth_holding(verdict, backend):
                 entries[verdict.clause] = Held.of(verdict)
 
     def failures(self) -> Iterator[tuple[Verdict, ErrorSize]]:
@@ -193,6 +192,13 @@ class Baseline:
     def _was_judged(self, verdict: Verdict) -> bool:
         was = self.held(verdict.case).get(verdict.clause)
         return was is not None and was.outcome not in DECLINED
+
+
+def is_worth_holding(verdict: Verdict, backend: BackendInfo) -> bool:
+    """A check that could not be judged promises nothing. A property that is not claimed counts only if it broke."""
+    if verdict.outcome in BROKEN:
+        return True
+    return backend.is_held_to(verdict.clause) and verdict.outcome != Outcome.UNJUDGED
 
 
 def _an_upgrade_explains(verdict: Verdict, move: Move, was: Held | None) -> bool:

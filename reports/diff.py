@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field
 
 from attn_conformance.reports import allowances
-from attn_conformance.reports.baseline import Baseline, Change, Held, Move, calls_of, was_chosen_by_the_suite
+from attn_conformance.reports.baseline import (
+    Baseline,
+    Change,
+    Held,
+    Move,
+    calls_of,
+    is_worth_holding,
+    was_chosen_by_the_suite,
+)
 from attn_conformance.reports.case_ids import corpus_ids
 from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
@@ -66,7 +74,7 @@ def _not_run_again(old: Run, new: Run) -> list[Change]:
     backends = {backend.name: backend for backend in old.header.backends}
     lost = []
     for was in old.verdicts:
-        judged = was.outcome in (*BROKEN, Outcome.PASS) and backends[was.backend].is_held_to(was.clause)
+        judged = was.outcome in (*BROKEN, Outcome.PASS) and is_worth_holding(was, backends[was.backend])
         if not judged or ((was.backend, was.case) in calls and (not asked or was.clause in asked)):
             continue
         if old.header.revision < new.header.revision and _is_retired(was):

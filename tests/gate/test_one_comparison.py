@@ -77,6 +77,15 @@ TABLE = [
 ]
 
 
+def test_a_gross_failure_of_a_property_that_is_not_claimed_can_be_accepted(cli):
+    checks = {(PLAIN, "output"): "pass", (PLAIN, "deterministic"): "fail/forward-varies~2"}
+    assert cli("report", write_run(checks=checks), "--gate").status == 1
+    assert cli("accept", "run.jsonl", "--expectations=known.toml").status == 0
+    for now in ("fail/forward-varies~1", "fail/forward-varies~1e6", "varies", "pass"):
+        run = results.read(write_run(checks=checks | {(PLAIN, "deterministic"): now}))
+        assert Gate(Settings(expectations="known.toml")).rule(run).exit_status == 0
+
+
 def run_of(name, clause, given, backend, revision):
     checks = {(PLAIN, clause): "pass", (CASE, "completes"): "pass", (CASE, clause): given}
     backend = replace(backend, claims=("deterministic",))
