@@ -149,8 +149,11 @@ class _Tester:
         # Under xdist any test's report may be the first to arrive, so each carries this.
         self._of_the_run = {"header": results.encode(header), "tests": len(chosen)}
         self._resumed = defaultdict(list)  # by case, the verdicts of the run that is being finished
+        takers = self._agenda.fitted_takers() if settings.resume else {}
+        # This is large, so only the first report carries it. Those of one xdist worker arrive in order.
+        self._unsent = {"takers": {case: sorted(names) for case, names in takers.items()}}
         if settings.resume:
-            for verdict in finished_verdicts(Path(settings.out), header):
+            for verdict in finished_verdicts(Path(settings.out), header, takers):
                 self._resumed[verdict.case].append(verdict)
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))
@@ -229,6 +232,7 @@ class _Tester:
         self.session.compiled = Compiled()
         item.stash[RECORDS] = {
             **self._of_the_run,
+            **self._unsent,
             "lines": "".join(map(results.encode, verdicts)),
             "cases": cases,
             "ids": list(ids),
@@ -236,6 +240,7 @@ class _Tester:
             "hints": found,
             "compiled": astuple(compiled),
         }
+        self._unsent = {}
 
     def _assert_green(self, item: pytest.Item, verdicts: list[Verdict]) -> None:
         infos = {info.name: info for info in self.session.pool.infos}
@@ -263,7 +268,9 @@ class _Collector:
         self._tests_left = first["tests"]
         self._cases = 0
         suite.discard_earlier()
-        self._recorder = resources.enter_context(Recorder(Path(suite.settings.out), header, suite.settings.resume))
+        takers = {case: set(names) for case, names in first["takers"].items()}
+        recorder = Recorder(Path(suite.settings.out), header, suite.settings.resume, takers)
+        self._recorder = resources.enter_context(recorder)
         self._abandoned: dict[str, str] = {}
         self._compiled = Compiled()
         self._last_case: str | None = None

@@ -111,6 +111,18 @@ def test_stopping_at_the_first_failure_is_red_and_can_be_resumed(their_pytest):
     assert not run.partial and {verdict.case for verdict in run.verdicts} == {EMPTY, PLAIN}
 
 
+def test_a_fitted_case_that_one_backend_gets_is_not_run_again(their_pytest):
+    write_kernel(options="dtypes='fp32', head_dims=16, length_multiple=16")
+    chosen = ("--attn-backend=mine.py", "--attn-backend=torch-math", "--attn-profile=smoke", "--attn-family=ordinary")
+    chosen += ("--attn-clause=output",)
+    assert their_pytest(*chosen, "--attn-resume").status == 0
+    whole = results.read("attn-results")
+    cases = {backend.name: {verdict.case for verdict in verdicts} for backend, verdicts in whole.by_backend()}
+    assert cases["mine"] - cases["torch-math"]
+    assert "nothing was run" in their_pytest(*chosen, "--attn-resume").text
+    assert results.read("attn-results").verdicts == whole.verdicts
+
+
 def test_a_selection_is_recorded_and_a_fixture_may_change_folder(their_pytest):
     write_kernel()
     Path("elsewhere").mkdir()
