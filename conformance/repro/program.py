@@ -4,6 +4,7 @@ import ast
 import inspect
 import math
 import re
+import symtable
 import textwrap
 from collections.abc import Iterable, Mapping
 from types import ModuleType
@@ -96,8 +97,9 @@ class Program:
         scope = vars(inspect.getmodule(definition))
         source = _source_for_a_script(definition, scope)
         self.definitions[name] = ""  # so that a function which names itself is not copied without end
+        wanted = _globals_read(symtable.symtable(source, name, "exec")) & scope.keys()
         for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Name) and node.id in scope:
+            if isinstance(node, ast.Name) and node.id in wanted:
                 self._bring(node.id, scope[node.id])
         del self.definitions[name]  # so that it comes after what it uses
         self.definitions[name] = source
@@ -114,6 +116,12 @@ class Program:
             self.imports.add(f"from {value.__module__} import {name}")
         else:
             self.definitions.setdefault(name, f"{name} = {literal(value)}")
+
+
+def _globals_read(table: symtable.SymbolTable) -> set[str]:
+    """A local variable can have the name of a global, which is then not needed."""
+    own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return own.union(*map(_globals_read, table.get_children()))
 
 
 def _is_used(import_line: str, code: str) -> bool:

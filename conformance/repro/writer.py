@@ -314,7 +314,8 @@ class Writer(Program):
             earlier_tokens = sum(self.case.q[: lead.sequences.start])
             return f"[{lead.index[0] - earlier_tokens}]"
         if lead.sample:
-            return f"{self.define(sample_rows)}(q_lens[n], {lead.sample})"
+            of_this_head = "of_heads=range(kv_head, kv_head + 1), kv_heads=k.shape[1]"
+            return f"{self.define(sample_rows)}(q_lens[n], {lead.sample}, {of_this_head})"
         return "range(q_lens[n])"
 
     def use_reference(self, *, learned: str = "", cache: bool = False) -> None:
