@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from attn_conformance.cases import Case, strategies
-from attn_conformance.reports.causes import size_of
+from attn_conformance.reports.case_ids import size_of
 from attn_conformance.reports.records import BROKEN, DECLINED, Outcome, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.agenda import ask_to_fit

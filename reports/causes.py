@@ -7,8 +7,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from attn_conformance.reports.case_ids import case_of as case_of
-from attn_conformance.reports.case_ids import size_of as size_of
+from attn_conformance.reports.case_ids import size_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.error_sizes import WHOLLY_WRONG, are_far_apart
 from attn_conformance.reports.records import DIED, Outcome, Verdict

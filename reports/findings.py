@@ -31,7 +31,7 @@ class Sighting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fault:
+class SeenFault:
     """One fault, on every backend and version that has it."""
 
     id: str  # for links, which outlive a rebuild with more runs
@@ -88,15 +88,15 @@ class Fault:
         return max(sized, key=lambda verdict: verdict.error or 0, default=None)
 
 
-def findings_of(rows: Sequence[Row]) -> list[Fault]:
+def findings_of(rows: Sequence[Row]) -> list[SeenFault]:
     findings = []
     for group in same_faults((row.info, cause, Sighting(row, cause)) for row in rows for cause in row.causes):
         digest = hashlib.sha256(ascii(identity(group[0].cause)).encode())
-        findings.append(Fault(digest.hexdigest()[:10], group))
+        findings.append(SeenFault(digest.hexdigest()[:10], group))
     return sorted(findings, key=_place)
 
 
-def _place(finding: Fault) -> tuple[int, ...]:
+def _place(finding: SeenFault) -> tuple[int, ...]:
     gravity = max(cause.gravity for _, cause in finding.sightings)
     mark = list(Mark).index(finding.mark)
     return finding.tier, mark, -gravity, -len(finding.sightings), -len(finding.verdicts)

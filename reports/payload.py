@@ -14,7 +14,7 @@ from attn_conformance.reports.changes import SORTS, Upgrade
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.conventions import fixup_words
 from attn_conformance.reports.error_sizes import error_words
-from attn_conformance.reports.findings import TIERS, Fault
+from attn_conformance.reports.findings import TIERS, SeenFault
 from attn_conformance.reports.issue import issue_text
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
 from attn_conformance.reports.model_needs import model_needs
@@ -30,7 +30,7 @@ MAX_MESSAGE = 2000
 Places = dict[tuple[str, str], int]
 
 
-def pack(rows: Sequence[Row], findings: Sequence[Fault], upgrades: Sequence[Upgrade]) -> str:
+def pack(rows: Sequence[Row], findings: Sequence[SeenFault], upgrades: Sequence[Upgrade]) -> str:
     """Deflated JSON in base64, which also leaves nothing for an HTML parser to act on."""
     pairs = {(verdict.case, verdict.family) for row in rows for verdict in row.verdicts}
     cases = sorted(pairs, key=lambda pair: (size_of(pair[0]), pair[1]))
@@ -53,7 +53,7 @@ def pack(rows: Sequence[Row], findings: Sequence[Fault], upgrades: Sequence[Upgr
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-def _finding(finding: Fault) -> dict[str, Any]:
+def _finding(finding: SeenFault) -> dict[str, Any]:
     known = finding.smallest.known
     return {
         "id": finding.id,

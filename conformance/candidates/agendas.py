@@ -11,7 +11,7 @@ from attn_conformance.runner.pool import Pool
 _MOST_KEPT = 8
 
 
-class _Kept(NamedTuple):
+class _KeptAgenda(NamedTuple):
     plan: Plan  # held, so that its id stays its own
     agenda: Agenda
     aims: tuple[FamilyAims, ...]
@@ -19,7 +19,7 @@ class _Kept(NamedTuple):
 
 class Agendas:
     def __init__(self) -> None:
-        self._kept: dict[Hashable, _Kept] = {}  # the one used last comes last
+        self._kept: dict[Hashable, _KeptAgenda] = {}  # the one used last comes last
 
     def draw_up(self, plan: Plan, pool: Pool) -> Agenda:
         """As `agenda.draw_up`. Each candidate is still asked what it takes."""
@@ -39,7 +39,7 @@ class Agendas:
             (fitted,) = pool.usable
             if fitted.learnt != fit.domain:  # it declines at random
                 return agenda
-            kept = _Kept(plan, agenda, fitted.info.aims)
+            kept = _KeptAgenda(plan, agenda, fitted.info.aims)
         self._kept[key] = kept
         if len(self._kept) > _MOST_KEPT:
             del self._kept[next(iter(self._kept))]

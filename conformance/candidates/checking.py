@@ -16,7 +16,7 @@ from attn_conformance.candidates.result import KernelCause, KernelResult
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import stale_files, summary
 from attn_conformance.gate.conclusion import conclude
-from attn_conformance.gate.ruling import Gate, Ruling, Status
+from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.reports import results
 from attn_conformance.reports.across_backends import distinct
 from attn_conformance.reports.files import write_atomically
@@ -148,14 +148,14 @@ def _result(run: Run, gate: Gate, settings: Settings, order: Order, *, notes: li
     if settings.out:
         text, _ = conclude(settings, gate, notes, order.verbose)
     else:
-        text = summary.text(ruling, run, [backends_text([run], order.verbose)], order.verbose)
-        if order.parcel:
-            text = _without_commands(text, ruling, run)
+        # A parcel's file ends with the check, so no command could name it.
+        replay = summary.as_python if order.parcel else summary.as_commands
+        text = summary.text(ruling, run, [backends_text([run], order.verbose)], order.verbose, replay=replay)
     return KernelResult(
         exit_status=ruling.exit_status,
         text=text,
         causes=_causes(ruling.red, run.header.backends),
-        known=_causes(ruling.verdicts[Status.KNOWN], run.header.backends),
+        known=_causes(ruling.verdicts[Standing.KNOWN], run.header.backends),
         verdicts=run.verdicts,
         problems=[*ruling.refusals, *ruling.problems],
         notes=ruling.notes,
@@ -165,17 +165,6 @@ def _result(run: Run, gate: Gate, settings: Settings, order: Order, *, notes: li
 def _causes(verdicts: list[Verdict], backends: Iterable[BackendInfo]) -> list[KernelCause]:
     faults = distinct(verdicts, backends)
     return [KernelCause.of(cause) for fault in faults for cause in (fault.cause, *fault.elsewhere)]
-
-
-def _without_commands(text: str, ruling: Ruling, run: Run) -> str:
-    """The file that a command would name ends with the check, so a case is replayed from Python."""
-    backends = {backend.name: backend for backend in run.header.backends}
-    noted = [verdict for status in Status if status != Status.FINE for verdict in ruling.verdicts[status]]
-    for verdict in {(each.backend, each.case): each for each in noted}.values():
-        backend = backends[verdict.backend]
-        text = text.replace(f"\n  shrink: {summary.replay(verdict, backend, 'fuzz', '--shrink')}\n", "\n")
-        text = text.replace(f"{summary.replay(verdict, backend)}\n", f'check_kernel(..., cases="{verdict.case}")\n')
-    return text
 
 
 def _no_verdict(problem: str) -> KernelResult:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from attn_conformance.candidates.reach import Reach, file_of, is_found_by_name, names_in
+from attn_conformance.candidates.reach import Reachable, file_of, is_found_by_name, names_in
 from attn_conformance.cases.user_input import InputError
 
 
@@ -23,7 +23,7 @@ class Operators:
     libraries: list[str]  # from `torch.ops.load_library`
 
     @classmethod
-    def of(cls, reach: Reach) -> "Operators":
+    def of(cls, reach: Reachable) -> "Operators":
         words = {name for function in reach.functions for name in names_in(function.__code__)}
         names = _named_by(words | _words_of(reach.operators)) if "ops" in words or reach.operators else []
         if not names:
@@ -68,7 +68,7 @@ def _named_by(words: set[str]) -> list[str]:
     return sorted(names)
 
 
-def _modules_near(reach: Reach, words: set[str]) -> list[str]:
+def _modules_near(reach: Reachable, words: set[str]) -> list[str]:
     """What the candidate's modules have imported, or imported from, and the extensions in those packages."""
     names = words & sys.modules.keys()
     for function in reach.functions:

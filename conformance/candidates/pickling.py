@@ -17,7 +17,7 @@ import cloudpickle
 import torch
 
 from attn_conformance.candidates.operators import Operators, name_of, operator_named
-from attn_conformance.candidates.reach import Reach, is_found_by_name, names_in
+from attn_conformance.candidates.reach import Reachable, is_found_by_name, names_in
 from attn_conformance.cases.case import DTYPES
 from attn_conformance.cases.user_input import InputError
 
@@ -37,7 +37,7 @@ _registering = threading.Lock()
 
 def dumps(value: object) -> bytes:
     """Two pickles, one after the other: what must be set up first, and then the value."""
-    reach = Reach(value)
+    reach = Reachable(value)
     with _sent_by_value(reach.by_value):
         live = [each for each in reach.live_values if _is_worth_sending(each.value)]
         try:
@@ -206,7 +206,7 @@ def _why_not_pickled(value: object) -> Exception | None:
     return None
 
 
-def _cannot_be_sent(reach: Reach, error: Exception) -> str:
+def _cannot_be_sent(reach: Reachable, error: Exception) -> str:
     """Names the variable at fault. A function that uses it is at fault too, so data comes first."""
     faults = []
     for function in reach.functions:

@@ -33,7 +33,7 @@ class Value(NamedTuple):
     value: Any
 
 
-class Reach:
+class Reachable:
     def __init__(self, root: object) -> None:
         self.functions: list[FunctionType] = []
         self.operators: list[Any] = []  # those of `torch.ops` that a variable holds

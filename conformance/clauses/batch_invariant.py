@@ -4,7 +4,7 @@ from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise
 from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
@@ -63,7 +63,7 @@ def _can_regroup(caller: Caller) -> bool:
     return not caller.case.random and not caller.case.learned
 
 
-_STEP = Step("regrouped", _call, turn=Turn.SPOT_CHECK, when=_can_regroup, during="in another batch", replay=_replay)
+_STEP = Step("regrouped", _call, stage=Stage.SPOT_CHECK, when=_can_regroup, during="in another batch", replay=_replay)
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,

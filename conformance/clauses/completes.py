@@ -7,7 +7,7 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.layouts.states import to_states
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure.compare import Measure
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
@@ -39,17 +39,17 @@ def _merge_op(caller: Caller) -> Results:
     return caller.kept({"out": out[None], "lse": lse.mT[None, ..., None]})
 
 
-FORWARD_STEP = Step("forward", _forward, turn=Turn.OWN_CALL, main=True)
+FORWARD_STEP = Step("forward", _forward, stage=Stage.OWN_CALL, main=True)
 BACKWARD_STEP = Step(
     "backward",
     _backward,
-    turn=Turn.OWN_CALL,
+    stage=Stage.OWN_CALL,
     when=lambda caller: caller.first.backward,
     during="in the backward pass",
     main=True,
     replay=lambda case, problem, which: Replay(loss="out"),
 )
-MERGE_OP_STEP = Step("states", _merge_op, turn=Turn.OWN_CALL, merges=True)
+MERGE_OP_STEP = Step("states", _merge_op, stage=Stage.OWN_CALL, merges=True)
 
 RULE = Rule(
     applies=lambda expected: True,

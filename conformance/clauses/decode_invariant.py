@@ -4,7 +4,7 @@ from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise
 from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
@@ -48,7 +48,7 @@ def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
 _STEP = Step(
     "decoded",
     _call,
-    turn=Turn.SPOT_CHECK,
+    stage=Stage.SPOT_CHECK,
     when=lambda caller: _is_prefill(caller.case),
     during="in decode",
     replay=_replay,

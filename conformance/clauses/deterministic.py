@@ -2,7 +2,7 @@
 
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise
 from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
@@ -25,7 +25,9 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
     return Diagnosis("backward-varies", "the gradients get other bits from one call to the next, as with atomic sums")
 
 
-_STEP = Step("again", _call, turn=Turn.SPOT_CHECK, during="on a repeat", replay=lambda *_: Replay(same_bits="repeats"))
+_STEP = Step(
+    "again", _call, stage=Stage.SPOT_CHECK, during="on a repeat", replay=lambda *_: Replay(same_bits="repeats")
+)
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,

@@ -8,7 +8,7 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.memory import ran_out
 from attn_conformance.backends.streams import NotCapturable, through_graph
 from attn_conformance.cases.problem import Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import other_calls
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms
@@ -38,7 +38,7 @@ def _step(name: str, *, other_lengths: bool) -> Step:
 
     replay = Replay(graph="lengths" if other_lengths else "values")
     run = partial(_call, other_lengths=other_lengths)
-    return Step(name, run, turn=Turn.SPOT_CHECK, when=when, during="in a CUDA graph", replay=lambda *_: replay)
+    return Step(name, run, stage=Stage.SPOT_CHECK, when=when, during="in a CUDA graph", replay=lambda *_: replay)
 
 
 _DIAGNOSES = {

@@ -11,7 +11,7 @@ from attn_conformance.cases import tensors, variations
 from attn_conformance.cases.fields import PLAIN
 from attn_conformance.cases.problem import PER_KEY, Results
 from attn_conformance.clauses import sanitizers
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise, other_calls
 from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
 from attn_conformance.measure.diagnosis import REFILL, UNINITIALISED, Symptoms, unwritten
@@ -65,7 +65,7 @@ def _reuse(name: str, run: Callable[[Caller], Results], *, during: str = "", cal
     return Step(
         name,
         run,
-        turn=Turn.HOSTILE,
+        stage=Stage.HOSTILE,
         when=lambda caller: caller.case.reuse == name,
         during=during,
         replay=lambda *_: replay,
@@ -73,13 +73,13 @@ def _reuse(name: str, run: Callable[[Caller], Results], *, during: str = "", cal
 
 
 _CHANGED_STEP = Step(
-    "changed", _changed, turn=Turn.RIGHT_AFTER, replay=lambda *_: Replay(watch_inputs=True, loss="out")
+    "changed", _changed, stage=Stage.RIGHT_AFTER, replay=lambda *_: Replay(watch_inputs=True, loss="out")
 )
 # A NaN that goes away when free memory holds zeros was never written.
 _REFILL_STEP = Step(
     REFILL,
     lambda caller: caller.whole(caller.problem, byte=0),
-    turn=Turn.RIGHT_AFTER,
+    stage=Stage.RIGHT_AFTER,
     when=lambda caller: any(x.isnan().any() for x in caller.main.values()),
     always=True,
     replay=lambda *_: Replay(dirty_memory=True),
@@ -88,7 +88,7 @@ _REFILL_STEP = Step(
 _GAPS_STEP = Step(
     "gaps",
     lambda caller: caller.whole(caller.problem, fill=variations.poison_value(caller.case)),
-    turn=Turn.HOSTILE,
+    stage=Stage.HOSTILE,
     when=lambda caller: layout_of(caller.backend, caller.case).has_gaps or caller.case.views != PLAIN,
     during="with poison in unowned storage",
     replay=lambda case, *_: Replay(fill=variations.poison_value(case), loss="out"),
@@ -96,7 +96,7 @@ _GAPS_STEP = Step(
 _NEIGHBOURS_STEP = Step(
     "neighbours",
     lambda caller: caller.whole(caller.problem.changed(variations.poisoned_neighbours(caller.case))),
-    turn=Turn.HOSTILE,
+    stage=Stage.HOSTILE,
     when=lambda caller: caller.case.poison and caller.case.batch > 1,
     during="with poison in other requests",
     replay=lambda case, *_: Replay([*variations.poisoned_neighbours(case)], loss="out"),
@@ -118,7 +118,7 @@ _DIAGNOSES = {
 
 
 def _measure(comparison: Comparison) -> Measure:
-    hostile = [step for step in _DIAGNOSES if step.turn is Turn.HOSTILE]
+    hostile = [step for step in _DIAGNOSES if step.stage is Stage.HOSTILE]
     differing = [name for step in hostile for name in comparison.answer.further.get(step.name, {})]
     return Measure(first_of(_misses(comparison, hostile)), sharpness=other_calls.sharpness(comparison, differing))
 

@@ -18,7 +18,7 @@ from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Picture, Reason
 
 
-class Turn(IntEnum):
+class Stage(IntEnum):
     """A crash loses the steps after it, so the likeliest to crash come last."""
 
     OWN_CALL = auto()
@@ -54,7 +54,7 @@ class Step:
     name: str
     run: Callable[[Caller], Results]
     _: KW_ONLY
-    turn: Turn = Turn.OTHER_INPUTS
+    stage: Stage = Stage.OTHER_INPUTS
     when: Callable[[Caller], object] = lambda caller: True
     during: str = ""  # starts the message if the step does not return
     main: bool = False  # its results are those of the problem's own call

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem
-from attn_conformance.clauses.rule import Replay, Step, Turn
+from attn_conformance.clauses.rule import Replay, Stage, Step
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
 from attn_conformance.measure.sightings import UnderSanitizer
 from attn_conformance.reports.records import Outcome, Reason
@@ -57,4 +57,4 @@ def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
 
 
 # The case's own worker never takes this step. It says how a script shows a fault that a watcher saw.
-WATCHED_STEP = Step("guarded", lambda caller: {}, turn=Turn.SPOT_CHECK, when=lambda caller: False, replay=_replay)
+WATCHED_STEP = Step("guarded", lambda caller: {}, stage=Stage.SPOT_CHECK, when=lambda caller: False, replay=_replay)

@@ -10,7 +10,7 @@ from attn_conformance.backends.call import Call
 from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.streams import on_side_stream, side_stream
 from attn_conformance.cases.problem import Results
-from attn_conformance.clauses.rule import Replay, Rule, Step, Turn
+from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import other_calls
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms
@@ -55,7 +55,7 @@ def _call(caller: Caller, busy: str) -> Results:
 def _step(name: str, busy: str) -> Step:
     replay = Replay(busy_stream=busy)
     return Step(
-        name, partial(_call, busy=busy), turn=Turn.SPOT_CHECK, during="on a side stream", replay=lambda *_: replay
+        name, partial(_call, busy=busy), stage=Stage.SPOT_CHECK, during="on a side stream", replay=lambda *_: replay
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import summary
 from attn_conformance.gate.junit import junit
-from attn_conformance.gate.ruling import Gate, Ruling, Status
+from attn_conformance.gate.ruling import Gate, Ruling, Standing
 from attn_conformance.reports import export, results
 from attn_conformance.reports.baseline import FAILING
 from attn_conformance.reports.files import write_atomically
@@ -57,5 +57,5 @@ def _as_labelled(run: Run) -> Ruling:
     ruling = Ruling(frozenset())
     for verdict in run.verdicts:
         if verdict.outcome in FAILING:
-            ruling.verdicts[Status.KNOWN if verdict.known else Status.NEW].append(verdict)
+            ruling.verdicts[Standing.KNOWN if verdict.known else Standing.NEW].append(verdict)
     return ruling

@@ -28,7 +28,7 @@ from attn_conformance.settings import Settings
 _FIRST_RUN = "make results with --no-known, then `attn-conformance accept RESULTS --expectations {}`"
 
 
-class Status(StrEnum):
+class Standing(StrEnum):
     FINE = "fine"
     KNOWN = "known"
     NEW = "new"  # a failure that was not accepted, or an error
@@ -38,14 +38,14 @@ class Status(StrEnum):
     PENDING = "pending"  # a failure that an upgrade of the suite can explain
 
 
-_RED = frozenset({Status.NEW, Status.IN_MODEL, Status.LOST})
-_RED_IF_STRICT = _RED | {Status.FIXED, Status.PENDING}
+_RED = frozenset({Standing.NEW, Standing.IN_MODEL, Standing.LOST})
+_RED_IF_STRICT = _RED | {Standing.FIXED, Standing.PENDING}
 
 
 @dataclass
 class Ruling:
-    red_statuses: frozenset[Status]
-    verdicts: dict[Status, list[Verdict]] = field(default_factory=lambda: defaultdict(list))
+    red_statuses: frozenset[Standing]
+    verdicts: dict[Standing, list[Verdict]] = field(default_factory=lambda: defaultdict(list))
     history: dict[Verdict, str] = field(default_factory=dict)  # what was recorded of each verdict that differs from it
     problems: list[str] = field(default_factory=list)  # these make the gate red
     refusals: list[str] = field(default_factory=list)  # these mean that the run proves nothing
@@ -53,7 +53,7 @@ class Ruling:
 
     @property
     def red(self) -> list[Verdict]:
-        return [verdict for status in Status if status in self.red_statuses for verdict in self.verdicts[status]]
+        return [verdict for status in Standing if status in self.red_statuses for verdict in self.verdicts[status]]
 
     @property
     def exit_status(self) -> int:
@@ -74,7 +74,7 @@ class _Accepted(NamedTuple):
 
 
 class _Decision(NamedTuple):
-    status: Status
+    status: Standing
     entry: Entry | None = None  # the one that covers the failure, if it is known
     history: str = ""
 
@@ -111,7 +111,7 @@ class Gate:
             self._accepted[backend] = _Accepted(entries, lock.find(self.lock or [], backend))
         return self._accepted[backend]
 
-    def status(self, verdict: Verdict, backend: BackendInfo, revision: int = REVISION) -> Status:
+    def status(self, verdict: Verdict, backend: BackendInfo, revision: int = REVISION) -> Standing:
         """`revision` is the one at which the verdict was given. The runner asks this to learn what is news."""
         return self._decide(verdict, backend, revision).status
 
@@ -141,14 +141,14 @@ class Gate:
         if locked:
             return _under_lock(locked.compare(verdict, revision), entries, locked)
         if verdict.outcome not in FAILING:
-            return _Decision(Status.FINE)
+            return _Decision(Standing.FINE)
         if self.lock is not None:
             # A glob in the user's command can pick up a built-in backend that came with a newer suite.
             is_older = bool(self.lock) and all(each.revision < revision for each in self.lock)
-            return _Decision(Status.PENDING if is_older and backend.built_in else Status.NEW)
+            return _Decision(Standing.PENDING if is_older and backend.built_in else Standing.NEW)
         if self.has_own_expectations:
             entry = next(entries.covering(verdict), None)
-            return _Decision(Status.KNOWN if entry else Status.NEW, entry)
+            return _Decision(Standing.KNOWN if entry else Standing.NEW, entry)
         return _under_shipped_locks(verdict, backend, entries, revision)
 
     def sort(
@@ -163,7 +163,7 @@ class Gate:
         infos = {backend.name: backend for backend in backends}
         for (name, _), call in calls_of(verdicts).items():
             for verdict, decision in self._decide_call(call, infos[name], clauses, revision):
-                status = Status.IN_MODEL if self._is_let_by_in_a_model(verdict, decision) else decision.status
+                status = Standing.IN_MODEL if self._is_let_by_in_a_model(verdict, decision) else decision.status
                 ruling.verdicts[status].append(verdict)
                 if decision.history:
                     ruling.history[verdict] = decision.history
@@ -180,8 +180,8 @@ class Gate:
 
     def _is_let_by_in_a_model(self, verdict: Verdict, decision: _Decision) -> bool:
         """Only the user's own expectations can say that a wrong result is good enough for their model."""
-        is_shipped = decision.status == Status.KNOWN and not self.has_own_expectations
-        if not is_shipped and decision.status != Status.PENDING:
+        is_shipped = decision.status == Standing.KNOWN and not self.has_own_expectations
+        if not is_shipped and decision.status != Standing.PENDING:
             return False
         return harms_the_model(verdict, decision.entry.known if decision.entry else None)
 
@@ -189,7 +189,7 @@ class Gate:
         """`asked` holds the names and globs that chose the run's backends, where they are known."""
         header = run.header
         ruling = self.sort(run.verdicts, header.backends, header.filters.get("clause", ()), header.revision)
-        unexpected = ruling.verdicts[Status.NEW]
+        unexpected = ruling.verdicts[Standing.NEW]
         remarks = [*coverage.of_run(run, unexpected), *of_model(run)]
         if self.has_own_expectations:
             remarks += coverage.near_misses(self.entries, header.backends, unexpected)
@@ -209,10 +209,10 @@ class Gate:
         # A narrow run can miss every case on which a shipped deviation shows.
         is_broad = run.header.profile != "smoke" and not run.header.filters
         if self.has_own_expectations or is_broad:
-            weight = Weight.RED if Status.FIXED in self.red_statuses else Weight.NOTE
+            weight = Weight.RED if Standing.FIXED in self.red_statuses else Weight.NOTE
             for entry in self._fixed_entries(run):
                 yield Remark(weight, f"fixed, or no longer seen: {entry.known.reason} ({entry.place})")
-        if self.has_own_expectations and ruling.verdicts[Status.KNOWN]:
+        if self.has_own_expectations and ruling.verdicts[Standing.KNOWN]:
             yield Remark(Weight.NOTE, "without a lock an entry excuses every case that it selects; `accept` writes one")
 
     def _fixed_entries(self, run: Run) -> list[Entry]:
@@ -232,19 +232,19 @@ class Gate:
 def _under_lock(change: Change, entries: Index, locked: lock.Locked) -> _Decision:
     verdict = change.verdict
     if change.move == Move.SAME and verdict.outcome not in FAILING:
-        return _Decision(Status.FINE)
+        return _Decision(Standing.FINE)
     history = f"when accepted: {change.was or 'no verdict'}"
     if change.move == Move.SAME:
         # `accept` may have written the entry for the one case on which a spot check was made.
         for failure in (verdict, *(twin for twin, _ in locked.twins(verdict))):
             if entry := next(entries.covering(failure), None):
-                return _Decision(Status.KNOWN, entry)
-        return _Decision(Status.NEW, history=f"{history}, but no entry in the expectations covers it")
+                return _Decision(Standing.KNOWN, entry)
+        return _Decision(Standing.NEW, history=f"{history}, but no entry in the expectations covers it")
     if change.pending:
-        return _Decision(Status.PENDING, history=history)
+        return _Decision(Standing.PENDING, history=history)
     if change.move == Move.GROWN:
         history = f"the error has grown; {history}"
-    status = {Move.FIXED: Status.FIXED, Move.LOST: Status.LOST}.get(change.move, Status.NEW)
+    status = {Move.FIXED: Standing.FIXED, Move.LOST: Standing.LOST}.get(change.move, Standing.NEW)
     return _Decision(status, history=history)
 
 
@@ -253,10 +253,10 @@ def _under_shipped_locks(verdict: Verdict, backend: BackendInfo, entries: Index,
     for entry in entries.covering(verdict):
         objection = shipped.objection(entry, verdict, backend, revision)
         if objection is None:
-            return _Decision(Status.KNOWN, entry)
+            return _Decision(Standing.KNOWN, entry)
         was = objection.was or "no verdict"
         if objection.move == Move.GROWN:
             history = f"far larger than the shipped deviation that looks like it ({was}): {entry.known.reason}"
         else:
             history = f"when this release was run for the shipped deviations: {was}"
-    return _Decision(Status.NEW, history=history)
+    return _Decision(Standing.NEW, history=history)

@@ -2,11 +2,11 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from attn_conformance.gate.coverage import is_miswired
-from attn_conformance.gate.ruling import Ruling, Status
+from attn_conformance.gate.ruling import Ruling, Standing
 from attn_conformance.reports.across_backends import Distinct, distinct
 from attn_conformance.reports.aims import aims_lines
 from attn_conformance.reports.case_ids import size_of
@@ -20,41 +20,57 @@ from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged, shapes_lines
 from attn_conformance.reports.text import abridged, log_text, one_line, plural, web_link
 
+ReplayLines = Callable[[Verdict, BackendInfo], list[str]]
+
 MAX_CAUSES = 25
 _WORTH_SHRINKING = 2048  # tokens
 _SHORT_MESSAGE = 700  # characters
 _SHORT_DRAWING = 10  # lines
 _HEADINGS = {
-    Status.NEW: "Not expected",
-    Status.IN_MODEL: "Wrong for this model, though it is no news (`accept` it if you can live with it)",
-    Status.LOST: "Judged when accepted, and not now",
-    Status.FIXED: "Fixed since they were accepted (run `accept` to record that)",
-    Status.PENDING: "Found by a newer suite than the one accepted with (`accept` records it; red only with --strict)",
+    Standing.NEW: "Not expected",
+    Standing.IN_MODEL: "Wrong for this model, though it is no news (`accept` it if you can live with it)",
+    Standing.LOST: "Judged when accepted, and not now",
+    Standing.FIXED: "Fixed since they were accepted (run `accept` to record that)",
+    Standing.PENDING: "Found by a newer suite than the one accepted with (`accept` records it; red only with --strict)",
 }
 
 
-def replay(verdict: Verdict, backend: BackendInfo, command: str = "run", option: str = "--case") -> str:
-    """The command that runs one case again."""
+def _command(verdict: Verdict, backend: BackendInfo, command: str, option: str) -> list[str]:
     source = backend.name
     if backend.library.endswith(".py") and backend.path:
         path = Path(backend.path)
         source = f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{backend.name}"
-    more = ["--sanitize", str(verdict.reason)] if verdict.reason in SANITIZER_TOOLS and command == "run" else []
-    return shlex.join(["attn-conformance", command, "--backend", source, option, verdict.case, *more])
+    return ["attn-conformance", command, "--backend", source, option, verdict.case]
 
 
-def _describe(problem: Distinct, backend: BackendInfo, history: Mapping[Verdict, str], verbose: bool) -> str:
-    """One block: the smallest case, what the cause breaks, and one command to replay it."""
+def as_commands(verdict: Verdict, backend: BackendInfo) -> list[str]:
+    """The command that runs one case again, and for a large case the one that shrinks it."""
+    replay = _command(verdict, backend, "run", "--case")
+    if verdict.reason in SANITIZER_TOOLS:
+        replay += ["--sanitize", str(verdict.reason)]
+    lines = [f"replay: {shlex.join(replay)}"]
+    if verdict.outcome in BROKEN and verdict.family != "fuzz" and size_of(verdict.case)[0] > _WORTH_SHRINKING:
+        shrink = _command(verdict, backend, "fuzz", "--shrink")
+        lines.append(f"shrink: {shlex.join(shrink)}")
+    return lines
+
+
+def as_python(verdict: Verdict, backend: BackendInfo) -> list[str]:
+    """For a kernel that has no file which a command could name."""
+    return [f'replay: check_kernel(..., cases="{verdict.case}")']
+
+
+def _describe(
+    problem: Distinct, backend: BackendInfo, history: Mapping[Verdict, str], *, verbose: bool, replay: ReplayLines
+) -> str:
+    """One block: the smallest case, what the cause breaks, and how to replay it."""
     verdict = problem.cause.smallest
     drawing = mask_drawing(verdict)
-    commands = [f"replay: {replay(verdict, backend)}"]
-    if verdict.outcome in BROKEN and verdict.family != "fuzz" and size_of(verdict.case)[0] > _WORTH_SHRINKING:
-        commands.append(f"shrink: {replay(verdict, backend, 'fuzz', '--shrink')}")
     lines = [
         *map(one_line, _symptom(verdict, verbose)),
         *(f"  {line}" for line in drawing if verbose or len(drawing) <= _SHORT_DRAWING),
         *map(one_line, _reach(problem, history, verbose)),
-        *(command.replace("\n", " ") for command in commands),
+        *(line.replace("\n", " ") for line in replay(verdict, backend)),
     ]
     title = one_line(f"{verdict.backend}: `{verdict.clause}` {verdict.outcome} on {verdict.case}")
     return log_text("\n  ".join([title, *lines]))
@@ -127,13 +143,21 @@ def _who(causes: list[Cause]) -> str:
 
 
 def blocks(
-    verdicts: Iterable[Verdict], backends: Iterable[BackendInfo], history: Mapping[Verdict, str], verbose: bool = False
+    verdicts: Iterable[Verdict],
+    backends: Iterable[BackendInfo],
+    history: Mapping[Verdict, str],
+    verbose: bool = False,
+    *,
+    replay: ReplayLines = as_commands,
 ) -> str:
     """A block for each distinct cause among the verdicts."""
     infos = {backend.name: backend for backend in backends}
     groups = distinct(verdicts, infos.values())
     shown = groups if verbose else groups[:MAX_CAUSES]
-    texts = [_describe(each, infos[each.cause.smallest.backend], history, verbose) for each in shown]
+    texts = []
+    for each in shown:
+        backend = infos[each.cause.smallest.backend]
+        texts.append(_describe(each, backend, history, verbose=verbose, replay=replay))
     if len(groups) > len(shown):
         texts.append(f"and {plural(len(groups) - len(shown), 'more cause')}; -v and index.html have them all")
     return "\n\n".join(texts)
@@ -142,7 +166,7 @@ def blocks(
 def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
     """Bugs come first, though a convention often has more cases."""
     marks = list(Mark)
-    faults = distinct(ruling.verdicts[Status.KNOWN], run.header.backends)
+    faults = distinct(ruling.verdicts[Standing.KNOWN], run.header.backends)
     for each in sorted(faults, key=lambda fault: marks.index(mark_of(fault.cause.smallest))):
         causes = [each.cause, *each.elsewhere]
         verdict = each.cause.smallest
@@ -156,18 +180,18 @@ def verdict_line(ruling: Ruling, run: Run) -> str:
     verdicts = ruling.verdicts
     counts = []
     for noun, nouns, members in (
-        ("new cause", "", [v for v in verdicts[Status.NEW] if v.outcome != Outcome.ERROR]),
-        ("error", "", [v for v in verdicts[Status.NEW] if v.outcome == Outcome.ERROR]),
-        ("fault in the model's calls", "faults in the model's calls", verdicts[Status.IN_MODEL]),
-        ("cause of lost checks", "causes of lost checks", verdicts[Status.LOST]),
-        ("pending cause", "", verdicts[Status.PENDING]),
-        ("known cause", "", verdicts[Status.KNOWN]),
+        ("new cause", "", [v for v in verdicts[Standing.NEW] if v.outcome != Outcome.ERROR]),
+        ("error", "", [v for v in verdicts[Standing.NEW] if v.outcome == Outcome.ERROR]),
+        ("fault in the model's calls", "faults in the model's calls", verdicts[Standing.IN_MODEL]),
+        ("cause of lost checks", "causes of lost checks", verdicts[Standing.LOST]),
+        ("pending cause", "", verdicts[Standing.PENDING]),
+        ("known cause", "", verdicts[Standing.KNOWN]),
     ):
         if members:
             causes = plural(len(distinct(members, run.header.backends)), noun, nouns)
             counts.append(f"{causes} on {plural(len({v.case for v in members}), 'case')}")
-    if verdicts[Status.FIXED]:
-        counts.append(f"{plural(len({v.case for v in verdicts[Status.FIXED]}), 'case')} fixed")
+    if verdicts[Standing.FIXED]:
+        counts.append(f"{plural(len({v.case for v in verdicts[Standing.FIXED]}), 'case')} fixed")
     if ruling.problems:
         counts.append(f"{plural(len(ruling.problems), 'problem')} with the run")
     word = ("GREEN", "RED", "NO VERDICT")[ruling.exit_status]
@@ -185,30 +209,34 @@ def _reach_of_run(run: Run) -> str:
     return said
 
 
-def findings(ruling: Ruling, run: Run, verbose: bool = False) -> list[str]:
+def findings(ruling: Ruling, run: Run, verbose: bool = False, *, replay: ReplayLines = as_commands) -> list[str]:
     """What every view starts with: a block for each cause that is news, and a line for each known one."""
     backends = {backend.name: backend for backend in run.header.backends}
     sections = []
     for status, heading in _HEADINGS.items():
         # A miswired kernel gets one line among the errors.
         shown = ruling.verdicts[status]
-        if status == Status.NEW and ruling.refusals:
+        if status == Standing.NEW and ruling.refusals:
             shown = [verdict for verdict in shown if not is_miswired(verdict, backends[verdict.backend])]
         if shown:
-            sections.append(f"{heading}:\n\n{blocks(shown, backends.values(), ruling.history, verbose)}")
-    if verbose and ruling.verdicts[Status.KNOWN]:
-        sections.append(f"Known:\n\n{blocks(ruling.verdicts[Status.KNOWN], backends.values(), {}, verbose)}")
+            said = blocks(shown, backends.values(), ruling.history, verbose, replay=replay)
+            sections.append(f"{heading}:\n\n{said}")
+    if verbose and ruling.verdicts[Standing.KNOWN]:
+        said = blocks(ruling.verdicts[Standing.KNOWN], backends.values(), {}, verbose, replay=replay)
+        sections.append(f"Known:\n\n{said}")
     elif known := [*_known_lines(ruling, run)]:
         sections.append("\n".join(["Known:", *known]))
     return sections
 
 
-def text(ruling: Ruling, run: Run, middle: Sequence[str], verbose: bool = False) -> str:
+def text(
+    ruling: Ruling, run: Run, middle: Sequence[str], verbose: bool = False, *, replay: ReplayLines = as_commands
+) -> str:
     """The findings, the paragraphs of `middle`, what was judged, and last the ruling."""
     remarks = [*(f"note: {note}" for note in ruling.notes), *(f"error: {p}" for p in ruling.problems + ruling.refusals)]
     ending = "\n".join([*map(one_line, remarks + _extent(run, verbose)), verdict_line(ruling, run)])
     phases = phases_text(run) if run.header.model else ""
-    return "\n\n".join(filter(None, [*findings(ruling, run, verbose), *middle, phases, ending]))
+    return "\n\n".join(filter(None, [*findings(ruling, run, verbose, replay=replay), *middle, phases, ending]))
 
 
 def _extent(run: Run, verbose: bool) -> list[str]:

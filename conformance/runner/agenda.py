@@ -125,7 +125,7 @@ def ask_to_fit(
     def hear(note: messages.Note) -> None:
         if isinstance(note, messages.Began):
             probe[:] = [] if note.step == messages.FITTING else [note.step]
-        elif isinstance(note, messages.Fitted):
+        elif isinstance(note, messages.FitFound):
             fits[note.name] = note.fit
 
     while waiting := [name for name in names if name not in fits]:

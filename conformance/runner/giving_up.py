@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import Case
-from attn_conformance.reports.records import BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import BackendInfo, Outcome, Reason, Verdict
 
 MAX_IN_A_ROW = {Outcome.CRASH: 100, Outcome.TIMEOUT: 3, Outcome.ERROR: 100}
 MAX_TIMEOUTS = 20
@@ -21,7 +20,7 @@ class GiveUpRule:
         red = {}
         for verdict in unexpected:
             # Running out of memory costs a process, as a crash does.
-            outcome = Outcome.CRASH if ran_out(verdict.message) else verdict.outcome
+            outcome = Outcome.CRASH if verdict.reason is Reason.OUT_OF_MEMORY else verdict.outcome
             red[outcome] = verdict
         if Outcome.ERROR in red and not self._wired:
             return f"cannot be tested: {red[Outcome.ERROR].message}"

@@ -10,7 +10,7 @@ from attn_conformance.cases.fitting import fit
 from attn_conformance.cases.moves import Lost
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.declarations import Options, alternatives, spelt
-from attn_conformance.reports.causes import case_of
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
 from attn_conformance.runner.describe import Description

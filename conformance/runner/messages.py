@@ -81,7 +81,7 @@ class Variants(Request[dict[Hashable, list[Case]]]):
 
 
 class FitTo(Request[None]):
-    """Learns each backend's domain, and fits the tiers to it. Answered with a `Fitted` for each, in order."""
+    """Learns each backend's domain, and fits the tiers to it. Answered with a `FitFound` for each, in order."""
 
     names: list[str]
     tiers: Sequence[Sequence[Wanted]]
@@ -180,7 +180,7 @@ class Judged(Struct):
     findings: Findings
 
 
-class Fitted(Struct):
+class FitFound(Struct):
     name: str
     fit: Fit
 
@@ -203,7 +203,7 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | Fitted | HasCompiled | GuardsSet | Done | Failed
+Note = Began | Gave | Stopped | Judged | FitFound | HasCompiled | GuardsSet | Done | Failed
 # The steps of `Began` that are no kernel's.
 JUDGING = "judging"
 FITTING = "fitting"

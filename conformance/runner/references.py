@@ -17,7 +17,7 @@ from attn_conformance.runner.resources import elements
 _LARGEST_SHARE = 16  # no case may take more than one part in so many
 
 
-class _Kept(NamedTuple):
+class _KeptReference(NamedTuple):
     problem: Problem
     expected: dict[tuple[range, range], Expected]  # by the sequences and KV heads of each section
 
@@ -26,7 +26,7 @@ class References:
     def __init__(self, most_bytes: int = 0) -> None:
         self.most_bytes = most_bytes
         self.bytes = 0
-        self._kept: dict[Case, _Kept] = {}
+        self._kept: dict[Case, _KeptReference] = {}
         self._chance = random.Random(0)
 
     def judge(self, case: Case, answers: Sequence[Answer], clauses: Collection[Clause]) -> list[Findings]:
@@ -42,13 +42,13 @@ class References:
 
         return judge_all(kept.problem, answers, clauses, expect=expect)
 
-    def _keep(self, case: Case) -> _Kept:
+    def _keep(self, case: Case) -> _KeptReference:
         # Each run asks in the same order, so dropping the oldest would always drop the one that is needed next.
         while self.bytes + _bytes(case) > self.most_bytes:
             dropped = self._chance.choice(list(self._kept))
             del self._kept[dropped]
             self.bytes -= _bytes(dropped)
-        self._kept[case] = _Kept(tensors.build(case), {})
+        self._kept[case] = _KeptReference(tensors.build(case), {})
         self.bytes += _bytes(case)
         return self._kept[case]
 

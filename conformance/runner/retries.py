@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from attn_conformance.backends.caller import same_bits
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Results
-from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.findings import Finding, Findings
 from attn_conformance.reports.clauses import PROPERTIES, Clause
@@ -59,7 +59,7 @@ class Retries:
         return _marked_unstable(findings, second), None
 
     def _is_unknown(self, verdict: Verdict, backend: Description) -> bool:
-        return self.gate.status(verdict, backend.info) != Status.KNOWN
+        return self.gate.status(verdict, backend.info) != Standing.KNOWN
 
     def _is_starved_anew(self, job: Job, backend: Description, findings: Findings) -> bool:
         starved = [v for v in _troubles(job, backend, findings) if v.reason is Reason.OUT_OF_MEMORY]

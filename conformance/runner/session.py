@@ -6,7 +6,7 @@ from dataclasses import replace
 from attn_conformance.cases import Case
 from attn_conformance.clauses import STEPS
 from attn_conformance.clauses.completes import FORWARD_STEP
-from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.judge import with_sighting
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import Clause
@@ -114,7 +114,7 @@ class Session:
     def _count(self, backend: Description, case: Case, verdicts: list[Verdict]) -> None:
         """Keeps the unexpected failures, and gives up on a backend that has had too many."""
         name = backend.info.name
-        red = [verdict for verdict in verdicts if self.gate.status(verdict, backend.info) == Status.NEW]
+        red = [verdict for verdict in verdicts if self.gate.status(verdict, backend.info) == Standing.NEW]
         if red:
             self.red.setdefault(name, []).extend(red)
         if all(verdict.outcome in DECLINED for verdict in verdicts):

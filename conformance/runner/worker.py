@@ -197,7 +197,7 @@ class Server:
             announce=announce,
             few_variants=request.few_variants,
         )
-        self.send(messages.Fitted(backend.name, fit))
+        self.send(messages.FitFound(backend.name, fit))
 
     @answer.register
     def _variants(self, request: messages.Variants) -> dict[Hashable, list[Case]]:

@@ -12,7 +12,7 @@ from attn_conformance.backends import discovery
 from attn_conformance.backends.adapters import pytorch
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
-from attn_conformance.cases import corpus
+from attn_conformance.cases import Case, corpus
 from attn_conformance.gate import expectations
 from attn_conformance.reports.diagnoses import DIAGNOSES, SPOT_DIAGNOSES
 from attn_conformance.runner.describe import describe
@@ -24,7 +24,10 @@ EMPTY_ROWS = "q=9,kv=9,h=2,d=32,dtype=fp32,bias=rows,values=offset"
 
 def test_torch_math_passes_everything_that_it_supports(judge_cases):
     finished = judge_cases("torch-math", [], "--no-known", "--shard=1/8")  # `make report` runs all of it
-    assert finished.status == 0 and not finished.failures()
+    assert finished.status == 0 and {outcome for _, outcome in finished.failures()} <= {"unjudged"}
+    # Only inputs that are made to cancel, or to swamp the logits, may leave a check unjudged.
+    blunt = {Case.parse(verdict.case) for verdict in finished.run.verdicts if verdict.outcome == "unjudged"}
+    assert all(case.logits or case.values == "offset" or case.bias == "low" for case in blunt)
     passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
     assert passed == {
         *("empty-output", "empty-grad", "output", "grad", "learned-grad", "mask", "isolation", "completes"),

@@ -83,7 +83,6 @@ def test_jax_differentiates_only_for_gradients(monkeypatch):
         out.sum().backward()
 
 
-@pytest.mark.slow
 def test_jax_keeps_its_compiled_code_between_runs(judge_cases, monkeypatch, tmp_path):
     pytest.importorskip("jax")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "kept"))

@@ -11,7 +11,7 @@ from planted.styles import FEATURE_STYLES, STYLES
 from attn_conformance import features as meanings
 from attn_conformance.cases import corpus, features, tensors
 from attn_conformance.clauses import RULES, STEP_NAMED, STEPS, WATCHED
-from attn_conformance.clauses.rule import Turn
+from attn_conformance.clauses.rule import Stage
 from attn_conformance.judge import exercised
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.diagnoses import DIAGNOSES
@@ -27,7 +27,7 @@ def test_a_clause_agrees_with_its_declaration(clause):
     assert declared.promise.endswith(".") and f"`{clause}`" in (ROOT / "docs/contract.md").read_text()
     assert ("lse" in rule.needs) == ("lse" in declared.needs)
     assert "dq" not in rule.needs or "backward" in declared.needs
-    assert all((step.turn is Turn.SPOT_CHECK) == declared.spot_check for step in rule.steps)
+    assert all((step.stage is Stage.SPOT_CHECK) == declared.spot_check for step in rule.steps)
     assert declared.is_property or not declared.claimed_by
     assert all(STEPS[step] is clause and STEP_NAMED[step.name] is step for step in rule.steps)
     assert not rule.scripted or rule.scripted in STEP_NAMED

@@ -8,7 +8,7 @@ from gate.kit import BUILT_IN, ROOT, write_run
 
 from attn_conformance.cases import corpus
 from attn_conformance.gate import expectations, lock, shipped
-from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.reports import results
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Outcome, Verdict
@@ -69,8 +69,8 @@ def test_pytorchs_slight_gradient_error_does_not_excuse_a_gross_one(version):
     backend = replace(BUILT_IN, name="torch-sdpa-cpu-flash", version=version)
     slight = Verdict(backend.name, "q=40,kv=90,h=71/1,d=64,dtype=bf16", Clause.GRAD, Outcome.FAIL, "unexplained")
     gate = Gate(Settings())
-    assert gate.status(replace(slight, ratio=2.5, error=0.02), backend) == Status.KNOWN
-    assert gate.status(replace(slight, ratio=200, error=2), backend) == Status.NEW
+    assert gate.status(replace(slight, ratio=2.5, error=0.02), backend) == Standing.KNOWN
+    assert gate.status(replace(slight, ratio=200, error=2), backend) == Standing.NEW
 
 
 @pytest.mark.usefixtures("one_entry")
@@ -99,8 +99,8 @@ def test_a_published_pass_cannot_turn_into_a_failure_that_an_entry_selects():
     ((backend, verdicts),) = run.by_backend()
     broken = (replace(v, outcome=Outcome.FAIL, diagnosis="nan", ratio=None) for v in verdicts if v.outcome == "pass")
     elsewhere = replace(backend, arch="sm80")
-    selected = [verdict for verdict in broken if gate.status(verdict, elsewhere) == Status.KNOWN]
-    assert selected and {gate.status(verdict, backend) for verdict in selected} == {Status.NEW}
+    selected = [verdict for verdict in broken if gate.status(verdict, elsewhere) == Standing.KNOWN]
+    assert selected and {gate.status(verdict, backend) for verdict in selected} == {Standing.NEW}
 
 
 def test_every_published_row_that_has_a_deviation_is_recorded():

@@ -109,7 +109,6 @@ def test_only_a_slow_reference_is_sampled(case, is_sampled):
     assert bool(sections.sample_size(tensors.outline(Case.parse(f"{case},d=64,dtype=bf16")))) == is_sampled
 
 
-@pytest.mark.slow
 def test_a_large_case_is_judged_in_the_worker_and_its_script_shows_the_fault(write_kernel, judge_cases):
     body = """
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)

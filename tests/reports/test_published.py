@@ -6,7 +6,7 @@ import pytest
 
 from attn_conformance.backends import discovery
 from attn_conformance.cases import corpus
-from attn_conformance.gate.ruling import Gate, Status
+from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.reports import results
 from attn_conformance.settings import Settings
 
@@ -21,7 +21,7 @@ def test_a_published_run_is_whole_and_holds_only_known_deviations(path):
     assert run.header.revision <= corpus.REVISION
     for _, verdicts in run.by_backend():
         assert len({verdict.case for verdict in verdicts}) >= run.header.cases == run.closing.cases
-    assert not Gate(Settings()).rule(run).verdicts[Status.NEW]
+    assert not Gate(Settings()).rule(run).verdicts[Standing.NEW]
 
 
 def test_every_backend_has_a_published_run():

@@ -3,6 +3,7 @@
 import pytest
 
 FP16 = "h=2,d=64,dtype=fp16"
+OVERFLOWING = f"q=20,kv=70,{FP16},values=offset,logits=-60000"
 LIMITED = """
 from attn_conformance import Backend, reference_attention
 
@@ -28,18 +29,20 @@ def test_derived_calls_keep_to_a_backends_limits(judge_cases, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("answer", "options", "case"),
+    ("answer", "options", "case", "beside"),
     [
-        ("out, lse.bfloat16()", "", "q=1,kv=40,h=2,d=32,dtype=fp32"),
-        ("out, (lse / math.log(2)).half()", "lse_base='2'", f"q=20,kv=70,{FP16},values=offset,logits=-60000"),
-        ("torch.zeros_like(out), lse.detach()", "", f"q=5,kv=40,{FP16},mask=everything"),
+        ("out, lse.bfloat16()", "", "q=1,kv=40,h=2,d=32,dtype=fp32", []),
+        # Such logits leave the gradients unjudged, and a run with no verdict on a clause is not green.
+        ("out, (lse / math.log(2)).half()", "lse_base='2'", OVERFLOWING, [f"q=3,kv=7,{FP16}"]),
+        ("torch.zeros_like(out), lse.detach()", "", f"q=5,kv=40,{FP16},mask=everything", []),
     ],
     ids=["narrow LSE", "base-2 LSE that overflows", "fresh zeros"],
 )
-def test_a_right_answer_in_an_unusual_form_passes(write_kernel, judge_cases, answer, options, case):
+def test_a_right_answer_in_an_unusual_form_passes(write_kernel, judge_cases, answer, options, case, beside):
     kernel = write_kernel(f"out, lse = right(q, k, v, mask=mask)\nreturn {answer}", "mask", f"backward=True, {options}")
-    finished = judge_cases(kernel, [case])
-    assert finished.status == 0 and finished.outcomes("completes") == {case: "pass"}
+    finished = judge_cases(kernel, [case, *beside])
+    assert finished.status == 0 and finished.outcomes("completes")[case] == "pass"
+    assert finished.outcomes("lse").get(case, "pass") == "pass"
 
 
 def test_a_paged_kernel_without_query_offsets_only_decodes(write_kernel, judge_cases):

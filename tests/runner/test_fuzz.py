@@ -1,5 +1,3 @@
-import pytest
-
 from attn_conformance import Case
 from attn_conformance.cases import corpus
 
@@ -14,7 +12,6 @@ def smallest(finished, clause, cause):
     return min((Case.parse(verdict.case) for verdict in found), key=lambda case: case.size)
 
 
-@pytest.mark.slow
 def test_finds_shrinks_and_saves_each_kind(write_kernel, judge_cases, tmp_path):
     kernel = write_kernel(TWO_FAULTS, "scale, causal, window", "dtypes=['fp32'], head_dims=[16]")
     saved = tmp_path / "saved.txt"
@@ -58,7 +55,6 @@ def test_a_right_kernel_is_green(write_kernel, judge_cases):
     assert finished.status == 0 and "pass" in finished.outcomes("output").values()
 
 
-@pytest.mark.slow
 def test_finds_a_fault_that_needs_long_keys_and_shrinks_it(write_kernel, judge_cases):
     body = "assert k.shape[1] <= 4096\nreturn right(q, k, v, scale=scale)"
     kernel = write_kernel(body, "scale", "dtypes=['fp32'], head_dims=[16], gqa=False")

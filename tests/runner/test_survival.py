@@ -201,7 +201,6 @@ def alive(process):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "interrupt"])
-@pytest.mark.slow
 def test_a_killed_run_is_readable_leaves_no_orphan_and_resumes(write_kernel, judge_cases, tmp_path, how):
     hang = "if q.shape[1] == 5 and not (HERE / 'hung').exists(): (HERE / 'hung').touch(); ctypes.PyDLL(None).sleep(99)"
     kernel = write_kernel(f"{hang}\nwith (HERE / 'calls').open('a') as log: log.write(str(q.shape[1]))\n{RIGHT}")
