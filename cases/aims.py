@@ -4,6 +4,7 @@ A fitted case keeps every option of its origin, such as its logits, its views an
 the shape, which fitting may otherwise change.
 """
 
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -98,7 +99,7 @@ def no_queries(case: Fields) -> bool:
 
 def off_diagonal(case: Fields) -> int:
     """1 if queries outnumber keys in a sequence, else -1 if keys outnumber queries in one, else 0."""
-    if any(queries > keys for queries, keys in zip(case.q, case.kv, strict=True)):
+    if any(map(operator.gt, case.q, case.kv)):
         return 1
     return 0 if case.q == case.kv else -1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from attn_conformance.cases import features
@@ -158,6 +159,7 @@ class Capabilities:
 ONLY_SQUARE = "takes only as many queries as keys"
 
 
+@lru_cache
 def lacking(missing: frozenset[str]) -> str:
     """The reason that names the first of these features."""
     return f"takes no {next(words for name, words in FEATURES.items() if name in missing)}"

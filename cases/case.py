@@ -16,6 +16,7 @@ from attn_conformance.cases.user_input import InputError
 __all__ = ["DTYPES", "Case", "Window", "dtype_name"]
 
 _POSITIONAL = [feature for feature in features.ALL if feature.positional]
+_NEEDS = [feature.needs for feature in features.ALL if feature.needs]
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +76,7 @@ class Case(Fields):
 
     @cached_property
     def in_use(self) -> tuple[Feature, ...]:
-        return tuple(feature for feature in features.ALL if feature.is_on(self))
+        return features.in_use(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "in_use"}
@@ -113,10 +114,10 @@ class Case(Fields):
             self.align: self._positional and self.q != self.kv,
         }
         needed = {name for name, on in shape.items() if on}
-        for feature in features.ALL:
-            if feature.needs:
-                needed.update(feature.needs(self))
-            elif feature.is_on(self):
+        for needs in _NEEDS:
+            needed.update(needs(self))
+        for feature in self.in_use:
+            if not feature.needs:
                 needed.update(feature.words)
         return frozenset(needed)
 

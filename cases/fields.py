@@ -1,6 +1,7 @@
 """The fields of a case, before any is checked. Features are written against these, and `Case` adds the rest."""
 
 import math
+import operator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
@@ -83,7 +84,7 @@ class Fields:
     @property
     def scores(self) -> int:
         """How many logits full attention would compute."""
-        return self.heads * sum(q * kv for q, kv in zip(self.q, self.kv, strict=True))
+        return self.heads * sum(map(operator.mul, self.q, self.kv))
 
     @property
     def score_shape(self) -> tuple[int, int, int, int]:

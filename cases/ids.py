@@ -80,7 +80,7 @@ def spell(case: Fields) -> str:
         "dtype": case.dtype,
         "b": None if len(q) == len(kv) == case.batch else case.batch,
         "dv": None if case.dv == case.d else case.dv,
-        **{feature.key: getattr(case, feature.key) for feature in features.ALL if feature.is_on(case)},
+        **{feature.key: getattr(case, feature.key) for feature in features.in_use(case)},
     }
     if case.causal:
         values |= {"causal": case.align, "align": None}

@@ -1,8 +1,9 @@
 """Moves a case into a domain, one axis at a time. The aim is checked after each, so that a lost aim has a reason."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from attn_conformance.cases import aims, features
@@ -39,15 +40,32 @@ def finished(draft: Fields) -> Case:
 def moved(case: Case, aim: Aim, domain: Capabilities) -> Fields:
     """The fields of the nearest case in `domain`, which are not yet checked against one another."""
     origin = _with_options_taken(case, aim, domain)
-    draft = origin
     if aim.exact:  # a model's window stays as it is, whatever the lengths
         own = [(key, getattr(case, key)) for key in ("window", "chunk") if getattr(case, key)]
         domain = replace(domain, always=(*domain.always, *own))
-    for move in _MOVES:
+    in_format = _after(_MOVES_OF_FORMAT, origin, aim, domain)
+    draft = _in_shape(in_format, aim, domain)
+    if isinstance(draft, str):
+        raise Lost(draft)
+    return _small_enough(origin, draft, aim, domain)
+
+
+def _after(moves: Sequence["Move"], origin: Fields, aim: Aim, domain: Capabilities) -> Fields:
+    draft = origin
+    for move in moves:
         for draft, reason in move(draft, aim, domain):  # noqa: B020 - each step starts from the one before
             if not aim.kept(origin, draft):
                 raise Lost(reason)
-    return _small_enough(origin, draft, aim, domain)
+    return draft
+
+
+@lru_cache(maxsize=64)
+def _in_shape(draft: Fields, aim: Aim, domain: Capabilities) -> Fields | str:
+    """Or why the aim is lost. A family asks a case in several formats in a row, and these often move to one."""
+    try:
+        return _after(_MOVES_OF_SHAPE, draft, aim, domain)
+    except Lost as lost:
+        return str(lost)
 
 
 def _with_options_taken(case: Case, aim: Aim, domain: Capabilities) -> Fields:
@@ -65,6 +83,7 @@ def _with_options_taken(case: Case, aim: Aim, domain: Capabilities) -> Fields:
 
 # A move yields the draft after each of its steps, with the limit that called for the step.
 Steps = Iterator[tuple[Fields, str]]
+Move = Callable[[Fields, Aim, Capabilities], Steps]
 
 
 def _move_dtype(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
@@ -263,9 +282,8 @@ def _check_parts(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
     yield from ()
 
 
-_MOVES: tuple[Callable[[Fields, Aim, Capabilities], Steps], ...] = (
-    _move_dtype,
-    _move_head_dims,
+_MOVES_OF_FORMAT: tuple[Move, ...] = (_move_dtype, _move_head_dims)
+_MOVES_OF_SHAPE: tuple[Move, ...] = (
     _move_heads,
     _move_page,
     _move_causal,

@@ -6,6 +6,8 @@ Ids are read without torch, so the functions that make tensors import it themsel
 import pkgutil
 from dataclasses import MISSING, fields
 from importlib import import_module
+from itertools import compress
+from operator import attrgetter, ne
 
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.fields import Fields
@@ -28,3 +30,11 @@ ALL = tuple(BY_KEY[field.name] for field in fields(Fields) if field.default is n
 WITH_ELEMENTS = tuple(feature for feature in ALL if feature.elements is not Feature.elements)
 BY_KEYWORD = {keyword: feature for feature in ALL for keyword in feature.keywords}
 AXES = {keyword: axes for feature in ALL for keyword, axes in feature.axes.items()}
+
+_values = attrgetter(*(feature.key for feature in ALL))
+_DEFAULTS = tuple(feature.default for feature in ALL)
+
+
+def in_use(case: Fields) -> tuple[Feature, ...]:
+    """Several times faster than asking each feature, and planning does this for every case that it makes."""
+    return tuple(compress(ALL, map(ne, _values(case), _DEFAULTS)))
