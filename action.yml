@@ -10,7 +10,7 @@ inputs:
     description: The expectations file. Its lock must be beside it.
     default: ""
   profile:
-    description: smoke, standard or deep.
+    description: smoke, gate, standard or deep. gate is made for pull requests, and the default is standard.
     default: ""
   model:
     description: A built-in model's name, a config.json or its folder, to run in place of a profile.

@@ -25,6 +25,7 @@ jobs:
         with:
           backend: attn_kernel.py
           expectations: expectations.toml
+          profile: gate # for nights and releases use standard, once you have accepted that too
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:

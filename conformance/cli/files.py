@@ -76,5 +76,5 @@ def init(arguments: Namespace) -> int:
         raise InputError(f"{path} already exists; give another name")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text((Path(__file__).with_name("starters") / f"{arguments.layout}.py").read_text())
-    say(f"wrote {path}; put your kernel in it, then: attn-conformance run --backend {path}")
+    say(f"wrote {path}; put your kernel in it, then: attn-conformance run --backend {path} --profile gate")
     return 0

@@ -13,6 +13,7 @@ from gate.kit import ROOT
 
 from attn_conformance.cases import corpus
 from attn_conformance.gate import expectations, lock
+from attn_conformance.settings import from_pyproject
 
 ACTION = (ROOT / "action.yml").read_text()
 
@@ -54,6 +55,12 @@ def test_each_example_has_expectations_and_a_whole_lock_of_its_own_revision(path
     (locked,) = lock.read(lock.path_for(path))
     assert locked.revision <= corpus.REVISION and len(locked.judged()) > 1000
     assert any(entry.names(locked.name, locked.arch) for entry in expectations.read(path))
+
+
+def test_the_examples_and_the_starters_advise_the_profile_gate(cli):
+    assert {from_pyproject(path.parent)["profile"] for path in ROOT.glob("examples/*/pyproject.toml")} == {"gate"}
+    assert "profile: gate" in (ROOT / "examples/workflow.yml").read_text()
+    assert "--profile gate" in cli("init").text
 
 
 @pytest.mark.parametrize("page", ["ci-gate.md", "your-kernel.md"])

@@ -1,6 +1,10 @@
-"""`stored/revision-2` holds a kernel file, and the results, expectations and lock that its release wrote."""
+"""`stored/revision-2` holds a kernel file, and the results, expectations and lock that its release wrote.
+
+`example/` is its CPU example, whose lock holds the whole of its `standard`.
+"""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -37,3 +41,10 @@ def test_its_kernels_are_green_under_its_lock_and_accept_then_holds_the_size_of_
     status, text = cli(*RUN)
     assert status == 1 and "the error has grown" in text and "off by 200% of the right value" in text
     assert "far worse now" in cli("diff", "results.jsonl", "attn-results").text
+
+
+def test_the_lock_of_its_whole_corpus_is_green_and_what_is_new_is_pending(cli, monkeypatch):
+    monkeypatch.chdir("example")
+    status, text = cli("run", "--backend=attn_kernel.py", "--profile=smoke", GATE)
+    assert status == 0 and re.search(r"GREEN: 1 pending cause .* 1 known cause", text)
+    assert cli("report", "attn-results", GATE, "--strict").status == 1

@@ -1,4 +1,7 @@
-"""Tells attn-conformance how to call a dense attention kernel."""
+"""Tells attn-conformance how to call a dense attention kernel.
+
+Run it with `--profile gate` while you work and on pull requests, and with `--profile standard` for nights and releases.
+"""
 
 from torch import Tensor
 

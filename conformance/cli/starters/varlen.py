@@ -1,4 +1,7 @@
-"""Tells attn-conformance how to call an attention kernel on packed sequences."""
+"""Tells attn-conformance how to call an attention kernel on packed sequences.
+
+Run it with `--profile gate` while you work and on pull requests, and with `--profile standard` for nights and releases.
+"""
 
 import torch
 from torch import Tensor
