@@ -73,4 +73,4 @@ print(*sorted(case.id for case in cases_for(kernel, "gate")))
 @pytest.mark.parametrize("names", [("window-one-short", "window-zero-is-off"), ("window-swapped", "lse-plus-inf")])
 def test_it_catches_planted_faults(names):
     assert len({FAULTS[name].design for name in names}) == 1
-    assert sorted(Trial(names, {}, profile="gate", with_twin=False).run().caught) == sorted(names)
+    assert sorted(Trial(names, {}, profile="gate").run().caught) == sorted(names)
