@@ -31,20 +31,28 @@ REACHED = {
 
 
 @cache
-def drawn():
-    cases, strategy = [], strategies.cases(limit=strategies.GPU_LIMIT)
-    for number in range(12):  # in short runs, as the fuzzer draws them
-        seed(number)(settings(SEEDED, max_examples=60)(given(strategy)(lambda case: cases.append(case))))()
+def short_run(number):
+    """As the fuzzer draws them. Hypothesis varies each case several times, so a run has about ten sets of sizes."""
+    cases = []
+    strategy = strategies.cases(limit=strategies.GPU_LIMIT)
+    seed(number)(settings(SEEDED, max_examples=60)(given(strategy)(lambda case: cases.append(case))))()
     return cases
+
+
+def drawn(runs):
+    for number in range(runs):
+        yield from short_run(number)
 
 
 @pytest.mark.parametrize("axis", REACHED)
 def test_the_strategy_draws_from_each_axis(axis):
-    assert any(map(REACHED[axis], drawn()))
+    # The rarest of these is in about one set of sizes in sixty. The search ends at the first.
+    assert any(map(REACHED[axis], drawn(runs=50)))
 
 
 def test_most_cases_stay_small():
-    assert sum(stretching.cost(case) < 2**18 for case in drawn()) > 0.6 * len(drawn())
+    cases = [*drawn(runs=12)]
+    assert sum(stretching.cost(case) < 2**18 for case in cases) > 0.6 * len(cases)
 
 
 @settings(SEEDED, max_examples=100)
