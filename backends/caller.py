@@ -23,6 +23,18 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.equal(as_bits(a), as_bits(b))
 
 
+def file_results(main: Results, further: dict[str, Results], *, step: str, results: Results, is_main: bool) -> None:
+    """Adds a step's results to those so far. One that is given a second time never takes the place of the first."""
+    if not is_main:
+        further.setdefault(step, {}).update(results)
+        return
+    for name, x in results.items():
+        if name in main:
+            further.setdefault(step, {})[name] = x
+        else:
+            main[name] = x
+
+
 class Caller:
     def __init__(self, backend: Backend, case: Case, problem: Problem) -> None:
         self.backend = backend
@@ -36,10 +48,7 @@ class Caller:
         self.further: dict[str, Results] = {}  # what each other step has given
 
     def note(self, step: str, results: Results, main: bool) -> None:
-        if main:
-            self.main.update(results)
-        else:
-            self.further.setdefault(step, {}).update(results)
+        file_results(self.main, self.further, step=step, results=results, is_main=main)
 
     def release(self) -> None:
         vars(self).pop("first", None)

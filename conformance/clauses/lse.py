@@ -1,15 +1,25 @@
 """`lse`: the LSE of each row that has keys is within its budget."""
 
 import math
+from dataclasses import replace
 
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure.compare import Miss
-from attn_conformance.measure.diagnosis import Symptoms, only
+from attn_conformance.measure import probes
+from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.reports.clauses import Clause
 
 
+def _measure(comparison: Comparison) -> Measure:
+    measure = comparison.live("lse")
+    return measure if measure.miss else replace(measure, miss=probes.lse_miss(comparison))
+
+
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if miss.lead.step == probes.STEP:
+        is_nan = miss.element.actual == "nan"
+        return Diagnosis("nan", "the LSE is NaN with equal logits") if is_nan else UNEXPLAINED
     if (symptoms.wrong_values(miss) == math.inf).all():
         return Diagnosis("lse-plus-inf", "the LSE is +inf")
     if nan := symptoms.nan(miss):
@@ -20,7 +30,7 @@ def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
 
 RULE = Rule(
     applies=lambda expected: expected.any_live,
-    measure=lambda comparison: comparison.live("lse"),
+    measure=_measure,
     diagnose=_diagnose,
     needs=("lse",),
     follows=(Clause.MASK, Clause.OUTPUT),

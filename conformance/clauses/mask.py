@@ -22,15 +22,15 @@ _MAX_RECOVERY_CALLS = 64
 _MAX_RECOVERY_ROWS = 2048
 
 
-def _probe(caller: Caller, keys: tuple[int, int]) -> Tensor:
-    return caller.attend(caller.problem.changed(variations.probe(caller.problem, *keys))).results()["out"]
+def _probe(caller: Caller, keys: tuple[int, int]) -> Results:
+    return caller.attend(caller.problem.changed(variations.probe(caller.problem, *keys))).results()
 
 
 def _call(caller: Caller) -> Results:
-    outputs: Results = {}
+    results: Results = {}
     for keys in variations.probe_slices(caller.problem):
-        outputs |= caller.kept({str(keys): _probe(caller, keys)})
-    return outputs
+        results |= caller.kept(probes.named(keys, _probe(caller, keys)))
+    return results
 
 
 def _measure(comparison: Comparison) -> Measure:
@@ -135,7 +135,7 @@ def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
     head = lead.index[1]
     weights = []
     for start in range(left, right, width):
-        out = _probe(caller, (start, min(start + width, right)))
+        out = _probe(caller, (start, min(start + width, right)))["out"]
         weights.append(out[first + top : first + bottom, head].to(problem.q.device, copy=True))
     return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top=top, left=left)
 

@@ -36,7 +36,7 @@ def measure(comparison: Comparison, steps: list[str], why: str) -> Measure:
 
 def forward_miss(comparison: Comparison, step: str, why: str) -> Miss | None:
     """For a step that is about something else, and gives an output or an LSE that differs only in passing."""
-    given = comparison.answer.further[step]
+    given = comparison.answer.further.get(step, {})
     forward = {name: x for name, x in given.items() if name in ("out", "lse")}
     return _miss(comparison, comparison.cut(forward), step=step, why=why)
 

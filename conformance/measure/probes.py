@@ -1,18 +1,59 @@
 """Reads probes: calls with Q = 0 and V one-hot, whose output counts the keys that were attended to."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from attn_conformance.cases import variations
-from attn_conformance.measure.compare import Comparison
+from attn_conformance.cases.problem import Results
+from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.rounding import Arithmetic
 
 STEP = "probes"
+# Every weight is exactly 1, so only the LSE's own rounding is left. This is far more than that, and less than log 2.
+_LSE_LIMIT = 0.5
+
+
+def named(keys: tuple[int, int], results: Results) -> Results:
+    """One probe's results, as the step gives them."""
+    return {f"{name} {keys}": x for name, x in results.items()}
+
+
+def _by_keys(comparison: Comparison, name: str) -> dict[tuple[int, int], Tensor]:
+    given = comparison.answer.further.get(STEP, {})
+    own = [comparison.cut_one(name, x) for key, x in given.items() if key.startswith(f"{name} ")]
+    return dict(zip(variations.probe_slices(comparison.problem), own, strict=False))
 
 
 def outputs(comparison: Comparison) -> dict[tuple[int, int], Tensor]:
     """By the range of keys probed."""
-    ranges = variations.probe_slices(comparison.problem)
-    return dict(zip(ranges, comparison.further(STEP).values(), strict=False))
+    return _by_keys(comparison, "out")
+
+
+def lse_miss(comparison: Comparison) -> Miss | None:
+    """A probe's LSE is the log of the number of keys attended to. If those are the wrong keys, `mask` reports it."""
+    seen = comparison.expected.keys_seen
+    for keys, got in _by_keys(comparison, "lse").items():
+        right = seen.double().log()
+        within = (got - right).abs() <= _LSE_LIMIT  # which NaN is not
+        bad = ~within & (seen > 0)
+        if not bad.any() or _any_miscounted(comparison):
+            continue
+        why = "are not the log of the number of keys"
+        miss = comparison.miss("lse", bad, got, why, right=right, limit=torch.full_like(got, _LSE_LIMIT))
+        assert miss
+        return replace(miss, message=f"with Q = 0, {miss.message}").leading(step=STEP, which=keys)
+    return None
+
+
+def _any_miscounted(comparison: Comparison) -> bool:
+    seen = comparison.expected.keys_seen
+    for keys, got in outputs(comparison).items():
+        counts = comparison.expected.probe_counts(keys)
+        if miscounted(comparison.arithmetic, got=got, counts=counts, keys_seen=seen).any():
+            return True
+    return False
 
 
 def tolerance(arithmetic: Arithmetic, counts: Tensor, keys_seen: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from attn_conformance.backends.caller import file_results
 from attn_conformance.cases import Case
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED, STEPS
@@ -146,8 +147,8 @@ class Worker:
                     case messages.Began():
                         step = note.step
                     case messages.Gave():
-                        results = answer.main if note.main else answer.further.setdefault(step, {})
-                        results.update(from_bytes(note.results))
+                        results = from_bytes(note.results)
+                        file_results(answer.main, answer.further, step=step, results=results, is_main=note.main)
                     case messages.Stopped():
                         answer.stops[note.step] = note.stop
                     case messages.Judged():

@@ -28,9 +28,9 @@ EMPTY = "q=9,kv=5,h=2,d=16,causal=br,window=1:,mask=random"
 # For each clause that a CPU can judge: cases, and the results that it reads from each step's calls.
 READS = [
     (Clause.OUTPUT, PLAIN, {"forward": ["out"]}),
-    (Clause.LSE, PLAIN, {"forward": ["lse"]}),
+    (Clause.LSE, PLAIN, {"forward": ["lse"], "probes": ["lse"]}),
     (Clause.GRAD, PLAIN, {"backward": BACKWARD}),
-    (Clause.LSE_GRAD, PLAIN, {"lse-backward": ["dq", "dk"]}),
+    (Clause.LSE_GRAD, PLAIN, {"lse-backward": [*FORWARD, "dq", "dk"]}),
     (Clause.EMPTY_OUTPUT, EMPTY, {"forward": ["out"]}),
     (Clause.EMPTY_LSE, EMPTY, {"forward": ["lse"]}),
     (Clause.EMPTY_GRAD, "q=9,kv=20,h=2,d=16,causal=br,window=1:,mask=rows", {"backward": BACKWARD}),
@@ -81,7 +81,8 @@ class Spoilt:
 
     def outcome(self, case, problem, clause):
         caller = Caller(self.kernel, case, problem)
-        for step in steps_for(caller, [clause]):
+        asked = [clause, Clause.MASK] if clause is Clause.LSE else [clause]  # `lse` reads the probes if they are made
+        for step in steps_for(caller, asked):
             self.running = step.name
             caller.note(step.name, step.run(caller), step.main)
         return judge_all(problem, [Answer(caller.main, caller.further)], [clause])[0][clause].outcome

@@ -63,6 +63,15 @@ def test_a_lost_dk_is_not_called_a_dropped_lse_gradient(write_kernel, judge_case
     assert ("lse-grad", "unexplained") in finished.failures()
 
 
+def test_an_lse_that_is_wrong_only_with_equal_logits_is_not_blamed_on_the_mask(write_kernel, judge_cases):
+    kernel = write_kernel("out, lse = right(q, k, v)\nreturn out, lse if q.any() else lse * 0", "scale")
+    finished = judge_cases(kernel, [f"q=3,kv=7,{FP16}"], "--clause=lse", "--clause=mask")
+    assert finished.failures() == {("lse", "unexplained")}
+    (script,) = (verdict.script for verdict in finished.run.verdicts if verdict.script)
+    with pytest.raises(AssertionError, match=r"expected 1\.94"):
+        exec(script, {})
+
+
 def test_a_latent_kernel_may_read_v_from_k(write_kernel, judge_cases):
     kernel = write_kernel("return right(q, k, k[..., : v.shape[3]], scale=scale, causal=causal)", options="latent=True")
     case = "q=3,kv=20,h=4/1,d=48,dtype=bf16,dv=32,causal=br,latent=1"
