@@ -105,8 +105,8 @@ class Visibility:
         per_key = self.position.new_zeros(*shape, self.keys, 1)
         for rows, keys in self.spans(2**25 // shape.numel()):
             visible = self.grid(rows, keys)
-            per_row[:, :, rows, 0] = visible.sum(3)
-            per_key[:, :, keys, 0] += visible.sum(2)
+            per_row[:, :, rows, 0] = _count(visible, 3)
+            per_key[:, :, keys, 0] += _count(visible, 2)
         return per_row, per_key
 
     def _band_counts(self) -> tuple[Tensor, Tensor]:
@@ -122,3 +122,10 @@ class Visibility:
         key = torch.arange(self.keys, device=self.device)
         per_key = torch.searchsorted(start, key, right=True) - torch.searchsorted(stop, key, right=True)
         return (stop - start)[None, None, :, None], per_key[None, None, :, None]
+
+
+def _count(visible: Tensor, axis: int) -> Tensor:
+    """A mask that is broadcast along `axis` is read once."""
+    if visible.stride(axis) == 0:
+        return visible.select(axis, 0) * visible.shape[axis]
+    return visible.sum(axis)

@@ -1,6 +1,7 @@
 """Single rules of the judge, each on a case chosen for it."""
 
 import math
+import time
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,7 @@ from attn_conformance import check_attention, reference_attention
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, corpus, tensors
 from attn_conformance.clauses import mask
-from attn_conformance.judge import judge
+from attn_conformance.judge import exercised, judge
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Outcome
 
@@ -159,3 +160,10 @@ def test_coarse_arithmetic_passes_only_when_declared(name, case):
     case = Case.parse(f"q=20,kv=70,h=2,d=64,{case}")
     assert not failures(run(STYLES[name], case))
     assert run(replace(STYLES[name], precision="fp32"), case)[Clause.OUTPUT].outcome == Outcome.FAIL
+
+
+def test_the_clauses_of_the_largest_mask_are_found_without_reading_it():
+    case = max(corpus.select("standard"), key=lambda case: case.mask_elements)
+    start = time.process_time()
+    assert "mask" in exercised(tensors.outline(case))
+    assert case.mask_elements > 2**32 and time.process_time() - start < 15  # reading it takes a minute
