@@ -1,5 +1,7 @@
 """Experiments on wrong values and gradients in rows that have keys."""
 
+import math
+
 import torch
 from bench import far_from, lse_is, raises, textbook
 
@@ -47,6 +49,18 @@ def alibi_lse_shifted(b):
 def negative_scale_wrong(b):
     inputs = b.qkv(70, 70)
     return far_from(b.call(*inputs, scale=-0.25, causal=True)[0], textbook(*inputs, right=0, scale=-0.25)[0])
+
+
+def negative_scale_nan(b):
+    inputs = b.qkv(20, 70, heads=(16, 1))
+    control = b.call(*inputs, scale=0.25)[0].isnan().sum().item()
+    seen = b.call(*inputs, scale=-0.25)[0].isnan().sum().item()
+    return seen > 0 == control, f"{seen} NaN at a scale of -0.25, and {control} at 0.25"
+
+
+def zero_scale_counts_padding(b):
+    lse = b.call(*b.qkv(20, 70, heads=(16, 1)), scale=0.0)[1]
+    return lse_is(lse, lambda x: (x - math.log(128)).abs() < 1e-3)  # and not that of the 70 keys
 
 
 def low_logits_wrong(b):
