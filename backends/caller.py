@@ -1,6 +1,7 @@
 """`Caller`: makes the calls of one backend on one case. The clauses say which calls those are."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -46,12 +47,22 @@ class Caller:
         self.lse_differentiable = False
         self.main: Results = {}  # all that it has given
         self.further: dict[str, Results] = {}  # what each other step has given
+        self.announce_wait: Callable[[str | None], object] = lambda why: None
 
     def note(self, step: str, results: Results, main: bool) -> None:
         file_results(self.main, self.further, step=step, results=results, is_main=main)
 
     def release(self) -> None:
         vars(self).pop("first", None)
+
+    @contextmanager
+    def declining_if_hung(self, why: str) -> Iterator[None]:
+        """Around a call that a right kernel may never return from. Its step is then `unsupported`."""
+        self.announce_wait(why)
+        try:
+            yield
+        finally:
+            self.announce_wait(None)
 
     def require_gpu(self) -> None:
         if self.device.type != "cuda":

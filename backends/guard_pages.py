@@ -114,6 +114,8 @@ class Guards:
         self.memory = memory
         self.mapped_bytes = 0
         self.tight = True  # inputs are aligned only as a slice of a tensor would be
+        # Index tensors too start on 16 bytes. Triton compiles a kernel anew for each set of pointers that do not.
+        self.whole_words = False
         self.placed: dict[Key, int] = {}  # the addresses given out since `trial` began
         self._plan: Callable[[Key], Guard | None] = lambda key: None
         self._owner: str | None = None
@@ -196,7 +198,9 @@ class Guards:
         # A kernel may count on torch's alignment in what it allocates itself.
         alignment = TORCH_ROUNDING
         if self._input is not None and self.tight and not (guard and guard.rounded):
-            alignment = self._input.element_size() if _holds_indices(self._input) else 16
+            alignment = 16
+            if _holds_indices(self._input) and not self.whole_words:
+                alignment = self._input.element_size()
         aligned_size = key.size + -key.size % alignment
         end = span if guard else span - MARGIN
         return end - aligned_size

@@ -228,8 +228,7 @@ class _Tester:
 
         found = list(hints(self.session, self.session.red.keys() - self._hinted))
         self._hinted |= self.session.red.keys()
-        compiled = self.session.compiled
-        self.session.compiled = Compiled()
+        compiled = self.session.pool.take_compiled()
         item.stash[RECORDS] = {
             **self._of_the_run,
             **self._unsent,

@@ -1,6 +1,9 @@
 """`graph`: captured in a CUDA graph, and replayed with other values and lengths, the forward pass is right."""
 
 from functools import partial
+from typing import Any
+
+import torch
 
 from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.call import Call, layout_of
@@ -20,8 +23,16 @@ def _call(caller: Caller, other_lengths: bool) -> Results:
     call = Call(caller.backend.for_graph(caller.case), caller.case, caller.problem)
     lengths = call.layout.other_lengths(caller.case) if other_lengths else {}
     at_capture = [(call.options[name], other) for name, other in lengths.items()]
+
+    def attend() -> Any:
+        if not torch.cuda.is_current_stream_capturing():
+            return call.attend()
+        # Nothing runs during a capture, so a call that waits for its results, as JAX does, waits for ever.
+        with caller.declining_if_hung("cannot be captured: the call waits for the device"):
+            return call.attend()
+
     try:
-        call.out, call.lse = through_graph(call.attend, call.tensors, at_capture)
+        call.out, call.lse = through_graph(attend, call.tensors, at_capture)
     except NotCapturable as error:
         if ran_out(str(error)):  # which says nothing of capture, and earns the case another try
             raise (error.__cause__ or error) from None

@@ -36,6 +36,7 @@ class Agenda:
 
     turns: dict[Case, Turn] = field(default_factory=dict)
     stand_ins: dict[Case, list[Case]] = field(default_factory=dict)  # each fitted case is under just one of the plan's
+    few_variants: bool = False  # as the profile `gate` asks
 
     def with_stand_ins(self, cases: Iterable[tuple[Case, str]]) -> dict[Case, str]:
         """The cases to judge, in order and with their families, for these of the plan's."""
@@ -56,7 +57,7 @@ class Agenda:
 
 def draw_up(plan: "Plan", pool: Pool) -> Agenda:
     """Fits the plan to each backend of the pool, and adds to the backends' records what that showed."""
-    agenda = Agenda()
+    agenda = Agenda(few_variants=plan.profile == corpus.GATE)
     if not plan.tiers:
         return agenda
     wanted = [each for tier in plan.tiers for each in tier]
@@ -65,7 +66,7 @@ def draw_up(plan: "Plan", pool: Pool) -> Agenda:
     turns = {place: Turn(plan.unsharded[case]) for place, case in chosen.items()}
     agenda.turns = {chosen[place]: turn for place, turn in turns.items() if chosen[place] not in plan.named}
 
-    for name, fit in _fit_all(pool, plan).items():
+    for name, fit in _fit_all(pool, plan, agenda.few_variants).items():
         declined = fit.tailored.declined
         for place, turn in turns.items():
             if place in declined:
@@ -105,11 +106,11 @@ def _aims(families: dict[int, str], tailored: Tailored) -> tuple[FamilyAims, ...
     return tuple(aims)
 
 
-def _fit_all(pool: Pool, plan: "Plan") -> dict[str, Fit]:
+def _fit_all(pool: Pool, plan: "Plan", few_variants: bool) -> dict[str, Fit]:
     answers = []
     for source, worker in pool.workers.items():
         if names := [backend.info.name for backend in pool.usable if backend.source == source]:
-            answers.append(worker.queue.submit(ask_to_fit, worker, names, plan.tiers, plan.profile == corpus.GATE))
+            answers.append(worker.queue.submit(ask_to_fit, worker, names, plan.tiers, few_variants))
     return {name: fit for answer in answers for name, fit in answer.result().items()}
 
 

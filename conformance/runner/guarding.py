@@ -39,8 +39,9 @@ class _TrialFailed(Exception):
 class Guarding:
     """For one backend. A guard that has caught a read is not set again, so each fault costs workers only once."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, whole_words: bool = False) -> None:
         self.name = name
+        self._whole_words = whole_words
         self._spared: dict[Edge, None] = {}  # a set that keeps its order
         self._tight = True
         self._puzzles = 0
@@ -83,7 +84,8 @@ class Guarding:
         return None
 
     def _request(self, case: Case, *, backward: bool, tight: bool) -> messages.Bounds:
-        return messages.Bounds(self.name, case, backward=backward, spared=tuple(self._spared), tight=tight)
+        spared = tuple(self._spared)
+        return messages.Bounds(self.name, case, backward, spared, tight=tight, whole_words=self._whole_words)
 
     def _locate(self, worker: Worker, request: messages.Bounds) -> AtGuards:
         """Guards one edge at a time.

@@ -102,6 +102,7 @@ class Attempt(Request[int]):
     clauses: tuple[Clause, ...] = ()
     overrides: dict[str, Any] = {}  # options of `@kernel`
     fatal: dict[str, Stop] = {}  # steps that are known to end the process, and are not run again
+    declined: dict[str, Stop] = {}  # steps that are left out, with what stands for their results
     problem: Problem | None = None  # in place of the case's own; its results come back whatever its size
 
 
@@ -118,6 +119,7 @@ class Bounds(Request[Guarded]):
     backward: bool  # that pass returned in the case's own worker
     spared: tuple[Edge, ...]  # these get no guard
     tight: bool  # see `Guards.tight`
+    whole_words: bool = False  # see `Guards.whole_words`
     locate: bool = False  # guard one edge at a time
     only: Edge | None = None  # and no other
     controls: int = 0  # further calls with no guard, which come first
@@ -189,6 +191,12 @@ class HasCompiled(Struct):
     compiled: Compiled
 
 
+class MayWait(Struct):
+    """From here on, a call that never returns declines its step for this reason. None ends that."""
+
+    why: str | None
+
+
 class GuardsSet(Struct):
     """The next call has guards."""
 
@@ -203,7 +211,7 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | FitFound | HasCompiled | GuardsSet | Done | Failed
+Note = Began | Gave | Stopped | Judged | FitFound | HasCompiled | MayWait | GuardsSet | Done | Failed
 # The steps of `Began` that are no kernel's.
 JUDGING = "judging"
 FITTING = "fitting"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from attn_conformance.backends import discovery
 from attn_conformance.cases import Capabilities, Case
 from attn_conformance.cases.user_input import InputError, one_of, unknown
-from attn_conformance.reports.records import BackendInfo
+from attn_conformance.reports.records import BackendInfo, Compiled
 from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.process import COMPILE_SECONDS, CORES, Launcher
@@ -74,6 +74,7 @@ class Pool:
         self._watchers: dict[tuple[Worker, bool], Worker] = {}
         self.workers: dict[str, Worker] = {}  # by source
         self.helpers: list[Worker] = []
+        self._compiled: list[Compiled] = []
         self._reserve = reserve
         self._patience = patience
         self._own_judges = [] if reserve else [Worker(Launcher(""), timeout) for _ in range(JUDGES)]
@@ -105,6 +106,13 @@ class Pool:
     def usable(self) -> list[Description]:
         return [backend for backend in self.described if backend.info.absent is None]
 
+    def take_compiled(self) -> Compiled:
+        """What the workers and the watchers have compiled since this was last asked."""
+        total = Compiled()
+        while self._compiled:
+            total += self._compiled.pop()
+        return total
+
     def note(self, name: str, domain: Capabilities, *, compiles: bool, **found: Any) -> None:
         """Keeps what planning has shown of a backend. `found` goes into its record."""
         for number, backend in enumerate(self.described):
@@ -135,6 +143,7 @@ class Pool:
     def _launcher(self, source: str, role: Role | None = None) -> Launcher:
         launcher = Launcher(source, role, self._reserve.blanks if self._reserve else None)
         launcher.patience = self._patience
+        launcher.compiled = self._compiled
         return launcher
 
     def worker_for(self, name: str, case: Case) -> Worker:

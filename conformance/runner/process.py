@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +16,8 @@ from typing import Any
 
 import psutil
 
+from attn_conformance.measure.answer import Stop
+from attn_conformance.reports.records import Compiled
 from attn_conformance.runner import forkserver, gpus, messages, worker
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -115,6 +117,8 @@ class Launcher:
         self.prepare: tuple[str, ...] = ()  # the backends whose library and device a new process sets up
         self.spares = 0
         self.patience = COMPILE_SECONDS  # for the source's code where `--timeout` does not hold, as in loading it
+        self.compiled: list[Compiled] = []  # by its processes, as they tell of it
+        self.declined_steps: defaultdict[str, dict[str, Stop]] = defaultdict(dict)  # by backend
         self.closed = False
         self._blanks = blanks
         self._ready: deque[Process] = deque()

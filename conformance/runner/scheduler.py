@@ -20,7 +20,7 @@ from attn_conformance.measure.sightings import AtGuards, Sighting
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.records import Outcome
 from attn_conformance.runner import messages
-from attn_conformance.runner.agenda import Turn
+from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.guarding import Guarding
 from attn_conformance.runner.pool import Pool
@@ -110,11 +110,10 @@ class Job:
 class RunAhead:
     """Starts the jobs of a window of coming cases. Each worker, watcher and judging process has a queue of its own."""
 
-    def __init__(
-        self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks, turns: Mapping[Case, Turn]
-    ) -> None:
+    def __init__(self, pool: Pool, abandoned: Container[str], spot_checks: SpotChecks, agenda: Agenda) -> None:
         self.pool = pool
-        self._turns = turns
+        self._turns = agenda.turns
+        self._few_variants = agenda.few_variants
         self._abandoned = abandoned
         self._spot_checks = spot_checks
         self._backends = {backend.info.name: backend for backend in pool.usable}
@@ -130,7 +129,7 @@ class RunAhead:
     def _way_of_watching(self, backend: Description) -> Sanitizing | Guarding:
         if self.pool.sanitize and self.pool.sanitizes(backend):
             return Sanitizing(backend.info.name, self.pool.sanitize)
-        return Guarding(backend.info.name)
+        return Guarding(backend.info.name, whole_words=self._few_variants and backend.compiles)
 
     def announce(self, cases: Mapping[Case, str]) -> None:
         self._coming = deque(case for case in cases if self._takers(case))

@@ -10,7 +10,7 @@ from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.judge import with_sighting
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Closing, Compiled, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Closing, Outcome, Verdict
 from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.evidence import Evidence
@@ -44,10 +44,9 @@ class Session:
         self.backends = {backend.info.name: backend for backend in pool.usable}
         self.abandoned: dict[str, str] = {}
         self.red: dict[str, list[Verdict]] = {}  # the unexpected failures of each backend that has any
-        self.compiled = Compiled()
         self._give_up = {name: GiveUpRule(backend.info) for name, backend in self.backends.items()}
         self._families: dict[Case, str] = {}
-        self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named), self.agenda.turns)
+        self._ahead = RunAhead(pool, self.abandoned, SpotChecks(clauses, named), self.agenda)
         self._retries = Retries(pool, gate, self._ahead)
         self._evidence = Evidence(pool, standalone_scripts)
 
@@ -59,7 +58,7 @@ class Session:
         self._ahead.cancel()
 
     def closing(self, cases: int, stopped_at: str | None = None) -> Closing:
-        return Closing(now(), cases, self.abandoned, stopped_at, self.compiled.rounded())
+        return Closing(now(), cases, self.abandoned, stopped_at, self.pool.take_compiled().rounded())
 
     def judge(self, case: Case, family: str, only: str | None = None) -> list[Verdict]:
         """Every verdict on `case`, and any that replaces one on an earlier case."""
@@ -94,7 +93,6 @@ class Session:
 
     def _verdicts(self, job: Job, backend: Description, report: Report, findings: Findings) -> list[Verdict]:
         name = backend.info.name
-        self.compiled += report.compiled
         findings, blame = self._retries.settle(job, backend, report, findings)
         findings = {clause: finding for clause, finding in findings.items() if job.asks(name, clause)}
         # A watcher confirms what it sees by itself, so its part comes in after the second tries.

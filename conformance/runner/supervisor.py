@@ -18,7 +18,7 @@ from attn_conformance.clauses.completes import FORWARD_STEP, MERGE_OP_STEP
 from attn_conformance.measure.answer import Answer, Stop, from_bytes
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import PROPERTIES
-from attn_conformance.reports.records import Compiled, Outcome, Reason
+from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
 from attn_conformance.runner.process import COMPILE_SECONDS as COMPILE_SECONDS
@@ -44,7 +44,6 @@ class Report:
     answer: Answer = field(default_factory=Answer)
     findings: Findings | None = None  # where the worker judged the case itself, and the answer holds no results
     earlier: tuple[str, Case] | None = None  # the backend and case that the process ran before; None if it was fresh
-    compiled: Compiled = field(default_factory=Compiled)
 
     @property
     def starved(self) -> bool:
@@ -124,6 +123,8 @@ class Worker:
             raise InputError(f"{request.name} cannot be tested: {failure}") from None
 
     def attempt(self, request: messages.Attempt) -> Report:
+        declined = self.launcher.declined_steps[request.name]
+        request = msgspec.structs.replace(request, declined=dict(declined))
         report = self._attempt(request)
         fatal = report.answer.fatal
         # The results of a large case end with the process. So does any harm that a case did to it, which the next
@@ -140,6 +141,7 @@ class Worker:
         report = Report(earlier=self._last)
         step = FORWARD_STEP.name
         memory = None
+        excuse = None  # for a wait without end
         answer = report.answer
         try:
             for note in self._notes(self.start(), timeout, request):
@@ -153,8 +155,8 @@ class Worker:
                         answer.stops[note.step] = note.stop
                     case messages.Judged():
                         report.findings = note.findings
-                    case messages.HasCompiled():
-                        report.compiled += note.compiled
+                    case messages.MayWait():
+                        excuse = note.why
                     case messages.Done():
                         memory = note.value
             self._last = request.name, request.case
@@ -162,6 +164,11 @@ class Worker:
             if step == messages.JUDGING:
                 stop = Stop(Outcome.ERROR, f"judging the results failed: {failure}", failure.stop.reason)
                 answer.stops = {FORWARD_STEP.name: stop}
+            elif excuse and failure.stop.outcome == Outcome.TIMEOUT:
+                # It would wait on every case, so no worker of this source runs that step again.
+                declined = self.launcher.declined_steps[request.name]
+                declined[step] = Stop(Outcome.UNSUPPORTED, excuse)
+                return self._attempt(msgspec.structs.replace(request, declined=dict(declined)))
             else:
                 answer.stops[step] = failure.stop
         if any(stop.outcome == Outcome.CRASH for stop in answer.stops.values()):
@@ -186,6 +193,8 @@ class Worker:
                 for note in pickle.loads(process.connection.recv_bytes()):
                     if isinstance(note, messages.Failed):
                         raise WorkerFailed(Outcome.ERROR, note.message)
+                    if isinstance(note, messages.HasCompiled):
+                        self.launcher.compiled.append(note.compiled)
                     if isinstance(note, messages.Began):
                         patience = self._patience_with(note, timeout)
                     yield note

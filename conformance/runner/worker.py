@@ -284,15 +284,17 @@ class Server:
         if isinstance(guards, Exception):
             raise InputError(f"guard pages cannot be set up here: {guards}")
         guards.tight = request.tight
+        guards.whole_words = request.whole_words
 
         def announce(overrun: Overrun | None) -> None:
             self.send(messages.GuardsSet(overrun))
 
         trials = Trials(guards, call, backward=request.backward and call.backward, announce=announce)
         try:
-            seen = trials.run(
-                spared=request.spared, locate=request.locate, only=request.only, controls=request.controls
-            )
+            with self._counter.counting(self._note_compiled, may_compile=False):
+                seen = trials.run(
+                    spared=request.spared, locate=request.locate, only=request.only, controls=request.controls
+                )
         except Exception:
             if on_gpu:
                 finish_on_device()  # a fault on the device says more than what a library made of it
@@ -310,11 +312,16 @@ class Server:
         large = not request.problem and is_large(case, device.type == "cuda")
         slow = self._may_compile(backend, case)
         caller = Caller(backend, case, request.problem or _problem(case, device))
+        caller.announce_wait = lambda why: self.send(messages.MayWait(why))
         stops = dict[str, Stop]()
         for step in steps_for(caller, request.clauses):
             if step.name in request.fatal:
                 stops[step.name] = request.fatal[step.name]
                 break
+            if step.name in request.declined:
+                stops[step.name] = request.declined[step.name]
+                self._held.append(messages.Stopped(step.name, stops[step.name]))
+                continue
             self.send(messages.Began(step.name, slow))
             try:
                 with self._counter.counting(self._note_compiled, may_compile=slow and step.main):

@@ -85,6 +85,21 @@ def test_a_capture_that_ran_out_of_memory_is_tried_again(write_kernel, judge_cas
     assert once.exists() and finished.status == 0 and set(finished.outcomes("graph").values()) == {"pass"}
 
 
+def test_a_call_that_waits_for_ever_in_a_capture_is_not_accused(write_kernel, judge_cases):
+    body = f"""
+    import time
+    while torch.cuda.is_current_stream_capturing():
+        time.sleep(1)
+    {SDPA}
+    return out
+    """
+    kernel_file = write_kernel(body, "scale", "layout='bhsd'", "cuda")
+    finished = judge_cases(kernel_file, [DENSE, f"{DENSE},b=2"], "--timeout=4")
+    assert finished.status == 0
+    assert list(finished.outcomes("graph").values()) == ["unsupported", "unsupported"]
+    assert set(finished.outcomes("deterministic").values()) == {"pass"}
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("tool", "twin", "status"), [("memcheck", "unmasked-load", 1), ("memcheck", "sound", 0), ("initcheck", "sound", 0)]
