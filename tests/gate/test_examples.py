@@ -57,6 +57,12 @@ def test_each_example_has_expectations_and_a_whole_lock_of_its_own_revision(path
     assert any(entry.names(locked.name, locked.arch) for entry in expectations.read(path))
 
 
+@pytest.mark.parametrize("example", ["cpu", "paged"])
+def test_an_example_is_accepted_for_pull_requests_and_for_nights(example):
+    (locked,) = lock.read(ROOT / "examples" / example / "expectations.lock")
+    assert locked.aims.keys() == {"gate", "standard"}
+
+
 def test_the_examples_and_the_starters_advise_the_profile_gate(cli):
     assert {from_pyproject(path.parent)["profile"] for path in ROOT.glob("examples/*/pyproject.toml")} == {"gate"}
     assert "profile: gate" in (ROOT / "examples/workflow.yml").read_text()
