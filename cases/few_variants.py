@@ -50,7 +50,7 @@ class _Setting:
 
 class _Distance(NamedTuple):
     lost: int  # 2 for each option that is lost, and 1 for one that has another value
-    changed: int  # options, lost or not
+    changed: int  # options, lost or not, and a group of heads that is lost
     differing: int  # axes
 
 
@@ -157,12 +157,13 @@ class _Planner:
     def _question(self, case: Case, places: list[int], family: str) -> _Question:
         aim = families.aim_of(family)
         levels = {axis: level_of[axis.read(case)] for axis, level_of in self._level_of.items()}
-        needs = {
-            axis: level
-            for axis, level in levels.items()
-            if axis.fixed or (not axis.is_option and self._is_about(axis, case, aim))
-        }
         options = sum(axis.is_option and axis.name != "causal" and level is not None for axis, level in levels.items())
+        needs = {}
+        for axis, level in levels.items():
+            if axis.fixed or (not axis.is_option and self._is_about(axis, case, aim)):
+                needs[axis] = level
+            elif not options and _chooses_the_path(axis, case, aim):
+                needs[axis] = level
         # A level stands for every size of its kind.
         keeps = tuple(fact for fact in aim.keeps if fact not in (aims.group, aims.rare_head_dim, aims.longest))
         return _Question(case, replace(aim, keeps=keeps), places, levels, needs, options)
@@ -260,12 +261,15 @@ class _Planner:
             yield (first, second), (first[0], second[0])
 
     def _trait(self, axis: Axis, level: Any) -> Hashable:
+        if axis.name == "window" and level != _ON and level[1]:
+            return "lookahead"
         if axis.is_option:
             return _ON
         if axis.name == "dtype":
             return level
         if axis.name == "heads":
-            return level[0] != level[1]
+            group = level[0] // level[1]
+            return "padded" if group & (group - 1) else group > 1
         if axis.name == "head dims":
             return level[0] != level[1] or level[0] not in USUAL_HEAD_DIMS.values()
         return axis.name == "batch" and not level
@@ -332,6 +336,13 @@ class _Planner:
         return self._taken(draft)
 
 
+def _chooses_the_path(axis: Axis, case: Case, aim: Aim) -> bool:
+    """Kernels split long keys only when a call has few sequences and KV heads."""
+    if aims.long_keys not in aim.keeps:
+        return False
+    return axis.name == "batch" or (axis.name == "heads" and aims.grouped(case))
+
+
 def _options_of(question: _Question) -> Levels:
     return {axis: level for axis, level in question.levels.items() if axis.is_option}
 
@@ -345,8 +356,12 @@ def _distance(own: Levels, other: Levels) -> _Distance:
             lost += 2 if other[axis] is None else 1
         elif axis.name == "fp8":  # to gain that is to lose sharpness
             lost += 2
-    changed = sum(axis.is_option for axis in differing)
+    changed = sum(axis.is_option or _ungroups(axis, own, other) for axis in differing)
     return _Distance(lost, changed, len(differing))
+
+
+def _ungroups(axis: Axis, own: Levels, other: Levels) -> bool:
+    return axis.name == "heads" and own[axis][0] != own[axis][1] and other[axis][0] == other[axis][1]
 
 
 def _agree(first: Levels, second: Levels) -> bool:

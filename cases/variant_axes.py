@@ -43,7 +43,7 @@ class Axis:
     kind: Callable[[Any], Hashable] = lambda value: value
     is_option: bool = True  # it is off unless a case asks for it; the others are sizes, which every case has
     fixed: bool = False  # it is neither given to a case nor taken from one
-    oddness: Callable[[Any], int] = lambda value: 0  # of the values of a kind, the least odd comes before the commonest
+    oddness: Callable[[Any], Any] = lambda value: 0  # of the values of a kind, the least odd comes before the commonest
 
 
 def _head_dims_kind(dims: tuple[int, int]) -> Hashable:
@@ -62,7 +62,15 @@ def _heads_kind(pair: tuple[int, int]) -> Hashable:
         return "many", group > 16
     if heads > 16:
         return "model"
-    return "few", group > 1, group & (group - 1) == 0
+    if group & (group - 1) == 0:
+        return "few", group > 1
+    return "padded", group > 4  # kernels round such a group up, to 4 or to 8
+
+
+def _heads_oddness(pair: tuple[int, int]) -> tuple[bool, int]:
+    """A fault in finding a head's keys needs two KV heads. The group of 7 is Qwen's, and the nearest to a full tile."""
+    heads, kv_heads = pair
+    return kv_heads == 1, 0 if heads == 7 * kv_heads else 1
 
 
 def _page_kind(page: int | None) -> Hashable:
@@ -82,6 +90,12 @@ def _window_kind(window: Window) -> Hashable:
     if right is None:
         return "left", (left or 0) > 0, (left or 0) >= 48
     return "right", left is None, right == 0, right > 0 and left == right
+
+
+def _window_oddness(window: Window) -> int:
+    """A model's window is whole tiles long, and there a wrong edge costs a kernel a whole tile."""
+    left, _ = window
+    return 0 if left == 127 else 1
 
 
 def _views_kind(views: tuple[str, ...]) -> Hashable:
@@ -131,13 +145,14 @@ SIZES = (
         attrgetter("heads", "kv_heads"),
         lambda draft, pair: draft_of(draft, heads=pair[0], kv_heads=pair[1]),
         kind=_heads_kind,
+        oddness=_heads_oddness,
     ),
     _size("page", attrgetter("page"), lambda draft, page: _set(draft, "page", page), kind=_page_kind),
     Axis("batch", lambda case: case.batch > 1, _put_sequences, is_option=False),
 )
 _MOVABLE: dict[str, dict[str, Any]] = {
     "causal": {},
-    "window": {"read": _window, "kind": _window_kind},
+    "window": {"read": _window, "kind": _window_kind, "oddness": _window_oddness},
     "chunk": {"kind": lambda chunk: chunk >= 48},
     "softcap": {"kind": lambda cap: cap >= 20},
     "scale": {"kind": lambda scale: (scale > 0, scale < 0)},
