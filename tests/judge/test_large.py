@@ -1,5 +1,7 @@
 """Problems that are judged in sections, or on a sample of their queries."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from planted.declare import Design, declare
@@ -112,10 +114,13 @@ def test_only_a_slow_reference_is_sampled(case, is_sampled):
 def test_a_large_case_is_judged_in_the_worker_and_its_script_shows_the_fault(write_kernel, judge_cases):
     body = """
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
-    return torch.cat([out[:, :, :8192], 1.5 * out[:, :, 8192:]], 2)"""
-    case = "q=17000,kv=17000,h=1,d=16,dtype=fp32,causal=tl"
+    return torch.cat([out[:, :, :4096], 1.5 * out[:, :, 4096:]], 2)"""
+    case = "q=5800,kv=5800,h=1,d=16,dtype=fp32,causal=tl"
     assert resources.is_large(Case.parse(case), on_gpu=False)
-    finished = judge_cases(write_kernel(body, "causal", "layout='bhsd', align='tl'"), [case], "--clause=output")
+    kernel = write_kernel(body, "causal", "layout='bhsd', align='tl'")
+    with Path(kernel).open("a") as file:  # the worker that loads it then samples a case as small as this
+        file.write(f"\nsys.modules[{sections.__name__!r}]._SECONDS_OF_SCORES['cpu'] = 2**16\n")
+    finished = judge_cases(kernel, [case], "--clause=output")
     (verdict,) = finished.run.verdicts
     assert verdict.outcome == "fail" and "judged on a sample" in verdict.message
     assert "among the sampled queries" in verdict.explanation
