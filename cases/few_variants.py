@@ -160,9 +160,9 @@ class _Planner:
         options = sum(axis.is_option and axis.name != "causal" and level is not None for axis, level in levels.items())
         needs = {}
         for axis, level in levels.items():
-            if axis.fixed or (not axis.is_option and self._is_about(axis, case, aim)):
-                needs[axis] = level
-            elif not options and _chooses_the_path(axis, case, aim):
+            is_its_aim = not axis.is_option and self._is_about(axis, case, aim)
+            is_its_path = not options and _chooses_the_path(axis, case, aim)
+            if axis.fixed or is_its_aim or is_its_path:
                 needs[axis] = level
         # A level stands for every size of its kind.
         keeps = tuple(fact for fact in aim.keeps if fact not in (aims.group, aims.rare_head_dim, aims.longest))
@@ -332,6 +332,8 @@ class _Planner:
             elif question.levels[axis] is None:
                 draft = axis.put(draft, self._commonest[axis], self._target.domain)
         if cost(draft) > max(_CHEAP, 2 * cost(origin)) or not question.aim.kept(origin, draft):
+            return None
+        if draft.sinks and not origin.sinks and aims.empty_rows(origin):  # with a sink, no row's sum is 0
             return None
         return self._taken(draft)
 

@@ -70,7 +70,17 @@ print(*sorted(case.id for case in cases_for(kernel, "gate")))
     assert len(set(map(triton_variant, cases))) < len(set(map(triton_variant, cases_for(kernel, "standard")))) / 2
 
 
-@pytest.mark.parametrize("names", [("window-one-short", "window-zero-is-off"), ("window-swapped", "lse-plus-inf")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("window-one-short", "window-zero-is-off"),
+        ("window-swapped", "lse-plus-inf", "alibi-without-abs"),
+        ("window-one-long-at-tile",),
+        ("split-lse-layout",),
+        ("odd-group-padded-in-decode",),
+        ("dbias-nan-on-empty-rows",),
+    ],
+)
 def test_it_catches_planted_faults(names):
     assert len({FAULTS[name].design for name in names}) == 1
     assert sorted(Trial(names, {}, profile="gate").run().caught) == sorted(names)
