@@ -21,22 +21,29 @@ def gradient(problem: Problem, precision: str) -> tuple[Tensor, Tensor]:
     name = str(problem.learned)
     arithmetic = arithmetic_of(problem, precision)
     option = problem.options[name]
-    totals = option.new_zeros(3, *option.shape, dtype=torch.float64)
+    totals = option.new_zeros(4, *option.shape, dtype=torch.float64)
     for section in sections(problem):
         assert problem.dout is not None
         expected = Expected(section)
         douts = expected.wide("out", problem.dout)
         for batch, attention, dout in zip(section.batches, expected.attentions, douts, strict=True):
-            for total, piece in zip(totals, _of_batch(name, arithmetic, attention, dout), strict=True):
+            pieces = _of_batch(name, arithmetic, attention, dout)
+            copies = len(pieces[0]) if AXES[name][0] == "b" else 1
+            sharers = torch.full_like(pieces[0], len(batch.sequences) / copies)
+            for total, piece in zip(totals, (*pieces, sharers), strict=True):
                 _add(name, total, piece, section=section, batch=batch)
-    right, bound, variance = totals
+    right, bound, variance, sharers = totals
     # The sum is rounded to the option's dtype. Each of its terms may have been, and may have underflowed.
     keys = max(problem.kv_lens) if option.ndim > 1 else 1
     terms = max(1, problem.heads * len(problem.q) * keys // max(1, option.numel()))
     last = max(arithmetic.u, UNIT_ROUNDOFF[option.dtype]) * right.abs() + arithmetic.eta * terms
-    limit = ELEMENT_LIMIT * (bound + last)
+    # Autograd adds one sequence's share at a time, and rounds each partial sum to the option's dtype. A rounding has
+    # a third of its largest square as its variance, and the partial sums' squares average a third of the last one's.
+    coarseness = min(1.0, UNIT_ROUNDOFF[option.dtype] / arithmetic.u)
+    growth = 1 + coarseness**2 * (sharers - 1).clamp(min=0) / 9
+    limit = ELEMENT_LIMIT * (bound + last * growth.sqrt())
     if problem.data is Data.INDEPENDENT:
-        limit = torch.minimum(limit, ROW_LIMITS["dq"] * (variance + last**2).sqrt())
+        limit = torch.minimum(limit, ROW_LIMITS["dq"] * ((variance + last**2) * growth).sqrt())
     return right, limit
 
 

@@ -167,3 +167,10 @@ def test_the_clauses_of_the_largest_mask_are_found_without_reading_it():
     start = time.process_time()
     assert "mask" in exercised(tensors.outline(case))
     assert case.mask_elements > 2**32 and time.process_time() - start < 15  # reading it takes a minute
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(200, "fp16"), (400, "bf16")])
+def test_a_shared_bias_may_have_its_gradient_summed_in_its_own_dtype(batch, dtype):
+    case = f"q=1x{batch},kv=29x{batch},h=1,d=16,dtype={dtype},bias=common,learned=bias"
+    verdict = run(STYLES["split-kv"], case)[Clause.LEARNED_GRAD]
+    assert verdict.outcome == Outcome.PASS and verdict.ratio < 1
