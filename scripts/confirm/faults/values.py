@@ -246,3 +246,13 @@ def low_logits_dq_nan(b):
 def low_logits_in_decode_dk_nan(b):
     dk = _gradients_at_low_logits(b, 1, 128)[1]
     return bool(dk.isnan().any()), f"{int(dk.isnan().sum())} of {dk.numel()} elements of dK are NaN"
+
+
+def head_dim_160_wrong(b):
+    def compared(d):
+        inputs = b.qkv(20, 70, d=d)
+        return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
+
+    wrong, gap = compared(160)
+    control_wrong, control_gap = compared(192)
+    return wrong and not control_wrong, f"{gap}, and at a head dim of 192 {control_gap}"
