@@ -43,7 +43,10 @@ def read_keywords(function: Callable[..., Any], layout: Layout) -> dict[str, Par
             raise InputError('layout="states" calls it with outs and lses, and nothing else')
         return {}
 
-    parameters = list(inspect.signature(function).parameters.values())
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise InputError("its parameters cannot be read; call it from a Python function that names them") from None
     if sum(parameter.kind in _POSITIONAL for parameter in parameters) < 3:
         raise InputError("it must take q, k and v as its first three parameters")
     further = parameters[3:]

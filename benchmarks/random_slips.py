@@ -18,6 +18,8 @@ from pathlib import Path
 
 from slips.planting import NONE, VARIABLE, Library, code_of, compiled_in
 
+from attn_conformance.runner.compile_order import JOBS_VARIABLE
+
 LIBRARIES = {
     "vllm": (
         ["vllm.v1.attention.ops.triton_unified_attention", "vllm.v1.attention.ops.triton_attention_helpers"],
@@ -46,6 +48,8 @@ class Side:
         """The exit status, or None if time ran out."""
         words = shlex.split((command or self.command).format(out=self.folder / str(code)))
         environment = self.environment | {VARIABLE: str(code)}
+        if code != NONE:  # nothing is left to compile, and the other slips need the cores
+            environment[JOBS_VARIABLE] = "1"
         with (self.folder / f"{code}.log").open("w") as log:
             timeout = None if code == NONE else self.timeout
             try:

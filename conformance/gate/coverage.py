@@ -177,7 +177,7 @@ def _of_locked_backend(
         if any(verdict.known and verdict.error and not _has_size(locked, verdict) for verdict in verdicts):
             said += ", and records how large each accepted error is. Until then one can grow unseen"
         yield note(said)
-    elif is_whole and cases < len(locked.cases):
+    elif is_whole and cases < len(locked.cases) and header.profile not in locked.aims:
         yield note(f"{name} was accepted on {len(locked.cases):,} cases, and this run has {cases:,}")
 
 

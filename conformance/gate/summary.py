@@ -240,8 +240,8 @@ def text(
 
 
 def _extent(run: Run, verbose: bool) -> list[str]:
-    """A model's run has its table of phases in place of aims."""
-    aims = [] if run.header.model else aims_lines(run.header.backends, verbose)
+    """A model's run has its table of phases in place of aims. One that stopped early did not ask all of its aims."""
+    aims = [] if run.header.model or run.stopped_early else aims_lines(run.header.backends, verbose)
     return [*_compiled(run), *aims, *shapes_lines(run, verbose)]
 
 

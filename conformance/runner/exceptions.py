@@ -93,7 +93,7 @@ def summary(error: BaseException) -> str:
     cause = _first_cause(error)
     if one_line(str(cause))[:200] not in text:
         text += f"; caused by {type(cause).__name__}: {abridged(one_line(str(cause)), _LONGEST_MESSAGE // 4)}"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "<frozen" not in frame.filename]
     if frames:
         text += f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})"
     return text
