@@ -69,13 +69,11 @@ class Side:
 
 
 def our_side(work: Path, backends: list[str], arguments: argparse.Namespace) -> Side:
-    """Gates as a pull request would be, against what the library does with no slip."""
+    """Gates as a pull request would be, with the library's known deviations."""
     suite = f"{shlex.quote(sys.executable)} -m attn_conformance"
     run = f"{suite} run --profile {arguments.profile} --out {{out}} " + " ".join(f"--backend={b}" for b in backends)
-    accepted = f"--expectations={work / 'expectations.toml'}"
-    side = Side("suite", work, f"{run} {accepted} --fail-fast", arguments.timeout)
+    side = Side("suite", work, f"{run} --fail-fast", arguments.timeout)
     side.warm_up(run)
-    subprocess.run(shlex.split(f"{suite} accept {side.folder / str(NONE)} {accepted}"), check=True)
     return side
 
 

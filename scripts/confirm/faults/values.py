@@ -256,3 +256,14 @@ def head_dim_160_wrong(b):
     wrong, gap = compared(160)
     control_wrong, control_gap = compared(192)
     return wrong and not control_wrong, f"{gap}, and at a head dim of 192 {control_gap}"
+
+
+def noncausal_window_races(b):
+    def distinct_results(heads):
+        inputs = b.qkv(70, 70, batch=2, heads=heads)
+        results = torch.stack([b.call(*inputs, window=(2, 2))[0] for _ in range(60)])
+        return len(results.unique(dim=0))
+
+    racing = distinct_results((6, 2))
+    control = distinct_results((4, 2))
+    return racing > 1 == control, f"{racing} distinct results in 60 calls with a group of 3, and {control} with 2"
