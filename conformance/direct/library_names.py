@@ -80,8 +80,25 @@ _SIZES = re.compile(
 )
 _DEFAULT_WORDS = {"kv_layout": "nhd", "pos_encoding_mode": "none"}
 # Under a name with one of these, 0 and False are choices like any other.
-_ZERO_MATTERS = re.compile("window|left|right|bound|scal|norm|len$|softmax")
-_OF_ATTENTION = re.compile("mask|causal|window|layout|mode|type|align|bias|alibi|scal|rope|rotary|pos|cap|sink")
+_ZERO_MATTERS = re.compile(
+    "|".join(
+        (
+            "scal|norm|softmax",
+            # A count of keys, or a place among them
+            "window|left|right|bound|len$|radius|look_?(ahead|back)|future|offset|shift|diag|start_?(pos|idx|index)",
+            # A switch that is on for plain attention
+            "bi_?dir|non_?causal|no_?mask|full|dense|global|encoder|self_?att",
+        )
+    )
+)
+_OF_ATTENTION = re.compile(
+    "mask|causal|window|layout|mode|type|align|bias|alibi|scal|rope|rotary|pos|cap|sink"
+    "|local|slid|spars|chunk|direction|activation|sigmoid|relu"
+)
+# A function that leaves one of these switched on by default does not compute plain attention.
+_OF_VARIANTS = re.compile(
+    "causal|decoder|window|local|slid|radius|look_?back|alibi|temperature|(^|_)scal|cap($|_|p)|sink"
+)
 
 
 def is_off(value: Any) -> bool:
@@ -115,3 +132,8 @@ def is_idle(name: str, value: Any, call: Mapping[str, Any]) -> bool:
     if is_off(value):
         return not _ZERO_MATTERS.search(name)
     return isinstance(value, str) and not _OF_ATTENTION.search(f"{name} {value.lower()}")
+
+
+def is_plain_default(name: str, value: Any) -> bool:
+    """Whether a default that the caller left alone is taken to mean plain attention, though its name is unknown."""
+    return is_off(value) or not _OF_VARIANTS.search(name.lower())

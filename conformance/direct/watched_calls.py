@@ -12,7 +12,7 @@ from torch import Tensor
 from attn_conformance.backends import function
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.keywords import CHOICES, INPUTS, RESULTS, Given
-from attn_conformance.direct.library_names import is_idle
+from attn_conformance.direct.library_names import is_idle, is_plain_default
 from attn_conformance.direct.problems import unexpanded
 from attn_conformance.direct.spying import body_of
 from attn_conformance.direct.translation import topic_of
@@ -121,7 +121,9 @@ class WatchedFunction:
 
     def _is_default(self, name: str, value: Any) -> bool:
         is_plain = isinstance(value, bool | int | float | str | tuple)
-        return is_plain and name in self._parameters and repr(value) == repr(self._parameters[name].default)
+        if not is_plain or name not in self._parameters:
+            return False
+        return repr(value) == repr(self._parameters[name].default) and is_plain_default(name, value)
 
 
 def _results_in(returned: Any) -> tuple[Tensor, Any]:

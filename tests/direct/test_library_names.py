@@ -108,6 +108,13 @@ def test_the_other_meaning_of_a_name_is_neither_blamed_nor_passed(check_call, th
         {"attn_mask_type": "causal"},
         {"use_alibi_mask": True},
         {"lookback_window": 0},
+        {"lookahead": 0},
+        {"q_offset": 0},
+        {"diagonal": -1},
+        {"bidirectional": False},
+        {"non_causal": False},
+        {"pattern": "sliding"},
+        {"score_fn": "sigmoid"},
         {"kv_len": 7},
         {"position_ids": torch.tensor([[0, 1, 2, 0, 1]])},
     ],
@@ -135,6 +142,16 @@ def test_what_cannot_change_the_answer_stops_nothing(check_call):
     assert status == 0 and "not used: 'num_splits'" in text
     assert watched(output(), idle).ok
     assert [result.status for result in watched(2 * output(), idle)] == ["wrong", "wrong"]
+
+
+def test_a_default_that_makes_a_variant_is_not_held_against_the_function():
+    def local(q, k, v, local_window=2, tile=64, rescale_threshold=8.0, use_alibi_mask=False):
+        return output(window=(local_window, None))
+
+    with pytest.warns(UserWarning, match="not judged"), watch(local) as seen:
+        local(Q, K, V)
+    assert not seen.ok and "ignore=['local_window']" in str(seen)
+    assert len(seen) == 0
 
 
 def test_two_names_that_disagree_stop_the_check(check_call):
