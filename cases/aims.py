@@ -122,6 +122,11 @@ def long_queries(case: Fields) -> bool:
     return max(case.q) > 512
 
 
+def query_bits(case: Fields) -> int:
+    """How many bits it takes to number the queries of a sequence."""
+    return (max(case.q) - 1).bit_length()
+
+
 def causal(case: Fields) -> bool:
     """A lone query on the last key sees every key either way."""
     return case.causal and (max(case.q) > 1 or case.align == "tl")
@@ -150,7 +155,8 @@ def ragged(case: Fields) -> bool:
 
 
 def mixed_step(case: Fields) -> bool:
-    return 1 in case.q and max(case.q) > 1
+    """Short requests beside a long one. Where a kernel cannot decode, they are the shortest that it takes."""
+    return max(case.q) > 2 * min(case.q)
 
 
 def large_batch(case: Fields) -> int:

@@ -42,7 +42,7 @@ _STANDARD: dict[Family, Aim] = {
     sizes.large_batches: Aim((aims.large_batch,), cost=2**23),
     sizes.serving_steps: Aim((aims.mixed_step,)),
     sizes.long_keys: Aim((aims.long_keys,)),
-    sizes.long_queries: Aim((aims.long_queries,), cost=_LARGE),
+    sizes.long_queries: Aim((aims.long_queries,), tells_apart=(aims.query_bits,), cost=_LARGE),
     sizes.waves: Aim((aims.several_waves,), cost=_LARGE),
     sizes.full_size: Aim(tells_apart=(aims.large_batch, aims.several_waves), cost=_ON_A_GPU),
     serving.fp8: Aim(tells_apart=(aims.empty_rows,)),

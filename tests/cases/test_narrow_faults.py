@@ -9,7 +9,12 @@ SERVING = {"head_dims": (96,), "heads": ((8, 1),), "always_causal": True, "max_l
 
 @pytest.mark.parametrize(
     ("names", "domain"),
-    [(("window-one-long-at-tile",), TUTORIAL), (("window-ignored-in-decode", "no-keys-unwritten"), SERVING)],
+    [
+        (("window-one-long-at-tile",), TUTORIAL),
+        (("window-ignored-in-decode", "no-keys-unwritten"), SERVING),
+        (("queries-past-4096-unwritten",), {"dtypes": ("bf16",), "head_dims": (128,), "heads": ((4, 4),)}),
+        (("split-ignores-window",), {"length_multiple": 16, "self_attention": True}),
+    ],
 )
 def test_standard_catches_faults_in_a_narrow_domain(names, domain):
     assert sorted(Trial(names, domain).run().caught) == sorted(names)
