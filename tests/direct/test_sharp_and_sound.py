@@ -6,7 +6,7 @@ import pytest
 import torch
 from judge.test_planted import likeliest_first
 from planted.faults import FAMILIES
-from planted.hunt import SYMPTOMS
+from planted.hunt import SYMPTOMS, _given
 from planted.styles import STYLES
 from planted.tensors import KINDS, in_hand, of_kind
 
@@ -61,6 +61,12 @@ def _named(fault):
     return "nan" if fault.diagnosis == "uninitialised" else fault.diagnosis
 
 
+def cases_that_may_show(family, fault):
+    """Where the fault's kernel declines a case, it gets those that are fitted to it."""
+    for case, profile in likeliest_first(family).items():
+        yield from _given(fault, case, profile)
+
+
 def _shows_in_one_call(fault):
     """The others show only when the suite poisons memory, calls again, probes, or knows what a cache held before."""
     needs_the_suite = fault.diagnosis == "cache-stray-write" or fault.name == "fp8-q-loses-the-last-key"
@@ -73,7 +79,7 @@ def _shows_in_one_call(fault):
 )
 def test_each_planted_fault_is_caught_and_named(family, fault):
     loss = "lse" if fault.clause == "lse-grad" else "out"
-    for case in (case for case in likeliest_first(family) if case.reuse != "graph" and fault.may_show(case)):
+    for case in cases_that_may_show(family, fault):
         found = {verdict.diagnosis for verdict in check_attention(**in_hand(fault.kernel, case, loss=loss)).failures}
         assert found <= {fault.diagnosis, *fault.also, *SYMPTOMS, "unexplained"}
         if found and _named(fault) in {None, *found}:
