@@ -130,7 +130,9 @@ def unmeasured(answer: Answer, clauses: Collection[Clause]) -> Findings:
             continue
         if step.during and not declined:
             finding = replace(finding, message=f"{step.during}: {stop.message}")
-        if _unclaimed(STEPS[step], answer):  # it could not be measured, and nothing was promised
+        # Another call may pass a limit of time, memory or size that nobody promised. No limit excuses a crash.
+        crashed = stop.outcome == Outcome.CRASH and stop.reason is not Reason.OUT_OF_MEMORY
+        if _unclaimed(STEPS[step], answer) and not crashed:
             finding = replace(finding, outcome=Outcome.UNSUPPORTED)
         found.setdefault(STEPS[step], replace(finding, lead=Lead(name)))
     for clause in clauses:

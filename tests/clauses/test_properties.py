@@ -84,10 +84,13 @@ def test_decode_is_compared_with_prefill_and_fails_nothing(write_kernel, judge_c
     assert finished.status == 0 and finished.outcomes("decode-invariant") == {ONE: "varies"}
 
 
-def test_a_death_while_measuring_an_unclaimed_property_costs_nothing(write_kernel, judge_cases):
-    finished = judge_cases(write_kernel(f"if len(q) > 1: os.abort()\n{RIGHT}", KEYWORDS), [ONE])
-    assert finished.status == 0 and finished.outcomes("isolation") == {ONE: "pass"}
-    assert finished.outcomes("batch-invariant") == {ONE: "unsupported"}
+@pytest.mark.parametrize(
+    ("death", "status", "outcome"), [("os.abort()", 1, "crash"), ("raise ValueError('too many')", 0, "unsupported")]
+)
+def test_of_deaths_on_an_unclaimed_property_only_a_crash_counts(write_kernel, judge_cases, death, status, outcome):
+    finished = judge_cases(write_kernel(f"if len(q) > 1: {death}\n{RIGHT}", KEYWORDS), [ONE])
+    assert finished.status == status and finished.outcomes("isolation") == {ONE: "pass"}
+    assert finished.outcomes("batch-invariant") == {ONE: outcome}
 
 
 def test_a_lock_holds_a_claim_and_no_other_property(write_kernel, judge_cases, tmp_path):
