@@ -8,6 +8,7 @@ from attn_conformance.reports.records import UNBOUNDED, Outcome, Verdict
 
 # Past this share nothing of the right value is left, and what is there instead can change from run to run.
 WHOLLY_WRONG = 1.0
+_NOTHING_LEFT = 0.99  # the error of zeros, less some rounding
 _GROWTH = 3  # how many times its recorded error a failure may reach
 # A ratio moves with the budget and the shape, so it gets more room.
 _RATIO_GROWTH = 8
@@ -38,6 +39,8 @@ class ErrorSize(NamedTuple):
 
     def is_outgrown_by(self, verdict: Verdict) -> bool:
         if self.share is not None and verdict.error is not None:
+            if self.share <= WHOLLY_WRONG / 2 and verdict.error >= _NOTHING_LEFT:
+                return True
             return self.share < WHOLLY_WRONG and verdict.error > _GROWTH * self.share
         if self.ratio is not None and verdict.ratio is not None:
             return self.ratio < _wholly_wrong_ratio(verdict) and verdict.ratio > _RATIO_GROWTH * max(self.ratio, 1)

@@ -11,7 +11,9 @@ from planted.faults import FAULTS
 from planted.harness import run
 
 from attn_conformance.measure import sections
-from attn_conformance.reports.records import UNBOUNDED
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.error_sizes import ErrorSize
+from attn_conformance.reports.records import UNBOUNDED, Outcome, Verdict
 
 CASE = "q=40,kv=40,h=2,d=32,dtype=fp16,causal=br"
 
@@ -100,3 +102,9 @@ def test_a_slight_fault_does_not_hide_garbage_on_a_second_call():
 def test_an_empty_row_is_measured_against_the_others():
     hooks = {"out": lambda x, s: put(x, 0, x[-1])}
     assert 1 < judged(hooks, "q=9,kv=8,h=2,d=32,dtype=fp32,causal=br")["empty-output"].error < 8
+
+
+@pytest.mark.parametrize(("recorded", "now", "grown"), [(0.4, 1.0, True), (0.5, 0.9, False), (0.7, 1.0, False)])
+def test_a_large_accepted_error_may_not_become_zeros(recorded, now, grown):
+    verdict = Verdict("mine", "q=1,kv=1,h=1,d=16,dtype=fp32", Clause.OUTPUT, Outcome.FAIL, error=now)
+    assert ErrorSize(share=recorded).is_outgrown_by(verdict) == grown
