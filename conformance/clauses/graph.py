@@ -69,6 +69,8 @@ def _measure(comparison: Comparison) -> Measure:
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if repeat := other_calls.of_any_repeat(symptoms.misses):
+        return repeat
     return next(diagnosis for step, diagnosis in _DIAGNOSES.items() if step.name == miss.lead.step)
 
 

@@ -70,6 +70,8 @@ def _measure(comparison: Comparison) -> Measure:
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:
+    if repeat := other_calls.of_any_repeat(symptoms.misses):
+        return repeat
     fault = next(fault for step, fault in _DIAGNOSES.items() if step.name == miss.lead.step)
     which = "forward" if miss.name in ("out", "lse") else "backward"
     return Diagnosis("wrong-stream", f"the {which} pass {fault}, so it works on another stream")

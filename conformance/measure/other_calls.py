@@ -1,13 +1,15 @@
 """Holds another call of the same problem to the budget. What the problem's own call got wrong is not told twice."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
 from attn_conformance.cases.problem import Results
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.sharpness import Sharpness
+from attn_conformance.reports.clauses import Clause
 
 _FAR_WORSE = 4  # times the worst error of the problem's own call
 
@@ -32,6 +34,14 @@ def measure(comparison: Comparison, steps: list[str], why: str) -> Measure:
     miss = first_of(_miss(comparison, comparison.further(step), step=step, why=why) for step in steps)
     differing = [name for step in steps for name in comparison.answer.further.get(step, {})]
     return Measure(miss, sharpness=sharpness(comparison, differing))
+
+
+def of_any_repeat(misses: Mapping[Clause, Miss]) -> Diagnosis | None:
+    """If a plain repeat goes wrong too, then what was special about another call is not shown to be the cause."""
+    repeat = misses.get(Clause.DETERMINISTIC)
+    if repeat is None or repeat.only_bits:
+        return None
+    return Diagnosis("repeat-wrong", "a plain repeat of the call goes wrong too", Clause.DETERMINISTIC)
 
 
 def forward_miss(comparison: Comparison, step: str, why: str) -> Miss | None:

@@ -16,7 +16,8 @@ from attn_conformance import check_attention, reference_attention
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, corpus, tensors
 from attn_conformance.clauses import mask
-from attn_conformance.judge import exercised, judge
+from attn_conformance.judge import exercised, judge, judge_all
+from attn_conformance.measure import bitwise
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Outcome
 
@@ -174,3 +175,16 @@ def test_a_shared_bias_may_have_its_gradient_summed_in_its_own_dtype(batch, dtyp
     case = f"q=1x{batch},kv=29x{batch},h=1,d=16,dtype={dtype},bias=common,learned=bias"
     verdict = run(STYLES["split-kv"], case)[Clause.LEARNED_GRAD]
     assert verdict.outcome == Outcome.PASS and verdict.ratio < 1
+
+
+@pytest.mark.parametrize(("races", "diagnosis"), [(False, "wrong-stream"), (True, "repeat-wrong")])
+def test_a_stream_is_not_blamed_where_a_plain_repeat_goes_wrong_too(races, diagnosis):
+    case = Case.parse("q=9,kv=20,h=2,d=16,dtype=fp32")
+    problem = tensors.build(case)
+    given = answer(STYLES["plain"], case, problem)
+    wrong = {"out": 2 * given.main["out"]}
+    given.further["late-inputs"] = wrong
+    given.further["early-results"] = {}
+    given.further["again"] = bitwise.differences(given.main, wrong if races else {})
+    (found,) = judge_all(problem, [given], [Clause.STREAM, Clause.DETERMINISTIC])
+    assert found[Clause.STREAM].diagnosis.id == diagnosis
