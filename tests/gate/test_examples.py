@@ -57,7 +57,7 @@ def test_each_example_has_expectations_and_a_whole_lock_of_its_own_revision(path
     assert any(entry.names(locked.name, locked.arch) for entry in expectations.read(path))
 
 
-@pytest.mark.parametrize("example", ["cpu", "paged"])
+@pytest.mark.parametrize("example", ["cpu", "paged", "triton"])
 def test_an_example_is_accepted_for_pull_requests_and_for_nights(example):
     (locked,) = lock.read(ROOT / "examples" / example / "expectations.lock")
     assert locked.aims.keys() == {"gate", "standard"}
