@@ -20,9 +20,9 @@ from attn_conformance.cases.drafts import cost, draft_of
 from attn_conformance.cases.fields import USUAL_HEAD_DIMS, Fields
 from attn_conformance.cases.moves import Lost, finished
 from attn_conformance.cases.tailoring import Fitted, Tailored, Target, Wanted
-from attn_conformance.cases.variant_axes import AXES, Axis, triton_variant
+from attn_conformance.cases.variant_axes import AXES, VariantAxis, triton_variant
 
-Levels = dict[Axis, Any]
+Levels = dict[VariantAxis, Any]
 
 _ON = "on"  # the level of an option that is compiled in, while its value is read at run time
 _CHEAP = 2**18  # in scores: what a case may always cost once it has moved
@@ -80,7 +80,9 @@ class _Planner:
     def __init__(self, places: dict[Case, list[int]], wanted: Sequence[Wanted], target: Target) -> None:
         self._target = target
         self._variant: Callable[[Case], Hashable] = target.variant or triton_variant
-        self._level_of: dict[Axis, dict[Any, Any]] = {}  # by value, for each axis that the kernel is compiled along
+        self._level_of: dict[
+            VariantAxis, dict[Any, Any]
+        ] = {}  # by value, for each axis that the kernel is compiled along
         self._commonest: Levels = {}
         for axis in AXES:
             self._learn(axis, list(places))
@@ -108,7 +110,7 @@ class _Planner:
 
     # What the kernel is compiled along
 
-    def _learn(self, axis: Axis, cases: list[Case]) -> None:
+    def _learn(self, axis: VariantAxis, cases: list[Case]) -> None:
         by_value = defaultdict(list)
         for case in cases:
             by_value[axis.read(case)].append(case)
@@ -129,7 +131,7 @@ class _Planner:
             return
         self._level_of[axis] = dict.fromkeys(values) | levels
 
-    def _changes_the_variant(self, axis: Axis, values: list[Any], by_value: dict[Any, list[Case]]) -> bool:
+    def _changes_the_variant(self, axis: VariantAxis, values: list[Any], by_value: dict[Any, list[Case]]) -> bool:
         for value in values[:_PROBES]:
             own = by_value[value]
             for case in {own[0]: None, own[len(own) // 2]: None, own[-1]: None}:
@@ -139,7 +141,7 @@ class _Planner:
                         return True
         return False
 
-    def _is_declared(self, axis: Axis) -> bool:
+    def _is_declared(self, axis: VariantAxis) -> bool:
         """Each size that a kernel lists must be judged."""
         domain = self._target.domain
         listed = {"head dims": domain.head_dims, "heads": domain.heads, "page": domain.page_sizes}.get(axis.name)
@@ -168,7 +170,7 @@ class _Planner:
         keeps = tuple(fact for fact in aim.keeps if fact not in (aims.group, aims.rare_head_dim, aims.longest))
         return _Question(case, replace(aim, keeps=keeps), places, levels, needs, options)
 
-    def _is_about(self, axis: Axis, case: Case, aim: Aim) -> bool:
+    def _is_about(self, axis: VariantAxis, case: Case, aim: Aim) -> bool:
         if axis.name == "batch":
             return case.batch > 1
         if axis.name == "page":
@@ -249,7 +251,7 @@ class _Planner:
         """As a witness that two options meet, a case has no aim of its own to keep."""
         return replace(question, aim=aims.PLAIN)
 
-    def _meetings(self, levels: Levels) -> Iterator[tuple[Hashable, tuple[Axis, ...]]]:
+    def _meetings(self, levels: Levels) -> Iterator[tuple[Hashable, tuple[VariantAxis, ...]]]:
         traits = []
         for axis, level in levels.items():
             if axis.is_option and level is None:
@@ -260,7 +262,7 @@ class _Planner:
         for first, second in combinations(sorted(traits, key=lambda trait: trait[0].name), 2):
             yield (first, second), (first[0], second[0])
 
-    def _trait(self, axis: Axis, level: Any) -> Hashable:
+    def _trait(self, axis: VariantAxis, level: Any) -> Hashable:
         if axis.name == "window" and level != _ON and level[1]:
             return "lookahead"
         if axis.is_option:
@@ -338,7 +340,7 @@ class _Planner:
         return self._taken(draft)
 
 
-def _chooses_the_path(axis: Axis, case: Case, aim: Aim) -> bool:
+def _chooses_the_path(axis: VariantAxis, case: Case, aim: Aim) -> bool:
     """Kernels split long keys only when a call has few sequences and KV heads."""
     if aims.long_keys not in aim.keeps:
         return False
@@ -362,7 +364,7 @@ def _distance(own: Levels, other: Levels) -> _Distance:
     return _Distance(lost, changed, len(differing))
 
 
-def _ungroups(axis: Axis, own: Levels, other: Levels) -> bool:
+def _ungroups(axis: VariantAxis, own: Levels, other: Levels) -> bool:
     return axis.name == "heads" and own[axis][0] != own[axis][1] and other[axis][0] == other[axis][1]
 
 

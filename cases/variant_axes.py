@@ -34,7 +34,7 @@ def triton_variant(case: Fields) -> Hashable:
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class VariantAxis:
     """Values of one *kind* take the same paths through a kernel, so the commonest can stand for the others."""
 
     name: str
@@ -107,7 +107,7 @@ def _put_sequences(draft: Fields, several: bool, domain: Capabilities) -> Fields
     return draft_of(draft, q=draft.q * 2, kv=draft.kv * 2) if several and draft.batch == 1 else draft
 
 
-def _option(key: str) -> Axis:
+def _option(key: str) -> VariantAxis:
     default = features.BY_KEY[key].default
 
     def put(draft: Fields, value: Any, domain: Capabilities) -> Fields:
@@ -120,15 +120,15 @@ def _option(key: str) -> Axis:
         value = getattr(case, key)
         return None if value == default else value
 
-    return Axis(key, read, put, fixed=True)
+    return VariantAxis(key, read, put, fixed=True)
 
 
 def _set(draft: Fields, key: str, value: Any) -> Fields:
     return draft_of(draft, **{key: value})
 
 
-def _size(name: str, read: Callable[[Fields], Any], put: Callable[[Fields, Any], Fields], **more: Any) -> Axis:
-    return Axis(name, read, lambda draft, value, domain: put(draft, value), is_option=False, **more)
+def _size(name: str, read: Callable[[Fields], Any], put: Callable[[Fields, Any], Fields], **more: Any) -> VariantAxis:
+    return VariantAxis(name, read, lambda draft, value, domain: put(draft, value), is_option=False, **more)
 
 
 SIZES = (
@@ -148,7 +148,7 @@ SIZES = (
         oddness=_heads_oddness,
     ),
     _size("page", attrgetter("page"), lambda draft, page: _set(draft, "page", page), kind=_page_kind),
-    Axis("batch", lambda case: case.batch > 1, _put_sequences, is_option=False),
+    VariantAxis("batch", lambda case: case.batch > 1, _put_sequences, is_option=False),
 )
 _MOVABLE: dict[str, dict[str, Any]] = {
     "causal": {},
@@ -167,7 +167,7 @@ _MOVABLE: dict[str, dict[str, Any]] = {
 _NOT_OPTIONS = ("page", "seed", "align")
 
 
-def _options() -> list[Axis]:
+def _options() -> list[VariantAxis]:
     axes = []
     for feature in features.ALL:
         axis = _option(feature.key)

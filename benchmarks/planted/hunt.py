@@ -71,7 +71,7 @@ def _stand_ins(design: Design, profile: str) -> dict[Case, list[Case]]:
     return dict(stand_ins)
 
 
-def _given(fault: Fault, case: Case, profile: str) -> list[Case]:
+def cases_for(fault: Fault, case: Case, profile: str) -> list[Case]:
     """The cases that a run gives the fault's kernel for this one, if the fault may show on them."""
     cases = _stand_ins(fault.design, profile).get(case, []) if why_not(fault.kernel, case) else [case]
     return [each for each in cases if each.reuse != "graph" and fault.may_show(each)]
@@ -91,7 +91,7 @@ def hunt(faults: Iterable[Fault], cases: dict[Case, str], enough: int) -> list[R
         for record in unsettled:
             # The deep cases are slow, so only faults that are still at large get them.
             if not (record.example and profile == "deep"):
-                for given in _given(record.fault, case, profile):
+                for given in cases_for(record.fault, case, profile):
                     due[given].append(record)
         for given, on_it in due.items():
             for record, verdicts in zip(on_it, run_all([each.fault.kernel for each in on_it], given), strict=True):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from judge.test_planted import likeliest_first
 from planted.faults import FAMILIES
-from planted.hunt import SYMPTOMS, _given
+from planted.hunt import SYMPTOMS, cases_for
 from planted.styles import STYLES
 from planted.tensors import KINDS, in_hand, of_kind
 
@@ -64,7 +64,7 @@ def _named(fault):
 def cases_that_may_show(family, fault):
     """Where the fault's kernel declines a case, it gets those that are fitted to it."""
     for case, profile in likeliest_first(family).items():
-        yield from _given(fault, case, profile)
+        yield from cases_for(fault, case, profile)
 
 
 def _shows_in_one_call(fault):
