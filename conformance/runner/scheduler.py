@@ -125,6 +125,7 @@ class RunAhead:
         self._elements = 0  # the sum of the started cases' weights
         self._whole_device = Lock()
         self._useless: set[Worker] = set()  # helpers that could not start, or found no memory
+        self._apart: dict[str, Worker] = {}  # by backend; called from the queue of the worker that it left
 
     def _way_of_watching(self, backend: Description) -> Sanitizing | Guarding:
         if self.pool.sanitize and self.pool.sanitizes(backend):
@@ -166,6 +167,9 @@ class RunAhead:
         under_way = [future for future in reversed(attempts) if not future.cancel()]
         wait(under_way)
         wait([future for job in self._started.values() for future in job.watched.values()])
+        for apart in self._apart.values():
+            if distrust and apart.launcher is distrust.launcher:
+                apart.stop()
         try:
             yield
         finally:
@@ -226,12 +230,23 @@ class RunAhead:
                 self._useless.add(helper)
         return helper not in self._useless
 
+    def _set_apart(self, name: str, worker: Worker) -> None:
+        """Gives a CPU backend that has crashed a process of its own, so that its neighbours need not load again."""
+        backend = self._backends[name]
+        has_neighbours = sum(other.source == backend.source for other in self._backends.values()) > 1
+        has_one_worker = not (backend.compiles or backend.compiles_each_shape)
+        if name not in self._apart and backend.info.arch == "cpu" and has_neighbours and has_one_worker:
+            self._apart[name] = self.pool.add_helper(worker)
+
     def _submit(self, job: Job, names: list[str]) -> None:
         def attempt(worker: Worker, name: str) -> Report:
             with self._device_for(job.case):
                 if name in self._abandoned:
                     return Report()
-                return job.attempt(worker, self._backends[name])
+                report = job.attempt(self._apart.get(name, worker), self._backends[name])
+            if any(stop.outcome == Outcome.CRASH for stop in report.answer.stops.values()):
+                self._set_apart(name, worker)
+            return report
 
         def run(worker: Worker, name: str) -> Report:
             main = self.pool.workers[self._backends[name].source]

@@ -279,3 +279,27 @@ def test_an_accident_on_an_optional_case_is_no_refusal(statement, outcome):
         attend(torch.zeros(1, 3, 2, 72))
     backend, case = Kernel(function=lambda q, k, v: q), Case.parse("q=3,kv=8,h=2,d=72,dtype=fp32")
     assert classify(caught.value, backend, case).outcome == outcome
+
+
+NEIGHBOURS = """
+import os
+from pathlib import Path
+from attn_conformance import kernel, reference_attention
+
+@kernel(name="dies", device="cpu")
+def dies(q, k, v):
+    os.abort()
+
+@kernel(name="lives", device="cpu")
+def lives(q, k, v):
+    Path(__file__).with_name(f"{os.getpid()}.pid").touch()
+    return reference_attention(q, k, v)[0].float()
+"""
+
+
+def test_a_kernel_that_keeps_crashing_stops_costing_its_neighbour_a_process(judge_cases, tmp_path):
+    (tmp_path / "both.py").write_text(NEIGHBOURS)
+    finished = judge_cases(str(tmp_path / "both.py"), CASES, "--clause=output")
+    outcomes = [(verdict.backend, verdict.outcome) for verdict in finished.run.verdicts]
+    assert outcomes.count(("dies", "crash")) == outcomes.count(("lives", "pass")) == len(CASES)
+    assert len(list(tmp_path.glob("*.pid"))) <= 2
