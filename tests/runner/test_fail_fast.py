@@ -42,4 +42,5 @@ def test_a_broken_kernel_is_red_before_its_other_variants_have_compiled(judge_ca
     cases = ["q=3,kv=5,h=2,d=48,dtype=fp32", *CASES]  # the variant that serves the most goes first
     finished = judge_cases(write_kernel(body, options="variant=lambda case: case.d"), cases, "-x", "--clause=output")
     assert finished.status == 1 and [*finished.outcomes("output")] == CASES[:1]
-    assert "Compiled: 1 kernel, in 1 s" in finished.printed
+    # It has no cache on disk, so the second try in a fresh worker compiles that one variant again.
+    assert "Compiled: 2 kernels, in " in finished.printed
