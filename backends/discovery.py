@@ -17,6 +17,8 @@ from attn_conformance.backends.base import Backend
 from attn_conformance.cases.user_input import InputError
 
 ENTRY_POINT_GROUP = "attn_conformance.backends"
+# Not asked during an import, since sysconfig's first call makes one of its own.
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MODULES = ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang")
 BUILT_IN = tuple(f"{__package__}.adapters.{name}" for name in _MODULES)
 
@@ -125,7 +127,7 @@ def distrust_bytecode() -> None:
 def is_installed(place: str) -> bool:
     """Whether a file or folder belongs to an installed library, or to Python's own."""
     path = Path(place)
-    in_standard_library = path.is_relative_to(sysconfig.get_path("stdlib"))
+    in_standard_library = path.is_relative_to(_STANDARD_LIBRARY)
     return in_standard_library or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
