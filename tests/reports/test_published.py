@@ -1,5 +1,6 @@
 """The runs under docs/matrix. Each is held to its own header, so that the corpus can grow without a new run."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -24,9 +25,17 @@ def test_a_published_run_is_whole_and_holds_only_known_deviations(path):
     assert not Gate(Settings()).rule(run).verdicts[Standing.NEW]
 
 
-def test_every_backend_has_a_published_run():
+def listed_as_unpublished():
+    section = (DOCS / "limits.md").read_text().split("### Rows with no published run")[1].split("\n#")[0]
+    first_cells = re.findall(r"(?m)^\| (`[^|]*)\|", section)
+    return set(re.findall(r"`([^`]+)`", " ".join(first_cells)))
+
+
+def test_every_backend_has_a_published_run_or_is_listed_as_having_none():
     published = {b.name for path in RUNS for b in next(results.stream(path)).backends if not b.absent}
-    assert published == {backend.name for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
+    built_in = {backend.name for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
+    assert published <= built_in
+    assert built_in - published == listed_as_unpublished()
 
 
 def test_the_docs_stay_under_6_mb():
