@@ -1,120 +1,135 @@
-"""Plants random slips in vLLM's or SGLang's Triton attention, and prints which the suite and the library's tests catch.
+"""Plants slips in vLLM's or SGLang's Triton attention, and prints which the suite and the library's own tests catch.
 
-    python benchmarks/random_slips.py vllm --seed 1 --their-tests 'pytest -x -q test_triton_unified_attention.py'
+    python benchmarks/random_slips.py vllm WORK --draw 2/2 --their-tests test_triton_unified_attention.py
 
-It needs a GPU and the library. Each side first runs with no slip on, which must be green and fills Triton's cache.
+It needs a GPU and the library. WORK gets the planted copy and what was seen, and a run that was stopped goes on from there.
 """
 
 import argparse
-import json
 import os
+import random
 import shlex
-import subprocess
 import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Lock
 
-from slips.planting import NONE, VARIABLE, Library, code_of, compiled_in
+import msgspec
+from slips.board import VARIABLE, Board
+from slips.hunt import Fate, Hunt
+from slips.planting import Entry, Library
+from slips.sides import LibraryTests, Side, Suite
 
-from attn_conformance.runner.compile_order import JOBS_VARIABLE
-
+_DECODING = Entry(("o", "lse_out"), ("attn_logits", "attn_lse"))
 LIBRARIES = {
-    "vllm": (
-        ["vllm.v1.attention.ops.triton_unified_attention", "vllm.v1.attention.ops.triton_attention_helpers"],
-        ["vllm-triton-unified*"],
+    "vllm": Library(
+        modules=["vllm.v1.attention.ops.triton_unified_attention", "vllm.v1.attention.ops.triton_attention_helpers"],
+        entries={
+            "unified_attention": Entry(("out",), ("softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"))
+        },
+        backends=["vllm-triton-unified*"],
     ),
-    "sglang": (
-        ["sglang.kernels.ops.attention.extend_attention", "sglang.kernels.ops.attention.decode_attention"],
-        ["sglang-triton-extend", "sglang-triton-decode", "sglang-triton-mla"],
+    "sglang": Library(
+        modules=["sglang.kernels.ops.attention.extend_attention", "sglang.kernels.ops.attention.decode_attention"],
+        entries={
+            "extend_attention_fwd": Entry(("o_extend", "lse_extend")),
+            "decode_attention_fwd": _DECODING,
+            "decode_attention_fwd_normal": _DECODING,
+            "decode_attention_fwd_grouped": _DECODING,
+        },
+        backends=["sglang-triton-extend", "sglang-triton-decode", "sglang-triton-mla"],
+        kernels=["_fwd_kernel", "_fwd_kernel_stage1", "_fwd_grouped_kernel_stage1", "_fwd_kernel_stage2", "tanh"],
     ),
 }
+SIDES = ("suite", "tests")
+_MORE_THAN_ROUNDING = 4.0
 
 
-class Side:
-    """The suite, or the library's own tests. Each has a Triton cache of its own."""
-
-    def __init__(self, name: str, work: Path, command: str, timeout: float) -> None:
-        self.name = name
-        self.folder = work / name
-        self.folder.mkdir()
-        self.command = command
-        self.timeout = timeout
-        path = os.pathsep.join([str(work / "library"), *filter(None, [os.environ.get("PYTHONPATH")])])
-        self.environment = os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(self.folder / "cache")}
-
-    def run(self, code: int, command: str = "") -> int | None:
-        """The exit status, or None if time ran out."""
-        words = shlex.split((command or self.command).format(out=self.folder / str(code)))
-        environment = self.environment | {VARIABLE: str(code)}
-        if code != NONE:  # nothing is left to compile, and the other slips need the cores
-            environment[JOBS_VARIABLE] = "1"
-        with (self.folder / f"{code}.log").open("w") as log:
-            timeout = None if code == NONE else self.timeout
-            try:
-                return subprocess.run(words, env=environment, stdout=log, stderr=log, timeout=timeout).returncode
-            except subprocess.TimeoutExpired:
-                return None
-
-    def warm_up(self, command: str = "") -> None:
-        start = time.monotonic()
-        if self.run(NONE, command):
-            sys.exit(f"{self.name} is not green with no slip on; see {self.folder / f'{NONE}.log'}")
-        kernels = len(list(self.folder.glob("cache/*/*.cubin")))
-        print(f"{self.name}: {kernels:,} kernels and {time.monotonic() - start:.0f} s from a cold cache", flush=True)
-
-    def verdict(self, number: int) -> str:
-        return {0: "missed", 1: "caught", None: "timed out"}.get(self.run(code_of(number)), "no verdict")
+def draw(library: Library, part: str, seed: int) -> list[int]:
+    """The places are shuffled and dealt out, so the parts of one seed have no slip in common."""
+    index, count = map(int, part.split("/"))
+    numbers = list(range(len(library.places)))
+    random.Random(seed).shuffle(numbers)
+    return sorted(numbers[index - 1 :: count])
 
 
-def our_side(work: Path, backends: list[str], arguments: argparse.Namespace) -> Side:
-    """Gates as a pull request would be, with the library's known deviations."""
-    suite = f"{shlex.quote(sys.executable)} -m attn_conformance"
-    run = f"{suite} run --profile {arguments.profile} --out {{out}} " + " ".join(f"--backend={b}" for b in backends)
-    side = Side("suite", work, f"{run} --fail-fast", arguments.timeout)
-    side.warm_up(run)
-    return side
+def plant(library: Library, work: Path, tests: Path | None) -> None:
+    """Every process that starts after this gets the planted copy."""
+    library.plant(work / "library", tests)
+    first = [str(work / "library"), str(Path(__file__).resolve().parent)]
+    sys.path[:0] = first
+    os.environ["PYTHONPATH"] = os.pathsep.join([*first, *filter(None, [os.environ.get("PYTHONPATH")])])
+    os.environ[VARIABLE] = str(work / "board")
+    Board(work / "board", create=True)
+
+
+def read(path: Path, numbers: list[int]) -> Hunt:
+    if not path.exists():
+        return Hunt({number: Fate() for number in numbers})
+    hunt = msgspec.json.decode(path.read_bytes(), type=Hunt)
+    if list(hunt.fates) != numbers:
+        sys.exit(f"{path} is of another draw")
+    return hunt
+
+
+def go_hunting(side: Side, hunt: Hunt, path: Path, jobs: int) -> None:
+    saving = Lock()
+
+    def save() -> None:
+        with saving:
+            path.with_suffix(".new").write_bytes(msgspec.json.encode(hunt))
+            path.with_suffix(".new").replace(path)
+
+    hunt.run(side, path.parent, jobs=jobs, save=save)
+
+
+def word_for(fate: Fate) -> str:
+    if fate.caught_by:
+        return "caught"
+    if not fate.reached:
+        return "not reached"
+    return "MISSED" if fate.change > _MORE_THAN_ROUNDING else "no change"
+
+
+def report(library: Library, hunts: dict[str, Hunt]) -> None:
+    changing = []
+    for number in next(iter(hunts.values())).fates:
+        words = {name: word_for(hunt.fates[number]) for name, hunt in hunts.items()}
+        print(f"{number:3}", *(f"{name}: {word:11}" for name, word in words.items()), library.places[number])
+        if {"caught", "MISSED"} & set(words.values()):
+            changing.append(number)
+    print(f"{len(changing)} slips were seen to change a result. Read the others: no call may have shown them.")
+    for name, hunt in hunts.items():
+        caught = sum(bool(fate.caught_by) for fate in hunt.fates.values())
+        print(f"{name}: {caught} caught, on {len(hunt.tried):,} of {hunt.items:,} items, in {hunt.seconds:.0f} s")
+        for item, failure in hunt.failing_anyway.items():
+            print(f"  fails with no slip on, and so catches none: {item}: {failure}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("library", choices=LIBRARIES)
-    parser.add_argument("--slips", type=int, default=64, help="how many to draw")
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--draw", default="1/1", metavar="I/N", help="one of N equal parts of the places")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--profile", default="gate")
-    parser.add_argument("--their-tests", help="a command that exits 1 if the library's own tests fail")
-    parser.add_argument("--their-first-run", default="", help="the same for the cold cache, as with pytest's -n")
-    parser.add_argument("--jobs", type=int, default=8, help="runs side by side")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for one run with a slip on")
-    parser.add_argument("--work", type=Path, help="a new folder for the planted copy and the logs")
+    parser.add_argument("--their-tests", type=Path, help="a file of the library's own tests")
+    parser.add_argument("--pytest", default="", help="further options for those, such as -k")
+    parser.add_argument("--side", choices=SIDES, nargs="*", default=SIDES, help="with none, it only prints")
+    parser.add_argument("--jobs", type=int, default=3, help="processes, which take turns on the GPU")
     arguments = parser.parse_args()
-    work = (arguments.work or Path(tempfile.mkdtemp(prefix="slips-"))).resolve()
-    modules, backends = LIBRARIES[arguments.library]
+    work = arguments.work.resolve()
+    library = LIBRARIES[arguments.library]
+    numbers = draw(library, arguments.draw, arguments.seed)
+    print(f"{len(numbers)} of {len(library.places)} places", flush=True)
+    hunts = {name: read(work / f"{name}.json", numbers) for name in SIDES}
 
-    library = Library(modules)
-    slips = library.draw(arguments.slips, arguments.seed)
-    described = [str(slip) for slip in slips]
-    print(f"{len(slips)} of {len(library.places)} places, in {work}", flush=True)
-    library.plant(slips, work / "library")
-    sides = [our_side(work, backends, arguments)]
-    if arguments.their_tests:
-        sides.append(Side("library-tests", work, arguments.their_tests, arguments.timeout))
-        sides[1].warm_up(arguments.their_first_run)
-
-    verdicts = [dict.fromkeys((side.name for side in sides), "not compiled") for _ in slips]
-
-    def judge(side: Side, number: int) -> None:
-        verdicts[number][side.name] = side.verdict(number)
-        print(f"{side.name}: {verdicts[number][side.name]}: {described[number]}", flush=True)
-
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        reached = [(side, n) for side in sides for n in sorted(compiled_in(side.folder / "cache", range(len(slips))))]
-        list(pool.map(lambda pair: judge(*pair), reached))
-    (work / "slips.json").write_text(json.dumps(dict(zip(described, verdicts, strict=True)), indent=1))
-    for side in sides:
-        own = [verdict[side.name] for verdict in verdicts]
-        print(f"{side.name}: " + ", ".join(f"{own.count(word)} {word}" for word in sorted(set(own))))
+    plant(library, work, arguments.their_tests)
+    if "suite" in arguments.side:
+        go_hunting(Suite(library.backends, arguments.profile), hunts["suite"], work / "suite.json", arguments.jobs)
+    if "tests" in arguments.side and arguments.their_tests:
+        tests = LibraryTests(work / "library" / arguments.their_tests.name, shlex.split(arguments.pytest))
+        go_hunting(tests, hunts["tests"], work / "tests.json", arguments.jobs)
+    report(library, {name: hunt for name, hunt in hunts.items() if hunt.items} or hunts)
 
 
 if __name__ == "__main__":

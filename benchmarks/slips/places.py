@@ -16,11 +16,11 @@ class Place(NamedTuple):
     function: str
     kind: str
     node: ast.expr
-    wrong: str  # the source of the expression with the slip in it
+    right: str  # its source
+    wrong: str  # the same, with the slip in it
 
     def __str__(self) -> str:
-        right = ast.unparse(self.node)
-        return f"{self.module.rpartition('.')[2]}:{self.node.lineno} {self.kind}: {right:.70} -> {self.wrong:.70}"
+        return f"{self.module.rpartition('.')[2]}:{self.node.lineno} {self.kind}: {self.right} -> {self.wrong}"
 
 
 def jit_functions(tree: ast.Module) -> list[ast.FunctionDef]:
@@ -34,7 +34,7 @@ def places_in(module: str, tree: ast.Module) -> Iterator[Place]:
         for statement in function.body:
             for node in _expressions(statement):
                 for kind, wrong in _slips_of(node, at_run_time):
-                    yield Place(module, function.name, kind, node, wrong)
+                    yield Place(module, function.name, kind, node, ast.unparse(node), wrong)
 
 
 def _expressions(node: ast.AST) -> Iterator[ast.expr]:

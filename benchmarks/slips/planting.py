@@ -1,57 +1,79 @@
-"""Writes a copy of a library in which an environment variable turns on any one of some slips.
+"""Writes a copy of a library in which any one of its slips can be turned on.
 
 The slip's number reaches each kernel as an argument that is read at run time, so all slips share their compiled code.
 """
 
 import ast
 import os
-import random
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
+from slips.board import code_of
 from slips.places import Place, jit_functions, places_in
 
-VARIABLE = "PLANTED_SLIP"
+
+class Entry(NamedTuple):
+    """Which arguments a function that launches kernels writes to."""
+
+    results: tuple[str, ...]
+    scratch: tuple[str, ...] = ()
 
 
-def code_of(number: int) -> int:
-    """Odd, so that Triton specialises on none of them, and large, so that it can be found in compiled code."""
-    return 7_000_001 + 2 * number
-
-
-NONE = code_of(-1)
-
-
+@dataclass
 class Library:
-    def __init__(self, modules: Sequence[str]) -> None:
-        self.package = modules[0].partition(".")[0]
+    modules: Sequence[str]
+    entries: Mapping[str, Entry]
+    backends: Sequence[str]  # the suite's rows for those entries
+    kernels: Sequence[str] = ()  # the functions that get slips, if not all
+
+    @property
+    def package(self) -> str:
+        return self.modules[0].partition(".")[0]
+
+    @cached_property
+    def folder(self) -> Path:
         spec = PathFinder.find_spec(self.package)
         if spec is None or not spec.submodule_search_locations:
             raise SystemExit(f"{self.package} is not installed")
-        self.folder = Path(next(iter(spec.submodule_search_locations)))
-        self.trees = {module: ast.parse((self.folder.parent / _file(module)).read_text()) for module in modules}
-        self.places = [place for module, tree in self.trees.items() for place in places_in(module, tree)]
+        return Path(next(iter(spec.submodule_search_locations)))
 
-    def draw(self, count: int, seed: int) -> list[Place]:
-        return random.Random(seed).sample(self.places, min(count, len(self.places)))
+    @cached_property
+    def _trees(self) -> dict[str, ast.Module]:
+        return {module: ast.parse((self.folder.parent / _file(module)).read_text()) for module in self.modules}
 
-    def plant(self, slips: Sequence[Place], folder: Path) -> None:
-        """`folder` then belongs first on PYTHONPATH. The trees are changed, so a library is planted once."""
+    @cached_property
+    def places(self) -> list[Place]:
+        """A slip's number is its place in this list."""
+        found = (place for module, tree in self._trees.items() for place in places_in(module, tree))
+        return [place for place in found if not self.kernels or place.function in self.kernels]
+
+    def plant(self, folder: Path, tests: Path | None = None) -> None:
+        """`folder` then belongs first on the path. It gets a copy of `tests`, whose own kernels may call the library's."""
+        shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(self.folder, folder / self.package, copy_function=os.symlink, ignore=_caches)
-        kernels = {function.name for tree in self.trees.values() for function in jit_functions(tree)}
-        for module, tree in self.trees.items():
-            planter = _Planter(slips, kernels)
+        trees = {folder / _file(module): tree for module, tree in self._trees.items()}
+        if tests:
+            trees[folder / tests.name] = ast.parse(tests.read_text())
+        planter = _Planter(self.places, {each.name for tree in trees.values() for each in jit_functions(tree)})
+        for path, tree in trees.items():
             for function in jit_functions(tree):
                 planter.visit(function)
                 function.args.args.append(ast.arg("SLIP"))
-                function.args.defaults.append(ast.Name("_SLIP"))
-            start = 1 + max(index for index, node in enumerate(tree.body) if isinstance(node, ast.ImportFrom))
-            tree.body[start:start] = ast.parse(f"import os\n_SLIP = int(os.environ[{VARIABLE!r}])").body
-            path = folder / _file(module)
-            path.unlink()
-            path.write_text(ast.unparse(tree))
+                function.args.defaults.append(ast.Constant(None))
+            path.unlink(missing_ok=True)
+            path.write_text("\n".join([ast.unparse(tree), *self._switching(tree), ""]))
+
+    def _switching(self, tree: ast.Module) -> list[str]:
+        lines = ["import slips.switch"]
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef) and node.name in self.entries:
+                lines.append(f"{node.name} = slips.switch.screened({node.name}, **{self.entries[node.name]._asdict()})")
+        return lines
 
 
 def _file(module: str) -> str:
@@ -63,8 +85,10 @@ def _caches(_: str, names: list[str]) -> list[str]:
 
 
 class _Planter(ast.NodeTransformer):
-    def __init__(self, slips: Sequence[Place], kernels: set[str]) -> None:
-        self.slips = slips
+    """Each expression with a slip becomes a choice between the slip and itself."""
+
+    def __init__(self, places: Sequence[Place], kernels: set[str]) -> None:
+        self.places = places
         self.kernels = kernels
 
     def visit(self, node: ast.AST) -> ast.AST:
@@ -72,18 +96,8 @@ class _Planter(ast.NodeTransformer):
         node = self.generic_visit(node)
         if isinstance(node, ast.Call) and ast.unparse(node.func) in self.kernels:
             node.keywords.append(ast.keyword("SLIP", ast.Name("SLIP")))
-        for number, slip in enumerate(self.slips):
-            if slip.node is original:
-                choice = f"tl.where(SLIP == {code_of(number)}, {slip.wrong}, {ast.unparse(node)})"
+        for number, place in enumerate(self.places):
+            if place.node is original:
+                choice = f"tl.where(SLIP == {code_of(number)}, {place.wrong}, {ast.unparse(node)})"
                 node = ast.parse(choice, mode="eval").body
         return node
-
-
-def compiled_in(cache: Path, numbers: Iterable[int]) -> set[int]:
-    """The slips that some kernel in a Triton cache holds. The others lie under options that no call has set."""
-    left = set(numbers)
-    found = set()
-    for path in cache.glob("*/*.ttir"):
-        text = path.read_text()
-        found |= {number for number in left - found if f" {code_of(number)} " in text}
-    return found

@@ -1,0 +1,94 @@
+"""Tries some slips on each item of a side. Only an item that fails with a slip on, and passes without, catches it."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec import Struct
+
+from slips.board import NONE, UNREACHED, Board
+from slips.sides import Runner, Side
+
+_SUSPECT = 1.0  # in roundings: a smaller change passes any test of a tolerance
+
+
+class Fate(Struct):
+    """What one side saw of one slip."""
+
+    reached: bool = False  # some call ran code that holds it
+    change: float = 0.0  # the most that it moved a result, in roundings
+    changed_at: str = ""
+    caught_by: str = ""
+    failure: str = ""
+
+
+class Hunt(Struct):
+    fates: dict[int, Fate]
+    items: int = 0
+    tried: set[str] = set()
+    failing_anyway: dict[str, str] = {}
+    seconds: float = 0.0
+
+    def run(self, side: Side, folder: Path, *, jobs: int, save: Callable[[], object]) -> None:
+        """Goes on from where an earlier run was stopped. `save` is called after each group of items."""
+        self.items = sum(map(len, side.groups))
+        waiting = deque(side.groups)
+        start = time.monotonic() - self.seconds
+
+        def work(path: Path) -> None:
+            board = Board(path, create=True)
+            with side.runner(path) as runner:
+                while group := _next(waiting):
+                    for item in group:
+                        if str(item) not in self.tried:
+                            self._try(item, runner, board)
+                    self.seconds = time.monotonic() - start
+                    save()
+
+        with ThreadPoolExecutor(jobs) as threads:
+            list(threads.map(work, [folder / f"board-{number}" for number in range(jobs)]))
+
+    def _try(self, item: object, runner: Runner, board: Board) -> None:
+        try:
+            for number in self._screen(item, runner, board):
+                if str(item) not in self.failing_anyway and not self.fates[number].caught_by:
+                    self._judge(number, item, runner, board)
+        except MemoryError as error:
+            print(error, flush=True)
+        else:
+            self.tried.add(str(item))
+
+    def _screen(self, item: object, runner: Runner, board: Board) -> list[int]:
+        """The slips that may change a result of the item."""
+        at_large = [number for number, fate in self.fates.items() if not fate.caught_by]
+        board.order(screened=at_large)
+        is_trusted = runner.survives(item) and not board.spoilt
+        changes = {number: float(board.change[number]) for number in at_large if board.change[number] != UNREACHED}
+        for number, change in changes.items():
+            fate = self.fates[number]
+            fate.reached = True
+            if is_trusted and change > fate.change:
+                fate.change = change
+                fate.changed_at = str(item)
+        return [number for number, change in changes.items() if change > _SUSPECT or not is_trusted]
+
+    def _judge(self, number: int, item: object, runner: Runner, board: Board) -> None:
+        board.order(on=number)
+        failure = runner.failure(item)
+        if failure is None:
+            return
+        board.order(on=NONE)
+        if anyway := runner.failure(item):
+            self.failing_anyway[str(item)] = anyway
+        else:
+            self.fates[number].caught_by = str(item)
+            self.fates[number].failure = failure
+
+
+def _next(waiting: deque[Sequence[object]]) -> Sequence[object]:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return ()
