@@ -31,6 +31,11 @@ def is_large(case: Case, on_gpu: bool) -> bool:
     return case.scores * max(64, case.d) >= 2**31 or elements(case) > 2**23
 
 
+def crowds(case: Case) -> bool:
+    """Whether a case that fits a device may not fit it twice, so that workers must take turns."""
+    return elements(case) > 2**26 or case.scores > 2**28
+
+
 def bytes_needed(backend: Backend, case: Case) -> int:
     """At the peak: the problem, a call's private copies and results, the results kept so far, and the judge's."""
     width = max(case.d, case.dv)

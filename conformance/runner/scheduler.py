@@ -24,7 +24,7 @@ from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.guarding import Guarding
 from attn_conformance.runner.pool import Pool
-from attn_conformance.runner.resources import elements, is_large
+from attn_conformance.runner.resources import crowds, elements, is_large
 from attn_conformance.runner.sanitizer import Sanitizing
 from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
@@ -33,11 +33,6 @@ _CASES_PER_WORKER = 512  # enough to keep it busy while a judge or a watcher sta
 _CASES_AT_A_TIME = 32
 # Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
-
-
-def _crowds(case: Case) -> bool:
-    """Whether a case that fits a device may not fit it twice, so that workers must take turns."""
-    return elements(case) > 4 * _MAX_ELEMENTS or case.scores > 2**28
 
 
 @dataclass
@@ -220,7 +215,7 @@ class RunAhead:
         return job
 
     def _device_for(self, case: Case) -> AbstractContextManager[object]:
-        return self._whole_device if _crowds(case) else nullcontext()
+        return self._whole_device if crowds(case) else nullcontext()
 
     def _is_ready(self, helper: Worker) -> bool:
         if helper not in self._useless:
