@@ -2,7 +2,7 @@
 
     python benchmarks/random_slips.py vllm WORK --draw 2/2 --their-tests test_triton_unified_attention.py
 
-It needs a GPU and the library. WORK gets the planted copy and what was seen, and a run that was stopped goes on from there.
+It needs a GPU and the library. WORK gets the planted copy and what was seen. A stopped run goes on from there.
 """
 
 import argparse

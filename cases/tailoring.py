@@ -64,6 +64,7 @@ class Target:
     on_gpu: bool = False
     in_doubt: bool = False  # it may still decline in the call, so a case outside the domain is both given and fitted
     variant: Callable[[Case], Hashable] | None = None  # for a kernel that compiles on demand
+    most_variants: int | None = None  # that `gate` aims for, where each is slow to compile
     lists_count: bool = False  # each size that the domain lists must be judged
     cost: int = 0  # what a fitted case may cost, if that is more than its aim allows
 

@@ -41,6 +41,7 @@ FLASH_4 = Library(
     "pip install flash-attn-4",
     # Its disk cache is what lets variants be compiled side by side.
     environment=(("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1"),),
+    gate_variants=48,
 )
 
 

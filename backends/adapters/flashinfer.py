@@ -363,6 +363,11 @@ def _prefill_limits(case: Case) -> str | None:
     return custom_mask_limits(case)
 
 
+def _fa2_variant(case: Case) -> Hashable:
+    """It refuses other head dims before it compiles anything."""
+    return None if case.d % 64 or case.dv % 64 else _variant(case)
+
+
 def _fa3_limits(case: Case) -> str | None:
     """From the static assertions of its source."""
     return "does not compile for a V of head dim 192" if case.dv == 192 else _prefill_limits(case)
@@ -405,6 +410,8 @@ def _fixed_splits(case: Case) -> dict[str, Any]:
 def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any = _variant, **options: Any) -> None:
     without_lse = function in (with_sinks, cascade, xqa)
     library = replace(FLASHINFER, written_for=("0.7",)) if without_lse else FLASHINFER
+    if function not in (decode, xqa):  # a module of the prefill kernel takes minutes of processor time
+        library = replace(library, gate_variants=7)
     about = About(library, entry_point, lse_layout="" if without_lse else "[T, H]")
     common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check, "mask_ranks": False}
     takes_fp8 = "k_scale" in inspect.signature(function).parameters and "fp8" not in options["lacks"]
@@ -420,8 +427,9 @@ def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any =
     )
 
 
-_fa2 = partial(_row, lacks=["lookahead"], conflicts=(("mask", "causal"),), declines=_prefill_limits, in_graph=_planned)
-_fa3 = partial(_fa2, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256), declines=_fa3_limits)
+_prefill = partial(_row, conflicts=(("mask", "causal"),), in_graph=_planned)
+_fa2 = partial(_prefill, lacks=["lookahead"], declines=_prefill_limits, variant=_fa2_variant)
+_fa3 = partial(_prefill, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256), declines=_fa3_limits)
 _HEAD_DIMS = (64, 128, 256, 512)
 
 _fa2(partial(paged, backend="fa2"), "paged-fa2", "BatchPrefillWithPagedKVCacheWrapper(backend='fa2')", "paged")

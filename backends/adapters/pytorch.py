@@ -31,7 +31,9 @@ def _flex_returns_aux() -> None:
 
 
 TORCH = Library("torch", "torch")
-FLEX = Library("torch", "torch.nn.attention.flex_attention", install="needs torch 2.9", check=_flex_returns_aux)
+FLEX = Library(
+    "torch", "torch.nn.attention.flex_attention", install="needs torch 2.9", check=_flex_returns_aux, gate_variants=64
+)
 VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.11")
 # Before 2.5 there was no enable_gqa, and the math and CPU kernels could hold 16-bit inputs' scores in 16 bits.
 _HAS_GQA = Version(torch.__version__).release >= (2, 5)
@@ -269,6 +271,8 @@ def flex(
 def _flex_variant(case: Case) -> Hashable:
     # torch.compile specialises on sizes of 1, which a length has up to one block of 128.
     sizes = [min(n, 2) + (n > 128) for n in (case.q[0], case.kv[0])]
+    # Under 128 queries it takes its decoding kernel, whose tile holds the queries of a whole group.
+    sizes += [case.q[0] < 128, case.q[0] < 128 < case.q[0] * case.heads // case.kv_heads]
     options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), bool(case.chunk), case.views)
     return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, case.learned, *sizes, *options
 

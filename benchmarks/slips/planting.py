@@ -53,7 +53,7 @@ class Library:
         return [place for place in found if not self.kernels or place.function in self.kernels]
 
     def plant(self, folder: Path, tests: Path | None = None) -> None:
-        """`folder` then belongs first on the path. It gets a copy of `tests`, whose own kernels may call the library's."""
+        """`folder` then belongs first on the path. It also gets `tests`, whose own kernels may call the library's."""
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(self.folder, folder / self.package, copy_function=os.symlink, ignore=_caches)
         trees = {folder / _file(module): tree for module, tree in self._trees.items()}

@@ -1,7 +1,7 @@
 """Imported by the planted library. It gives each launch the number of the slip that is on, and screens calls.
 
-To *screen* a call is to make it again with each slip on, and to note how far each moves the results. That is far cheaper
-than a test or a verdict, which only the slips that move a result then need.
+To *screen* a call is to make it again with each slip on, and to note how far each moves the results. That is far
+cheaper than a test or a verdict, which only the slips that move a result then need.
 """
 
 import inspect

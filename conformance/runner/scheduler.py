@@ -31,6 +31,7 @@ from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 
 _CASES_PER_WORKER = 512  # enough to keep it busy while a judge or a watcher starts
 _CASES_AT_A_TIME = 32
+_SLOW_SECONDS = 5.0  # a Triton kernel that is wrong everywhere has failed by then, with the cores to itself
 # Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
 _MAX_ELEMENTS = 2**24
 
@@ -141,8 +142,15 @@ class RunAhead:
             job = self._started.pop(first)
             self._elements -= self._weight(first)
             if first == case:
+                self._fill_while_compiling(job)
                 return job
             self._fill()
+
+    def _fill_while_compiling(self, job: Job) -> None:
+        """Or the workers whose first cases are not yet in the window would wait for this one's compiler."""
+        if self.pool.helpers and wait(job.attempts.values(), _SLOW_SECONDS).not_done:
+            while self._fill():
+                pass
 
     def cancel(self) -> None:
         """Drops what has not begun. A worker that is compiling is left to it, and ends with the pool."""
@@ -178,17 +186,20 @@ class RunAhead:
                     self._submit(job, again)
                     self._have_judged(job)
 
-    def _fill(self) -> None:
+    def _fill(self) -> bool:
+        """Whether it started any case."""
+        before = len(self._started)
         most = _CASES_PER_WORKER * (1 + len(self.pool.helpers))
         # A few at a time, so that the first verdicts do not wait for the whole window to be made.
         for _ in range(min(_CASES_AT_A_TIME, len(self._coming), most - len(self._started))):
             weight = self._weight(self._coming[0])
             if self._started and self._elements + weight > _MAX_ELEMENTS:
-                return
+                break
             case = self._coming.popleft()
             self._started[case] = self._start(case, self._families[case])
             self._have_judged(self._started[case])
             self._elements += weight
+        return len(self._started) > before
 
     def _weight(self, case: Case) -> int:
         """A case that would crowd a device runs alone, and other large ones send back no results."""

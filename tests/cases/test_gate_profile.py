@@ -22,11 +22,13 @@ def asked(name, profile):
     return cases_for(ROWS[name], profile)
 
 
-@pytest.mark.parametrize(("name", "most"), [("vllm-triton-unified", 110), ("flashinfer-paged-fa2", 16)])
+@pytest.mark.parametrize(
+    ("name", "most"), [("vllm-triton-unified", 110), ("flashinfer-paged-fa2", 7), ("torch-flex", 80)]
+)
 def test_few_variants_are_compiled_and_every_feature_is_asked(name, most):
     gate, standard = asked(name, "gate"), asked(name, "standard")
-    assert len({ROWS[name].variant(case) for case in gate}) <= most
-    assert len(gate) > len(standard) / 3
+    assert len({ROWS[name].variant(case) for case in gate} - {None}) <= most
+    assert len(gate) > len(standard) / 4
     assert set().union(*(case.features for case in gate)) == set().union(*(case.features for case in standard))
 
 
@@ -36,6 +38,17 @@ def test_every_two_options_that_meet_in_standard_meet():
         return {pair for own in traits for pair in combinations(sorted(own), 2)}
 
     assert pairs("gate") >= pairs("standard")
+
+
+def test_a_library_that_is_slow_to_compile_keeps_its_options_meetings_and_its_windows():
+    gate, standard = (asked("flashinfer-paged-fa2", profile) for profile in ("gate", "standard"))
+    compiled = [case for case in gate if ROWS["flashinfer-paged-fa2"].variant(case)]
+    for pair in combinations(("window", "softcap", "fp8"), 2):
+        assert any(case.features.issuperset(pair) for case in compiled)
+    assert {(case.d, case.dv) for case in compiled} == {(64, 64), (128, 128), (192, 128), (256, 256)}
+    assert len({case.window for case in compiled}) > 20
+    # It refuses these before it compiles, which costs nothing to ask.
+    assert {case for case in gate if case.d % 64} == {case for case in standard if case.d % 64}
 
 
 def test_lengths_vary_around_a_few_windows_only_where_the_window_is_compiled_in():
