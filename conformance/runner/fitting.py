@@ -76,7 +76,7 @@ def fit_backend(
         lists_count=backend.about.library is None,
         in_doubt=declined_in_a_call,
         variant=backend.variant if backend.compiles else None,
-        most_variants=backend.about.library and backend.about.library.gate_variants,
+        most_variants=backend.about.library.gate_variants if backend.about.library else None,
     )
     tailored = tailor(tiers, target)
     if few_variants:
