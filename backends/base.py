@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_conformance.backends import signature
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.case import DTYPES
@@ -66,6 +67,7 @@ class Backend(ABC):
     deterministic: bool = False
     batch_invariant: bool = False
     about: About = About()
+    extensions: Sequence[Callable[..., Any]] = ()
 
     @abstractmethod
     def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Returned:
@@ -120,6 +122,12 @@ class Backend(ABC):
     def arguments(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a call's options that `function` is given."""
         return {keyword: options[keyword] for keyword in self.keywords}
+
+    @cached_property
+    def required_arguments(self) -> tuple[str, ...]:
+        """The parameters that only an extension can give, and that have no default."""
+        own = signature.own_parameters(self.function, LAYOUTS[self.layout]) if self.extensions else {}
+        return tuple(name for name, parameter in own.items() if parameter.default is parameter.empty)
 
     def check_options(self) -> None:
         """Raises an InputError for an option that is none of its choices, and spells the others as the suite does."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn_conformance.backends import storage
 from attn_conformance.backends.base import Backend
+from attn_conformance.backends.extension import own_copies
 from attn_conformance.backends.guard_pages import cushioned
 from attn_conformance.backends.layouts import LAYOUTS, Layout
 from attn_conformance.backends.layouts.packed import poisons_the_bias, private
@@ -104,7 +105,10 @@ def placing_dout(layout: Layout, case: Case, fill: float) -> Recipe:
 def keyword_values(layout: Layout, case: Case, variables: dict[str, Any]) -> dict[str, Any]:
     """What each keyword is given, once `placing` has been followed."""
     names = (*features.BY_KEYWORD, *layout.all_keywords)
-    return {name: variables.get(f"{name}_in", variables.get(name)) for name in names} | layout.numbers(case)
+    values = {name: variables.get(f"{name}_in", variables.get(name)) for name in names} | layout.numbers(case)
+    if case.extension:  # its functions say what its arguments mean, and are not for the kernel
+        values |= {"mask_mod": None, "score_mod": None}
+    return values
 
 
 class Call:
@@ -120,6 +124,7 @@ class Call:
         self._variables = follow(recipe, problem.variables | {"device": device_of(backend)})
         self.tensors = [self._variables[f"{name}_in"].requires_grad_(self.backward) for name in "qkv"]
         self.options = keyword_values(self.layout, case, self._variables)
+        self.options |= own_copies(problem.arguments, device_of(backend))
         if case.learned and self.backward:
             self.options[case.learned].requires_grad_()
         self.move(lambda name, x: cushioned(x))

@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
+from random import Random
 from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
 from attn_conformance.backends import signature
 from attn_conformance.backends.base import About, Backend, Returned
+from attn_conformance.backends.extending import by_name
+from attn_conformance.backends.extension import Extension
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.case import DTYPES, dtype_name
@@ -61,6 +64,7 @@ class Kernel(Backend):
     declines: Callable[[Case], str | None] = _nothing
     refuses: Callable[[Exception], bool] = _nothing
     variant: Callable[[Case], Hashable | None] = _nothing
+    extensions: Sequence[Callable[..., Any]] = ()
 
     # These are for the built-in adapters, and not public.
     about: About = field(default_factory=About)
@@ -77,7 +81,8 @@ class Kernel(Backend):
         self.name = self.name or getattr(self.function, "__name__", "")
         self.check_options()
         try:
-            parameters = signature.read_keywords(self.function, LAYOUTS[self.layout])
+            self.extensions = _several(self.extensions or ())
+            parameters = signature.read_keywords(self.function, LAYOUTS[self.layout], extended=bool(self.extensions))
             self.keywords = tuple(parameters)
             self.capabilities = self._capabilities()
         except InputError as error:
@@ -104,6 +109,7 @@ class Kernel(Backend):
             max_length=self.max_length,
             self_attention=self.self_attention,
             always=tuple((key, None) for key in self.only_with),
+            extensions=tuple(by_name(self.extensions)),
         )
         capabilities.check()
         return capabilities
@@ -136,7 +142,10 @@ class Kernel(Backend):
         return feature.words.keys() - locked
 
     def attend(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Returned:
-        return self.function(*tensors, **self.arguments(options))
+        of_extension = (
+            {name: x for name, x in options.items() if name not in signature.KEYWORDS} if self.extensions else {}
+        )
+        return self.function(*tensors, **self.arguments(options), **of_extension)
 
     def arguments(self, options: Mapping[str, Any]) -> dict[str, Any]:
         given = super().arguments(options)
@@ -225,6 +234,7 @@ def kernel(
     declines: Callable[[Case], str | None] | None = None,
     refuses: Callable[[Exception], bool] | None = None,
     variant: Callable[[Case], Hashable | None] | None = None,
+    extensions: Iterable[Callable[[Case, Random], Extension | None]] = (),
 ) -> Callable[[Function], Function]: ...
 def kernel(function: Any = None, /, **options: Any) -> Any:
     """Declares a function `(q, k, v, *, keywords) -> (out, lse)` as a backend, and returns it unchanged.
@@ -278,5 +288,7 @@ def _check_layout(made: Kernel) -> None:
     for keyword in layout.required:
         if keyword not in made.keywords:
             raise InputError(f'kernel {made.name!r}: layout="{made.layout}" needs the keyword {keyword}')
+    if layout.merges and made.extensions:
+        raise InputError(f"kernel {made.name!r}: a merge op takes no extensions")
     if layout.merges and made.backward:
         raise InputError(f"kernel {made.name!r}: the backward pass of a merge op is not tested; leave it out")

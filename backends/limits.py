@@ -1,11 +1,16 @@
 """Which cases a backend is not to be given."""
 
+from attn_conformance.backends import extending
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import device_of, layout_of
 from attn_conformance.cases import Case
 
 
 def why_not(backend: Backend, case: Case) -> str | None:
+    return _why_not_called(backend, case) or extending.why_not(backend, case)
+
+
+def _why_not_called(backend: Backend, case: Case) -> str | None:
     if layout_of(backend).merges and case.parts is None:
         return "only merges the parts of a split KV"
     if "far" in case.views and device_of(backend).type != "cuda":

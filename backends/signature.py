@@ -14,6 +14,7 @@ from attn_conformance.cases.user_input import InputError, unknown
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _PLACEMENT_GROUPS = [group for layout in LAYOUTS.values() for group in layout.extras.values()]
+KEYWORDS = {*features.BY_KEYWORD, *(name for layout in LAYOUTS.values() for name in layout.all_keywords)}
 _IF_YOUR_OWN = "if it is a parameter of the kernel's own, give it another name"
 
 # What other libraries call the keywords. Left to its default, such a parameter would go untested.
@@ -36,8 +37,11 @@ def takes_arguments(function: Any, count: int) -> bool:
     return True
 
 
-def read_keywords(function: Callable[..., Any], layout: Layout) -> dict[str, Parameter]:
-    """The parameters of `function` that are keywords of the suite. Raises an InputError for one that is a mistake."""
+def read_keywords(function: Callable[..., Any], layout: Layout, *, extended: bool = False) -> dict[str, Parameter]:
+    """The parameters of `function` that are keywords of the suite. Raises an InputError for one that is a mistake.
+
+    The other parameters of an `extended` function may be its extensions' to give, so `check_own` looks at those later.
+    """
     if layout.merges:
         if not takes_arguments(function, 2):
             raise InputError('layout="states" calls it with outs and lses, and nothing else')
@@ -55,13 +59,36 @@ def read_keywords(function: Callable[..., Any], layout: Layout) -> dict[str, Par
 
     named = {parameter.name: parameter for parameter in further if parameter.kind not in _VARIADIC}
     valid = [*features.BY_KEYWORD, *layout.all_keywords]
-    bound = function.keywords if isinstance(function, partial) else {}
-    for name, parameter in named.items():
-        if name in valid:
-            _check_keyword(parameter, named)
-        elif name not in bound:
+    keywords = {name: parameter for name, parameter in named.items() if name in valid}
+    for parameter in keywords.values():
+        _check_keyword(parameter, named)
+    if not extended:
+        check_own(function, layout)
+    return keywords
+
+
+def own_parameters(function: Callable[..., Any], layout: Layout) -> dict[str, Parameter]:
+    """Those after q, k and v that are no keywords of the suite, and that no `partial` has bound."""
+    others = {*features.BY_KEYWORD, *layout.all_keywords, *(function.keywords if isinstance(function, partial) else ())}
+    further = list(inspect.signature(function).parameters.values())[3:]
+    return {each.name: each for each in further if each.kind not in _VARIADIC and each.name not in others}
+
+
+def takes_own(function: Callable[..., Any], layout: Layout, name: str) -> bool:
+    """Whether it takes an argument of this name that is no keyword of the suite."""
+    parameters = inspect.signature(function).parameters
+    if name in parameters:
+        return name in own_parameters(function, layout)
+    return name not in KEYWORDS and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def check_own(function: Callable[..., Any], layout: Layout, *, given: Collection[str] = ()) -> None:
+    """`given` are the names that an extension has given an argument for."""
+    named = inspect.signature(function).parameters
+    valid = [*features.BY_KEYWORD, *layout.all_keywords]
+    for name, parameter in own_parameters(function, layout).items():
+        if name not in given:
             _check_own_parameter(parameter, named, valid)
-    return {name: parameter for name, parameter in named.items() if name in valid}
 
 
 def own_ways_to_say_off(keywords: Mapping[str, Parameter]) -> frozenset[str]:

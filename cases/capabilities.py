@@ -38,6 +38,7 @@ class Capabilities:
     self_attention: bool = False  # each sequence has as many queries as keys
     # The keys of an id that every case must have, each with the one value that it takes, or None for any.
     always: tuple[tuple[str, Any], ...] = ()
+    extensions: tuple[str, ...] = ()  # their names
 
     def __post_init__(self) -> None:
         for feature in self.features.union(*self.conflicts) - FEATURES.keys():
@@ -54,6 +55,8 @@ class Capabilities:
             return "takes no V apart from K"
         if not case.features <= self.features:
             return lacking(case.features - self.features)
+        if case.extension and case.extension not in self.extensions:
+            return f"has no extension {case.extension}, only {_some(self.extensions) or 'none'}"
         return self._why_not_sizes(case) or self._why_not_lengths(case) or self._why_not_together(case)
 
     def _why_not_sizes(self, case: Case) -> str | None:

@@ -67,6 +67,10 @@ class Fields:
     freed: bool = field(default=False, kw_only=True)
     dropout: float | None = field(default=None, kw_only=True)
     learned: str | None = field(default=None, kw_only=True)
+    # Last, since a score_mod applies after every other change to the logits.
+    mask_mod: str | None = field(default=None, kw_only=True)
+    score_mod: str | None = field(default=None, kw_only=True)
+    extension: str | None = field(default=None, kw_only=True)
     seed: int = 0
 
     @property
@@ -95,6 +99,11 @@ class Fields:
     def shapes_logits(self) -> bool:
         """Whether Q and K are more than noise."""
         return self.logits is not None or self.values not in ("normal", "offset", "flat")
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether a `mask_mod` or a `score_mod` has a part in its meaning, as in that of any extension."""
+        return bool(self.mask_mod or self.score_mod or self.extension)
 
     @property
     def held(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from attn_conformance.cases import gallery
 from attn_conformance.cases.fields import Fields
 from attn_conformance.cases.noise import noise
 from attn_conformance.cases.recipes import Assignment
@@ -57,43 +58,26 @@ def no_key(device: Any, *, shape: Shape) -> Tensor:
     return torch.zeros(1, 1, *shape[2:], dtype=torch.bool, device=device)
 
 
-def grid(device: Any, q_lens: Lengths, kv_lens: Lengths) -> tuple[Tensor, ...]:
-    """The sequence, the query, the key, and the position of the sequence's first query. Each has four axes."""
+def draft_tree(device: Any, q_lens: Lengths, kv_lens: Lengths, shape: Shape) -> Any:
+    """The queries are a tree of draft tokens. Each sees the keys before the tree, its ancestors and itself."""
+    first = gallery.first_positions(device, q_lens, kv_lens)
+
+    def mask_mod(b: Tensor, h: Tensor, token: Tensor, key: Tensor) -> Tensor:
+        kept = key < first[b]
+        for _ in range(shape[2].bit_length() + 1):
+            kept = kept | (key - first[b] == token)
+            token = (token - 1).clamp(min=0) // (2 + b % 3)
+        return kept
+
+    return mask_mod
+
+
+def written_out(mask_mod: Any, device: Any, *, shape: Shape) -> Tensor:
+    """Of a function whose operations broadcast."""
     import torch
 
-    sequence = torch.arange(len(q_lens), device=device)
-    row = torch.arange(max(q_lens), device=device)
-    key = torch.arange(max(kv_lens), device=device)
-    first = torch.tensor(kv_lens, device=device) - torch.tensor(q_lens, device=device)
-    return sequence.view(-1, 1, 1, 1), row[None, None, :, None], key[None, None, None], first.view(-1, 1, 1, 1)
-
-
-def draft_tree(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
-    """The queries are a tree of draft tokens. Each sees the keys before the tree, its ancestors and itself."""
-    sequence, token, key, first = grid(device, q_lens, kv_lens)
-    kept = key < first
-    for _ in range(max(q_lens).bit_length() + 1):
-        kept = kept | (key - first == token)
-        token = (token - 1).clamp(min=0) // (2 + sequence % 3)
-    return kept
-
-
-def documents(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
-    """Documents of 1 to 130 tokens lie end to end, and a query sees its own."""
-    sequence, row, key, first = grid(device, q_lens, kv_lens)
-
-    def document(position: Tensor) -> Tensor:
-        turns = (position + 11 * sequence) // 253
-        place = (position + 11 * sequence) % 253
-        return 6 * turns + sum(place >= end for end in (5, 6, 43, 59, 123))
-
-    return document(key) == document(row + first)
-
-
-def prefix_lm(device: Any, q_lens: Lengths, kv_lens: Lengths) -> Tensor:
-    """Causal, but that every query sees the whole of a prefix, which ends among the queries."""
-    sequence, row, key, first = grid(device, q_lens, kv_lens)
-    return (key <= row + first) | (key <= first + max(q_lens) // (2 + sequence % 3))
+    axes = [torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape)]
+    return mask_mod(*axes)
 
 
 def sparse_blocks(device: Any, *, shape: Shape, stream: int) -> Tensor:
@@ -104,21 +88,22 @@ def sparse_blocks(device: Any, *, shape: Shape, stream: int) -> Tensor:
     return kept.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, :queries, :keys].contiguous()
 
 
-_OF_POSITIONS = {"tree": draft_tree, "documents": documents, "prefix": prefix_lm}
+_OF_POSITIONS = {"tree": draft_tree, "documents": gallery.documents, "prefix": gallery.prefix}
 _NOISY = {"random": random_keys, "heads": random_keys, "rows": empty_rows, "block-sparse": sparse_blocks}
 FOR_EACH_HEAD = ("heads", "block-sparse")
 PATTERNS = (*_NOISY, "left-pad", "right-pad", "blocks", "single", "everything", *_OF_POSITIONS)
 
 
-def pattern(target: str, kind: str, case: Fields, stream: int) -> Assignment:
+def pattern(target: str, kind: str, case: Fields, stream: int) -> list[Assignment]:
     shape = case.score_shape if kind in FOR_EACH_HEAD else (case.batch, 1, *case.score_shape[2:])
     if kind in _NOISY:
-        return Assignment(target, _NOISY[kind], "device", shape=shape, stream=stream)
+        return [Assignment(target, _NOISY[kind], "device", shape=shape, stream=stream)]
     if kind in _OF_POSITIONS:
-        return Assignment(target, _OF_POSITIONS[kind], "device", "q_lens", "kv_lens")
+        function = Assignment(target, _OF_POSITIONS[kind], "device", "q_lens", "kv_lens", shape=shape)
+        return [function, Assignment(target, written_out, target, "device", shape=shape)]
     if kind in ("left-pad", "right-pad"):
-        return Assignment(target, padding, "device", shape=shape, left=kind == "left-pad")
-    return Assignment(target, {"blocks": blocks, "single": single_key}.get(kind, no_key), "device", shape=shape)
+        return [Assignment(target, padding, "device", shape=shape, left=kind == "left-pad")]
+    return [Assignment(target, {"blocks": blocks, "single": single_key}.get(kind, no_key), "device", shape=shape)]
 
 
 def elements(kind: str | None, case: Fields) -> int:

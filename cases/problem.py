@@ -50,6 +50,7 @@ class Problem:
     fp8: Mapping[str, torch.dtype] = field(default_factory=dict)  # the tensors that the kernel takes or gives in fp8
     appends: bool = False  # the call writes each sequence's last Sq keys to a cache
     learned: str | None = None  # the option that requires grad
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # the kernel's own, from an extension
 
     @property
     def heads(self) -> int:

@@ -4,4 +4,4 @@ Raise it with any change that can alter a verdict: a new case, clause or diagnos
 an earlier revision, a failure of a check that the lock does not hold is then pending, and not red.
 """
 
-REVISION = 3
+REVISION = 4

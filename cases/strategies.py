@@ -38,6 +38,7 @@ def cases(
         return source(st.integers(least, most))
 
     draw = Draw(integer, capabilities.features, capabilities.conflicts, capabilities.page_sizes, few_variants)
+    draw.extensions = capabilities.extensions
     _draw_heads(draw, capabilities)
     _draw_lengths(draw)
     for feature in features.ALL:

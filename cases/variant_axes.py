@@ -25,7 +25,8 @@ def triton_options(case: Fields) -> Hashable:
     shape = (case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.page)
     switches = (case.softcap, case.alibi, case.sinks, case.mask, case.bias, case.dropout, case.topk, case.rotary)
     constants = (case.causal, case.window, case.chunk, case.splits, case.fp8, case.e5m2, case.append, case.learned)
-    return shape, tuple(map(bool, switches)), constants, case.views
+    functions = (case.mask_mod, case.score_mod, case.extension)
+    return shape, tuple(map(bool, switches)), constants, functions, case.views
 
 
 def triton_variant(case: Fields) -> Hashable:

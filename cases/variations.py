@@ -20,7 +20,9 @@ MAX_PROBES = 8
 
 def probe_slices(problem: Problem) -> list[tuple[int, int]]:
     """The key ranges to probe: few enough keys to a column of V that one wrong key shows in 16 bits."""
-    per_column = 1 if "q" in problem.fp8 else PROBE_KEYS_PER_COLUMN  # an fp8 P cannot tell 7 keys from 8
+    # An fp8 P cannot tell 7 keys from 8, and neither can weights that a score_mod has made unequal.
+    cannot_count = "q" in problem.fp8 or problem.options.get("score_mod") is not None
+    per_column = 1 if cannot_count else PROBE_KEYS_PER_COLUMN
     keys = max(problem.kv_lens)
     width = per_column * problem.v.shape[2]
     starts = list(range(0, keys, width))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.blocks import Block, add_per_key, per_query, share
-from attn_conformance.features.meaning import Inputs
+from attn_conformance.features.meaning import Inputs, Meaning
 from attn_conformance.visibility import Visibility
 
 
@@ -51,7 +51,7 @@ class Attention:
         return self.visibility.options["scale"]
 
     @cached_property
-    def _finite(self) -> bool:
+    def is_finite(self) -> bool:
         """If not, 0 x NaN would carry a key to the queries that do not see it, so hidden terms must be left out."""
         return bool((self.q.sum() + self.k.sum() + self.v.sum()).isfinite())
 
@@ -70,7 +70,7 @@ class Attention:
 
     def _output(self, block: Block) -> Tensor:
         v = self.v[:, :, block.keys]
-        if block.visible is None or self._finite:
+        if block.visible is None or self.is_finite:
             return per_query(block.weights, v)
         # The finite values go through the product, and each other kind is added where a visible key has it.
         block.probs.masked_fill_(~block.visible, 0)
@@ -105,6 +105,8 @@ class Attention:
         if block.visible is not None and self.visibility.masks:
             # Emptiness comes from the mask, never from a threshold on logits.
             empty = ~block.visible.any(-1, keepdim=True)
+            if self.visibility.options.get("score_mod") is not None:  # which can have a threshold of its own
+                empty = empty | (top == -math.inf)
             probs.masked_fill_(empty, 0)
             lse.masked_fill_(empty, -math.inf)
         block.logits = logits
@@ -152,7 +154,7 @@ class Attention:
         k = self.k[:, :, keys]
         for meaning in reversed(self.visibility.meanings):
             ddots = meaning.backward(block, ddots)
-        if block.visible is not None and not self._finite:
+        if block.visible is not None and not self.is_finite:
             # Where a visible q or k is not finite, the gradient of its logit is NaN already.
             ddots = ddots.masked_fill(~block.visible, 0)
             dlogits = dlogits.masked_fill(~block.visible, 0)
@@ -160,6 +162,13 @@ class Attention:
             k = _finite_part(k)
         dq[:, :, rows].add_(per_query(ddots, k), alpha=self.scale)
         add_per_key(dk[:, :, keys], ddots, q, self.scale)
+        return dlogits
+
+    def gradient_after(self, meaning: Meaning, block: Block, dlogits: Tensor) -> Tensor:
+        """The gradient of the logits as `meaning` left them, given that of the last ones."""
+        meanings = self.visibility.meanings
+        for later in reversed(meanings[meanings.index(meaning) + 1 :]):
+            dlogits = later.backward(block, dlogits)
         return dlogits
 
 

@@ -14,6 +14,7 @@ class Block:
     rows: slice
     keys: slice
     position: Tensor  # of each query among the keys: [rows, 1]
+    shift: int = 0  # from a query's index in its sequence to its position
     visible: Tensor | None = None  # None when all are
     logits: Tensor = field(init=False)
     probs: Tensor = field(init=False)

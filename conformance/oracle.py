@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from attn_conformance import features
 from attn_conformance.attention import Attention, widened
 from attn_conformance.cases.case import Window
 from attn_conformance.cases.features import AXES, BY_KEYWORD
+from attn_conformance.cases.mod_checks import try_functions
+from attn_conformance.cases.mods import Mod
 from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.features.meaning import Shape
+from attn_conformance.features.mods import Part
 from attn_conformance.visibility import Visibility
 
 # Up to this many visited logits, backward reuses the forward pass's probabilities.
@@ -24,7 +28,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, attention: Attention, *leaves: Any) -> tuple[Tensor, Tensor]:
-        """`leaves` are q, k, v and the value of each feature in use."""
+        """`leaves` are q, k, v, the value of each feature in use, and what those have captured."""
         visited = sum((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in attention.spans())
         keep = any(ctx.needs_input_grad) and attention.q.shape[:2].numel() * visited <= _KEPT_SCORES
         ctx.attention = attention
@@ -47,19 +51,23 @@ class _Differentiable(torch.autograd.Function):
         # The first four inputs are the attention, q, k and v.
         of_options = {
             meaning: torch.zeros_like(meaning.value, dtype=torch.float64)
-            for meaning, needed in zip(meanings, ctx.needs_input_grad[4:], strict=True)
+            for meaning, needed in zip(meanings, ctx.needs_input_grad[4:], strict=False)
             if needed
         }
+        of_captured = {each: [torch.zeros_like(x, dtype=torch.float64) for x in each.captured()] for each in meanings}
         # Whatever arrives at an empty row, even NaN, has nothing to flow into.
         dout = dout.masked_fill(attention.visibility.counts[0] == 0, 0)
         dlse = dlse.masked_fill(lse == -math.inf, 0)
         for block in ctx.blocks or attention.blocks():
             dlogits = attention.backward(block, dout[:, :, block.rows], dlse[:, :, block.rows], dq, dk, dv)
             for meaning, total in of_options.items():
-                meaning.add_gradient(total, block, dlogits)
+                meaning.add_gradient(total, block, attention.gradient_after(meaning, block, dlogits))
+            for meaning, totals in of_captured.items():
+                if totals:
+                    torch._foreach_add_(totals, meaning.captured_gradients(block, dlogits))
         for meaning, total in of_options.items():
             meaning.add_row_gradient(total, lse, dlse - (dout * out).sum(-1, keepdim=True))
-        return None, dq, dk, dv, *map(of_options.get, meanings)
+        return None, dq, dk, dv, *map(of_options.get, meanings), *chain(*of_captured.values())
 
 
 def reference_attention(
@@ -87,12 +95,14 @@ def reference_attention(
     rotary_interleaved: bool | None = None,
     dropout_p: float | None = None,
     dropout_mask: Tensor | None = None,
+    mask_mod: Mod | None = None,
+    score_mod: Mod | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention in float64: `(out [B, Sq, Hq, Dv], lse [B, Hq, Sq])`, differentiable once through both.
 
     q is [B, Sq, Hq, D], k is [B, Sk, Hkv, D] and v is [B, Sk, Hkv, Dv]. mask (True keeps) and bias broadcast to
     [B, Hq, Sq, Sk]; alibi_slopes and sinks are [Hq]. A row with no visible key gives output 0 and LSE -inf.
-    docs/contract.md gives the meaning of each keyword.
+    `mask_mod` and `score_mod` are FlexAttention's. docs/contract.md gives the meaning of each keyword.
 
     >>> q, k, v = torch.randn(3, 2, 128, 4, 64)
     >>> out, lse = reference_attention(q, k, v, causal=True, window=(31, None))
@@ -104,10 +114,13 @@ def reference_attention(
     batch, queries, heads, d = q.shape
     keys = k.shape[1]
     options = checked_options(given, (batch, heads, queries, keys), d=d, kv_heads=k.shape[2])
+    try_functions(options, (queries,) * batch, (keys,) * batch, heads=heads, device=q.device)
+    options["part"] = Part(range(batch), range(heads), batch * queries * keys > 0, q.device)
     visibility = Visibility(options, queries, keys, range(queries), q.device)
     attention = Attention.of(widened(q), widened(k), widened(v), visibility)
     values = (meaning.value for meaning in attention.visibility.meanings)
-    out, lse = _Differentiable.apply(attention, attention.q, attention.k, attention.v, *values)
+    captured = (x for meaning in attention.visibility.meanings for x in meaning.captured())
+    out, lse = _Differentiable.apply(attention, attention.q, attention.k, attention.v, *values, *captured)
     return out.transpose(1, 2).contiguous(), lse[..., 0]
 
 

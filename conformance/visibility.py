@@ -29,6 +29,8 @@ class Visibility:
         # Without an explicit mask, each query sees one range of keys.
         self.masks = [meaning for meaning in self.meanings if meaning.hides]
         self._banded = any(meaning.reach(0) != (None, None) for meaning in self.meanings)
+        self._widening = [meaning for meaning in self.meanings if meaning.widens]
+        self._sparse = any(meaning.is_sparse for meaning in self.masks)
 
     def but(self, **options: Any) -> "Visibility":
         made = {name: x(self) if callable(x) else x for name, x in options.items()}
@@ -53,14 +55,28 @@ class Visibility:
 
     def _span(self, start: int, stop: int) -> slice:
         """The keys that some of these rows may see."""
+        if self._widening:
+            return slice(0, self.keys)
         firsts = self._reach(self.rows[start] + self.shift)[0]
         lasts = self._reach(self.rows[stop - 1] + self.shift)[1]
         return slice(max([0, *firsts]), min([self.keys - 1, *lasts]) + 1)
 
     def spans(self, scores: int) -> Iterator[tuple[slice, slice]]:
         """Rows and keys for blocks of about this many scores a head. Those out of reach are left out."""
+        for rows, keys in self._spans_in_reach(scores):
+            if self._sparse:
+                keys = self._seen_by(rows)
+            if keys.start < keys.stop:
+                yield rows, keys
+
+    def _seen_by(self, rows: slice) -> slice:
+        """From the first to the last key that any of these rows sees."""
+        firsts, stops = self._survey[2][:, rows]
+        return slice(int(firsts.min()), int(stops.max()))
+
+    def _spans_in_reach(self, scores: int) -> Iterator[tuple[slice, slice]]:
         tallest = len(self.rows)
-        if self._banded:  # a tall block would be mostly outside the band
+        if self._banded or self._sparse:  # a tall block would be mostly outside the band
             tallest = 512 if self.device.type == "cuda" else 256
         rows = range(len(self.rows))
         # A reach never falls, so the rows with a key in reach are one run.
@@ -76,12 +92,14 @@ class Visibility:
             start = stop
 
     def block(self, rows: slice, keys: slice) -> Block:
-        block = Block(rows, keys, self.position[rows])
+        block = Block(rows, keys, self.position[rows], self.shift)
         kept = [meaning.keeps(block) for meaning in self.masks]
         if self._banded:
             key = torch.arange(keys.start, keys.stop, device=self.device)
             firsts, lasts = self._reach(block.position)
             band = [key >= first for first in firsts] + [key <= last for last in lasts]
+            for meaning in self._widening:
+                band = [reduce(torch.logical_and, band) | meaning.opens(block)]
             kept = band + kept
         if kept:
             visible = reduce(torch.logical_and, kept)
@@ -98,16 +116,24 @@ class Visibility:
     @cached_property
     def counts(self) -> tuple[Tensor, Tensor]:
         """How many keys each query sees, and how many queries see each key, as [B or 1, Hq or 1, S, 1]."""
-        if not self.masks:
-            return self._band_counts()
+        return self._survey[:2] if self.masks else self._band_counts()
+
+    @cached_property
+    def _survey(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`counts` under an explicit mask, and for each row a range of keys that holds those it sees, as [2, rows]."""
         shape = torch.broadcast_shapes(*(meaning.planes() for meaning in self.masks))
         per_row = self.position.new_zeros(*shape, len(self.rows), 1)
         per_key = self.position.new_zeros(*shape, self.keys, 1)
-        for rows, keys in self.spans(2**25 // shape.numel()):
+        ranges = torch.tensor([[self.keys], [0]]).repeat(1, len(self.rows))
+        for rows, keys in self._spans_in_reach(2**25 // shape.numel()):
             visible = self.grid(rows, keys)
+            viewers = _count(visible, 2)
             per_row[:, :, rows, 0] = _count(visible, 3)
-            per_key[:, :, keys, 0] += _count(visible, 2)
-        return per_row, per_key
+            per_key[:, :, keys, 0] += viewers
+            if self._sparse and len(seen := viewers.flatten(0, 1).any(0).nonzero()):
+                ranges[0, rows] = keys.start + int(seen[0])
+                ranges[1, rows] = keys.start + int(seen[-1]) + 1
+        return per_row, per_key, ranges
 
     def _band_counts(self) -> tuple[Tensor, Tensor]:
         position = self.position[:, 0]

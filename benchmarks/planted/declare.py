@@ -21,6 +21,7 @@ _LARGE_BATCH = 16
 _LAYOUT_KEYWORDS = {"varlen": "cu_seqlens_q cu_seqlens_k", "paged": "cu_seqlens_q block_table kv_lens"}
 _LAYOUT_KEYWORDS["cache"] = "cu_seqlens_q kv_lens"
 FP8 = "k_scale v_scale q_scale out_scale"
+MODS = "mask_mod score_mod"
 APPEND = "k_new v_new rotary_cos rotary_sin rotary_interleaved"
 # The keywords that are dealt with before the tiles are.
 _LOADING = (
@@ -63,7 +64,7 @@ def declare(
         for s, tensors in _sequences(design, q, k, v, options):
             s.hooks = hooks if hooks and when(s) else {}
             loaded = tensors()
-            if s.hooks or s.batch < _LARGE_BATCH or s.listed is not None:
+            if s.hooks or s.batch < _LARGE_BATCH or s.listed is not None or s.mask_mod or s.score_mod:
                 answers[s.index] = tiled.attend(s, *loaded)
             else:
                 alike[s.sq, s.sk].append((s, loaded))
@@ -177,7 +178,7 @@ def outlines(design: Design, case: Case) -> Iterator[Sequence]:
     """The sequences that a case would give the kernel, without their tensors."""
     options = {name: getattr(case, name) for name in ("causal", "window", "chunk", "softcap", "mask", "bias", "splits")}
     options |= {"alibi_slopes": case.alibi or None, "sinks": case.sinks or None, "batch": case.batch}
-    options |= {"dropout_p": case.dropout}
+    options |= {"dropout_p": case.dropout, "mask_mod": case.mask_mod, "score_mod": case.score_mod}
     sizes = (case.heads, case.kv_heads, case.d, TORCH_DTYPES[case.dtype], case.softmax_scale)
     page = case.page or (16 if 16 in (design.page_sizes or (16,)) else design.page_sizes[0])
     for n, (sq, sk) in enumerate(zip(case.q, case.kv, strict=True)):

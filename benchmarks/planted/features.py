@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from planted.declare import APPEND, FP8, Design
+from planted.declare import APPEND, FP8, MODS, Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put
 from planted.tiled import Style
 from planted.tiles import DROPPED
@@ -19,6 +19,7 @@ GAPPY = Design("causal seqused_q seqused_k", ("bf16",), "varlen", head_dims=(128
 MASKED = Design("mask", ("bf16",), head_dims=(128,), backward=False)
 SPARSE = replace(DECODER, keywords="scale indices")
 DROPS = Design("causal dropout_p", ("bf16", "fp16"), style=Style(round_p=True))
+FLEXIBLE = Design(f"scale causal {MODS}", ("fp16",), "bhsd", style=Style(round_p=True))
 LEARNS = Design("scale causal bias sinks", ("fp16",), head_dims=(64,), style=Style(round_p=True))
 
 
@@ -174,6 +175,21 @@ FAMILIES = {
               {"generator": lambda x, s: torch.Generator().manual_seed(torch.initial_seed() + s.index)}, _drops),
         Fault("backward-forgets-dropout", "grad", "dropout-ignored", DROPS, backward_options(kept=None), _drops),
         Fault("backward-draws-again", "grad", None, DROPS, backward_options(kept=lambda s: s.kept.roll(1, 2)), _drops),
+    ],
+    "mods": [
+        Fault("mask-mod-ignored", "mask", "mask-mod-ignored", FLEXIBLE, options(mask_mod=None), lambda s: s.mask_mod),
+        Fault("score-mod-ignored", "output", "score-mod-ignored", FLEXIBLE, options(score_mod=None),
+              lambda s: s.score_mod),
+        Fault("backward-forgets-mask-mod", "grad", "mask-mod-ignored", FLEXIBLE, backward_options(mask_mod=None),
+              lambda s: s.mask_mod),
+        Fault("backward-skips-mod-slope", "grad", "score-mod-ignored", FLEXIBLE,
+              {"mod_slope": lambda x, s: torch.ones_like(x)}, lambda s: s.score_mod),
+        Fault("mask-mod-gets-kv-head", "mask", "mask-mod-misindexed", FLEXIBLE,
+              {"indices": lambda x, s: (x[0], x[1] // s.group, *x[2:])}, lambda s: s.mask_mod and not s.score_mod),
+        Fault("score-mod-gets-sequence-0", "output", "score-mod-misindexed", FLEXIBLE,
+              {"indices": lambda x, s: (x[0] * 0, *x[1:])}, lambda s: s.score_mod and not s.mask_mod),
+        Fault("mods-get-the-key-in-its-tile", "mask", None, FLEXIBLE,
+              {"indices": lambda x, s: (*x[:3], x[3] % 64)}, lambda s: s.mask_mod and s.sk > 64),
     ],
     "learned": [
         Fault("dbias-dropped", "learned-grad", "learned-grad-dropped", LEARNS, {"dbias": lambda x, s: None}),

@@ -13,6 +13,7 @@ from attn_conformance.judge import exercised, judge_all
 from attn_conformance.measure.answer import Answer
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BROKEN, Verdict
+from attn_conformance.runner.problems import problem_for
 
 __all__ = ["answer", "failures", "run", "run_all", "why_not"]
 
@@ -29,7 +30,7 @@ def answer(kernel: Backend, case: Case, problem: Problem, clauses: Collection[Cl
 
 
 def run_all(kernels: Sequence[Backend], case: Case, spot_checks: Collection[Clause] = ()) -> list[Verdicts]:
-    problem = tensors.build(case)
+    problem = problem_for(kernels[0], case) if case.extension else tensors.build(case)
     clauses = exercised(problem, spot_checks)
     answers = [answer(kernel, case, problem, clauses) for kernel in kernels]
     return [

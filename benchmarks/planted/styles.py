@@ -1,6 +1,6 @@
 """Correct kernels. The suite must pass every one."""
 
-from planted.declare import ALL, APPEND, FP8, Design, declare
+from planted.declare import ALL, APPEND, FP8, MODS, Design, declare
 from planted.tiled import Style
 
 DESIGNS = {
@@ -49,6 +49,10 @@ FOR_FEATURES = {
     "dropout": (
         lambda case: case.dropout,
         [Design(f"{ALL} dropout_p"), Design(f"{ALL} dropout_p", layout="varlen", style=_NARROW)],
+    ),
+    "mods": (
+        lambda case: case.has_functions,
+        [Design(f"{ALL} {MODS}"), Design(f"{ALL} {MODS}", layout="varlen", style=_NARROW)],
     ),
     "learned": (lambda case: case.learned, [DESIGNS[name] for name in ("plain", "exp2", "scores16", "tf32")]),
 }

@@ -51,6 +51,8 @@ class Sequence:
     bias: Any = None
     alibi_slopes: Any = None
     sinks: Any = None
+    mask_mod: Any = None
+    score_mod: Any = None
     splits: int | None = None
     listed: Any = None  # [Sq, Sk]: how often each query lists each key
     dropout_p: float | None = None
@@ -61,6 +63,7 @@ class Sequence:
     hooks: Hooks = field(default_factory=dict)
     rows: slice | None = None
     keys: slice | None = None
+    mod_slope: Any = None  # of the score_mod, in the current tile
     # Kept for hooks to read.
     unmasked: Any = None
     inputs: Any = None
@@ -95,6 +98,13 @@ class Sequence:
         """For the current tile, how far each key lies past each query's position."""
         position = torch.arange(self.rows.start, self.rows.stop) + self.shift
         return torch.arange(self.keys.start, self.keys.stop) - position[:, None]
+
+    @property
+    def indices(self) -> tuple[Tensor, ...]:
+        """b, h, q_idx and kv_idx of the current tile."""
+        rows = torch.arange(self.rows.start, self.rows.stop)[:, None]
+        keys = torch.arange(self.keys.start, self.keys.stop)
+        return self.at("indices", (torch.tensor(self.index), torch.arange(self.heads)[:, None, None], rows, keys))
 
     def row_tiles(self) -> Iterator[slice]:
         for start in range(0, self.sq, self.style.tile[0]):
@@ -165,6 +175,12 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
         x = x + s.at("bias", s.bias[:, s.rows, s.keys].float())
     if s.alibi_slopes is not None:
         x = x - s.alibi_slopes[:, None, None] * s.at("distance", s.ahead.abs())
+    if s.score_mod is not None:
+        with torch.enable_grad():
+            before = x.detach().requires_grad_()
+            x = s.score_mod(before, *s.indices)
+            (s.mod_slope,) = torch.autograd.grad(x.sum(), before)
+        x = x.detach()
     hidden = None
     if min(left, right) < math.inf:
         ahead = s.ahead
@@ -176,6 +192,9 @@ def _scores(s: Sequence, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = apart if hidden is None else hidden | apart
     if s.mask is not None:
         dropped = ~s.at("mask", s.mask[:, s.rows, s.keys])
+        hidden = dropped if hidden is None else hidden | dropped
+    if s.mask_mod is not None:
+        dropped = ~s.mask_mod(*s.indices)
         hidden = dropped if hidden is None else hidden | dropped
     if s.listed is not None:
         times = s.listed[s.rows, s.keys]
@@ -248,6 +267,8 @@ def backward(s: Sequence, saved: tuple[Tensor, ...], dout: Tensor, dlse: Tensor)
             x, slope = _scores(s, q, k)
             p = s.exp(x - lse[:, rows])
             ds = p * (s.dropped(s.product(dout[:, rows], v[:, s.keys].mT)) - delta[:, rows])
+            if s.mod_slope is not None:
+                ds = ds * s.at("mod_slope", s.mod_slope)
             if dbias is not None:
                 dbias[:, rows, s.keys] = ds
             ds = s.narrow(ds if slope is None else ds * s.at("slope", slope))

@@ -1,6 +1,6 @@
 """The cases of `smoke`."""
 
-from attn_conformance.cases.families import serving, training
+from attn_conformance.cases.families import serving, training, variants
 from attn_conformance.cases.families.edges import REPORTS
 from attn_conformance.cases.families.pieces import CAUSAL, MAIN, OTHER, RAGGED, cross
 
@@ -39,5 +39,6 @@ SMOKE = [
     *cross("q=20,kv=70,parts=35+35", ["causal=br", "sinks=1", "mask=rows"], formats=MAIN[0]),
     *serving.SMOKE,
     *training.SMOKE,
+    *variants.SMOKE,
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
 ]

@@ -40,7 +40,7 @@ def _tensors(case: Fields) -> Recipe:
     mean = -20000 if case.bias == "low" else 0
     yield Assignment("bias", random_bias, "device", "dtype", shape=_shape(case), stream=case.stream(6), mean=mean)
     if case.bias in PATTERNS:
-        yield pattern("kept", case.bias, case, case.stream(7))
+        yield from pattern("kept", case.bias, case, case.stream(7))
         yield Assignment("bias", hiding, "bias", "kept")
 
 

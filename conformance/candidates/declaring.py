@@ -147,7 +147,8 @@ def _stated(own: Backend, options: Mapping[str, Any], keywords: Iterable[str]) -
 
     vars(never_called)["__signature__"] = inspect.Signature(parameters)
     align = "br" if "br" in own.capabilities.features else "tl"
-    return _kernel(never_called, {"name": own.name, "layout": own.layout, "align": align, **options})
+    as_own = {"name": own.name, "layout": own.layout, "align": align, "extensions": own.extensions}
+    return _kernel(never_called, {**as_own, **options})
 
 
 def _keywords_of(backend: Backend) -> Iterable[str]:

@@ -59,8 +59,8 @@ def _replay(case: Case, problem: Problem, which: tuple[int, ...]) -> Replay:
 
 
 def _can_regroup(caller: Caller) -> bool:
-    """Dropout draws by the place in the batch, and a learned option's cases have a limit that copies would pass."""
-    return not caller.case.random and not caller.case.learned
+    """Dropout and functions go by the place in the batch, and copies would pass a learned option's limit."""
+    return not (caller.case.random or caller.case.has_functions or caller.case.learned)
 
 
 _STEP = Step("regrouped", _call, stage=Stage.SPOT_CHECK, when=_can_regroup, during="in another batch", replay=_replay)

@@ -14,9 +14,10 @@ from attn_conformance.measure.findings import Diagnosis
 def _is_prefill(case: Case) -> bool:
     """One whose last queries are the same problem when they are alone.
 
-    They sit on their last keys, need no row of a mask or a bias, rotate no other key, and draw nothing at random.
+    They sit on their last keys, need no row of a mask, a bias or a function, rotate no other key, and draw
+    nothing at random.
     """
-    alike = not (case.mask_elements or case.rotary or case.random or "tl" in case.features)
+    alike = not (case.mask_elements or case.has_functions or case.rotary or case.random or "tl" in case.features)
     return min(case.q) > 0 and max(case.q) > 1 and alike
 
 

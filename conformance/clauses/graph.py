@@ -44,6 +44,8 @@ def _step(name: str, *, other_lengths: bool) -> Step:
     def when(caller: Caller) -> object:
         if not other_lengths:
             return not caller.case.random
+        if caller.case.extension:  # its arguments hold for the case's own lengths
+            return False
         # Without the plain replay, a failure here could not be laid to the lengths.
         return "replayed" in caller.further and layout_of(caller.backend, caller.case).other_lengths(caller.case)
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from attn_conformance.backends import extending
+from attn_conformance.backends.base import Unsupported
 from attn_conformance.backends.call import Call, layout_of
 from attn_conformance.backends.caller import Caller, same_bits
 from attn_conformance.cases import tensors, variations
@@ -40,7 +42,12 @@ def _dirty(caller: Caller) -> Results:
     larger = case.but(
         q=q, kv=kv, parts=None, seed=case.seed ^ 1, values="offset", logits=None, dropout=None, learned=None
     )
-    caller.whole(tensors.build(larger, caller.problem.q.device), larger)
+    if extending.why_not(caller.backend, larger):
+        larger = larger.but(extension=None)
+    if reason := extending.why_not(caller.backend, larger):
+        raise Unsupported(reason)
+    problem = tensors.build(larger, caller.problem.q.device)
+    caller.whole(extending.extended(problem, caller.backend, larger), larger)
     return caller.whole(caller.problem)
 
 

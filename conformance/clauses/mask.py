@@ -14,7 +14,9 @@ from attn_conformance.measure import pictures, probes, sharpness, sizes
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
+from attn_conformance.measure.expected import Expected, arithmetic_of
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.sections import Section
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.records import Picture
 
@@ -34,6 +36,35 @@ def _call(caller: Caller) -> Results:
 
 
 def _measure(comparison: Comparison) -> Measure:
+    return _measure_weights(comparison) if probes.are_weighted(comparison.problem) else _measure_counts(comparison)
+
+
+def _measure_weights(comparison: Comparison) -> Measure:
+    """Only whether a key has any weight counts here. How much is for `output` to judge."""
+    expected = comparison.expected
+    faintest = probes.faintest(comparison.arithmetic)
+    wrong = {}
+    rights = {}
+    for keys, got in probes.outputs(comparison).items():
+        rights[keys] = probes.right_weights(expected, keys)
+        leaks = (expected.probe_counts(keys) == 0) & (got != 0)
+        lost = (rights[keys] > faintest) & ~(got > 0)
+        bad = (leaks | lost) & ~expected.empty
+        if bad.any():
+            wrong[keys] = (got, bad)
+    if not wrong:
+        return Measure()
+    keys, (got, bad) = next(iter(wrong.items()))
+    limit = (got - rights[keys]).abs().nan_to_num_(0, 0, 0) / 2
+    miss = comparison.miss("out", bad, got, "show other keys than those asked for", right=rights[keys], limit=limit)
+    assert miss
+    columns = [start + bad.flatten(0, 1).any(0).nonzero()[:, 0] for (start, _), (_, bad) in wrong.items()]
+    where = f"of the keys probed, the wrong lie within {int(columns[0][0])}-{int(columns[-1][-1])}"
+    miss = replace(miss, message=f"with Q = 0 and V one-hot, {miss.message}", keys=where)
+    return Measure(miss.leading(step=probes.STEP, which=keys))
+
+
+def _measure_counts(comparison: Comparison) -> Measure:
     arithmetic = comparison.arithmetic
     seen = comparison.expected.keys_seen
     catches = math.inf
@@ -133,11 +164,16 @@ def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
     top = (lead.index[0] - first) // _MAX_RECOVERY_ROWS * _MAX_RECOVERY_ROWS
     bottom = min(top + _MAX_RECOVERY_ROWS, problem.q_lens[sequence])
     head = lead.index[1]
-    weights = []
-    for start in range(left, right, width):
-        out = _probe(caller, (start, min(start + width, right)))["out"]
-        weights.append(out[first + top : first + bottom, head].to(problem.q.device, copy=True))
-    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top=top, left=left)
+    slices = [(start, min(start + width, right)) for start in range(left, right, width)]
+    rows = slice(first + top, first + bottom)
+    weights = [_probe(caller, keys)["out"][rows, head].to(problem.q.device, copy=True) for keys in slices]
+    too_faint = None
+    if probes.are_weighted(problem):
+        expected = Expected(Section(replace(problem, sample=None), lead.sequences, lead.kv_heads))
+        own_head = head - expected.section.heads().start
+        rights = [probes.right_weights(expected, keys)[top:bottom, own_head] for keys in slices]
+        too_faint = torch.cat(rights, 1) <= probes.faintest(arithmetic_of(problem, caller.backend.precision))
+    return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top=top, left=left, too_faint=too_faint)
 
 
 def _replay(case: Case, problem: Problem, keys: tuple[int, ...]) -> Replay:

@@ -1,5 +1,6 @@
 """Judges a problem and an answer that came from a user, and says whose fault a failure is."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -171,6 +172,8 @@ def _lengths_words(lengths: tuple[int, ...]) -> str:
 def _option_words(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"[{'x'.join(map(str, value.shape))}]"
+    if callable(value):
+        return re.sub(r"\W+", "", getattr(value, "__name__", type(value).__name__))
     if isinstance(value, tuple):
         return ":".join("" if side is None else str(side) for side in value)
     return f"{value:g}"

@@ -13,6 +13,7 @@ from attn_conformance.backends.layouts.caches import newest_keys
 from attn_conformance.backends.layouts.dense import Bshd
 from attn_conformance.backends.layouts.varlen import Varlen
 from attn_conformance.cases.features import AXES, BY_KEYWORD
+from attn_conformance.cases.mod_checks import try_functions
 from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Problem, Results
 from attn_conformance.cases.recipes import follow
 from attn_conformance.cases.tensors import TORCH_DTYPES
@@ -42,6 +43,8 @@ def read(given: Given) -> tuple[Problem, Answer]:
     except InputError as error:
         raise InputError(f"{error}{_other_layout(layout, tidy)}") from None
 
+    heads = tidy["q"].shape[layout.head_axis]
+    try_functions(options, found.q_lens, found.kv_lens, heads=heads, device=tidy["q"].device)
     learned, further = _learned(tidy, options)
     for name in ("mask", "bias"):
         if options[name] is not None and name != learned:  # a gradient has the shape that the user gave

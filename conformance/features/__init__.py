@@ -14,7 +14,7 @@ def _meanings() -> dict[str, type[Meaning]]:
     meanings = {}
     for feature in asked.ALL:
         module = f"{__name__}.{feature.key}"
-        if find_spec(module):
+        if feature.keywords and find_spec(module):
             meanings[feature.keywords[0]] = import_module(module).MEANING
     return meanings
 
@@ -25,4 +25,6 @@ _KEYWORDS = {first: set(asked.BY_KEYWORD[first].keywords) for first in MEANINGS}
 
 def in_use(options: Mapping[str, Any]) -> list[Meaning]:
     given = {keyword for keyword, value in options.items() if value is not None and value is not False}
+    if "also_visible" in given:  # an extension's, which no kernel takes
+        given.add("mask_mod")
     return [kind(options.get(first), options) for first, kind in MEANINGS.items() if given & _KEYWORDS[first]]

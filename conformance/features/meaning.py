@@ -47,6 +47,10 @@ class Meaning:
     """Holds the value of a feature's first keyword. Each method is one way to matter, and by default does nothing."""
 
     hides = False  # `keeps` says which keys stay visible
+    is_sparse = False  # it often hides whole runs of keys from a block, which are then worth leaving out
+    widens = False  # `opens` says which keys are visible though they lie out of reach
+    may_be_glanced_at = False  # in a large block, a few rows tell how far it can put the logits off
+    script_functions: tuple[Callable[..., Any], ...] = ()  # those that its lines in a script call
 
     def __init__(self, value: Any, options: Mapping[str, Any] = {}) -> None:
         self.value = value
@@ -69,6 +73,9 @@ class Meaning:
         return None, None
 
     def keeps(self, block: Block) -> Tensor:
+        raise NotImplementedError
+
+    def opens(self, block: Block) -> Tensor:
         raise NotImplementedError
 
     def planes(self) -> tuple[int, ...]:
@@ -96,6 +103,13 @@ class Meaning:
     def add_row_gradient(self, total: Tensor, lse: Tensor, dlse: Tensor) -> None:
         """Adds the value's own gradient, through `lse`."""
 
+    def captured(self) -> list[Tensor]:
+        """The tensors within the value that require grad."""
+        return []
+
+    def captured_gradients(self, block: Block, dlogits: Tensor) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
     # The budget
 
     def arithmetic(self, arithmetic: Arithmetic, problem: Problem) -> Arithmetic:
@@ -110,11 +124,18 @@ class Meaning:
         """A further error of each logit."""
         return None
 
+    def note_glance(self, block: Block, *, dot_error: float, logit_error: float) -> None:
+        """Is told, in place of `dot_error` and `logit_error`, what holds for the whole block."""
+
     def lse_error(self, terms: Terms, block: Block, lse: Tensor) -> Tensor | None:
         return None
 
     def gradient_error(self, terms: Terms, block: Block) -> Tensor | None:
         """A further relative error of dS."""
+        return None
+
+    def gradient_gain(self, terms: Terms, block: Block) -> Tensor | None:
+        """What `backward` multiplies an error of dS by, if that can be more than 1."""
         return None
 
     def gradient_underflow(self) -> float:
@@ -144,6 +165,10 @@ class Meaning:
 
     def script_hidden(self) -> str:
         """An expression that is true where a key is hidden."""
+        return ""
+
+    def script_closed(self) -> str:
+        """An expression that is false where `opens` is true."""
         return ""
 
     def script_softmax(self) -> str:

@@ -14,6 +14,7 @@ from attn_conformance.rounding import Arithmetic, Terms
 ELEMENT_LIMIT = 2.0
 RMS_LIMIT = 1.0
 _MANY_LOGITS = 2**22
+_GLANCE_ERROR = 2.0**-9  # the most that a few rows may show, and still stand for their block
 _WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
 # For the norm of one row. A row of a gradient can owe nearly all its error to one rounding, so it varies more.
 ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
@@ -48,6 +49,7 @@ class Budget(Terms):
         self.v = self.size(attention.v)
         self.group = self.q.shape[1] // self.k.shape[1]
         self.learned: tuple[Meaning, Tensor] | None = None  # an option, and where to add the budget of its gradient
+        self._changing_logits = [each for each in self.meanings if type(each).logits is not Meaning.logits]
         self._dots_are_negligible = self._are_dots_negligible(arithmetic)
         self.totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in right.items()}
         self.totals["lse"] += self.g(0) * (1 + self.size(right["lse"]).nan_to_num_(posinf=0.0))  # of empty rows
@@ -56,8 +58,9 @@ class Budget(Terms):
         """Whether no logit's error can reach u / 4. Leaving it out then halves the work, and tightens very little."""
         q = self.attention.q
         k = self.attention.k
-        changes_logits = any(type(meaning).logits is not Meaning.logits for meaning in self.meanings)
-        if changes_logits or self.us or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
+        if not all(meaning.may_be_glanced_at for meaning in self._changing_logits):
+            return False
+        if self.us or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
             return False
         largest = abs(self.attention.scale) * float(q.norm(dim=3).max() * k.norm(dim=3).max())
         return 2 * self.g(q.shape[3]) ** (1 / self.power) * largest <= arithmetic.u / 4
@@ -100,7 +103,7 @@ class Budget(Terms):
             grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
             relative = torch.maximum(relative, grown)
         reach = None
-        if self._lined_up and not self._dots_are_negligible and b_lse.max() > 1:
+        if self._lined_up and not self._is_by_rows(block) and b_lse.max() > 1:
             # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
             lost = b_lse > 1
             highest = (block.logits - block.lse).float().add_(relative)
@@ -158,7 +161,7 @@ class Budget(Terms):
             meaning, total = self.learned
             delta = self.size((dout * block.out).sum(-1, keepdim=True))
             b_dlse = b_delta + delta * (weights.b_lse + self.u + self.g(self.length))
-            meaning.add_gradient_error(self, total, block, b_dlogits, b_dlse)
+            meaning.add_gradient_error(self, total, block, self.through_logits(block, b_dlogits), b_dlse)
 
     def _underflow_floor(self) -> float:
         """P and s dS may each underflow. This is what the two cost dS, in units of what one loses."""
@@ -183,32 +186,65 @@ class Budget(Terms):
         lse = self.size(block.lse).nan_to_num_(posinf=0.0)
         e = self._logit_error(block).add_(self.g(0) * (1 + lse) + self.u)
         # Without the dots, e is one number for each row.
-        mean = e * probs.sum(-1, keepdim=True) if self._dots_are_negligible else (probs * e).sum(-1, keepdim=True)
+        mean = e * probs.sum(-1, keepdim=True) if self._is_by_rows(block) else (probs * e).sum(-1, keepdim=True)
         b_lse = mean + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
         for meaning in self.meanings:
             if (more := meaning.lse_error(self, block, lse)) is not None:
                 b_lse += more
         return e, b_lse
 
+    def _is_by_rows(self, block: Block) -> bool:
+        """Whether one number for each row stands for the errors of its logits."""
+        return self._dots_are_negligible and (not self._changing_logits or "glance" in block.saved)
+
     def _logit_error(self, block: Block) -> Tensor:
-        if self._dots_are_negligible:
-            return torch.zeros_like(block.lse, dtype=torch.float32)
+        if self._dots_are_negligible and self._changing_logits and self.power == 1:
+            self._glance_at(block)
+        if not self._is_by_rows(block):
+            return self._each_logits_error(block)
+        e = torch.zeros_like(block.lse, dtype=torch.float32)
+        return e.add_(self.size(block.saved["glance"])) if self._changing_logits else e
+
+    def _glance_at(self, block: Block) -> None:
+        """Where a few rows' logits are all but right, twice their error stands for all."""
+        start = block.rows.start
+        stop = block.rows.stop
+        if (self.g(self.q.shape[3]) * block.lse.abs().nan_to_num_(posinf=0.0)).max() > self.u / 4:
+            return
+        errors = []
+        for row in {start, (start + stop) // 2, stop - 1}:
+            one = self.attention.block(slice(row, row + 1), block.keys)
+            errors.append((one.probs * self._each_logits_error(one)).sum(-1).max())
+        error = torch.stack(errors).max()
+        if error <= _GLANCE_ERROR:
+            block.saved["glance"] = 2 * error
+            for meaning in self._changing_logits:
+                meaning.note_glance(block, dot_error=self.u / 4, logit_error=float(error))
+
+    def _each_logits_error(self, block: Block) -> Tensor:
         per_product = self.g(self.q.shape[3]) + self.us
         e = per_query(per_product * self.s * self.q[:, :, block.rows], self.k[:, :, block.keys].mT)
+        # In turn, since a later change to the logits magnifies the errors of an earlier one too.
         for meaning in self.meanings:
             e = meaning.dot_error(self, block, e)
+            if (more := meaning.logit_error(self, block)) is not None:
+                e += more
         if "logits" not in block.saved:
             block.saved["logits"] = block.logits.float().abs_().nan_to_num_(posinf=0.0)
         size = block.saved["logits"]
-        e = e.add_(size, alpha=per_product) if self.power == 1 else e.addcmul_(size, size, value=per_product)
+        return e.add_(size, alpha=per_product) if self.power == 1 else e.addcmul_(size, size, value=per_product)
+
+    def through_logits(self, block: Block, bound: Tensor) -> Tensor:
+        """From the budget of dS to that of the gradient of the scaled dot product."""
         for meaning in self.meanings:
-            if (more := meaning.logit_error(self, block)) is not None:
-                e += more
-        return e
+            if (gain := meaning.gradient_gain(self, block)) is not None:
+                bound = bound * gain
+        return bound
 
     def _add_qk(self, suffix: str, block: Block, dlogits: Tensor, bound: Tensor) -> None:
         rows = block.rows
         keys = block.keys
+        bound = self.through_logits(block, bound)
         self.totals["dq" + suffix][:, :, rows].add_(per_query(bound, self.k[:, :, keys]), alpha=self.s)
         add_per_key(self.totals["dk" + suffix][:, :, keys], bound, self.q[:, :, rows], self.s)
         if self.group > 1:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from attn_conformance import features
 from attn_conformance.attention import Attention, widened
-from attn_conformance.blocks import sum_groups
+from attn_conformance.blocks import Block, sum_groups
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import PER_KEY, Data, Problem, Results
+from attn_conformance.cases.user_input import InputError
 from attn_conformance.measure.budget import Budget
 from attn_conformance.measure.sections import Section
 from attn_conformance.measure.sharpness import Sharpness
@@ -41,6 +42,14 @@ def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
     for meaning in features.in_use(problem.options):
         arithmetic = meaning.arithmetic(arithmetic, problem)
     return arithmetic
+
+
+def _require_numbers(attention: Attention, block: Block) -> None:
+    """A kernel cannot be held to NaN that its `score_mod` makes of finite inputs."""
+    if attention.visibility.options.get("score_mod") is None or not attention.is_finite:
+        return
+    if block.lse.isnan().any():
+        raise InputError("score_mod gives NaN or +inf for a key that a query sees, so there is no right answer")
 
 
 class Expected:
@@ -200,6 +209,7 @@ class Expected:
         if independent:
             budgets.append(Budget(attention, replace(arithmetic, lined_up=False), power=2, right=right))
         for block in attention.blocks():
+            _require_numbers(attention, block)
             out[:, :, block.rows] = block.out
             lse[:, :, block.rows] = block.lse
             own_dout = None if dout is None else dout[:, :, block.rows]

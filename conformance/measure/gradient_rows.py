@@ -201,6 +201,6 @@ class GradientRow:
         size_of_dprobs = gain * (self.dout.abs() @ self.v.abs().mT)
         size_of_delta = (self.dout * self.out).abs().sum(3, keepdim=True)
         size = size_of_dprobs + size_of_delta
-        of_dlogits = underflow * (1 + size) + block.probs * size * relative
+        of_dlogits = budget.through_logits(block, underflow * (1 + size) + block.probs * size * relative)
         held_smaller = max(meaning.gradient_underflow() for meaning in budget.meanings)
         return budget.s * of_dlogits + underflow * held_smaller

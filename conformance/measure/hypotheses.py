@@ -254,7 +254,7 @@ class Fits:
             if not fits(self.comparison, "lse", rebased, skip=empty, failing=False):
                 return None
             hypothesis = hypothesis._replace(sentence=f"{hypothesis.sentence}; also, the {base.sentence}")
-        if leaks or not hypothesis.counted:
+        if leaks or not hypothesis.counted or probes.are_weighted(self.problem):
             agrees = failing or self._probes_leak(hypothesis)
         else:
             agrees = self._probes_count(visibilities, seen)

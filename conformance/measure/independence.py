@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases.problem import Data, Problem
+from attn_conformance.measure.sections import Section
 from attn_conformance.rounding import UNIT_ROUNDOFF
 
 _DEVIATIONS = 6.5  # that noise does not reach, in any statistic
 _COLUMNS = 32  # of each head, that the costlier tests look at
 _ELEMENTS = 2**24  # that are tested at once
+_BATCHES = 8  # and sequences of each, on which a score_mod is tried
 _LARGE = 64.0  # for a logit or its bias
 
 
@@ -41,10 +43,37 @@ def _logits_are_spread(problem: Problem, product: float) -> bool:
     capped = min(deviation, problem.options.get("softcap") or math.inf)
     if not (capped > 16 * UNIT_ROUNDOFF[problem.q.dtype] and deviation < _LARGE):
         return False
+    if not score_mod_keeps_spread(problem, capped):
+        return False
     bias = problem.options.get("bias")
     if bias is None or not bias.numel():
         return True
     return all(rows.nan_to_num(0, 0, 0).abs_().max() < _LARGE for rows in bias.split(1024, 2))
+
+
+def score_mod_keeps_spread(problem: Problem, deviation: float = 1.0) -> bool:
+    """Of scores with this deviation, in the first and the last row of each length."""
+    if problem.options.get("score_mod") is None:
+        return True
+    section = Section.whole(problem)
+    for batch in section.batches[:_BATCHES]:
+        if not batch.queries or not batch.keys:
+            continue
+        rows = sorted({0, batch.queries - 1})
+        visibility = section.visibility(batch._replace(rows=rows, sequences=batch.sequences[:_BATCHES]))
+        block = visibility.block(slice(0, len(rows)), slice(0, batch.keys))
+        shape = (len(batch.sequences[:_BATCHES]), problem.heads, len(rows), batch.keys)
+        scores = torch.full(shape, deviation, dtype=torch.float64, device=problem.q.device)
+        score_mod = visibility.meanings[-1]
+        high = score_mod.logits(block, scores.clone())
+        low = score_mod.logits(block, -scores)
+        moves = (high - low).abs().nan_to_num_(nan=1.0, posinf=1.0)
+        if block.visible is not None:
+            high = high.masked_fill(~block.visible, -math.inf)
+        largest = high.amax(3).nan_to_num_(0, 0, 0).abs_()
+        if moves.min() <= 32 * UNIT_ROUNDOFF[problem.q.dtype] or largest.max() >= _LARGE:
+            return False
+    return True
 
 
 def _sizes_of_noise(*tensors: Tensor, heads_may_repeat: bool = False) -> list[float]:

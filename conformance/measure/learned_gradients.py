@@ -61,7 +61,7 @@ def _of_batch(name: str, arithmetic: Arithmetic, attention: Attention, dout: Ten
     for block in attention.blocks():
         rows = dout[:, :, block.rows]
         dlogits = attention.backward(block, rows, None, *gradients.values())
-        meaning.add_gradient(totals[0], block, dlogits)
+        meaning.add_gradient(totals[0], block, attention.gradient_after(meaning, block, dlogits))
         meaning.add_row_gradient(totals[0], block.lse, -(rows * block.out).sum(-1, keepdim=True))
         for budget in (bound, variance):
             budget.add(block, dout=rows, dlogits=dlogits, dlse=None)

@@ -40,8 +40,13 @@ def errors(section: Section, miss: Miss) -> Picture | None:
     return Picture("errors", f"{miss.name}, sequence {sequence}, {axes}", (len(bad), bad.shape[1]), _shrink(bad, ".x"))
 
 
-def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, *, top: int, left: int) -> Picture:
-    """`weights` is [queries, keys] of the lead's sequence and head, from query `top` and key `left` on."""
+def recovered_mask(
+    problem: Problem, lead: Lead, weights: Tensor, *, top: int, left: int, too_faint: Tensor | None = None
+) -> Picture:
+    """`weights` is [queries, keys] of the lead's sequence and head, from query `top` and key `left` on.
+
+    `too_faint` has the same shape, and is true where the right weight may underflow.
+    """
     section = Section(problem, lead.sequences, lead.kv_heads)
     head = lead.index[1]
     (batch,) = section.batches
@@ -51,6 +56,8 @@ def recovered_mask(problem: Problem, lead: Lead, weights: Tensor, *, top: int, l
     asked = section.visibility(batch._replace(rows=rows)).grid(slice(0, len(rows)), keys)[0]
     asked = asked[head % len(asked)]
     attended = weights > 0
+    if too_faint is not None:
+        attended |= asked & too_faint[:, : weights.shape[1]]
     codes = torch.zeros_like(weights, dtype=torch.int64)
     codes[asked & attended] = _MASK_SYMBOLS.index("#")
     codes[~asked & attended] = _MASK_SYMBOLS.index("+")

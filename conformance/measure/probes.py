@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases import variations
-from attn_conformance.cases.problem import Results
+from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.expected import Expected
 from attn_conformance.rounding import Arithmetic
 
 STEP = "probes"
@@ -31,8 +32,25 @@ def outputs(comparison: Comparison) -> dict[tuple[int, int], Tensor]:
     return _by_keys(comparison, "out")
 
 
+def are_weighted(problem: Problem) -> bool:
+    """A score_mod gives the keys unequal weights even with Q = 0. Each key then has a column of its own."""
+    return problem.options.get("score_mod") is not None
+
+
+def right_weights(expected: Expected, keys: tuple[int, int]) -> Tensor:
+    """The output of a probe."""
+    return expected.of(expected.problem.changed(variations.probe(expected.problem, *keys))).forward()[0]
+
+
+def faintest(arithmetic: Arithmetic) -> float:
+    """The least weight that no right kernel rounds to 0."""
+    return 2.0**-20 + 4 * (arithmetic.flush + arithmetic.out_floor)
+
+
 def lse_miss(comparison: Comparison) -> Miss | None:
     """A probe's LSE is the log of the number of keys attended to. If those are the wrong keys, `mask` reports it."""
+    if are_weighted(comparison.problem):
+        return None
     seen = comparison.expected.keys_seen
     for keys, got in _by_keys(comparison, "lse").items():
         right = seen.double().log()

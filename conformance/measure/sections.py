@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import PER_KEY, Problem, Results, share_of
 from attn_conformance.cases.sampling import rows_for_each_head, sample_rows
+from attn_conformance.features.mods import Part
 from attn_conformance.visibility import Visibility
 
 # Logits at head dim 128 whose reference takes a few seconds.
@@ -145,6 +146,8 @@ class Section:
             return share_of(name, x, q=_index(batch.rows), b=_index(batch.sequences))
 
         options = {name: own(name, x) if isinstance(x, Tensor) else x for name, x in self.problem.options.items()}
+        heads = range(self.problem.heads)[self.heads()]
+        options["part"] = Part(batch.sequences, heads, batch.queries * batch.keys > 0, self.problem.q.device)
         return Visibility(options, batch.queries, batch.keys, batch.rows, self.problem.q.device)
 
 

@@ -9,6 +9,7 @@ from importlib import metadata
 
 import torch
 
+from attn_conformance.backends import extending
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases import Case, tensors
 from attn_conformance.clauses import STEP_NAMED
@@ -54,7 +55,8 @@ def script(
     `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
     A `standalone` script holds a copy of a user's kernel file; another loads their file, and so sees a fix to it.
     """
-    replay = STEP_NAMED[lead.step].replay(case, tensors.outline(case), lead.which)
+    outline = extending.extended(tensors.outline(case), backend, case)
+    replay = STEP_NAMED[lead.step].replay(case, outline, lead.which)
     kernel_file = read_kernel_file(source) if standalone and not backend.about.library else None
     writer = _writer_for(replay)(
         backend=backend,

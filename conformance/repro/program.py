@@ -16,10 +16,14 @@ WIDTH = 120
 PACKAGE = __name__.partition(".")[0]
 
 
-class Code(str):
+class Expression(str):
     """An argument that is an expression, where others are values."""
 
     __repr__ = str.__str__
+
+
+class Code(Expression):
+    """An expression for a tensor."""
 
 
 def literal(value: object) -> str:

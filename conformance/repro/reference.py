@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Template
 
 from attn_conformance import features
+from attn_conformance.features.meaning import Meaning
 
 _TEMPLATE = Template(
     '''\
@@ -79,6 +80,15 @@ def reference(sequences, kv_heads{% if parts %}, part=slice(None){% endif %}):
 )
 
 
+def _hidden(meaning: Meaning, meanings: list[Meaning]) -> str:
+    """What is out of a band's reach may have been opened again."""
+    expression = meaning.script_hidden()
+    closed = [each.script_closed() for each in meanings if each.widens]
+    if not expression or not closed or meaning.reach(0) == (None, None):
+        return expression
+    return " & ".join([f"({expression})", *closed])
+
+
 def source(
     options: Mapping[str, Any],
     loss: str = "",
@@ -94,7 +104,7 @@ def source(
     """
     meanings = features.in_use(options)
     logits = [meaning.script_logits() for meaning in meanings]
-    hidden = [meaning.script_hidden() for meaning in meanings]
+    hidden = [_hidden(meaning, meanings) for meaning in meanings]
     softmax = [meaning.script_softmax() for meaning in meanings]
     weights = [meaning.script_weights() for meaning in meanings]
     return _TEMPLATE.render(

@@ -9,10 +9,13 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from attn_conformance.backends import call
+from attn_conformance import features
+from attn_conformance.backends import call, extending
 from attn_conformance.backends.base import Backend
+from attn_conformance.backends.extension import own_copies
 from attn_conformance.backends.layouts.states import to_states
 from attn_conformance.cases import Case, tensors, variations
+from attn_conformance.cases.mod_checks import FUNCTIONS
 from attn_conformance.cases.problem import PER_KEY
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
 from attn_conformance.cases.sampling import narrowed_loss, sample_rows
@@ -21,10 +24,12 @@ from attn_conformance.measure.dropout_masks import as_planes, key_weights
 from attn_conformance.measure.findings import Lead
 from attn_conformance.repro import program, reference, stand_ins
 from attn_conformance.repro.kernel_file import KernelFile
-from attn_conformance.repro.program import Code, Program
+from attn_conformance.repro.program import Code, Expression, Program
 
 TAKE_OUT = "out = returned[0] if isinstance(returned, (tuple, list)) else returned"
 TAKE_OUT_AND_LSE = "out, lse = returned if isinstance(returned, (tuple, list)) else (returned, None)"
+# What a built-in extension may read of its case.
+_OF_A_CASE = ("q", "kv", "batch", "heads", "kv_heads", "dtype", "causal", "window", "chunk", "alibi", "sinks")
 _CALL_WIDTH = program.WIDTH - len("    returned = ")
 
 
@@ -82,7 +87,8 @@ class Writer(Program):
         self.asked = case
         self.case = replay.case or case
         self.layout = call.layout_of(backend, self.case)
-        self.options, self.changes = _with_numbers_changed(tensors.outline(self.case).options, replay.changes)
+        self.outline = extending.extended(tensors.outline(self.case), backend, self.case)
+        self.options, self.changes = _with_numbers_changed(self.outline.options, replay.changes)
 
         self.loss = ""
         if call.has_backward(backend, self.case):
@@ -130,9 +136,31 @@ class Writer(Program):
             self._load_saved()
             return
         self.add(*tensors.recipe(self.asked))
+        if self.case.extension:
+            self._add_extension()
         self.add(*narrowed_loss(self.lead.sample))
         if changed:
             self.add(*self.changes)
+
+    def _add_extension(self) -> None:
+        """Makes `arguments` for the kernel, and the functions that say what they mean."""
+        case = self.case
+        self.imports.add("import random")
+        self.add("\n# The kernel's own arguments, and what they mean.")
+        if self.backend.about.library:
+            self.imports.add("from types import SimpleNamespace")
+            known = {name: getattr(case, name) for name in _OF_A_CASE}
+            self.add(program.call("case = SimpleNamespace", [], known))
+            function = self.define(extending.by_name(self.backend.extensions)[str(case.extension)])
+        else:
+            self._users_function()
+            self.imports.add("from attn_conformance import Case")
+            self.add(f"case = Case.parse({case.id!r})")
+            place = self.backend.capabilities.extensions.index(str(case.extension))
+            function = f"kernels[{self.backend.name!r}].extensions[{place}]"
+        self.add(f"extension = {function}(case, random.Random({case.id!r}))")
+        self.add(f"arguments = {self.define(own_copies)}(extension.arguments, device)")
+        self.add(*(f"{name} = extension.{name}" for name in FUNCTIONS if self.options[name] is not None))
 
     def _print_versions(self) -> None:
         library = self.backend.about.library
@@ -171,9 +199,13 @@ class Writer(Program):
     def _placing(self, case: Case, options: Mapping[str, Any]) -> tuple[list[Assignment], dict[str, object]]:
         """The lines that lay the tensors out, and the kernel's keywords, in which a tensor is its variable's name."""
         placing = [*call.placing(self.layout, case, dict(options), self.replay.fill)]
-        variables = {target: Code(target) for line in placing for target in line.targets}
+        variables: dict[str, Any] = {target: Code(target) for line in placing for target in line.targets}
+        variables |= {f"{name}_in": Expression(f"{name}_in") for name in FUNCTIONS if f"{name}_in" in variables}
         given = call.keyword_values(self.layout, case, {**options, "kv_lens": None, **variables})
-        return placing, self.backend.arguments(given)
+        of_extension = {}
+        for name, value in self.outline.arguments.items():
+            of_extension[name] = (Code if hasattr(value, "shape") else Expression)(f"arguments[{name!r}]")
+        return placing, self.backend.arguments(given) | of_extension
 
     def _listing_inputs(self, case: Case) -> list[str]:
         lines = ["inputs = [q_in, k_in, v_in]"]
@@ -187,7 +219,7 @@ class Writer(Program):
 
     def probe(self, name: str, *, but_for: str = "dropout_p", seeded: bool = True) -> str:
         """Defines a function that gives the output with Q = 0 and V one-hot on some keys, and returns its name."""
-        changes = [*variations.probe(tensors.outline(self.case), 0, 0, but_for)]
+        changes = [*variations.probe(self.outline, 0, 0, but_for)]
         changes[0].constants = {"start": Code("start"), "stop": Code("stop")}
         options, changes = _with_numbers_changed(self.options, changes)
         placing, given = self._placing(self.case, options)
@@ -261,7 +293,7 @@ class Writer(Program):
             self.definitions = {"KERNEL_FILE": f"KERNEL_FILE = {file.literal}", **self.definitions}
             write = self.define(stand_ins.write_kernel_file)
             self.add(f"kernel_path = {write}({file.name!r}, KERNEL_FILE, {file.encoding!r})")
-        if file and not file.suite_names:
+        if file and not file.suite_names and not self.case.extension:
             self.add(f"attend = {self.define(stand_ins.declared_functions)}(kernel_path)[{self.backend.name!r}]")
         else:
             path = "kernel_path" if file else repr(self.source)
@@ -320,6 +352,9 @@ class Writer(Program):
 
     def use_reference(self, *, learned: str = "", cache: bool = False) -> None:
         self.imports.add("import itertools")
+        for meaning in features.in_use(self.options):
+            for function in meaning.script_functions:
+                self.define(function)
         self.reference = reference.source(
             self.options, self.loss, parts=self.layout.merges, rows=self._rows(), learned=learned, cache=cache
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import cast
 
+from attn_conformance.backends import extending
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import Call, device_of, layout_of
 from attn_conformance.backends.function import Kernel
@@ -13,16 +14,19 @@ from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device
 from attn_conformance.cases import Capabilities, Case, domain_search, tensors
 from attn_conformance.cases.capabilities import BASIC, FEATURES
+from attn_conformance.cases.crossing import Crossing, cross, with_extension
 from attn_conformance.cases.few_variants import on_few_variants
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.tailoring import Tailored, Target, Wanted, tailor
+from attn_conformance.cases.variant_axes import triton_variant
 from attn_conformance.reports.records import DECLINED, Outcome
 from attn_conformance.runner import stated_domain
 from attn_conformance.runner.compiling import Launches, triton_launches_skipped
 from attn_conformance.runner.exceptions import classify
+from attn_conformance.runner.problems import variant_of
 
 # A kernel has these without naming them, and may decline them without contradicting itself.
-_IMPLIED = BASIC | {"lookahead", "br", "tl", "learned", "rank", "graph"}
+_IMPLIED = BASIC | {"lookahead", "br", "tl", "learned", "rank", "graph", "extension"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ def fit_backend(
 
     def takes(case: Case) -> bool:
         nonlocal declined_in_a_call
+        case = _as_given(backend, case)
         if why_not(backend, case):
             return False
         if not calls or case.id in fatal:
@@ -71,29 +76,57 @@ def fit_backend(
         domain = domain_search.learn(_declared(backend), takes)
     target = Target(
         domain=domain,
-        why_not=partial(why_not, backend),
+        why_not=lambda case: why_not(backend, _as_given(backend, case)),
         on_gpu=on_gpu,
         lists_count=backend.about.library is None,
         in_doubt=declined_in_a_call,
-        variant=backend.variant if backend.compiles else None,
         most_variants=backend.about.library.gate_variants if backend.about.library else None,
+        variant=partial(variant_of, backend) if backend.compiles else None,
     )
     tailored = tailor(tiers, target)
     if few_variants:
         tailored = on_few_variants([each for tier in tiers for each in tier], tailored, target)
+    compiles = backend.compiles or launches.count > 0
+    if backend.extensions:
+        variant = target.variant or (triton_variant if compiles else None)
+        _cross(backend, tiers, tailored, variant=variant, few_variants=few_variants)
     return Fit(
         domain=domain,
         tailored=tailored,
         declares=declarations(backend, domain),
-        compiles=backend.compiles or launches.count > 0,
+        compiles=compiles,
         likeness=_likeness(backend, target),
     )
+
+
+def _as_given(backend: Backend, case: Case) -> Case:
+    """A kernel that cannot do without an extension takes a case if it does so with any."""
+    if not backend.required_arguments or case.extension:
+        return case
+    with_each = (with_extension(case, name) for name in backend.capabilities.extensions)
+    return next((each for each in with_each if each and not why_not(backend, each)), case)
+
+
+def _cross(
+    backend: Backend,
+    tiers: Sequence[Sequence[Wanted]],
+    tailored: Tailored,
+    *,
+    variant: Callable[[Case], Hashable] | None,
+    few_variants: bool,
+) -> None:
+    """Adds the extensions' cases. A fault in an extension is found here, before the kernel is called with it."""
+    crossing = Crossing(
+        lambda case: not why_not(backend, case), variant, few_variants, bool(backend.required_arguments)
+    )
+    crossed = cross(tiers, tailored, backend.capabilities.extensions, crossing)
+    extending.check_all(backend, crossed)
 
 
 def _likeness(backend: Backend, target: Target) -> Hashable | None:
     """All that fitting reads of a kernel, unless some of that is a function of the user's."""
     stated = stated_domain.as_stated(backend)
-    if not (isinstance(backend, Kernel) and isinstance(stated, Kernel)) or backend.about.library:
+    if not (isinstance(backend, Kernel) and isinstance(stated, Kernel)) or backend.about.library or backend.extensions:
         return None
     own_declines = cast(partial[str], stated.declines).args[0]
     if own_declines is not Kernel.declines or backend.backward_on or stated.backward_on or backend.compiles:
@@ -117,8 +150,9 @@ def _probe(case: Case) -> Problem:
 
 def _declines_in_the_call(backend: Backend, case: Case) -> bool:
     """A kernel that fails on a case has taken it. The run will report that."""
+    problem = extending.extended(_probe(case), backend, case)
     try:
-        call = Call(backend, case, _probe(case))
+        call = Call(backend, case, problem)
         call.attend()
         if call.out.is_cuda:
             finish_on_device()
@@ -151,6 +185,8 @@ def declarations(backend: Backend, domain: Capabilities) -> tuple[str, ...]:
     for heads, kv_heads in declared.heads or ():
         terms.append(f"h={heads}" if heads == kv_heads else f"h={heads}/{kv_heads}")
     terms += [f"page={page}" for page in declared.page_sizes or ()]
+
+    terms += [f"extension={name}" for name in declared.extensions]
 
     if backend.backward:
         terms.append("backward")

@@ -19,16 +19,14 @@ from typing import Any, NamedTuple
 import torch
 
 from attn_conformance import repro
-from attn_conformance.backends import cuda_pages, discovery
+from attn_conformance.backends import cuda_pages, discovery, extending
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import Call, device_of
 from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.guard_pages import Guards, HostMemory
 from attn_conformance.backends.limits import why_not
 from attn_conformance.backends.memory import finish_on_device, held_bytes
-from attn_conformance.cases import Case, tensors
-from attn_conformance.cases.problem import Problem
-from attn_conformance.cases.sampling import sampled
+from attn_conformance.cases import Case
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.cases.variant_axes import triton_variant
 from attn_conformance.clauses import RULES, STEPS, steps_for
@@ -37,7 +35,6 @@ from attn_conformance.clauses.completes import FORWARD_STEP
 from attn_conformance.judge import judge_all
 from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
-from attn_conformance.measure.sections import sample_size
 from attn_conformance.measure.sightings import Overrun
 from attn_conformance.reports.records import Compiled, Outcome, Picture, Reason
 from attn_conformance.repro.tolerances import widest
@@ -46,6 +43,7 @@ from attn_conformance.runner.compiling import CompileCounter
 from attn_conformance.runner.describe import Description, claims_of, describe
 from attn_conformance.runner.exceptions import classify, summary
 from attn_conformance.runner.fitting import declarations, fit_backend
+from attn_conformance.runner.problems import clauses_of, problem_for, variant_of
 from attn_conformance.runner.references import References
 from attn_conformance.runner.resources import is_large, why_too_large
 
@@ -113,14 +111,6 @@ def _detach(log: str) -> None:
     gc.freeze()  # or each full collection would walk, and so copy, all that the fork server imported
     if "OMP_NUM_THREADS" not in os.environ:  # most cases are tiny, and several workers run at once
         torch.set_num_threads(1)
-
-
-def _problem(case: Case, device: torch.device) -> Problem:
-    on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    if not is_large(case, on_gpu):
-        return tensors.build(case)
-    problem = tensors.build(case, device if on_gpu else "cpu")
-    return sampled(problem, sample_size(problem))
 
 
 class Server:
@@ -226,7 +216,7 @@ class Server:
         draw = RULES[request.clause].picture
         assert draw is not None
         self.send(messages.Began("recovery", self._may_compile(backend, case)))
-        return draw(Caller(backend, case, _problem(case, device_of(backend))), request.lead)
+        return draw(Caller(backend, case, problem_for(backend, case)), request.lead)
 
     @answer.register
     def _script(self, request: messages.Script) -> str:
@@ -245,7 +235,7 @@ class Server:
                 standalone=request.standalone,
                 hang_seconds=request.hang_seconds,
             )
-        problem = _problem(case, device_of(backend))
+        problem = problem_for(backend, case)
         rule = RULES[request.clause or STEPS[FORWARD_STEP]]
         tolerances = widest(problem, backend.precision, "dq_lse" in rule.needs)
         lead = Lead(rule.scripted or FORWARD_STEP.name, sample=problem.sample)
@@ -304,17 +294,19 @@ class Server:
     def _begin(self, name: str, case: Case) -> Call:
         backend = self.backends[name]
         self.send(messages.Began(FORWARD_STEP.name, self._may_compile(backend, case)))
-        return Call(backend, case, _problem(case, device_of(backend)))
+        return Call(backend, case, problem_for(backend, case))
 
     def _call(self, backend: Backend, request: messages.Attempt) -> None:
         case = request.case
         device = device_of(backend)
-        large = not request.problem and is_large(case, device.type == "cuda")
+        # The results of a large case would take too long to send, and only this process knows an extension's meaning.
+        judged_here = not request.problem and (is_large(case, device.type == "cuda") or bool(case.extension))
         slow = self._may_compile(backend, case)
-        caller = Caller(backend, case, request.problem or _problem(case, device))
+        caller = Caller(backend, case, request.problem or problem_for(backend, case))
+        clauses = clauses_of(caller.problem, case, request.clauses)
         caller.announce_wait = lambda why: self.send(messages.MayWait(why))
         stops = dict[str, Stop]()
-        for step in steps_for(caller, request.clauses):
+        for step in steps_for(caller, clauses):
             if step.name in request.fatal:
                 stops[step.name] = request.fatal[step.name]
                 break
@@ -336,10 +328,9 @@ class Server:
                     return
             else:
                 caller.note(step.name, results, step.main)
-                if not large:
+                if not judged_here:
                     self._held.append(messages.Gave(step.name, step.main, to_bytes(results)))
-        if large and request.clauses:
-            # Its results would take too long to send, so they are judged here.
+        if judged_here and clauses:
             self.send(messages.Began(messages.JUDGING, slow=True))
             problem = caller.problem
             answer = Answer(caller.main, caller.further, stops)
@@ -347,7 +338,8 @@ class Server:
             answer.lse_base = backend.lse_base
             answer.claims = claims_of(backend)
             del caller  # and with it the kernel's own copy of the inputs
-            (findings,) = judge_all(problem, [answer], request.clauses)
+            with extending.blaming_extension(case):
+                (findings,) = judge_all(problem, [answer], clauses)
             self._held.append(messages.Judged(findings))
 
     def _note_compiled(self, compiled: Compiled) -> None:
@@ -355,7 +347,7 @@ class Server:
 
     def _may_compile(self, backend: Backend, case: Case) -> bool:
         """Whether this is the process's first call of the case's variant."""
-        variant = backend.variant(case)
+        variant = variant_of(backend, case)
         if variant is None or (backend.name, variant) in self.compiled:
             return False
         self.compiled.add((backend.name, variant))
@@ -364,7 +356,7 @@ class Server:
 
 def _variant(backend: Backend, case: Case) -> Hashable | None:
     """Only a kernel that compiles is asked. If it states no `variant`, it was seen to launch Triton kernels."""
-    return backend.variant(case) if backend.compiles else triton_variant(case)
+    return variant_of(backend, case) if backend.compiles else triton_variant(case)
 
 
 def _stop_for(error: BaseException, backend: Backend, case: Case) -> Stop:

@@ -74,7 +74,8 @@ def test_a_feature_with_a_meaning_is_judged_and_names_its_own_diagnoses(keyword)
     assert named <= set(feature.diagnoses) <= set(DIAGNOSES)
 
 
-@pytest.mark.parametrize("feature", features.ALL, ids=lambda feature: feature.key)
+# An extension is a kernel's own, so tests/variants has its cases and its faults.
+@pytest.mark.parametrize("feature", [f for f in features.ALL if f.key != "extension"], ids=lambda feature: feature.key)
 def test_a_feature_is_in_the_corpus_and_each_of_its_diagnoses_is_planted(feature):
     assert any(feature.is_on(case) for case in corpus.select("standard"))
     assert set(feature.diagnoses) <= {fault.diagnosis for fault in FAULTS.values()}

@@ -9,7 +9,7 @@ from planted.harness import failures, run, why_not
 from planted.hunt import hunt
 from planted.styles import STYLES
 
-from attn_conformance.cases import Case, corpus, families
+from attn_conformance.cases import Case, corpus, families, features
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.diagnoses import DIAGNOSES
 from attn_conformance.reports.records import Outcome
@@ -43,7 +43,8 @@ def test_a_fault_of_size_is_out_of_reach_of_the_small_families():
 
 
 def test_every_diagnosis_has_a_planted_fault():
-    assert {fault.diagnosis or "unexplained" for fault in FAULTS.values()} == set(DIAGNOSES)
+    planted = {fault.diagnosis or "unexplained" for fault in FAULTS.values()}
+    assert planted == set(DIAGNOSES) - set(features.BY_KEY["extension"].diagnoses)  # tests/variants plants those
 
 
 @pytest.mark.parametrize("name", STYLES)

@@ -1,0 +1,86 @@
+"""Evaluates a `mask_mod` or a `score_mod` on many queries and keys at once. Each is written for one query and one key.
+
+Repro scripts copy these definitions, so they use only torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+Mod = Callable[..., Any]
+
+
+class OnDevice(TorchFunctionMode):
+    """Brings the tensors that a function has captured to one device, and lets its arguments index them under vmap."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self.operand, (args, kwargs or {}))
+        return self.apply(func, args, kwargs)
+
+    def operand(self, x: Tensor) -> Tensor:
+        return x if x.device == self.device else x.to(self.device)
+
+    def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return gathered(*args) if func is Tensor.__getitem__ else func(*args, **kwargs)
+
+
+def gathered(x: Tensor, index: Any) -> Tensor:
+    """`x[index]`. Python's own indexing would read a number out of each tensor in `index`, which vmap forbids."""
+    parts = list(index) if isinstance(index, tuple | list) else [index]
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if not tensors:
+        return x[index]
+    # What is no tensor is applied first, and leaves whole the axes that the tensors index.
+    plain = [slice(None) if isinstance(part, Tensor) else part for part in parts]
+    remaining: list[Tensor | None] = []
+    for part in parts:
+        if part is Ellipsis:
+            remaining += [None] * (x.ndim - sum(each is not None for each in parts) + 1)
+        elif not isinstance(part, int):
+            remaining.append(part if isinstance(part, Tensor) else None)
+    return torch.ops.aten.index(x[tuple(plain)], remaining)
+
+
+def on_grid(mod: Any, *arguments: Tensor, mode: Any = None) -> Tensor:
+    """The function's value as [B, H, queries, keys].
+
+    `arguments` end with a list of each of b, h, q_idx and kv_idx. A score before them is one number, or has that shape.
+    """
+    scores = arguments[:-4]
+    device = arguments[-1].device
+
+    def of_one(*own: Tensor) -> Tensor:
+        with mode or OnDevice(device):
+            value = mod(*own)
+        return torch.as_tensor(value).to(device)
+
+    mapped = of_one
+    for axis in (3, 2, 1, 0):
+        of_scores = [0 if score.ndim else None for score in scores]
+        of_indices = [0 if other == axis else None for other in range(4)]
+        mapped = torch.vmap(mapped, in_dims=(*of_scores, *of_indices))
+    return mapped(*arguments)
+
+
+def hidden_by(mask_mod: Any, sequence: int, heads: slice, rows: Tensor, keys: Tensor) -> Tensor:
+    """For a script's reference: [heads, rows, keys] of one sequence."""
+    head = torch.arange(heads.start, heads.stop, device=keys.device)
+    if not len(rows) or not len(keys):
+        return torch.ones(1, 1, 1, dtype=torch.bool, device=keys.device)
+    return ~on_grid(mask_mod, keys.new_tensor([sequence]), head, rows, keys)[0]
+
+
+def modified_by(score_mod: Any, scores: Tensor, sequence: int, heads: slice, rows: Tensor, keys: Tensor) -> Tensor:
+    """Likewise."""
+    head = torch.arange(heads.start, heads.stop, device=keys.device)
+    if not scores.numel():
+        return scores
+    return on_grid(score_mod, scores[None], keys.new_tensor([sequence]), head, rows, keys)[0].double()

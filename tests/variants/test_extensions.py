@@ -1,0 +1,216 @@
+"""`@kernel(extensions=[...])`: a kernel with options of its own."""
+
+import contextlib
+import io
+
+import pytest
+from planted.harness import answer, failures, run
+
+from attn_conformance import Case, Extension, kernel, repro
+from attn_conformance.backends import discovery
+from attn_conformance.backends.limits import why_not
+from attn_conformance.cases import corpus, features
+from attn_conformance.cases.tailoring import Wanted
+from attn_conformance.cli import main
+from attn_conformance.judge import judge
+from attn_conformance.reports.clauses import SPOT_CHECKS
+from attn_conformance.runner.fitting import fit_backend
+from attn_conformance.runner.problems import problem_for
+
+FILE = """\
+import math, random, torch
+from attn_conformance import Extension, kernel, reference_attention
+
+def prefix(case, rng):
+    if not case.causal or not min(case.kv):
+        return None
+    ends = torch.tensor([rng.randint(keys // 4, keys * 3 // 4) for keys in case.kv])
+    return Extension(arguments={{"ends": ends}}, also_visible=lambda b, h, i, j: j < ends[b])
+
+def stripes(case, rng):
+    step = rng.randint(2, 4)
+    return Extension(
+        arguments={{"step": step}},
+        mask_mod=lambda b, h, i, j: (i % 5 > 0) & (j % step == 1),
+        score_mod=lambda s, b, h, i, j: s - (j % 7) * step / 2,
+    )
+{more}
+@kernel(name="mine", device="cpu", dtypes="fp32", backward=True, extensions=[{extensions}], {options})
+def attend(q, k, v, *, scale, causal, {parameters}):
+    i = torch.arange(q.shape[1])[:, None]
+    j = torch.arange(k.shape[1])
+    band = j <= i + k.shape[1] - q.shape[1] if causal else (i + j >= 0)
+    mask, bias = band, None
+    if ends is not None:
+        mask = band | (j < ends[:, None, None, None])
+    if step is not None:
+        mask = mask & (i % 5 > 0) & (j % step == 1)
+        bias = (j % 7) * step / -2
+    {slip}
+    out, lse = reference_attention(q, k, v, scale=scale, mask=mask, bias=bias)
+    {after}
+    return out.to(q.dtype), lse.float()
+"""
+CAUSAL = "q=40,kv=40,b=3,h=2,d=16,dtype=fp32,causal=br"
+PREFIX = f"{CAUSAL},extension=prefix"
+STRIPES = f"{CAUSAL},extension=stripes"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(**pieces):
+        usual = {"more": "", "extensions": "prefix, stripes", "options": "", "slip": "", "after": ""}
+        usual["parameters"] = "ends=None, step=None"
+        path = tmp_path / "mine.py"
+        path.write_text(FILE.format(**usual | pieces))
+        return str(path)
+
+    return write
+
+
+def loaded(path):
+    return discovery.load(path)[0]
+
+
+def fitted(backend, profile, few_variants=False):
+    tiers = [[Wanted(*each) for each in tier.items()] for tier in corpus.tiers_holding(corpus.select(profile))]
+    fit = fit_backend(backend, tiers, may_call=True, fatal=(), announce=lambda case: None, few_variants=few_variants)
+    return fit, {each.case for each in fit.tailored.fitted if each.case.extension}
+
+
+def test_a_sound_kernel_gets_the_whole_contract_under_each_extension(write):
+    backend = loaded(write())
+    for case in (PREFIX, STRIPES, f"{STRIPES},reuse=dirty,poison=nan"):
+        verdicts = run(backend, case, SPOT_CHECKS)
+        assert not failures(verdicts)
+        assert {"output", "lse", "mask", "grad", "isolation"} <= {c for c, v in verdicts.items() if v.outcome == "pass"}
+    assert verdicts["empty-output"].outcome == verdicts["empty-grad"].outcome == "pass"
+
+
+BACKWARD_ONLY = (
+    "plain = reference_attention(q, k, v, scale=scale, mask=band)[0]; out = out.detach() + (plain - plain.detach())"
+)
+SLIPS = {
+    "ignored": (PREFIX, {"slip": "mask = band"}, "mask", "extension-ignored"),
+    "score-ignored": (STRIPES, {"slip": "bias = None"}, "output", "extension-ignored"),
+    "ignored-in-backward": (PREFIX, {"after": BACKWARD_ONLY}, "grad", "extension-ignored"),
+    "first-sequence": (PREFIX, {"slip": "mask = mask[:1]"}, "mask", "extension-misindexed"),
+    "one-more-key": (PREFIX, {"slip": "mask = band | (j <= ends[:, None, None, None])"}, "mask", "unexplained"),
+    "one-key-lost": (STRIPES, {"slip": "mask = mask & (j != 13)"}, "mask", "unexplained"),
+    "swapped": (STRIPES, {"slip": "mask = band & (j % 5 > 0) & (i % step == 1)"}, "mask", "extension-misindexed"),
+    "nan-rows": (STRIPES, {"after": "out = out / mask.any(1)[:, None, None]"}, "empty-output", "nan"),
+    "argument-changed": (PREFIX, {"after": "ends += 1"}, "isolation", "input-modified"),
+}
+
+
+@pytest.mark.parametrize("name", SLIPS)
+def test_a_slip_is_caught_and_named_and_its_script_shows_it(name, write):
+    text, pieces, clause, diagnosis = SLIPS[name]
+    case, source = Case.parse(text), write(**pieces)
+    backend = loaded(source)
+    problem = problem_for(backend, case)
+    finding = judge(problem, answer(backend, case, problem))[clause]
+    assert (finding.outcome, finding.diagnosis.id) == ("fail", diagnosis)
+    if name == "one-key-lost":
+        assert "13-13" in finding.where
+    if name == "ignored-in-backward":
+        assert "in the backward pass only: the extension prefix is ignored" in finding.diagnosis.sentence
+    script = compile(repro.script(backend, source, case, finding.lead), "repro.py", "exec")
+    with contextlib.redirect_stdout(io.StringIO()):
+        with pytest.raises(AssertionError):
+            exec(script, {})
+        write(more="# mended" + " " * 200)
+        exec(script, {})
+
+
+def test_every_diagnosis_of_an_extension_is_planted():
+    assert set(features.BY_KEY["extension"].diagnoses) <= {diagnosis for *_, diagnosis in SLIPS.values()}
+
+
+def test_a_run_draws_the_keys_that_differ(write, judge_cases):
+    source = write(slip="mask = mask & (j != 13) if step else mask")
+    done = judge_cases(source, [PREFIX, STRIPES, f"{CAUSAL},extension=other"])
+    assert done.status == 1
+    assert {v.case for v in done.run.verdicts if v.outcome == "fail"} == {Case.parse(STRIPES).id}
+    (picture,) = (v.picture for v in done.run.verdicts if v.clause == "mask" and v.outcome == "fail")
+    assert {row.find("-") for row in picture.rows} == {-1, 13} and "+" not in "".join(picture.rows)
+    assert any("has no extension other, only prefix, stripes" in v.message for v in done.run.verdicts)
+
+
+def test_each_extension_meets_each_keyword_and_smoke_is_part_of_standard():
+    def shifted(case, rng):
+        return Extension(arguments={"by": 1})
+
+    def attend(q, k, v, *, causal, window, sinks, cu_seqlens_q, kv_lens, block_table, by=0):
+        return q
+
+    kernel(attend, layout="paged", extensions=[shifted], dtypes="fp16", head_dims=64)
+    backend = discovery.function.declared.pop()
+    fit, standard = fitted(backend, "standard")
+    assert fitted(backend, "smoke")[1] < standard and 100 < len(standard) < 600
+    assert "extension=shifted" in fit.declares
+    for word in ("causal", "noncausal", "window", "sinks", "page", "ragged", "gqa", "views"):
+        assert any(word in case.features for case in standard), word
+    assert any(case.poison for case in standard) and any(0 in case.kv for case in standard)
+
+    compiled = backend.with_options(compiles=True, variant=lambda case: (case.window, case.sinks, case.causal))
+    _, gate = fitted(compiled, "standard", few_variants=True)
+    assert len({compiled.variant(case) for case in gate}) == 3 and len(gate) > 40
+
+
+def test_a_kernel_that_cannot_do_without_an_extension_gets_no_other_case(write):
+    backend = loaded(write(extensions="stripes", parameters="step, ends=None"))
+    fit, cases = fitted(backend, "smoke")
+    assert len(cases) > 30 and all(each.case.extension for each in fit.tailored.fitted)
+    assert len(fit.tailored.replaced | fit.tailored.declined.keys()) == len(corpus.select("smoke"))
+    assert why_not(backend, Case.parse(CAUSAL)) == "runs only with an extension"
+
+
+FAULTY = {
+    "1 / 0": "it raised ZeroDivisionError",
+    "{'step': 2}": "must return an Extension",
+    "Extension(arguments={'step': random.getrandbits(64)})": "gives something else each time",
+    "Extension(arguments={'ends': torch.rand(case.batch)})": "gives something else each time",
+    "Extension(mask_mod=lambda b, h, i, j, x=torch.rand(2**20): x[j] > 0.5)": "gives something else each time",
+    "Extension(arguments={'stride': 2})": "the argument 'stride', which is no keyword of mine",
+    "Extension(mask_mod=lambda b, h, i, j: torch.ones(3, 3) > j)": r"one value for a query and a key, not shape \(3, 3",
+    "Extension(score_mod=lambda s, b, h, i, j: s + torch.zeros(2)[j])": "score_mod raised IndexError",
+    "Extension(mask_mod=True)": "mask_mod must be a function",
+}
+
+
+@pytest.mark.parametrize("returned", FAULTY)
+def test_a_faulty_extension_is_named_before_the_kernel_is_blamed(returned, write):
+    backend = loaded(write(more=f"def bad(case, rng): return {returned}", extensions="bad"))
+    with pytest.raises(ValueError, match=f"the extension bad is at fault on q=.*{FAULTY[returned]}"):
+        problem_for(backend, Case.parse(f"{CAUSAL},extension=bad"))
+
+
+@pytest.mark.parametrize(
+    ("returned", "selection"),
+    [("1 / 0", "--profile=smoke"), ("Extension(score_mod=lambda s, *at: s.log())", f"--case={CAUSAL},extension=bad")],
+)
+def test_a_faulty_extension_gets_one_message_and_exit_2(returned, selection, write, tmp_path, capsys):
+    source = write(more=f"def bad(case, rng): return {returned}", extensions="bad")
+    assert main(["run", "--backend", source, selection, "--out", str(tmp_path / "out")]) == 2
+    printed = "".join(capsys.readouterr())
+    assert "mine cannot be tested" in printed and "the extension bad is at fault" in printed
+    assert "RED" not in printed and "Traceback" not in printed
+
+
+@pytest.mark.parametrize(
+    ("extensions", "message"),
+    [
+        ("lambda case, rng: None", "define it with def"),
+        ("prefix, prefix", "two extensions are called prefix"),
+        ("Extension()", r"takes functions of \(case, rng\)"),
+    ],
+)
+def test_what_is_no_extension_is_refused_at_once(extensions, message, write):
+    with pytest.raises(ValueError, match=message):
+        loaded(write(extensions=extensions))
+
+
+def test_a_misspelt_keyword_is_still_noticed_beside_extensions(write):
+    with pytest.raises(ValueError, match="did you mean 'softcap'"):
+        fitted(loaded(write(parameters="ends=None, step=None, soft_cap=None")), "smoke")
