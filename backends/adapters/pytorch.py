@@ -220,6 +220,8 @@ def flex(
     mask: Tensor | None,
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
+    mask_mod: Any,
+    score_mod: Any,
 ) -> Any:
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
@@ -246,6 +248,8 @@ def flex(
         inside = (j - i - shift >= low) & (j - i - shift <= high)
         if chunked:  # a position before the first key is in no chunk
             inside = inside & (i + shift >= 0) & (j // size == (i + shift) // size)
+        if mask_mod is not None:
+            inside = inside & mask_mod(b, h, i, j)
         return inside if mask is None else inside & mask[b, h, i, j]
 
     def modify(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -255,9 +259,9 @@ def flex(
             score = score + bias[b, h, i, j]
         if alibi_slopes is not None:
             score = score - alibi_slopes[h] * (j - i - shift).abs()
-        return score
+        return score if score_mod is None else score_mod(score, b, h, i, j)
 
-    heads = None if mask is None else q.shape[1]
+    heads = None if mask is None and mask_mod is None else q.shape[1]
     sizes = q.shape[0], heads, q.shape[2], k.shape[2]
     blocks = None if 0 in sizes else create_block_mask(keep, *sizes, q.device)
     # On wide fp32 heads the decoding kernel, which short queries would get, takes minutes to compile.
