@@ -32,7 +32,7 @@ class Hunt(Struct):
     seconds: float = 0.0
 
     def run(self, side: Side, folder: Path, *, jobs: int, save: Callable[[], object]) -> None:
-        """Goes on from where an earlier run was stopped. `save` is called after each group of items."""
+        """Goes on from where an earlier run was stopped. `save` is called after each item."""
         self.items = sum(map(len, side.groups))
         waiting = deque(side.groups)
         start = time.monotonic() - self.seconds
@@ -44,8 +44,8 @@ class Hunt(Struct):
                     for item in group:
                         if str(item) not in self.tried:
                             self._try(item, runner, board)
-                    self.seconds = time.monotonic() - start
-                    save()
+                            self.seconds = time.monotonic() - start
+                            save()
 
         with ThreadPoolExecutor(jobs) as threads:
             list(threads.map(work, [folder / f"board-{number}" for number in range(jobs)]))

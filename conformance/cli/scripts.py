@@ -19,9 +19,10 @@ from attn_conformance.reports.text import log_text, one_line, say
 from attn_conformance.runner import messages
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.process import COMPILE_SECONDS
 from attn_conformance.runner.progress import Progress
 from attn_conformance.runner.session import Session
-from attn_conformance.runner.supervisor import COMPILE_SECONDS, WorkerFailed
+from attn_conformance.runner.supervisor import WorkerFailed
 from attn_conformance.settings import Settings, resolve
 from attn_conformance.shrink import smallest
 

@@ -72,7 +72,7 @@ def _unchecked(run: Run, failing: set[str]) -> Iterator[Remark]:
     header = run.header
     judged = {verdict.backend for verdict in run.verdicts if verdict.outcome not in DECLINED}
     if not judged:
-        yield no_verdict(f"nothing was checked: {_why_declined(run.verdicts)}")
+        yield no_verdict(f"nothing was checked: {_why_declined(header.backends, run.verdicts)}")
         return
     if header.model:  # a model's run has stricter rules of its own
         return
@@ -81,7 +81,7 @@ def _unchecked(run: Run, failing: set[str]) -> Iterator[Remark]:
     for backend, verdicts in run.by_backend():
         must_be_judged = is_whole and not backend.built_in
         if backend.name not in judged and must_be_judged:
-            yield no_verdict(f"nothing was checked on {backend.name}: {_why_declined(verdicts)}")
+            yield no_verdict(f"nothing was checked on {backend.name}: {_why_declined([backend], verdicts)}")
         elif backend.name not in judged:
             skipped.append(backend.name)
         elif must_be_judged:
@@ -90,9 +90,17 @@ def _unchecked(run: Run, failing: set[str]) -> Iterator[Remark]:
         yield note(f"nothing in this selection was checked on {', '.join(skipped)}")
 
 
-def _why_declined(verdicts: list[Verdict]) -> str:
-    reasons = Counter(f"{verdict.backend}: {verdict.message}" for verdict in verdicts).most_common(3)
-    return "; ".join(reason for reason, _ in reasons) or "no selected case exercises the selected clauses"
+def _why_declined(backends: Sequence[BackendInfo], verdicts: list[Verdict]) -> str:
+    """First why even a plain case was lost. As they stand, most cases are declined for some lesser reason."""
+    reasons = [
+        f"{backend.name}: {aims.why_lost}"
+        for backend in backends
+        for aims in backend.aims
+        if aims.family == "ordinary" and not aims.asked
+    ]
+    commonest = Counter(f"{verdict.backend}: {verdict.message}" for verdict in verdicts).most_common(3)
+    reasons += [reason for reason, _ in commonest]
+    return "; ".join(list(dict.fromkeys(reasons))[:3]) or "no selected case exercises the selected clauses"
 
 
 def _unjudged_clauses(run: Run, failing: set[str]) -> Iterator[Remark]:

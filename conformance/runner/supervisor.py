@@ -21,8 +21,7 @@ from attn_conformance.reports.clauses import PROPERTIES
 from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.runner import messages
 from attn_conformance.runner.messages import Request, T
-from attn_conformance.runner.process import COMPILE_SECONDS as COMPILE_SECONDS
-from attn_conformance.runner.process import Launcher, Process
+from attn_conformance.runner.process import COMPILE_SECONDS, Launcher, Process
 
 _LEAK_BYTES = 2**31
 _FIRST_STEPS = (FORWARD_STEP.name, MERGE_OP_STEP.name)
@@ -123,8 +122,6 @@ class Worker:
             raise InputError(f"{request.name} cannot be tested: {failure}") from None
 
     def attempt(self, request: messages.Attempt) -> Report:
-        declined = self.launcher.declined_steps[request.name]
-        request = msgspec.structs.replace(request, declined=dict(declined))
         report = self._attempt(request)
         fatal = report.answer.fatal
         # The results of a large case end with the process. So does any harm that a case did to it, which the next
@@ -136,6 +133,8 @@ class Worker:
         return report
 
     def _attempt(self, request: messages.Attempt) -> Report:
+        declined = self.launcher.declined_steps[request.name]
+        request = msgspec.structs.replace(request, declined=dict(declined))
         # Large cases get longer: a second for each billion multiplications.
         timeout = self.timeout + request.case.scores * request.case.d / 1e9
         report = Report(earlier=self._last)
@@ -166,9 +165,8 @@ class Worker:
                 answer.stops = {FORWARD_STEP.name: stop}
             elif excuse and failure.stop.outcome == Outcome.TIMEOUT:
                 # It would wait on every case, so no worker of this source runs that step again.
-                declined = self.launcher.declined_steps[request.name]
                 declined[step] = Stop(Outcome.UNSUPPORTED, excuse)
-                return self._attempt(msgspec.structs.replace(request, declined=dict(declined)))
+                return self._attempt(request)
             else:
                 answer.stops[step] = failure.stop
         if any(stop.outcome == Outcome.CRASH for stop in answer.stops.values()):

@@ -51,11 +51,15 @@ def negative_scale_wrong(b):
     return far_from(b.call(*inputs, scale=-0.25, causal=True)[0], textbook(*inputs, right=0, scale=-0.25)[0])
 
 
-def negative_scale_nan(b):
+def negative_scale_nan(b, scales=(-0.25,)):
     inputs = b.qkv(20, 70, heads=(16, 1))
     control = b.call(*inputs, scale=0.25)[0].isnan().sum().item()
-    seen = b.call(*inputs, scale=-0.25)[0].isnan().sum().item()
-    return seen > 0 == control, f"{seen} NaN at a scale of -0.25, and {control} at 0.25"
+    seen = [b.call(*inputs, scale=scale)[0].isnan().sum().item() for scale in scales]
+    return min(seen) > 0 == control, f"{seen} NaN at scales of {scales}, and {control} at 0.25"
+
+
+def scale_of_0_or_less_nan(b):
+    return negative_scale_nan(b, (-0.25, 0.0))
 
 
 def zero_scale_counts_padding(b):
@@ -264,6 +268,7 @@ def noncausal_window_races(b):
         results = torch.stack([b.call(*inputs, window=(2, 2))[0] for _ in range(60)])
         return len(results.unique(dim=0))
 
-    racing = distinct_results((6, 2))
-    control = distinct_results((4, 2))
-    return racing > 1 == control, f"{racing} distinct results in 60 calls with a group of 3, and {control} with 2"
+    racing = {group: distinct_results((2 * group, 2)) for group in (3, 5, 6, 7, 12, 71)}
+    controls = {group: distinct_results((2 * group, 2)) for group in (1, 2, 4, 8, 16)}
+    seen = min(racing.values()) > 1 == max(controls.values())
+    return seen, f"distinct results in 60 calls, by group: {racing}, and {controls}"
