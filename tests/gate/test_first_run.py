@@ -113,3 +113,9 @@ def test_an_entry_point_is_chosen_by_name_and_says_why_it_does_not_load(cli, mon
     Path("mine.py").write_text("import not_installed")
     status, text = cli("run", "--backend=mi*", f"--case={PLAIN}")
     assert status == 2 and "not_installed" in text
+
+
+def test_a_kernels_own_reason_comes_before_the_commoner_ones(cli):
+    kernel = write_kernel(options="dtypes='fp16', declines=lambda case: 'needs a driver'")
+    status, text = cli("run", kernel, "--profile=smoke")
+    assert status == 2 and "nothing was checked: mine: needs a driver; mine: takes no" in text
