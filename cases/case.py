@@ -122,6 +122,11 @@ class Case(Fields):
         return frozenset(needed)
 
     @property
+    def reaches_far(self) -> bool:
+        """Whether an offset into one of its tensors passes 2^31 elements, though it has few."""
+        return "far" in (*self.views, self.table)
+
+    @property
     def mask_elements(self) -> int:
         """Of the tensors that have an element for each query and key."""
         return sum(feature.elements(self) for feature in self.in_use)

@@ -25,7 +25,8 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "scale<=0": lambda case: case.softmax_scale <= 0,
     "logits<-88": lambda case: (case.logits or 0) < -88,  # where exp(-logit) overflows float32
     "extreme": lambda case: abs(case.logits or 0) >= 1e4 or case.bias == "low",
-    **{view: (lambda case, view=view: view in case.views) for view in (*ODD_VIEWS, "far")},
+    **{view: (lambda case, view=view: view in case.views) for view in ODD_VIEWS},
+    "far": lambda case: case.reaches_far,
 }
 
 _LENGTHS = ("q", "kv")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.backends.layouts.packed import Layout, int32, offsets
+from attn_conformance.backends.storage import FAR
 from attn_conformance.cases import Case
 from attn_conformance.cases.features.freed import freed_keys
 from attn_conformance.cases.ids import period
@@ -28,6 +29,10 @@ def shuffled_pages(kv_lens: tuple[int, ...], device: Any, *, pages: int, page: i
     step = next(n for n in count(max(1, pages * 5 // 8)) if math.gcd(n, pages) == 1)
     shuffled = in_order * step % pages
     return shuffled.masked_fill(column >= needed, 0).int().to(device)
+
+
+def further_on(block_table: Tensor, *, pages: int) -> Tensor:
+    return torch.where(block_table > 0, block_table + pages, block_table)
 
 
 def sharing_pages(block_table: Tensor, *, pages: int) -> Tensor:
@@ -100,6 +105,12 @@ def whole_numbers(device: Any, *, values: tuple[int, ...], count: int) -> Tensor
 def uneven(lengths: tuple[int, ...], what: str) -> str | None:
     """For `declines`."""
     return f"takes the same number of {what} for every sequence" if len(set(lengths)) > 1 else None
+
+
+def _pages_passed_over(case: Case, page: int) -> int:
+    """Under `table=far`, as many as hold 2^31 elements of K, and of V."""
+    elements = page * case.kv_heads * min(case.d, case.dv)
+    return -(-FAR // elements) if case.table == "far" else 0
 
 
 class Cache(Layout):
@@ -194,14 +205,20 @@ class Paged(Cache):
 
     def paging(self, case: Case) -> dict[str, int]:
         page = case.page or self.usual_page
-        return {"pages": sum(-(-length // page) for length in case.kv) + 2, "page": page}
+        own = sum(-(-length // page) for length in case.kv) + 2
+        return {"pages": _pages_passed_over(case, page) + own, "page": page}
 
     def table(self, case: Case) -> Recipe:
-        page = self.paging(case)["page"]
-        yield Assignment("block_table", shuffled_pages, "kv_lens", "device", **self.paging(case))
+        paging = self.paging(case)
+        page = paging["page"]
+        passed_over = _pages_passed_over(case, page)
+        pages = paging["pages"] - passed_over
+        yield Assignment("block_table", shuffled_pages, "kv_lens", "device", pages=pages, page=page)
+        if passed_over:
+            yield Assignment("block_table", further_on, "block_table", pages=passed_over)
         if case.shared:
             yield Assignment("block_table", sharing_pages, "block_table", pages=case.shared // page)
-        if case.table:
+        if case.table in ("stale", "negative"):
             negative = case.table == "negative"
             yield Assignment("block_table", with_leftovers, "block_table", "kv_lens", page=page, negative=negative)
 

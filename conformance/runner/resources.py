@@ -33,7 +33,7 @@ def is_large(case: Case, on_gpu: bool) -> bool:
 
 def crowds(case: Case) -> bool:
     """Whether a case that fits a device may not fit it twice, so that workers must take turns."""
-    return elements(case) > 2**26 or case.scores > 2**28
+    return elements(case) > 2**26 or case.scores > 2**28 or case.reaches_far
 
 
 def bytes_needed(backend: Backend, case: Case) -> int:

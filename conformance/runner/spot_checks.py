@@ -23,7 +23,7 @@ class SpotChecks:
     def of(self, case: Case, family: str, backend: Description, *, from_smoke: bool = False) -> tuple[Clause, ...]:
         """`from_smoke` says that the case was fitted to the backend from one of `smoke`, all of which get them."""
         on_gpu = backend.info.arch != "cpu"
-        if "far" in case.views or family == "fuzz":  # the fuzzer would shrink towards other verdicts
+        if case.reaches_far or family == "fuzz":  # the fuzzer would shrink towards other verdicts
             return ()
         if self._clauses:
             return tuple(clause for clause in SPOT_CHECKS if clause in self._clauses)
