@@ -98,7 +98,8 @@ def _lengthened(draft: Fields) -> Iterator[Fields]:
         return tuple(length + _TILE if length > 1 else length for length in lengths)
 
     yield draft
-    parts = draft.parts and (*draft.parts[:-1], *longer(draft.parts[-1:]))
+    parts = draft.parts and longer(draft.parts)
+    kv = (sum(parts),) * draft.batch if parts else longer(draft.kv)
     if draft.q != draft.kv:
-        yield draft_of(draft, kv=longer(draft.kv), parts=parts)
-    yield draft_of(draft, q=longer(draft.q), kv=longer(draft.kv), parts=parts)
+        yield draft_of(draft, kv=kv, parts=parts)
+    yield draft_of(draft, q=kv if draft.q == draft.kv else longer(draft.q), kv=kv, parts=parts)

@@ -275,6 +275,7 @@ def flex(
 def _flex_variant(case: Case) -> Hashable:
     # torch.compile specialises on sizes of 1, which a length has up to one block of 128.
     sizes = [min(n, 2) + (n > 128) for n in (case.q[0], case.kv[0])]
+    sizes.append(any(1 < part <= 128 < case.kv[0] for part in case.parts or ()))  # each part is a call too
     # Under 128 queries it takes its decoding kernel, whose tile holds the queries of a whole group.
     sizes += [case.q[0] < 128, case.q[0] < 128 < case.q[0] * case.heads // case.kv_heads]
     options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), bool(case.chunk), case.views)
