@@ -4,6 +4,8 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import os
+import re
 import sys
 import sysconfig
 from collections import Counter
@@ -20,7 +22,9 @@ ENTRY_POINT_GROUP = "attn_conformance.backends"
 # Not asked during an import, since sysconfig's first call makes one of its own.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MODULES = ("pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang")
-BUILT_IN = tuple(f"{__package__}.adapters.{name}" for name in _MODULES)
+# The modules whose rows come from an engine's registry, each with how their names start. Only a worker can list them.
+REGISTRIES = {f"{__package__}.adapters.served.{engine}_rows": f"{engine}-backend-" for engine in ("vllm", "sglang")}
+BUILT_IN = (*(f"{__package__}.adapters.{name}" for name in _MODULES), *REGISTRIES)
 
 
 def entry_points() -> list[str]:
@@ -29,8 +33,28 @@ def entry_points() -> list[str]:
 
 def built_in(source: str) -> list[Backend]:
     """Importing a built-in module does not import its library, so this is safe outside a worker."""
-    importlib.import_module(source)
+    module = importlib.import_module(source)
+    if source in REGISTRIES:
+        return list(module.CHOICES)
     return [made for made in function.declared if made.about.library and _module_of(made.function) == source]
+
+
+def may_register(source: str, glob: str) -> bool:
+    """Whether a row that only `load` finds could match."""
+    prefix = REGISTRIES.get(source)
+    start, *after_a_wildcard = re.split(r"[*?\[]", glob)
+    return prefix is not None and (start.startswith(prefix) or (bool(after_a_wildcard) and prefix.startswith(start)))
+
+
+def _registered(source: str) -> list[Backend]:
+    """None if the engine does not import. The row of its own choice is then absent, and says why."""
+    module = importlib.import_module(source)
+    for name, value in module.CHOICES[0].about.library.environment:
+        os.environ.setdefault(name, value)
+    try:
+        return list(module.registered())
+    except Exception:
+        return []
 
 
 def _module_of(adapter: Any) -> str:
@@ -39,6 +63,8 @@ def _module_of(adapter: Any) -> str:
 
 def load(source: str) -> list[Backend]:
     """The backends that a module or a `.py` file defines. This runs its code, so call it in a worker."""
+    if source in REGISTRIES:
+        return built_in(source) + _registered(source)
     if source in BUILT_IN:
         return built_in(source)
     _, found = run_source(source)

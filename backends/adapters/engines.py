@@ -1,21 +1,21 @@
 """What the serving engines' adapters share. Their Triton kernels also run on the CPU, under Triton's interpreter."""
 
 import math
-import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn_conformance.backends.adapters.served.steps import interpreted
 from attn_conformance.backends.adapters.translations import HALF, first_of
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
 from attn_conformance.cases.variant_axes import size_class, triton_options
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-_CAVEAT = "it runs under Triton's interpreter, which shows the kernel's logic and not its compiled code"
+INTERPRETED = interpreted()
+ON_THE_INTERPRETER = "it runs under Triton's interpreter, which shows the kernel's logic and not its compiled code"
 _MOST_SCORES = 2**17
 _MOST_ROWS = 2**9
 _TILE = 16
@@ -51,7 +51,7 @@ def one_window_size(case: Case) -> str | None:
     return None if case.causal or right in (0, left) else "takes only causal or symmetric windows"
 
 
-def _too_slow_to_interpret(case: Case) -> str | None:
+def too_slow_to_interpret(case: Case) -> str | None:
     """Or the runner would report the interpreter's pace as a hang."""
     group = case.heads // case.kv_heads
     scores = 0
@@ -79,11 +79,11 @@ def triton_row(
     **options: Any,
 ) -> None:
     if INTERPRETED:
-        about = About(library, entry_point, "Triton's interpreter", lse_layout=lse_layout, caveat=_CAVEAT)
+        about = About(library, entry_point, "Triton's interpreter", lse_layout=lse_layout, caveat=ON_THE_INTERPRETER)
         # The interpreter multiplies bf16 as if it were integers, and rounds 1/33 to 1/64 in fp8.
         lacks = [*options.get("lacks", ()), "fp8-q", "fp8-out"]
         options |= {"device": "cpu", "dtypes": "fp16", "graph": False, "lacks": lacks}
-        limits += (_too_slow_to_interpret,)
+        limits += (too_slow_to_interpret,)
     else:
         about = About(library, entry_point, "Triton", lse_layout=lse_layout)
         options = {"device": "cuda", "dtypes": HALF, "variant": _specialised_on} | options

@@ -23,9 +23,12 @@ from attn_conformance.backends.base import Library
 from attn_conformance.cases.case import Case, Window
 
 
+def sglang_module(module: str, **options: Any) -> Library:
+    return Library("sglang", f"sglang.{module}", ("sglang",), "pip install sglang", written_for=("1.0",), **options)
+
+
 def _ops(module: str) -> Library:
-    module = f"sglang.kernels.ops.attention.{module}"
-    return Library("sglang", module, ("sglang",), "pip install sglang", written_for=("1.0",))
+    return sglang_module(f"kernels.ops.attention.{module}")
 
 
 def slot_list(block_table: Tensor, page: int, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:

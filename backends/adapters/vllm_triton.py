@@ -20,6 +20,9 @@ from attn_conformance.backends.adapters.translations import mla_shape
 from attn_conformance.backends.base import Library
 from attn_conformance.cases.case import Case, Window
 
+# vLLM keeps Triton on without a GPU only if it is told that the GPUs are hidden.
+HIDDEN_GPUS = (("CUDA_VISIBLE_DEVICES", ""),) if INTERPRETED else ()
+
 
 def _uses_triton() -> None:
     from vllm.triton_utils import HAS_TRITON
@@ -29,13 +32,11 @@ def _uses_triton() -> None:
 
 
 def vllm_module(module: str, **options: Any) -> Library:
-    return Library("vllm", f"vllm.{module}", ("vllm",), "pip install vllm", written_for=("0.35",), **options)
+    return Library("vllm", f"vllm.{module}", ("vllm",), "pip install vllm", written_for=("0.35", "0.36"), **options)
 
 
 def _ops(module: str) -> Library:
-    # vLLM keeps Triton on without a GPU only if it is told that the GPUs are hidden.
-    hidden = (("CUDA_VISIBLE_DEVICES", ""),) if INTERPRETED else ()
-    return vllm_module(f"v1.attention.ops.{module}", check=_uses_triton, environment=hidden)
+    return vllm_module(f"v1.attention.ops.{module}", check=_uses_triton, environment=HIDDEN_GPUS)
 
 
 def whole_pages(case: Case) -> str | None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from attn_conformance.backends import discovery
+from attn_conformance.backends import discovery, hardware
 from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
 from attn_conformance.cases import Capabilities
@@ -75,7 +75,7 @@ def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendI
     code = _library(about.library) if about.library else _user_code(source)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("needs a CUDA GPU, and torch finds none")
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    gpu = hardware.gpu(device) if device.type == "cuda" else None
     # Whether a user's kernel returns an LSE shows only when it is called.
     may_have_lse = about.library is None or bool(about.lse_layout)
     warnings = code.warnings
@@ -88,7 +88,7 @@ def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendI
         commit=code.commit,
         warnings=warnings,
         device=gpu.name if gpu else device.type,
-        arch=f"sm{gpu.major}{gpu.minor}" if gpu else device.type,
+        arch=gpu.arch if gpu else device.type,
         underneath=about.underneath() if callable(about.underneath) else about.underneath,
         lse_base=backend.lse_base if may_have_lse else None,
         lse_layout=about.lse_layout,
@@ -146,6 +146,8 @@ def _inspect(library: Library) -> _Code | str:
 
 
 def _why_absent(library: Library, error: Exception) -> str:
+    if isinstance(error, hardware.Absent):
+        return str(error)
     cause = f"{type(error).__name__}: {error}"
     if other_release := _other_release(library):
         return f"{other_release}: {cause}"

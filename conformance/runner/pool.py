@@ -211,7 +211,8 @@ class Pool:
         for source in discovery.BUILT_IN if globs else ():
             names = [backend.name for backend in discovery.built_in(source)]
             built_in += names
-            if any(fnmatchcase(name, glob) for name in names for glob in globs):
+            named = any(fnmatchcase(name, glob) for name in names for glob in globs)
+            if named or any(discovery.may_register(source, glob) for glob in globs):
                 sources.append(source)
         if set(globs) - set(built_in):
             sources += discovery.entry_points()
@@ -231,8 +232,16 @@ class Pool:
             if choice.file:
                 defined = ", ".join(self.workers[choice.file].names)
                 raise InputError(f"{choice.file} has no kernel named {choice.names!r}; it defines {defined}")
+            self._blame_a_missing_engine(choice.names)
             loaded = [name for worker in self.workers.values() for name in worker.names]
             raise unknown("backend", choice.names, [*built_in, *loaded])
+
+    def _blame_a_missing_engine(self, name: str) -> None:
+        """An engine that does not import has no registry, so none of its rows has a name here."""
+        for source, prefix in discovery.REGISTRIES.items():
+            if name.startswith(prefix) and len(self.workers[source].names) == len(discovery.built_in(source)):
+                why = self.workers[source].ask(messages.Describe(f"{prefix}auto")).info.absent
+                raise InputError(f"{name} cannot run here: {why}")
 
     def _describe_source(self, worker: Worker) -> list[Description]:
         source = worker.launcher.source

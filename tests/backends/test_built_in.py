@@ -98,7 +98,8 @@ def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
         named = re.findall(r"\[\[deviation\]\]\n# confirm: (\w+)", path.read_text())
         assert len(named) == len(expectations.read(path)) and set(named) <= experiments
     for entry in expectations.shipped():
-        assert all(any(fnmatchcase(name, glob) for name in NAMES) for glob in entry.backends), entry.place
+        globs = [glob for glob in entry.backends if not glob.startswith(tuple(discovery.REGISTRIES.values()))]
+        assert all(any(fnmatchcase(name, glob) for name in NAMES) for glob in globs), entry.place
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ INTERPRETED_CASES = [
 @pytest.mark.skipif(not (ENGINES / "installed").exists(), reason="run scripts/install_engines.py")
 def test_the_engines_triton_kernels_run_under_the_interpreter(tmp_path):
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ENGINES)]))
-    command = [sys.executable, "-m", "attn_conformance", "run", "--backend=*-triton-*", f"--out={tmp_path}"]
+    command = [sys.executable, "-m", "attn_conformance", "run", f"--out={tmp_path}"]
+    command += ["--backend=vllm-triton-*", "--backend=sglang-triton-*"]
     command += [*(f"--case={case}" for case in INTERPRETED_CASES)]
     command += [f"--clause={clause}" for clause in ("empty-output", "output", "lse", "merge", "completes")]
     environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "1"}

@@ -1,0 +1,130 @@
+"""A row for each backend in SGLang's registry, and for its own choice among them."""
+
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+
+from attn_conformance.backends.adapters.served.rows import (
+    LEAST_ROOM,
+    NEEDS_A_MODEL,
+    EngineRow,
+    engine_row,
+    only_latent,
+    row_name,
+)
+from attn_conformance.backends.adapters.served.sglang_layer import (
+    SglangModel,
+    server_arguments,
+    sglang_engine,
+    start_sglang,
+    through_sglang,
+)
+from attn_conformance.backends.adapters.served.steps import interpreted, starting
+from attn_conformance.backends.adapters.sglang import sglang_module
+from attn_conformance.backends.base import About, Unsupported
+from attn_conformance.backends.hardware import Absent
+from attn_conformance.cases import Capabilities, Case
+
+PREFIX = "sglang-backend-"
+# The registry does not say which of its backends read an indexer or a cache that only one model has.
+_OF_ONE_MODEL = ("dsa", "dsv4", "qsa", "ernie55", "llada2", "minicpm", "unlimited_ocr")
+_USUAL = SglangModel(None, False, heads=32, kv_heads=8, d=128, dtype=torch.float16, page=None, room=LEAST_ROOM)
+_USUAL_LATENT = _USUAL._replace(latent=True, heads=16, kv_heads=1, d=576)
+
+
+def _usual_model(name: str | None, latent: bool) -> SglangModel:
+    return (_USUAL_LATENT if latent else _USUAL)._replace(backend=name)
+
+
+def _device() -> torch.device:
+    return torch.empty(0, device="cuda" if torch.cuda.is_available() and not interpreted() else "cpu").device
+
+
+class _Settled(NamedTuple):
+    backend: str = ""
+    page: int = 0
+
+
+@cache
+def _settled(model: SglangModel) -> _Settled:
+    """What SGLang settles on when it checks its arguments. Empty if it objects to them."""
+    from sglang.srt.runtime_context import attention_backends, get_schedule
+
+    sglang_engine.cache_clear()  # which was started with the arguments that these replace
+    try:
+        with starting("SGLang"):
+            server_arguments(model, _device())
+    except Unsupported:
+        return _Settled()
+    return _Settled(" and ".join(dict.fromkeys(attention_backends())), get_schedule().page_size)
+
+
+def _check(name: str | None, latent: bool) -> None:
+    if name and name.startswith(_OF_ONE_MODEL):
+        raise Absent(NEEDS_A_MODEL)
+    if name in ("aiter", "wave") and not torch.version.hip:
+        raise Absent("it is for another kind of device")
+    if _device().type == "cpu" and not interpreted() and name not in ("torch_native", "intel_amx"):
+        raise Absent("needs a GPU, and torch finds none")
+    try:
+        engine = sglang_engine(_usual_model(name, latent), _device())
+    except Unsupported as error:
+        raise Absent(str(error)) from None
+    if interpreted() and "TritonAttnBackend" not in (each.__name__ for each in type(engine.backend).__mro__):
+        raise Absent("Triton's interpreter runs only the triton backend, and those that derive from it")
+
+
+def _narrowed(name: str | None, latent: bool, widest: Capabilities) -> Capabilities:
+    model = _usual_model(name, latent)
+    domain = only_latent(widest).without("prefill") if latent else widest.without("dv")
+    if (name is None or _settled(model._replace(page=16)).page != 16) and _settled(model).page:
+        domain = replace(domain, page_sizes=(_settled(model).page,))
+    takes_sinks = not latent and _settled(model._replace(sinks=True)).backend
+    return domain if takes_sinks else domain.without("sinks")
+
+
+def _declines(case: Case) -> str | None:
+    if case.window and case.window[0] == 0:
+        return "reads a window size of 0 as no window"
+    return "reads a scale of 0 as the default" if case.scale == 0 else None
+
+
+def _choices(latent: bool) -> str:
+    model = _usual_model(None, latent)
+    usual, page = _settled(model)
+    said = f"SGLang chose {usual}, with pages of {page}"
+    with_sinks = "" if latent else _settled(model._replace(sinks=True)).backend
+    if with_sinks not in ("", usual):
+        said += f"; {with_sinks} with sinks"
+    return said
+
+
+def _row(name: str | None, latent: bool) -> EngineRow:
+    library = sglang_module("srt.layers.attention.attention_registry", check=partial(_check, name, latent))
+    if name:
+        about = About(library, f"an attention layer with --attention-backend {name}")
+    else:
+        about = About(library, "an attention layer, on the backend that SGLang chooses", partial(_choices, latent))
+    suffix = "-mla" if latent and "mla" not in (name or "") else ""
+    return engine_row(
+        about,
+        _declines,
+        function=partial(through_sglang, backend=name),
+        name=row_name(PREFIX, name or "auto") + suffix,
+        narrow=partial(_narrowed, name, latent),
+        always_causal=True,
+    )
+
+
+CHOICES = (_row(None, latent=False), _row(None, latent=True))
+
+
+def registered() -> list[EngineRow]:
+    """Imports SGLang and its plug-ins. One name stands for a backend of MLA too, so most have two rows."""
+    start_sglang()
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    plain = [_row(name, latent=False) for name in ATTENTION_BACKENDS if "mla" not in name]
+    return plain + [_row(name, latent=True) for name in ATTENTION_BACKENDS]
