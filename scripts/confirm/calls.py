@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import engine_calls
+import layer_calls
 import ort_calls
 import torch
 import torch.nn.functional as F
@@ -281,6 +282,28 @@ CALLS = {
             "sglang-triton-prefill": engine_calls.sglang_prefill,
             "sglang-triton-merge": engine_calls.sglang_merge_of_empty_states,
         }.items()
+    },
+    **{
+        f"vllm-backend-{name}": ("vllm", "cuda", partial(layer_calls.vllm_layer, backend, **options))
+        for name, backend, options in (
+            ("auto", None, {}),
+            ("flash-attn", "FLASH_ATTN", {}),
+            ("flash-attn-diffkv", "FLASH_ATTN_DIFFKV", {}),
+            ("triton-attn", "TRITON_ATTN", {}),
+            ("flex-attention", "FLEX_ATTENTION", {"page": 16}),
+            ("auto-mla", None, {"mla": True, "page": 64}),
+            ("flash-attn-mla", "FLASH_ATTN_MLA", {"mla": True, "page": 64}),
+            ("flashmla", "FLASHMLA", {"mla": True, "page": 64}),
+            ("triton-mla", "TRITON_MLA", {"mla": True, "page": 64}),
+        )
+    },
+    **{
+        f"sglang-backend-{name}": (
+            "sglang",
+            engine_calls.DEVICE,
+            partial(layer_calls.sglang_layer, name.replace("-", "_")),
+        )
+        for name in ("triton", "torch-native", "flex-attention", "fa3")
     },
     **{
         f"ort-{name}{suffix}": (distribution, "cuda" if kernel else "cpu", partial(call, kernel))

@@ -1,0 +1,31 @@
+"""Experiments on what an engine's backend makes of a layer's options."""
+
+from bench import far_from, textbook
+
+
+def decode_window_one_key_short(b):
+    """Against a prefill of the same request on the same layer."""
+    q, k, v = b.qkv(2, 40)
+    assert not far_from(b.call(q, k, v, window=(3, 0))[0], textbook(q, k, v, 3, 0)[0])[0]
+    q = q[:, 1:]
+    out = b.call(q, k, v, window=(3, 0))[0]
+    wrong, by = far_from(out, textbook(q, k, v, 3, 0)[0])
+    return wrong and not far_from(out, textbook(q, k, v, 2, 0)[0])[0], f"{by}, and right for a window of one key fewer"
+
+
+def softcap_ignored(b):
+    inputs = b.qkv(8, 40)
+    same = b.call(*inputs, softcap=0.5)[0].equal(b.call(*inputs)[0])
+    return same, "the same bits as without a softcap" if same else "another result"
+
+
+def window_ignored(b):
+    inputs = b.qkv(8, 40)
+    out = b.call(*inputs, window=(3, 0))[0]
+    return not far_from(out, textbook(*inputs, right=0)[0])[0], far_from(out, textbook(*inputs, 3, 0)[0])[1]
+
+
+def is_right(b):
+    """Not a fault: it shows that a direct call is wired rightly."""
+    wrong = [far_from(b.call(*x, causal=True)[0], textbook(*x, right=0)[0]) for x in (b.qkv(8, 40), b.qkv(1, 40, 3))]
+    return not any(far for far, _ in wrong), ", ".join(by for _, by in wrong)
