@@ -5,19 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from attn_conformance.backends import signature
+from attn_conformance.backends import formats, signature
 from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Capabilities, Case, features
 from attn_conformance.cases.case import DTYPES
-from attn_conformance.cases.user_input import one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 Returned = Tensor | tuple[Tensor, Tensor | None]
 
-PRECISIONS = ("fp32", "tf32", "scores16")
+PRECISIONS = ("fp32", "tf32", "scores16", "int8")
 
 
 class Unsupported(Exception):
@@ -36,6 +37,7 @@ class Library:
     compiles_each_shape: bool = False  # so its cases are shared among several workers
     gate_variants: int | None = None  # as many as `gate` has time to compile for one row, if that is few
     written_for: tuple[str, ...] = ()  # as MAJOR.MINOR, for a library that moves its modules between releases
+    locate: Callable[[], tuple[Path, str]] | None = None  # for a shared library, with no module: its file and version
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Backend(ABC):
     capabilities: Capabilities = Capabilities()
     lse_base: str = "e"
     precision: str = "fp32"
+    kv_format: Any = None  # a name or a `KVFormat`, or several
     backward: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
@@ -131,9 +134,21 @@ class Backend(ABC):
 
     def check_options(self) -> None:
         """Raises an InputError for an option that is none of its choices, and spells the others as the suite does."""
+        self._check_choices()
+        self.capabilities = self._with_formats(self.capabilities)
+
+    def _check_choices(self) -> None:
         self.layout = one_of("layout", self.layout, LAYOUTS)
         self.precision = one_of("precision", self.precision, PRECISIONS)
         self.lse_base = one_of("lse_base", self.lse_base, ("e", "2"))
+
+    def _with_formats(self, domain: Capabilities) -> Capabilities:
+        if self.kv_format is None:  # and a GPU need not be looked for
+            return domain
+        domain = formats.with_formats(domain, self.kv_format, self.device)
+        if self.backward and None not in domain.kv_formats:
+            raise InputError("only the forward pass is judged on a stored format; leave out backward")
+        return domain
 
     def with_options(self, **options: Any) -> "Backend":
         """The same kernel under another `align`, dense `layout`, `lse_base` or `precision`, or without `backward`."""

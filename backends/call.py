@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends import storage
+from attn_conformance.backends import formats, storage
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.extension import own_copies
 from attn_conformance.backends.guard_pages import cushioned
@@ -18,6 +18,7 @@ from attn_conformance.cases.features import fp8
 from attn_conformance.cases.features.views import HALVES
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
+from attn_conformance.cases.tensors import TORCH_DTYPES
 
 _SLOTS = ("q", "k", "v", "dout")
 _WIDE = (torch.bfloat16, torch.float16, torch.float32)
@@ -63,13 +64,26 @@ def placing(layout: Layout, case: Case, options: dict[str, Any], fill: float) ->
     yield from layout.put_keys("v", case, fill)
     for feature in case.in_use:
         yield from feature.storage(case)
+    yield from formats.encoding(case)
     # Last and on the device, because `.to()` and `.clone()` erase strides.
     yield from viewing("q", layout, case, fill)
-    if case.views[1] in HALVES:
+    if case.kv_format:
+        yield from _viewing_rows(layout, case, fill)
+    elif case.views[1] in HALVES:
         yield from _in_one_buffer(layout, case, fill)
     else:
         yield from viewing("k", layout, case, fill)
         yield from viewing("v", layout, case, fill)
+
+
+def _viewing_rows(layout: Layout, case: Case, fill: float) -> Recipe:
+    given = {"head_axis": layout.head_axis, "fill": fill}
+    if case.views[1] in HALVES:
+        yield Assignment("k_in v_in", storage.rows_in_halves, "k_in", "v_in", view=case.views[1], **given)
+        return
+    for name, view in zip(("k_in", "v_in"), case.views[1:3], strict=True):
+        if view != "plain":
+            yield Assignment(name, storage.rows_in_view, name, view=view, **given)
 
 
 def _in_one_buffer(layout: Layout, case: Case, fill: float) -> Recipe:
@@ -121,7 +135,8 @@ class Call:
         self.layout = layout_of(backend, case)
         self.backward = has_backward(backend, case)
         recipe = placing(self.layout, case, dict(problem.options), fill)
-        self._variables = follow(recipe, problem.variables | {"device": device_of(backend)})
+        own = {"device": device_of(backend), "own_format": formats.own_format(backend.kv_format)}
+        self._variables = follow(recipe, problem.variables | own)
         self.tensors = [self._variables[f"{name}_in"].requires_grad_(self.backward) for name in "qkv"]
         self.options = keyword_values(self.layout, case, self._variables)
         self.options |= own_copies(problem.arguments, device_of(backend))
@@ -225,11 +240,17 @@ def checked(returned: Any, like: Tensor, layout: Layout, case: Case) -> tuple[Te
     if like.itemsize == 1 and "fp8-out" not in case.features:  # no input says which dtype is wanted
         if out.dtype not in _WIDE:
             raise Miswired(f"the output has dtype {out.dtype}; without out_scale it must be bf16, fp16 or fp32")
-    elif out.dtype != like.dtype:
+    elif out.dtype not in _output_dtypes(like, case):
         raise Miswired(f"the output has dtype {out.dtype}, but the inputs have {like.dtype}")
     if lse is not None and lse.dtype not in (*_WIDE, torch.float64):
         raise Miswired(f"the LSE has dtype {lse.dtype}, not a floating-point dtype")
     return out, lse
+
+
+def _output_dtypes(like: Tensor, case: Case) -> tuple[torch.dtype | None, ...]:
+    """That of Q, a wider one, or that of V where V is in 16 bits."""
+    wider = torch.float32 if like.itemsize == 2 else None
+    return like.dtype, wider, TORCH_DTYPES.get(case.kv_format or "")
 
 
 def _out_and_lse(returned: Any) -> tuple[Tensor, Tensor | None]:

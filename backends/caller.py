@@ -44,6 +44,7 @@ class Caller:
         self.device = device_of(backend)
         self.merges = layout_of(backend).merges
         self.first: Call  # the case's own call, until `release`
+        self.decoded: Results = {}  # K and V, where they are in a format that only the backend has
         self.lse_differentiable = False
         self.main: Results = {}  # all that it has given
         self.further: dict[str, Results] = {}  # what each other step has given

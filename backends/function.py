@@ -43,6 +43,7 @@ class Kernel(Backend):
     layout: str = "bshd"
     lse_base: str = "e"
     precision: str = "fp32"
+    kv_format: Any = None
     backward: bool = False
     dtypes: Iterable[object] = DTYPES
     head_dims: Iterable[int] | None = None
@@ -91,12 +92,19 @@ class Kernel(Backend):
         self.compiles = self.variant is not _nothing
         self.declines = partial(self._declines, self.declines)
 
+    def check_options(self) -> None:
+        self._check_choices()  # its capabilities are made from its options
+
     def _capabilities(self) -> Capabilities:
         taken = self._features()
         if self.page_sizes is not None and "page" not in taken:
             raise InputError('page_sizes needs layout="paged"')
         if self.freed_pages and not {"page", "window"} <= taken:
             raise InputError('freed_pages needs layout="paged" and the keyword window')
+        if "kv_format" in self.keywords and self.kv_format is None:
+            raise InputError("the keyword kv_format needs the option kv_format, which says what it takes")
+        if self.kv_format is not None and LAYOUTS[self.layout].merges:
+            raise InputError('layout="states" has no K and V, so it takes no kv_format')
         capabilities = Capabilities(
             features=frozenset(taken),
             dtypes=DTYPES if self.dtypes is DTYPES else tuple(map(dtype_name, _several(self.dtypes))),
@@ -112,7 +120,7 @@ class Kernel(Backend):
             extensions=tuple(by_name(self.extensions)),
         )
         capabilities.check()
-        return capabilities
+        return self._with_formats(capabilities)
 
     def _features(self) -> set[str]:
         """What its layout, its keywords and its options say that it takes."""
@@ -231,6 +239,7 @@ def kernel(
     always_causal: bool = False,
     backward: bool | Callable[[Case], bool] = False,
     precision: str = "fp32",
+    kv_format: object = None,
     declines: Callable[[Case], str | None] | None = None,
     refuses: Callable[[Exception], bool] | None = None,
     variant: Callable[[Case], Hashable | None] | None = None,

@@ -1,6 +1,6 @@
 """Which cases a backend is not to be given."""
 
-from attn_conformance.backends import extending
+from attn_conformance.backends import extending, formats
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.call import device_of, layout_of
 from attn_conformance.cases import Case
@@ -19,6 +19,8 @@ def _why_not_called(backend: Backend, case: Case) -> str | None:
     if overflows and backend.precision == "scores16":
         return "its 16-bit scores cannot hold these logits"
     if reason := backend.capabilities.why_not(case) or backend.declines(case):
+        return reason
+    if case.kv_format and (reason := formats.why_not(backend.kv_format, case, device_of(backend))):
         return reason
     if case.learned and not backend.differentiates(case):
         return "has no backward pass on this case"

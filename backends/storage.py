@@ -54,6 +54,18 @@ def strided(x: Tensor, *, strides: tuple[int, ...], offset: int, fill: float) ->
     return view.detach()
 
 
+def rows_in_view(rows: Tensor, *, view: str, head_axis: int, fill: float) -> Tensor:
+    """`strided` for the rows of a stored format, whose width only they can tell. Poison in bytes is all bits set."""
+    strides, offset = geometry(tuple(rows.shape), view, head_axis, rows.itemsize == 1)
+    if fill and not rows.is_floating_point():
+        fill = -1
+    return strided(rows, strides=strides, offset=offset, fill=fill)
+
+
+def rows_in_halves(k: Tensor, v: Tensor, *, view: str, head_axis: int, fill: float) -> tuple[Tensor, Tensor]:
+    return halves(rows_in_view(side_by_side(k, v), view=view, head_axis=head_axis, fill=fill), width=k.shape[-1])
+
+
 def side_by_side(k: Tensor, v: Tensor) -> Tensor:
     return torch.cat([k, v], -1)
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from attn_conformance.cases import kv_formats
 from attn_conformance.cases.fields import USUAL_HEAD_DIMS, Fields
 
 # A fitted case keeps a fact if it has the same value there, or if the origin's value is false.
@@ -187,6 +188,13 @@ def own_value_dim(case: Fields) -> bool:
 
 def rare_head_dim(case: Fields) -> tuple[int, int] | None:
     return None if case.d == case.dv and case.d in USUAL_HEAD_DIMS.values() else (case.d, case.dv)
+
+
+def kind_of_format(case: Fields) -> str | None:
+    """A case about scales asks the same in any format. These two kinds are about something else."""
+    if case.kv_format == kv_formats.MLA:
+        return "latent"
+    return "16 bits" if case.kv_format in kv_formats.SIXTEEN_BITS else None
 
 
 def _layer(case: Fields) -> Hashable:

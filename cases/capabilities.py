@@ -39,6 +39,7 @@ class Capabilities:
     # The keys of an id that every case must have, each with the one value that it takes, or None for any.
     always: tuple[tuple[str, Any], ...] = ()
     extensions: tuple[str, ...] = ()  # their names
+    kv_formats: tuple[str | None, ...] = (None,)  # None stands for K and V in the dtype of Q
 
     def __post_init__(self) -> None:
         for feature in self.features.union(*self.conflicts) - FEATURES.keys():
@@ -57,6 +58,8 @@ class Capabilities:
             return lacking(case.features - self.features)
         if case.extension and case.extension not in self.extensions:
             return f"has no extension {case.extension}, only {_some(self.extensions) or 'none'}"
+        if case.kv_format not in self.kv_formats:
+            return self.only_formats
         return self._why_not_sizes(case) or self._why_not_lengths(case) or self._why_not_together(case)
 
     def _why_not_sizes(self, case: Case) -> str | None:
@@ -103,6 +106,10 @@ class Capabilities:
     @property
     def only_head_dims(self) -> str:
         return f"takes only head dims of {_some(map(str, self.head_dims or ()))}"
+
+    @property
+    def only_formats(self) -> str:
+        return f"takes K and V only in {_some(name or 'the dtype of Q' for name in self.kv_formats)}"
 
     @property
     def only_multiples(self) -> str:

@@ -15,6 +15,7 @@ class Draw:
     page_sizes: tuple[int, ...] | None
     few_variants: bool  # for kernels that compile for each head dim and option
     extensions: tuple[str, ...] = ()  # the names of the kernel's
+    kv_formats: tuple[str | None, ...] = (None,)
     fields: dict[str, Any] = field(default_factory=dict)
     taken: set[str] = field(default_factory=set)
 

@@ -54,6 +54,10 @@ class Fields:
     fp8: bool | str = False
     e5m2: bool = field(default=False, kw_only=True)
     head_scales: bool = field(default=False, kw_only=True)
+    kv_format: str | None = field(default=None, kw_only=True)
+    codes: str | None = field(default=None, kw_only=True)
+    bias_dtype: str | None = field(default=None, kw_only=True)
+    sinks_dtype: str | None = field(default=None, kw_only=True)
     latent: bool = False
     topk: int | None = field(default=None, kw_only=True)
     append: bool = field(default=False, kw_only=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from attn_conformance.cases import aims, features
+from attn_conformance.cases import aims, features, kv_formats
 from attn_conformance.cases.aims import Aim
 from attn_conformance.cases.capabilities import ONLY_SQUARE, Capabilities, lacking, only_with
 from attn_conformance.cases.case import Case
@@ -21,7 +21,7 @@ _NEAREST_DTYPES = {"fp32": ("fp16", "bf16"), "bf16": ("fp16", "fp32"), "fp16": (
 _LATENT_DIMS = (576, 512)
 _LATENT_HEADS = ((16, 1), (32, 1), (64, 1), (128, 1))  # what MLA kernels are written for
 # For a kernel that must have an option, and a case that lacks it. One value each, because kernels compile for it.
-_WHEN_REQUIRED = {"softcap": 50.0, "chunk": 64, "topk": 100, "mask": "random", "bias": "dense"}
+_WHEN_REQUIRED = {"softcap": 50.0, "chunk": 64, "topk": 100, "mask": "random", "bias": "dense", "fp8": "qkvo"}
 _REQUIRED_WINDOW = 100
 TOO_LARGE = "takes no case of this kind that is small enough"
 
@@ -84,6 +84,28 @@ def _with_options_taken(case: Case, aim: Aim, domain: Capabilities) -> Fields:
 # A move yields the draft after each of its steps, with the limit that called for the step.
 Steps = Iterator[tuple[Fields, str]]
 Move = Callable[[Fields, Aim, Capabilities], Steps]
+
+
+def _move_kv_format(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
+    if draft.kv_format in domain.kv_formats:
+        return
+    if aim.exact and draft.kv_format:
+        raise Lost(domain.only_formats)
+    options = [_in_format(draft, name) for name in domain.kv_formats if name]
+    if not options:
+        raise Lost(domain.only_formats)
+    # Where several formats will do, they take turns.
+    turn = sum(draft.q) + sum(draft.kv) + draft.heads + draft.seed
+    options = options[turn % len(options) :] + options[: turn % len(options)]
+    yield max(options, key=lambda other: (aim.kept(draft, other), other.d == draft.d)), domain.only_formats
+
+
+def _in_format(draft: Fields, name: str) -> Fields:
+    stored = kv_formats.FORMATS[name]
+    if name == kv_formats.MLA:
+        return draft_of(with_head_dims(draft, *kv_formats.MLA_DIMS), kv_format=name, latent=True)
+    d, dv = (width + -width % stored.multiple for width in (draft.d, draft.dv))
+    return draft_of(with_head_dims(draft, d, dv), kv_format=name, dtype=draft.dtype if stored.is_scaled else "fp32")
 
 
 def _move_dtype(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
@@ -282,7 +304,7 @@ def _check_parts(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
     yield from ()
 
 
-_MOVES_OF_FORMAT: tuple[Move, ...] = (_move_dtype, _move_head_dims)
+_MOVES_OF_FORMAT: tuple[Move, ...] = (_move_kv_format, _move_dtype, _move_head_dims)
 _MOVES_OF_SHAPE: tuple[Move, ...] = (
     _move_heads,
     _move_page,

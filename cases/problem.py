@@ -15,6 +15,7 @@ from attn_conformance.cases.recipes import Recipe, follow
 Results = dict[str, Tensor]
 PER_KEY = ("dk", "dv", "dk_lse", "cached_k", "cached_v")
 GRADIENTS = ("dq", "dk", "dv")
+_SIXTEEN_BITS: dict[object, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Data(Enum):
@@ -48,9 +49,15 @@ class Problem:
     page: int | None = None  # the size of the pages that KV is stored in, for saying where errors lie
     sample: int | None = None  # about how many queries of each sequence are judged; None for all
     fp8: Mapping[str, torch.dtype] = field(default_factory=dict)  # the tensors that the kernel takes or gives in fp8
+    decoded: bool = False  # under a `kv_format`, k and v are what the rows decode to, and not what is to be encoded
     appends: bool = False  # the call writes each sequence's last Sq keys to a cache
     learned: str | None = None  # the option that requires grad
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the kernel's own, from an extension
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the kernel's products: Q's, unless K and V are in 16 bits beside it."""
+        return _SIXTEEN_BITS.get(self.options.get("kv_format"), self.q.dtype)
 
     @property
     def heads(self) -> int:

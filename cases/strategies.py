@@ -39,6 +39,7 @@ def cases(
 
     draw = Draw(integer, capabilities.features, capabilities.conflicts, capabilities.page_sizes, few_variants)
     draw.extensions = capabilities.extensions
+    draw.kv_formats = capabilities.kv_formats
     _draw_heads(draw, capabilities)
     _draw_lengths(draw)
     for feature in features.ALL:

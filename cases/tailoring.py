@@ -183,7 +183,7 @@ class _Tailor:
         return {
             _Likeness.CLOSE: (shape, details, listed, case.dtype),
             _Likeness.ANY_DTYPE: (shape, details, listed),
-            _Likeness.ANY_OPTIONS: (shape, bool(case.window), case.fp8),
+            _Likeness.ANY_OPTIONS: (shape, bool(case.window), case.fp8, case.kv_format),
         }
 
     def _twin(self, draft: Fields, aim: Aim) -> Case | None:
@@ -223,6 +223,10 @@ class _Tailor:
         for pair in domain.heads or ():
             if pair not in asked_heads:
                 yield replace(domain, heads=(pair,))
+        asked_formats = {case.kv_format for case in self._asked}
+        for name in domain.kv_formats:
+            if name not in asked_formats:
+                yield replace(domain, kv_formats=(name,))
         asked_pages = {case.page for case in self._asked}
         for page in domain.page_sizes or ():
             if page not in asked_pages:

@@ -26,7 +26,8 @@ def triton_options(case: Fields) -> Hashable:
     switches = (case.softcap, case.alibi, case.sinks, case.mask, case.bias, case.dropout, case.topk, case.rotary)
     constants = (case.causal, case.window, case.chunk, case.splits, case.fp8, case.e5m2, case.append, case.learned)
     functions = (case.mask_mod, case.score_mod, case.extension)
-    return shape, tuple(map(bool, switches)), constants, functions, case.views
+    stored = (case.kv_format, case.bias_dtype, case.sinks_dtype)
+    return shape, tuple(map(bool, switches)), constants, functions, stored, case.views
 
 
 def triton_variant(case: Fields) -> Hashable:

@@ -50,9 +50,15 @@ def counting(q: Tensor, v: Tensor, kv_lens: tuple[int, ...], *, start: int, stop
     return torch.zeros_like(q), marks[(key - start + 1).clamp(0, len(marks) - 1), None].expand_as(v)
 
 
+def blank(x: Tensor) -> Tensor:
+    return torch.zeros_like(x)
+
+
 def probe(problem: Problem, start: int, stop: int, but_for: str = "") -> Recipe:
     """`but_for` is a keyword that keeps its value."""
     yield Assignment("q v", counting, "q", "v", "kv_lens", start=start, stop=stop)
+    if problem.latent and problem.options.get("kv_format"):  # or the rest of K would set the scale of V
+        yield Assignment("k", blank, "k")
     if problem.latent:
         yield Assignment("k v", v_within_k, "k", "v", kept_columns=0)
     for keyword, feature in features.BY_KEYWORD.items():

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from attn_conformance.backends import Backend, Extension, Unsupported, kernel
+    from attn_conformance.backends import Backend, Extension, KVFormat, Unsupported, kernel
     from attn_conformance.candidates.checks import assert_kernel, check_kernel
     from attn_conformance.candidates.result import KernelCause, KernelResult
     from attn_conformance.cases import Capabilities, Case
@@ -18,6 +18,7 @@ __all__ = [
     "Capabilities",
     "Case",
     "Extension",
+    "KVFormat",
     "KernelCause",
     "KernelResult",
     "Unsupported",

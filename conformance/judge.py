@@ -181,11 +181,14 @@ class _Score:
     places: Spread | None = None  # of the errors in the first result that had any
     sharpness: dict[str, Sharpness] = field(default_factory=dict)  # by result: that of its sharpest section
     doubt: str = ""
+    squares: list[tuple[float, float]] = field(default_factory=list)
 
     def add(self, measure: Measure, section: Section) -> None:
         self.measured = True
         self.ratio = sizes.worst(self.ratio, measure.ratio)
         self.doubt = self.doubt or measure.doubt
+        if measure.squares:
+            self.squares.append(measure.squares)
         for name, own in measure.sharpness.items():
             self.sharpness[name] = own.or_else(self.sharpness.get(name, own))
         if measure.miss:
@@ -214,7 +217,7 @@ class _Score:
             finding = self._unjudged(clause) or self.failure or self._passed(clause)
         if self.ratio is not None and self.ratio < math.inf:
             finding = replace(finding, ratio=float(f"{self.ratio:.3g}"))
-        return finding
+        return replace(finding, measured=sizes.shown(sizes.rms_share(self.squares)))
 
     def _unjudged(self, clause: Clause) -> Finding | None:
         """Each result stands alone: a sharp one does not vouch for a blunt one."""

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from attn_conformance import features
 from attn_conformance.attention import Attention, widened
+from attn_conformance.backends import formats
 from attn_conformance.cases.case import Window
 from attn_conformance.cases.features import AXES, BY_KEYWORD
+from attn_conformance.cases.kv_formats import MLA, MLA_DIMS
 from attn_conformance.cases.mod_checks import try_functions
 from attn_conformance.cases.mods import Mod
 from attn_conformance.cases.user_input import InputError, one_of
@@ -89,6 +91,7 @@ def reference_attention(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     out_scale: float | None = None,
+    kv_format: object = None,
     indices: Tensor | None = None,
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
@@ -110,6 +113,8 @@ def reference_attention(
     (torch.Size([2, 128, 4, 64]), torch.Size([2, 4, 128]))
     """
     given = locals()
+    if kv_format is not None:
+        k, v = _decoded(kv_format, k, v)
     _check_shapes(q, k, v)
     batch, queries, heads, d = q.shape
     keys = k.shape[1]
@@ -122,6 +127,14 @@ def reference_attention(
     captured = (x for meaning in attention.visibility.meanings for x in meaning.captured())
     out, lse = _Differentiable.apply(attention, attention.q, attention.k, attention.v, *values, *captured)
     return out.transpose(1, 2).contiguous(), lse[..., 0]
+
+
+def _decoded(kv_format: object, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    if not (isinstance(k, Tensor) and isinstance(v, Tensor) and k.ndim == v.ndim == 4):
+        raise InputError("with kv_format, k and v must be tensors of stored rows, [B, S, H, W]")
+    k = formats.values_of_rows(kv_format, k, "k")
+    v = formats.values_of_rows(kv_format, v, "v")
+    return k, v[..., : MLA_DIMS[1]] if formats.name_of(kv_format) == MLA else v
 
 
 def checked_options(given: dict[str, Any], shape: Shape, *, d: int, kv_heads: int) -> dict[str, Any]:

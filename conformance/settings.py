@@ -34,7 +34,7 @@ class Settings:
         "with a model: the most tokens in a sequence, as 4096, 128k or max (default: 2k)", "N"
     )
     dtype: tuple[str, ...] = _option("with a model: this dtype instead of its own; repeats", "DTYPE", ())
-    kv_dtype: str | None = _option("with a model: its KV cache is in fp8, fp8_e5m2, or the dtype of the model", "DTYPE")
+    kv_dtype: str | None = _option("with a model: its KV cache is in fp8, fp8_e5m2, or a format such as q8_0", "DTYPE")
     family: tuple[str, ...] = _option("only this family of the corpus, or layer or phase of a model; repeats", "F", ())
     clause: tuple[str, ...] = _option("only this clause of the contract; repeats", "C", ())
     expectations: str | None = _option("known deviations, in place of the shipped ones", "FILE")

@@ -9,7 +9,7 @@ DIAGNOSES = (
     *(diagnosis for feature in features.ALL for diagnosis in feature.diagnoses),
     "gqa-order", "input-modified", "lse-base-2", "lse-finite", "lse-grad-dropped", "lse-layout", "lse-plus-inf",
     "mean-of-v", "nan", "narrow-scores", "other-request", "stale-state", "unexplained", "uninitialised",
-    "unowned-storage", "zeros", "last-tile-dropped", "rescale-missing",
+    "unowned-storage", "zeros", "last-tile-dropped", "rescale-missing", "int8-rounding", "padding-attended",
 )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import DECLINED, Outcome, Verdict
 
 _PACKED_OUTCOMES = DECLINED | {Outcome.PASS, Outcome.UNJUDGED}
-_FIGURES = {"ratio": None, "catches": None, "seconds": 0.0}  # each with its default
+_FIGURES = {"ratio": None, "catches": None, "measured": None, "seconds": 0.0}  # each with its default
 _CASES_IN_A_RECORD = 5000  # keeps a line far below the reader's limit
 
 NamedCase = tuple[str, str]  # an id and its family

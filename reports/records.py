@@ -141,6 +141,7 @@ class Verdict:
     reason: Reason | None = None
     error: float | None = None  # of a wrong result: its worst row's error, as a share of the right value
     catches: float | None = None  # of a pass: the smallest such error that would have failed
+    measured: float | None = None  # of `output` under int8: the RMS error, as a share of the right value
     seconds: float = field(default=0.0, compare=False)  # what the case took, on the first of a backend's verdicts
 
     @property
@@ -213,7 +214,7 @@ class ModelInfo:
     layers: tuple[LayerInfo, ...]
     notes: tuple[str, ...] = ()  # what the cases leave out
     teams: tuple[tuple[str, ...], ...] = ()  # for each `--backend`, those it chose: they answer for the model together
-    kv_dtype: str = "model"  # or "fp8" or "fp8_e5m2"
+    kv_dtype: str = "model"  # or "fp8", "fp8_e5m2" or a stored format
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,6 +94,10 @@ def custom_mask_limits(case: Case) -> str | None:
     return one_mask_for_all_heads(case)
 
 
+def whole_rows(case: Case) -> str | None:
+    return "takes no last stride other than 1" if "inner" in case.views[:3] else None
+
+
 def all_or_no_fp8(case: Case) -> str | None:
     return "takes fp8 K and V only with an fp8 Q" if case.fp8 and "fp8-q" not in case.features else None
 

@@ -59,6 +59,7 @@ def unified(
     k_scale: float | None,
     v_scale: float | None,
     out_scale: float | None,
+    kv_format: str | None,
     cu_seqlens_q: Tensor,
     block_table: Tensor,
     kv_lens: Tensor,
@@ -90,6 +91,14 @@ def unified(
             "softmax_segm_max": peaks,
             "softmax_segm_expsum": torch.empty_like(peaks),
         }
+    stored: dict[str, Any] = {"kv_quant_mode": KVQuantMode.NONE if k_scale is None else KVQuantMode.FP8_PER_TENSOR}
+    if kv_format:  # each row of the engine's cache ends in its scale
+        stored = {
+            "kv_quant_mode": KVQuantMode[kv_format.upper()],
+            "k_scale_cache": k[..., -4:].view(torch.float32)[..., 0],
+            "v_scale_cache": v[..., -4:].view(torch.float32)[..., 0],
+        }
+        k, v = (x.view(torch.int8 if kv_format.startswith("int8") else torch.float8_e4m3fn) for x in (k, v))
     out = q.new_empty(q.shape, dtype=torch.float16 if q_scale and not out_scale else q.dtype)
     unified_attention(
         q,
@@ -112,7 +121,7 @@ def unified(
         output_scale=descale(out_scale) if out_scale else None,
         k_descale=descale(k_scale).expand(len(kv_lens), k.shape[2]),
         v_descale=descale(v_scale).expand(len(kv_lens), k.shape[2]),
-        kv_quant_mode=KVQuantMode.NONE if k_scale is None else KVQuantMode.FP8_PER_TENSOR,
+        **stored,
         **split,
     )
     return out
@@ -212,6 +221,7 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
         layout="paged",
         graph=True,
         freed_pages=True,
+        kv_format=(None, "int8_per_token_head", "fp8_per_token_head"),
         lacks=["dv"],
         # Its ALiBi is shifted by a constant in each row, which softmax cancels only if there is no sink.
         conflicts=(("alibi", "sinks"), ("chunk", "window"), ("chunk", "noncausal")),

@@ -13,7 +13,7 @@ from torch import Tensor
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case
 from attn_conformance.cases.tensors import TORCH_DTYPES
-from planted import extras, tiled
+from planted import extras, rows, tiled
 from planted.tiled import Hooks, Sequence, Style
 
 ALL = "scale causal window chunk softcap mask bias alibi_slopes sinks"
@@ -45,6 +45,7 @@ class Design:
     backward: bool = True
     e5m2: bool = False
     head_scales: bool = False
+    kv_format: object = None
     style: Style = field(default_factory=Style)
 
 
@@ -90,6 +91,7 @@ def declare(
         device="cpu",
         lse_base="2" if design.style.exp2 else "e",
         precision=design.style.precision,
+        kv_format=design.kv_format,
         **{option: getattr(design, option) for option in shared},
     )
 
@@ -119,6 +121,7 @@ def _pieces(x: Tensor, starts: Tensor | None, used: Tensor | None = None) -> tup
 def _sequences(design: Design, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Iterator[Loading]:
     """Each sequence, and how to load its [S, H, D] tensors once its hooks are set."""
     more = SimpleNamespace(**{name: options.pop(name, None) for name in _LOADING})
+    kv_format = options.pop("kv_format", None)
     queries = _pieces(q, more.cu_seqlens_q, more.seqused_q)
     table = more.block_table
     cached = more.kv_lens is not None
@@ -165,6 +168,8 @@ def _sequences(design: Design, q: Tensor, k: Tensor, v: Tensor, options: dict[st
             if more.k_new is not None:
                 own_q, own = extras.append(s, more, own_q, own, [x[n] for x in new], (k, v), pages[n], first[n])
             extras.choose_keys(s, more.indices)
+            if kv_format:
+                return own_q, *rows.read(s, kv_format, *own)
             return extras.dequantised(s, more, own_q, *own)
 
         yield s, load

@@ -5,7 +5,7 @@ from math import inf
 
 import torch
 
-from planted import features, sizes
+from planted import features, formats, sizes
 from planted.declare import Design
 from planted.fault import Fault, as_contiguous, backward_options, empty_rows, options, put, rounded, unwritten
 from planted.tiled import LOG2E, Style
@@ -294,4 +294,6 @@ FAMILIES = {
     ],
 }
 # fmt: on
+for _family, _faults in formats.FAMILIES.items():
+    FAMILIES[_family] = [*FAMILIES.get(_family, ()), *_faults]
 FAULTS = {fault.name: fault for faults in FAMILIES.values() for fault in faults}

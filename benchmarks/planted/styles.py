@@ -1,5 +1,6 @@
 """Correct kernels. The suite must pass every one."""
 
+from planted import formats
 from planted.declare import ALL, APPEND, FP8, MODS, Design, declare
 from planted.tiled import Style
 
@@ -56,6 +57,8 @@ FOR_FEATURES = {
     ),
     "learned": (lambda case: case.learned, [DESIGNS[name] for name in ("plain", "exp2", "scores16", "tf32")]),
 }
+for _name, _designs in formats.SOUND.items():
+    FOR_FEATURES[_name] = (lambda case, name=_name: case.kv_format == (None if name == "int8" else name), _designs)
 FEATURE_STYLES = {
     feature: [declare(f"{feature}-{number}", design) for number, design in enumerate(designs, 1)]
     for feature, (_, designs) in FOR_FEATURES.items()

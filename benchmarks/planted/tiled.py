@@ -16,6 +16,16 @@ LOG2E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
+class Int8:
+    """Q and K are rounded to 8 bits, in blocks of so many tokens."""
+
+    queries: int
+    keys: int
+    smooth: bool = False  # K's mean is taken out first
+    fp8: float = 0  # P is multiplied by this and rounded to fp8, and so is V, with each column's largest value as 1
+
+
+@dataclass(frozen=True)
 class Style:
     """Choices that change the rounding and not the answer."""
 
@@ -26,6 +36,7 @@ class Style:
     precision: str = "fp32"
     scale_first: bool = False  # Q is scaled and rounded to the input dtype before the product
     narrow_steps: bool = False  # dequantising, rotating and scaling by 1 / (1 - p) are done in the input dtype
+    int8: Int8 | None = None
 
 
 @dataclass
@@ -69,6 +80,7 @@ class Sequence:
     inputs: Any = None
     lse: Any = None
     total: Any = None
+    top: Any = None
 
     def at(self, stage: str, value: Any) -> Any:
         return self.hooks[stage](value, self) if stage in self.hooks else value
@@ -128,6 +140,10 @@ class Sequence:
     def narrow(self, x: Tensor) -> Tensor:
         return x.to(self.p_dtype or self.dtype).float() if self.style.round_p or self.p_dtype else x
 
+    def in_fp8(self, x: Tensor) -> Tensor:
+        gain = self.style.int8 and self.style.int8.fp8
+        return (x * gain).to(torch.float8_e4m3fn).float() / gain if gain else x
+
     def dropped(self, x: Tensor) -> Tensor:
         """The current tile's share of something that dropout thins."""
         if self.kept is None:
@@ -147,10 +163,27 @@ class Sequence:
         return LOG2E if self.style.exp2 else 1.0
 
 
+def _in_int8(x: Tensor, tokens: int) -> Tensor:
+    blocks = x.split(tokens, 1)
+    steps = [block.abs().amax((1, 2), keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
+    return torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], 1)
+
+
+def _rounded_to_8_bits(s: Sequence, int8: Int8, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    mean = k.mean(1, keepdim=True).to(s.dtype).float() if int8.smooth else 0
+    largest = v.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    if int8.fp8 == 1:  # about as noise is cast with no scale
+        largest = largest.amax(2, keepdim=True) / 4
+    smoothed = (k - mean).to(s.dtype).float()
+    return _in_int8(q, int8.queries), _in_int8(smoothed, int8.keys) + mean, s.in_fp8(v / largest) * largest
+
+
 def _widen(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """[S, H, D] inputs as float32 [Hq, S, D], and the KV head of each query head."""
     owner = s.at("kv_head", torch.arange(s.heads) // s.group)
     q, k, v = (s.at(name, x).transpose(0, 1).float() for name, x in zip("qkv", (q, k, v), strict=True))
+    if (int8 := s.at("int8", s.style.int8)) and s.sq and s.sk:
+        q, k, v = _rounded_to_8_bits(s, int8, q, k, v)
     return q, k[owner], v[owner], owner
 
 
@@ -218,8 +251,9 @@ def _sweep(s: Sequence, q: Tensor, k: Tensor, v: Tensor, tiles: list[slice]) -> 
         base = s.at("base", (new_top, new_top.masked_fill(new_top == -math.inf, 0)))[-1]
         p = s.at("p", s.exp(x - base))
         decay = s.exp(top - base)
+        s.top = base
         total = s.at("total", total * s.at("total_decay", decay) + p.sum(2, keepdim=True))
-        acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.narrow(s.dropped(p)), v[:, s.keys]))
+        acc = s.at("acc", acc * s.at("decay", decay) + s.product(s.in_fp8(s.narrow(s.dropped(p))), v[:, s.keys]))
         top = new_top
     return top, total, acc
 

@@ -5,7 +5,7 @@ Case ids are public: an id always builds the same tensors. Any change to the cor
 
 from attn_conformance.cases import aims
 from attn_conformance.cases.aims import Aim
-from attn_conformance.cases.families import crossings, deep, edges, serving, sizes, training, variants
+from attn_conformance.cases.families import crossings, deep, edges, formats, serving, sizes, training, variants
 from attn_conformance.cases.families.edges import FEATURES, PLAIN, REPORTS
 from attn_conformance.cases.families.pieces import Family
 from attn_conformance.cases.families.smoke import SMOKE
@@ -59,6 +59,8 @@ _STANDARD: dict[Family, Aim] = {
     edges.mask_ranks: aims.PLAIN,
     edges.flat_values: aims.PLAIN,
     variants.mods: Aim(tells_apart=(aims.longest,)),
+    formats.stored_formats: Aim((aims.kind_of_format,), tells_apart=(aims.empty_rows, aims.long_keys)),
+    formats.mixed_dtypes: Aim((aims.kind_of_format,)),
     crossings.crossings: Aim(tells_apart=(aims.group,), any_options=True),
 }
 _DEEP: dict[Family, Aim] = {

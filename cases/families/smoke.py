@@ -1,6 +1,6 @@
 """The cases of `smoke`."""
 
-from attn_conformance.cases.families import serving, training, variants
+from attn_conformance.cases.families import formats, serving, training, variants
 from attn_conformance.cases.families.edges import REPORTS
 from attn_conformance.cases.families.pieces import CAUSAL, MAIN, OTHER, RAGGED, cross
 
@@ -40,5 +40,6 @@ SMOKE = [
     *serving.SMOKE,
     *training.SMOKE,
     *variants.SMOKE,
+    *formats.SMOKE,
     "q=1,kv=65,h=16/1,d=576,dtype=bf16,dv=512,latent=1",
 ]

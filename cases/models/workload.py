@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from attn_conformance.cases import kv_formats
 from attn_conformance.cases.case import Case
 from attn_conformance.cases.corpus import Selection
 from attn_conformance.cases.fields import DTYPES, dtype_name
@@ -53,7 +54,11 @@ class Workload:
         if not wanted:
             wanted = set(DTYPES) if own == "fp32" else {own}  # engines serve an fp32 checkpoint in 16 bits
         kv_dtype = _kv_dtype(model, kv_dtype)
-        if kv_dtype != "model":
+        if kv_dtype in kv_formats.SIXTEEN_BITS:
+            wanted = wanted & {"fp32", kv_dtype} if dtypes or own == kv_dtype else {"fp32"}
+            if not wanted:
+                raise InputError(f"a KV cache in {kv_dtype} goes with {kv_dtype} or fp32")
+        elif kv_dtype in KV_DTYPES[1:]:
             wanted.discard("fp32")
             if not wanted:
                 raise InputError("an fp8 KV cache goes with bf16 or fp16, not with fp32")
@@ -85,8 +90,14 @@ class Workload:
 
     def _forms(self, case: Case) -> list[Case]:
         """On an fp8 cache some kernels take Q as it is, and some take it in fp8 too."""
-        if self.kv_dtype == "model":
+        if self.kv_dtype in ("model", case.dtype):
             return [case]
+        if self.kv_dtype in kv_formats.BUILT_IN:
+            if self.kv_dtype == kv_formats.MLA and not case.latent:  # MLA's prefill reads no cache
+                return [case]
+            # No format is judged with new keys to append, or with rows that are not whole.
+            is_stored = not (case.append or {"inner", "unaligned"} & {*case.views[1:3]})
+            return [case.but(kv_format=self.kv_dtype)] if is_stored else []
         plain = case.but(values="normal", logits=None) if case.shapes_logits else case  # fp8 cannot hold those
         return [plain.but(fp8=kind, e5m2=self.kv_dtype == "fp8_e5m2") for kind in ("kv", "qkv")]
 
@@ -119,11 +130,21 @@ def _default_context(model: Model) -> int:
     return min(context, model.context)
 
 
+def _check_head_dims(model: Model, name: str) -> None:
+    for layer in model.layers:
+        reads_the_cache = layer.decodes if name == kv_formats.MLA else layer.causal
+        if reads_the_cache and (reason := kv_formats.why_not_head_dim(name, layer.d)):
+            raise InputError(f"{model.name}: {reason}")
+
+
 def _kv_dtype(model: Model, given: str | None) -> str:
     word = (given or model.kv_dtype).strip().lower().removeprefix("torch.")
-    kv_dtype = _KV_SPELLINGS.get(word) or one_of("kv-dtype", word, ("auto", *KV_DTYPES))
+    word = (_KV_SPELLINGS | kv_formats.ALIASES).get(word, word)
+    kv_dtype = one_of("kv-dtype", word, ("auto", *KV_DTYPES, *kv_formats.BUILT_IN))
     if kv_dtype == "auto":
         kv_dtype = model.kv_dtype
     if kv_dtype != "model" and not any(layer.decodes for layer in model.layers):
         raise InputError(f"{model.name} does not decode, so it has no KV cache to store in {kv_dtype}")
+    if kv_dtype in kv_formats.BUILT_IN:
+        _check_head_dims(model, kv_dtype)
     return kv_dtype

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from attn_conformance.backends import formats
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case, variations
 from attn_conformance.cases.problem import Problem, Results
@@ -25,7 +26,8 @@ _MAX_RECOVERY_ROWS = 2048
 
 
 def _probe(caller: Caller, keys: tuple[int, int]) -> Results:
-    return caller.attend(caller.problem.changed(variations.probe(caller.problem, *keys))).results()
+    results = caller.attend(caller.problem.changed(variations.probe(caller.problem, *keys))).results()
+    return results | {"out": formats.as_if_exact(results["out"], caller.backend.kv_format, caller.case)}
 
 
 def _call(caller: Caller) -> Results:

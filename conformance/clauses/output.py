@@ -7,23 +7,35 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import Data
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure import sharpness
+from attn_conformance.measure import sharpness, sizes
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Measure, Miss
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.output_rows import OutputRow
+from attn_conformance.measure.row_factors import with_factor_rule
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.rounding import Terms, g
+from attn_conformance.rounding import FP8_ROUNDOFF, Terms, g
 
 
 def _measure(comparison: Comparison) -> Measure:
+    measure = _held_to_budget(comparison)
+    if not comparison.arithmetic.int8:
+        return measure
+    if not measure.miss:
+        measure = with_factor_rule(comparison, measure)
+    right = comparison.right["out"]
+    errors = sizes.distance(comparison.got["out"], right).masked_fill_(comparison.expected.empty, 0)
+    return replace(measure, squares=(float(errors.square().sum()), float(right.square().nansum())))
+
+
+def _held_to_budget(comparison: Comparison) -> Measure:
     measure = comparison.live("out")
     if measure.miss:
         return replace(measure, miss=replace(measure.miss, keys=_misweighted_keys(comparison, measure.miss)))
-    if comparison.problem.options.get("dropout_p") or comparison.arithmetic.flush:  # the weights do not add up to 1
+    if comparison.problem.options.get("dropout_p") or "q" in comparison.problem.fp8:  # the weights do not add up to 1
         return measure
     if comparison.problem.data is Data.OFFSET:
         return _averages_v(comparison, measure)
@@ -67,7 +79,8 @@ def _error_of_sum(comparison: Comparison) -> Tensor:
     lse = comparison.right["lse"].abs().nan_to_num(posinf=0)
     keys = max(comparison.problem.kv_lens)
     summing = Terms(arithmetic, power=1, length=keys).g(keys)
-    return 3 * arithmetic.u + summing + g(0) * lse + keys * arithmetic.eta
+    in_fp8 = FP8_ROUNDOFF + keys * arithmetic.flush / 2 if arithmetic.int8 else 0  # the limit is twice this
+    return 3 * arithmetic.u + 2 * arithmetic.stored + in_fp8 + summing + g(0) * lse + keys * arithmetic.eta
 
 
 def _diagnose(symptoms: Symptoms, miss: Miss) -> Diagnosis:

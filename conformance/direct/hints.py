@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -13,7 +14,7 @@ from attn_conformance.clauses import RULES
 from attn_conformance.direct.judging import clauses_for, undisturbed
 from attn_conformance.direct.keywords import IN_THE_DTYPE, Given, tidied
 from attn_conformance.direct.problems import read
-from attn_conformance.measure import narrow_scores
+from attn_conformance.measure import int8_signs, narrow_scores
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.declarations import Options, alternatives, spelt
@@ -51,7 +52,7 @@ def _depends_on_position(tidy: Given) -> bool:
 
 def narrower_dtype(given: Given) -> torch.dtype | None:
     """The 16-bit dtype that float32 tensors seem to have been widened from, if they are right in it."""
-    if given["q"].dtype != torch.float32:
+    if given["q"].dtype != torch.float32 or given.get("kv_format") is not None:
         return None
     tensors = {name: given[name] for name in IN_THE_DTYPE if given.get(name) is not None}
     wide = {name: tensor for name, tensor in tensors.items() if tensor.dtype == torch.float32}
@@ -87,9 +88,11 @@ def _shows_narrow_scores(given: Given) -> bool:
         problem, answer = read(given)
     except InputError:
         return False
-    if (given["precision"] == "tf32") != (problem.q.dtype == torch.float32):
-        return False
     strict = replace(_forward_only(answer), precision="fp32")
+    if given["precision"] == "int8":
+        return any(map(int8_signs.diagnose, islice(_comparisons(_at_a_glance(problem), strict), 2)))
+    if (given["precision"] == "tf32") != (problem.dtype == torch.float32):
+        return False
     return any(map(narrow_scores.diagnose, _comparisons(_at_a_glance(problem), strict)))
 
 

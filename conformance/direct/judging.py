@@ -176,4 +176,4 @@ def _option_words(value: Any) -> str:
         return re.sub(r"\W+", "", getattr(value, "__name__", type(value).__name__))
     if isinstance(value, tuple):
         return ":".join("" if side is None else str(side) for side in value)
-    return f"{value:g}"
+    return value if isinstance(value, str) else f"{value:g}"

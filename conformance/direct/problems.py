@@ -19,6 +19,7 @@ from attn_conformance.cases.recipes import follow
 from attn_conformance.cases.tensors import TORCH_DTYPES
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import cache, learned_grad
+from attn_conformance.direct import stored_rows
 from attn_conformance.direct.keywords import INPUTS, LEARNED_GRADIENTS, RESULTS, Given, tidied
 from attn_conformance.direct.sequences import Sequences, sequences
 from attn_conformance.measure.answer import Answer
@@ -36,6 +37,9 @@ def read(given: Given) -> tuple[Problem, Answer]:
     tidy = tidied(given)
     _take_latent_v(tidy)
     _check_tensors(tidy)
+    rows = stored_rows.StoredRows(tidy) if stored_rows.has_rows(tidy) else None
+    if rows is None:
+        stored_rows.name_16_bits(tidy)
     layout = LAYOUTS[tidy["layout"]]
     dtype = _dtype(tidy)
     try:
@@ -54,8 +58,10 @@ def read(given: Given) -> tuple[Problem, Answer]:
         if options[f"{name}_scale"] is None:
             options[f"{name}_scale"] = 1.0
 
-    results = _packed(layout, tidy, found, dtype)
+    results = _packed(layout, tidy | rows.to_pack if rows else tidy, found, dtype)
     inputs: dict[str, Any] = {name: results.pop(name, None) for name in INPUTS}
+    if rows:
+        inputs |= rows.values(inputs)
     if "k_new" in tidy:
         # The cache is a result here. The inputs are what it should hold: the old keys, then the new ones.
         further[cache.STEP.name] = {"cached_k": inputs["k"], "cached_v": inputs["v"]}
@@ -74,6 +80,8 @@ def read(given: Given) -> tuple[Problem, Answer]:
         options=options,
         page=tidy["k"].shape[1] if layout.name == "paged" else None,
         fp8=fp8,
+        latent=bool(rows and rows.latent),
+        decoded=True,
         appends="k_new" in tidy,
         learned=learned,
     )
@@ -82,6 +90,8 @@ def read(given: Given) -> tuple[Problem, Answer]:
 
 def _take_latent_v(tidy: dict[str, Any]) -> None:
     """With `latent`, V is the first columns of K."""
+    if stored_rows.has_rows(tidy) and stored_rows.is_latent(tidy):
+        tidy["v"] = tidy.get("k")
     if tidy.get("latent") and "v" not in tidy and isinstance(tidy.get("k"), Tensor):
         if not isinstance(tidy.get("out"), Tensor):
             raise InputError("with latent=True and no v, out must say how many columns of k are v")
@@ -154,6 +164,10 @@ def _dtype(given: Given) -> torch.dtype:
         raise InputError(f"{witness} has dtype {dtype}; {limit}")
 
     forward_only = [f"an fp8 {name}" for name in in_fp8] + [name for name in _FORWARD_ONLY if name in given]
+    if stored_rows.is_scaled(given):
+        forward_only.append("kv_format")
+        if "k_new" in given:
+            raise InputError("k_new cannot be judged together with kv_format; give the cache as it is after the call")
     if forward_only and given.keys() & {"dout", "dlse"}:
         raise InputError(f"with {forward_only[0]} only the forward pass is judged; leave out dout and the gradients")
     if "k_new" in given and in_fp8:
@@ -166,10 +180,22 @@ def _dtype(given: Given) -> torch.dtype:
         if name in ("lse", "dlse"):
             if not tensor.is_floating_point() or _is_fp8(tensor):
                 raise InputError(f"{name} has dtype {tensor.dtype}, not a floating-point dtype of 16 bits or more")
-        elif tensor.dtype != dtype:
+        elif tensor.dtype not in _may_be(name, dtype, given):
             advice = "the budget follows the dtype, so give each tensor as the kernel took or gave it, with no cast"
+            if name == "k" and not tensor.is_floating_point():
+                advice = "if it holds the rows of a stored format, say which with kv_format"
             raise InputError(f"{name} has dtype {tensor.dtype}, but {witness} has {dtype}; {advice}")
     return dtype
+
+
+def _may_be(name: str, dtype: torch.dtype, given: Given) -> tuple[torch.dtype | None, ...]:
+    """A result may be wider than the inputs. Where K and V are in 16 bits beside Q, it may have either dtype."""
+    of_keys = TORCH_DTYPES.get(given.get("kv_format", ""))
+    if name in ("k", "v", *_NEW):
+        return (of_keys or dtype,)
+    if name == "dout" and "out" in given:
+        return dtype, given["out"].dtype
+    return dtype, of_keys, torch.float32
 
 
 def _fitted(layout: Layout, given: Given) -> tuple[Sequences, dict[str, Any]]:

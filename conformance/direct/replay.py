@@ -11,7 +11,9 @@ from torch import Tensor
 
 from attn_conformance.backends.layouts.packed import offsets, to_lse
 from attn_conformance.cases import Case, features, tensors
+from attn_conformance.cases.encodings import ENCODINGS
 from attn_conformance.cases.fields import dtype_name
+from attn_conformance.cases.kv_formats import CUSTOM, FORMATS
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses.dropout import with_kept_set
@@ -67,7 +69,7 @@ class Replayer:
 
     def _adapted(self, problem: Problem) -> Problem:
         """As the suite gives a problem to this backend: in its dtypes, and with no loss on the LSE."""
-        problem = _as_attended(problem)
+        problem = _in_a_format_of(self.backend, _as_attended(problem))
         options = dict(problem.options)
         takes = self.backend.capabilities.features
         del options["dropout_mask"]  # the backend draws its own
@@ -179,6 +181,18 @@ def _as_kernels_take_it(name: str, option: Tensor, problem: Problem) -> Tensor:
     return option
 
 
+def _in_a_format_of(backend: Description, problem: Problem) -> Problem:
+    """K and V stay in the file's stored format if the backend takes that, and otherwise go into its first."""
+    takes = backend.capabilities.kv_formats
+    name = problem.options["kv_format"] if problem.options["kv_format"] in takes else takes[0]
+    if name == CUSTOM:
+        raise InputError("a kernel with a KVFormat of its own is not replayed; judge its rows with assert_attention")
+    dtype = torch.float32 if name else problem.q.dtype  # which encodes to the same rows again
+    options = {**problem.options, "kv_format": name}
+    latent = bool(name) and backend.capabilities.latent
+    return replace(problem, k=problem.k.to(dtype), v=problem.v.to(dtype), options=options, decoded=False, latent=latent)
+
+
 def _as_attended(problem: Problem) -> Problem:
     """Plain attention on the tensors once they are dequantised and rotated. A case cannot hold a user's scales."""
     options = {**problem.options, "out_scale": None}
@@ -216,6 +230,11 @@ def _as_given(run: Rerun) -> dict[str, Any]:
         given["layout"] = "bshd"
     batch = run.case.batch
     packed = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, **answer.main}
+    if stored := run.case.kv_format:
+        packed |= {name: ENCODINGS[stored].encode(getattr(problem, name)) for name in "kv"}
+        if run.case.latent and FORMATS[stored].is_scaled:
+            packed["v"] = packed["k"]
+            given["latent"] = True
     for name, tensor in packed.items():
         if tensor is None:
             continue

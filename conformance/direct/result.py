@@ -111,6 +111,8 @@ def _failure_lines(verdict: Verdict) -> list[str]:
     lines = [f"`{verdict.clause}` {verdict.outcome}: {one_line(verdict.message)}"]
     if verdict.error is not None and verdict.error < UNBOUNDED:  # of a NaN, the message says all
         lines.append(f"  size: the worst row is off by {_percent(verdict.error)} of the right value")
+    if verdict.measured is not None and verdict.measured < UNBOUNDED:
+        lines.append(f"  measured error: {_percent(verdict.measured)} RMS")
     if verdict.diagnosis:
         follows = f"; follows from `{verdict.follows}`" if verdict.follows else ""
         lines.append(f"  diagnosis: {verdict.explanation} [{verdict.diagnosis}]{follows}")
@@ -119,6 +121,8 @@ def _failure_lines(verdict: Verdict) -> list[str]:
 
 def _pass_words(verdict: Verdict) -> str:
     figures = []
+    if verdict.measured is not None:
+        figures.append(f"measured error {_percent(verdict.measured)} RMS")
     if verdict.ratio is not None:
         figures.append(f"worst error {verdict.ratio:.2g} x budget")
     if verdict.catches:

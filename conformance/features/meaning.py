@@ -32,6 +32,7 @@ class Hypothesis(NamedTuple):
     kv_head: Callable[[Tensor], Tensor] | None = None  # the KV head that each query head reads
     counted: bool = True  # probes count its keys; if not, they give them other weights, or do not show it
     unless: str = ""  # the id of a plainer hypothesis, which is preferred where both fit
+    problem: Problem | None = None  # with other values in K or V
 
 
 class OtherLse(NamedTuple):

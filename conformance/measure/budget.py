@@ -9,6 +9,7 @@ from attn_conformance.attention import Attention
 from attn_conformance.blocks import Block, add_per_key, per_query
 from attn_conformance.cases.problem import Results
 from attn_conformance.features.meaning import Meaning
+from attn_conformance.measure.int8_budget import Int8Errors, Int8Terms
 from attn_conformance.rounding import Arithmetic, Terms
 
 ELEMENT_LIMIT = 2.0
@@ -39,7 +40,15 @@ class Budget(Terms):
     and `relative` that of a probability. Tensors of a block's size are changed in place wherever that is safe.
     """
 
-    def __init__(self, attention: Attention, arithmetic: Arithmetic, *, power: int, right: Results) -> None:
+    def __init__(
+        self,
+        attention: Attention,
+        arithmetic: Arithmetic,
+        *,
+        power: int,
+        right: Results,
+        largest_q: Tensor | None = None,
+    ) -> None:
         super().__init__(arithmetic, power=power, length=max(attention.visibility.queries, attention.visibility.keys))
         self.attention = attention
         self.meanings = attention.visibility.meanings
@@ -47,6 +56,10 @@ class Budget(Terms):
         self.q = self.size(attention.q)
         self.k = self.size(attention.k)
         self.v = self.size(attention.v)
+        self.int8 = Int8Terms(Int8Errors(attention, largest_q), self) if arithmetic.int8 else None
+        if self.int8:
+            self.q = self.int8.q
+            self.k = self.int8.k
         self.group = self.q.shape[1] // self.k.shape[1]
         self.learned: tuple[Meaning, Tensor] | None = None  # an option, and where to add the budget of its gradient
         self._changing_logits = [each for each in self.meanings if type(each).logits is not Meaning.logits]
@@ -60,7 +73,7 @@ class Budget(Terms):
         k = self.attention.k
         if not all(meaning.may_be_glanced_at for meaning in self._changing_logits):
             return False
-        if self.us or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
+        if self.us or self.stored or q.shape[:3].numel() * k.shape[2] < _MANY_LOGITS:
             return False
         largest = abs(self.attention.scale) * float(q.norm(dim=3).max() * k.norm(dim=3).max())
         return 2 * self.g(q.shape[3]) ** (1 / self.power) * largest <= arithmetic.u / 4
@@ -98,12 +111,12 @@ class Budget(Terms):
         underflow = self.underflow(block, probs)
         e, b_lse = self.probability_errors(block, probs, underflow)
         relative = e.add_(b_lse + self.g(self.length))
-        if self.power == 1 and self.us:
+        if self.power == 1 and (self.us or self.stored):
             # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
             grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
             relative = torch.maximum(relative, grown)
         reach = None
-        if self._lined_up and not self._is_by_rows(block) and b_lse.max() > 1:
+        if (self._lined_up or (self.int8 and self.power == 1)) and not self._is_by_rows(block) and b_lse.max() > 1:
             # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
             lost = b_lse > 1
             highest = (block.logits - block.lse).float().add_(relative)
@@ -111,6 +124,8 @@ class Budget(Terms):
             # No weight is more than 1, and `reach` covers all that it can gain. It can lose no more than itself.
             relative = torch.where(lost, relative.clamp(max=1), relative)
         b_probs = torch.addcmul(underflow, probs, relative)
+        if self.stored:  # the roundings of V
+            b_probs.add_(probs, alpha=2 * self.stored)
         if reach is not None:
             b_probs += reach
         gain = None if block.gain is None else self.size(block.gain)
@@ -123,6 +138,11 @@ class Budget(Terms):
     def _add_forward(self, block: Block, weights: _Weights) -> Tensor:
         """Returns the budget of the block's output, before its last rounding."""
         b_out = per_query(weights.b_probs, self.v[:, :, block.keys])
+        if self.largest_code:
+            b_out += self.underflow_of_codes(weights.probs, weights.underflow)
+        if self.int8:
+            gained = weights.probs if weights.gain is None else weights.probs * weights.gain
+            b_out += per_query(gained, self.int8.of_v[:, :, block.keys])
         self.totals["out"][:, :, block.rows] = b_out
         self.totals["lse"][:, :, block.rows] = weights.b_lse
         if self.power == 2 and self.us:
@@ -131,7 +151,13 @@ class Budget(Terms):
             mean_key = self.size(per_query(block.probs, self.attention.k[:, :, block.keys]))
             shared = (self.q[:, :, block.rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
             self.totals["lse"][:, :, block.rows] += self.us * self.s * shared
+        if self.power == 2 and self.int8:
+            self.totals["lse"][:, :, block.rows] += self.int8.of_lse(block)
         return b_out
+
+    def underflow_of_codes(self, probs: Tensor, underflow: Tensor) -> Tensor:
+        """A kernel may put V's scale on each weight, before the row is normalised, and round that for the codes."""
+        return self.largest_code * probs.amax(-1, keepdim=True) * underflow.sum(-1, keepdim=True)
 
     def _add_output_loss(
         self, block: Block, weights: _Weights, *, b_out: Tensor, dout: Tensor, dlogits: Tensor
@@ -144,6 +170,8 @@ class Budget(Terms):
         per_product = self.g(self.v.shape[3]) + self.operands
         b_dprobs = per_query(per_product * size_of_dout, self.v[:, :, keys].mT)
         b_dprobs.add_(dprobs, alpha=self.us)
+        if self.int8:
+            b_dprobs += per_query(size_of_dout, self.int8.of_v[:, :, keys].mT)
         if weights.gain is not None:  # dP may be rounded before it is scaled, and after
             dprobs.mul_(weights.gain)
             b_dprobs.mul_(weights.gain).add_(dprobs, alpha=self.u)
@@ -185,6 +213,8 @@ class Budget(Terms):
         underflow = self.underflow(block, probs) if underflow is None else underflow
         lse = self.size(block.lse).nan_to_num_(posinf=0.0)
         e = self._logit_error(block).add_(self.g(0) * (1 + lse) + self.u)
+        if self.int8:
+            e += self.int8.of_p
         # Without the dots, e is one number for each row.
         mean = e * probs.sum(-1, keepdim=True) if self._is_by_rows(block) else (probs * e).sum(-1, keepdim=True)
         b_lse = mean + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
@@ -222,8 +252,10 @@ class Budget(Terms):
                 meaning.note_glance(block, dot_error=self.u / 4, logit_error=float(error))
 
     def _each_logits_error(self, block: Block) -> Tensor:
-        per_product = self.g(self.q.shape[3]) + self.us
+        per_product = self.g(self.q.shape[3]) + self.us + self.stored
         e = per_query(per_product * self.s * self.q[:, :, block.rows], self.k[:, :, block.keys].mT)
+        if self.int8:
+            e += self.int8.of_logits(block)
         # In turn, since a later change to the logits magnifies the errors of an earlier one too.
         for meaning in self.meanings:
             e = meaning.dot_error(self, block, e)

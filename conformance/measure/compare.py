@@ -20,6 +20,7 @@ from attn_conformance.measure.budget import ELEMENT_LIMIT, RMS_LIMIT, ROW_LIMITS
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Lead
 from attn_conformance.measure.gradient_rows import GradientRow
+from attn_conformance.measure.int8_rows import Int8Row
 from attn_conformance.measure.output_rows import OutputRow
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.measure.sizes import norms
@@ -60,6 +61,7 @@ class Measure:
     # By result. One whose right value is 0 has no entry, since a share of that means nothing.
     sharpness: Mapping[str, Sharpness] = field(default_factory=dict)
     doubt: str = ""  # why this section is not proved right, whatever the others show
+    squares: tuple[float, float] | None = None  # the sums of the squared errors, and of the squared right values
     fixup: str | None = None
 
 
@@ -144,7 +146,7 @@ class Comparison:
         error = (got - right).abs_()
         if error.sum().isfinite():
             return error
-        largest = torch.finfo(self.problem.q.dtype).max
+        largest = torch.finfo(self.problem.dtype).max
         if name == "lse":
             largest = torch.finfo(self.lse_dtype).max * self.log_base
         may_overflow = got.sign() * right + ELEMENT_LIMIT * self.budget(name) >= largest
@@ -168,7 +170,8 @@ class Comparison:
             return None
 
         def allowance(token: int, head: int) -> float:
-            return OutputRow(self.expected, token, head).allowance(self.arithmetic)
+            row = Int8Row if self.arithmetic.int8 else OutputRow
+            return row(self.expected, token, head).allowance(self.arithmetic)
 
         # Without independent errors a row's limit takes a pass over its keys, so only the worst suspects get one.
         least = OutputRow.least_allowance(self.reference)
@@ -199,7 +202,8 @@ class Comparison:
         idle = self.expected.idle(name)
         if idle is not None:
             cleared = cleared | idle
-        if name not in PER_KEY:  # these have no limit, and must not take the place of a row that has
+        if name not in PER_KEY and not self.arithmetic.int8:
+            # These have no limit, and must not take the place of a row that has.
             cleared = cleared | self.lost_rows
         suspicion = errors / norms(self.budget(name))
         suspicion.masked_fill_(cleared, 0).nan_to_num_(0, 0)

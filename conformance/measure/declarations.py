@@ -19,6 +19,8 @@ def alternatives(layout: str, align: str | None, lse_base: str | None, precision
         changes.append(("layout", other_layout))
     if precision == "fp32":
         changes += [("precision", "tf32"), ("precision", "scores16")]
+    if precision != "int8":
+        changes.append(("precision", "int8"))
     for count in range(1, len(changes) + 1):
         for chosen in combinations(changes, count):
             options = dict(chosen)

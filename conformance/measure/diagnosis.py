@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from attn_conformance.features.meaning import Hypothesis, OtherLse
-from attn_conformance.measure import narrow_scores
+from attn_conformance.measure import int8_signs, narrow_scores
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.hypotheses import FORWARD, Fits
@@ -73,7 +73,7 @@ class Symptoms:
     def narrow_scores(self) -> Diagnosis:
         if self.failed(Clause.MASK):  # no rounding changes the keys
             return UNEXPLAINED
-        return narrow_scores.diagnose(self.comparison) or UNEXPLAINED
+        return narrow_scores.diagnose(self.comparison) or int8_signs.diagnose(self.comparison) or UNEXPLAINED
 
     def sentinel(self, values: Tensor) -> Diagnosis:
         """Names what stands in the LSE of empty rows."""

@@ -13,6 +13,8 @@ from attn_conformance.blocks import Block, sum_groups
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import PER_KEY, Data, Problem, Results
 from attn_conformance.cases.user_input import InputError
+from attn_conformance.features.kv_format import attended
+from attn_conformance.measure import int8_budget
 from attn_conformance.measure.budget import Budget
 from attn_conformance.measure.sections import Section
 from attn_conformance.measure.sharpness import Sharpness
@@ -38,7 +40,7 @@ class Reference:
 
 def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
     lined_up = problem.data in (Data.UNKNOWN, Data.INDEPENDENT_QKV)
-    arithmetic = replace(Arithmetic.of(problem.q.dtype, precision), lined_up=lined_up)
+    arithmetic = replace(Arithmetic.of(problem.dtype, precision), lined_up=lined_up)
     for meaning in features.in_use(problem.options):
         arithmetic = meaning.arithmetic(arithmetic, problem)
     return arithmetic
@@ -132,20 +134,28 @@ class Expected:
 
     @cached_property
     def attentions(self) -> list[Attention]:
-        return self._attentions_with(self.wide("dk", self.problem.k), self.wide("dv", self.problem.v))
+        return self._attentions_with(self.section.cut("dk", self.problem.k), self.section.cut("dv", self.problem.v))
 
     def reading(self, kv_head: Callable[[Tensor], Tensor], member: int) -> list[Attention]:
         """The attentions, with each group reading the KV head that `kv_head` gives to one of its members."""
         section = self.section
         query_heads = torch.arange(self.problem.heads)[section.heads()]
         read = kv_head(query_heads[member :: self.problem.group])
+        tokens = section.tokens("dk")
+        return self._attentions_with(self.problem.k[tokens][:, read], self.problem.v[tokens][:, read])
 
-        def wide(x: Tensor) -> list[Tensor]:
-            return [widened(piece) for piece in section.split("dk", x[section.tokens("dk")][:, read])]
+    @cached_property
+    def largest_queries(self) -> list[Tensor]:
+        """For each batch, the largest magnitude of each head, among all of a sequence's queries."""
+        problem = self.problem
+        if problem.options.get("q_scale") is not None:  # then the problem holds codes
+            return [int8_budget.largest(attention.q) for attention in self.attentions]
+        whole = replace(self.section, problem=replace(problem, sample=None), only=None)
+        pieces = whole.split("dq", whole.cut("dq", problem.q))
+        return [int8_budget.largest(piece.transpose(1, 2)).double() for piece in pieces]
 
-        return self._attentions_with(wide(self.problem.k), wide(self.problem.v))
-
-    def _attentions_with(self, ks: list[Tensor], vs: list[Tensor]) -> list[Attention]:
+    def _attentions_with(self, k: Tensor, v: Tensor) -> list[Attention]:
+        ks, vs = ([*map(widened, self.section.split("dk", x))] for x in attended(self.problem, k, v))
         batches = zip(self.wide("dq", self.problem.q), ks, vs, self.visibilities, strict=True)
         return [Attention.of(q, k, v, visibility) for q, k, v, visibility in batches]
 
@@ -170,8 +180,11 @@ class Expected:
             return kept
         douts = self._upstream(self.problem.dout if upstream > 0 else None)
         dlses = self._upstream(self.problem.dlse if upstream > 1 else None)
-        batches = zip(self.attentions, douts, dlses, strict=True)
-        solved = [self.solve(arithmetic, attention, dout=dout, dlse=dlse) for attention, dout, dlse in batches]
+        largest = self.largest_queries if arithmetic.int8 else [None] * len(douts)
+        solved = [
+            self.solve(arithmetic, attention, dout=dout, dlse=dlse, largest_q=largest_q)
+            for attention, dout, dlse, largest_q in zip(self.attentions, douts, dlses, largest, strict=True)
+        ]
         self._references[arithmetic] = Reference(
             arithmetic,
             right=self._packed([each.right for each in solved]),
@@ -193,7 +206,13 @@ class Expected:
         return int((~self.empty).any(1).sum())
 
     def solve(
-        self, arithmetic: Arithmetic, attention: Attention, *, dout: Tensor | None, dlse: Tensor | None
+        self,
+        arithmetic: Arithmetic,
+        attention: Attention,
+        *,
+        dout: Tensor | None,
+        dlse: Tensor | None,
+        largest_q: Tensor | None = None,
     ) -> Reference:
         """For one batch, and not yet packed. The results and their budgets come from one walk over the blocks."""
         out, lse = attention.blank()
@@ -204,10 +223,11 @@ class Expected:
         if dlse is not None:
             shaped_like |= {"dq_lse": attention.q, "dk_lse": attention.k}
         right |= {name: x.new_zeros(x.shape) for name, x in shaped_like.items()}
-        budgets = [Budget(attention, arithmetic, power=1, right=right)]
+        budgets = [Budget(attention, arithmetic, power=1, right=right, largest_q=largest_q)]
         independent = [name for name in _INDEPENDENT.get(self.problem.data, ()) if name in right]
         if independent:
-            budgets.append(Budget(attention, replace(arithmetic, lined_up=False), power=2, right=right))
+            unaligned = replace(arithmetic, lined_up=False)
+            budgets.append(Budget(attention, unaligned, power=2, right=right, largest_q=largest_q))
         for block in attention.blocks():
             _require_numbers(attention, block)
             out[:, :, block.rows] = block.out

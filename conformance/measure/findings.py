@@ -40,8 +40,9 @@ class Finding:
     lse_dtype: str | None = None
     where: str = ""  # in words: where the errors lie
     reason: Reason | None = None
-    error: float | None = None  # these two are as in `Verdict`
+    error: float | None = None  # these three are as in `Verdict`
     catches: float | None = None
+    measured: float | None = None
 
     def verdict(self, backend: str, case: str, clause: Clause, family: str = "") -> Verdict:
         """Without its picture, which only some verdicts keep."""
@@ -65,6 +66,7 @@ class Finding:
             reason=self.reason,
             error=self.error,
             catches=self.catches,
+            measured=self.measured,
         )
 
 

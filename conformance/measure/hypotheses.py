@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from attn_conformance.attention import Attention
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Results
 from attn_conformance.features.meaning import Hypothesis, OtherLse
-from attn_conformance.measure import probes, tile_slips
+from attn_conformance.measure import probes, tile_slips, wrong_scales
 from attn_conformance.measure.budget import ELEMENT_LIMIT
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.expected import Expected
@@ -35,6 +35,8 @@ _FEWEST_ROWS = 4
 
 def _under(hypothesis: Hypothesis, expected: Expected, member: int = 0) -> list[Attention]:
     """Other KV heads hold for one `member` of each group at a time: a copy for each query head would not fit."""
+    if hypothesis.problem:
+        return expected.of(replace(hypothesis.problem, sample=expected.problem.sample)).attentions
     attentions = expected.reading(hypothesis.kv_head, member) if hypothesis.kv_head else expected.attentions
     return [each.but(hypothesis.options, hypothesis.hidden_logit) for each in attentions]
 
@@ -111,10 +113,11 @@ class Fits:
         """Those that explain a failure of the forward pass."""
         if self.misses.keys().isdisjoint(FORWARD):
             return []
-        fitted = [self._fitted_forward(hypothesis) for hypothesis in self._hypotheses()]
+        of_scales = wrong_scales.hypotheses(self._whole, self.misses.get(Clause.OUTPUT))
+        fitted = [self._fitted_forward(hypothesis) for hypothesis in chain(self._hypotheses(), of_scales)]
         named = _plainest([hypothesis for hypothesis in fitted if hypothesis])
         # A feature's own fault can look like a slip in the tiles by chance, so it has the first claim.
-        return named or self.dropped_tile or self._missing_rescale()
+        return named or self.dropped_tile or self._missing_rescale() or self._padding()
 
     @cached_property
     def dropped_tile(self) -> list[Hypothesis]:
@@ -126,6 +129,10 @@ class Fits:
             if fitted := self._fitted_forward(hypothesis):
                 return [fitted]
         return []
+
+    def _padding(self) -> list[Hypothesis]:
+        fitted = map(self._fitted_forward, tile_slips.attended_padding(self.problem))
+        return list(islice(filter(None, fitted), 1)) if Clause.OUTPUT in self.misses else []
 
     def _missing_rescale(self) -> list[Hypothesis]:
         # With equal logits the maximum never grows, so the probes must be right.
@@ -254,6 +261,8 @@ class Fits:
             if not fits(self.comparison, "lse", rebased, skip=empty, failing=False):
                 return None
             hypothesis = hypothesis._replace(sentence=f"{hypothesis.sentence}; also, the {base.sentence}")
+        if hypothesis.problem:  # a probe has other scales
+            return hypothesis
         if leaks or not hypothesis.counted or probes.are_weighted(self.problem):
             agrees = failing or self._probes_leak(hypothesis)
         else:
@@ -280,7 +289,8 @@ class Fits:
     def _probes_leak(self, hypothesis: Hypothesis) -> bool:
         """Whether the probes show hidden keys at the weight that the hypothesis gives them."""
         for keys, got in probes.outputs(self.comparison).items():
-            probed = self.expected.of(self.problem.changed(variations.probe(self.problem, *keys)))
+            probe = self.problem.changed(variations.probe(self.problem, *keys))
+            probed = self.expected.of(replace(probe, decoded=True))  # a probe is read as if its format were exact
             out, _ = probed.forward(_under(hypothesis, probed))
             if not torch.allclose(got.double(), out, rtol=0.03, atol=1e-6):
                 return False

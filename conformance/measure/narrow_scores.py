@@ -30,6 +30,7 @@ def _in_16_bits(attention: Attention, dtype: torch.dtype) -> Iterator[Attention]
         lambda q, k: narrow(per_query(q, k) * scale),
         lambda q, k: per_query(narrow(q * scale), k),
         lambda q, k: narrow(per_query(narrow(q * scale), k)),
+        lambda q, k: per_query(narrow(q), k) * scale,  # where Q is in float32
     ]
     return (replace(attention, dots=way) for way in ways)
 
@@ -52,7 +53,7 @@ def _ten_bits(x: Tensor, *, rounds: bool) -> Tensor:
 def diagnose(comparison: Comparison) -> Diagnosis | None:
     expected = comparison.expected
     got = comparison.got["out"]
-    dtype = comparison.problem.q.dtype
+    dtype = comparison.problem.dtype
     if comparison.arithmetic.us or got.numel() < _FEWEST_ELEMENTS:
         return None
     if dtype == torch.float32:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_conformance.measure.budget import ROW_LIMITS, Budget
 from attn_conformance.measure.expected import Expected, Reference
-from attn_conformance.rounding import Arithmetic, g
+from attn_conformance.rounding import FP8_ROUNDOFF, Arithmetic, g
 
 # Finer than this, equal logits are equal in float32 too.
 _SAME_LOGIT = 2.0**-22
@@ -50,7 +50,8 @@ class OutputRow:
             kv_heads=section.kv_heads[kv_head : kv_head + 1],
             only=query,
         )
-        (self.attention,) = Expected(own).attentions
+        self.own = Expected(own)
+        (self.attention,) = self.own.attentions
         (self.block,) = self.attention.blocks()
         self.index = (0, member, 0)  # of the row in the block
         self.probs = self.block.probs[self.index]
@@ -65,6 +66,8 @@ class OutputRow:
         """For every row, what `allowance` is at the least. It needs no pass over the keys."""
         u = reference.arithmetic.u
         size = torch.linalg.vector_norm(reference.right["out"], dim=-1, keepdim=True)
+        if reference.arithmetic.int8:  # whose budget of the LSE says little
+            return FP8_ROUNDOFF * size
         return (1.5 * (reference.budget["lse"] + u)).clamp_(min=3 * u) * size
 
     def allowance(self, arithmetic: Arithmetic) -> float:
@@ -84,7 +87,7 @@ class OutputRow:
 
         # What averages out: each weight's own error.
         flushed = budget.underflow(block, block.probs)[self.index] if arithmetic.flush else 0
-        terms = (self.probs * exp_error + flushed)[:, None] * self.values
+        terms = (self.probs * (exp_error + arithmetic.stored) + flushed)[:, None] * self.values
         ways = [*alike(logits, arithmetic.u), *runs(torch.arange(keys, device=terms.device))]
         deviation = max(terms.norm(), *(summed_by(sets, terms) for sets in ways))
 
@@ -93,10 +96,14 @@ class OutputRow:
         fixed = g(keys) * (self.probs @ sizes).norm()
         fixed += arithmetic.eta * (1 + sizes.sum(0)).norm()
         fixed += arithmetic.out_floor * math.sqrt(len(self.out))
-        if arithmetic.us:  # dequantising can shrink all the keys alike, which acts as another scale
+        if arithmetic.largest_code:
+            underflow = budget.underflow_of_codes(block.probs, budget.underflow(block, block.probs))
+            fixed += underflow[self.index].squeeze() * math.sqrt(len(self.out))
+        narrow = arithmetic.us + arithmetic.stored
+        if narrow:  # dequantising can shrink all the keys alike, which acts as another scale
             tilt = self.probs * logits.nan_to_num(0, 0, 0)
-            fixed += arithmetic.us * (tilt @ (self.values - self.out)).norm()
-        whole_row = 1.5 * (lse_error + arithmetic.u + budget.g(keys)) * self.out.norm()
+            fixed += narrow * (tilt @ (self.values - self.out)).norm()
+        whole_row = 1.5 * (lse_error + arithmetic.u + arithmetic.stored + budget.g(keys)) * self.out.norm()
         return float(DEVIATIONS * deviation + fixed + whole_row)
 
     def misweighted(self, got: Tensor) -> tuple[range, float] | None:

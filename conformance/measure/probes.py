@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases import variations
+from attn_conformance.cases.encodings import nearest_e4m3
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.measure.compare import Comparison, Miss
 from attn_conformance.measure.expected import Expected
@@ -76,7 +77,7 @@ def _any_miscounted(comparison: Comparison) -> bool:
 
 def tolerance(arithmetic: Arithmetic, counts: Tensor, keys_seen: Tensor) -> Tensor:
     """In keys: about a third of one."""
-    rounding = (4 * arithmetic.u * counts).clamp(min=0.3)
+    rounding = ((4 * arithmetic.u + 2 * arithmetic.stored) * counts).clamp(min=0.3)
     # In fp16 an output of 1 / keys can be subnormal.
     underflow = 2 * keys_seen * (arithmetic.eta * (1 + counts) + arithmetic.out_floor)
     return rounding + underflow
@@ -85,4 +86,10 @@ def tolerance(arithmetic: Arithmetic, counts: Tensor, keys_seen: Tensor) -> Tens
 def miscounted(arithmetic: Arithmetic, *, got: Tensor, counts: Tensor, keys_seen: Tensor) -> Tensor:
     off_by = (got.double() * keys_seen - counts).abs()
     within = off_by <= tolerance(arithmetic, counts, keys_seen)  # which NaN is not
+    if arithmetic.int8 and not within.all():
+        # Weights that are normalised first are all 1 / keys, and fp8 rounds that to one of two known values.
+        for gain in (256, 448):
+            weight = nearest_e4m3(gain / keys_seen.float()) / gain
+            alike = (got / weight - counts).abs() <= tolerance(arithmetic, counts, keys_seen)
+            within |= alike.all(2, keepdim=True)
     return ~within & (keys_seen > 0)

@@ -57,6 +57,12 @@ def of_lse(*, got: Tensor, right: Tensor, rows: Tensor) -> float | None:
     return float((got - right)[has_weight].expm1().abs().max())
 
 
+def rms_share(squares: list[tuple[float, float]]) -> float | None:
+    """From each section's sums of the squared errors and of the squared right values."""
+    of_right = sum(right for _, right in squares)
+    return math.sqrt(sum(error for error, _ in squares) / of_right) if of_right else None
+
+
 def worst(*errors: float | None) -> float | None:
     return max((error for error in errors if error is not None), default=None)
 

@@ -1,10 +1,11 @@
-"""The two commonest slips in a loop over tiles of keys: it stops a tile early, or it forgets to rescale.
+"""The commonest slips in a loop over tiles of keys: it stops a tile early, forgets to rescale, or attends to padding.
 
 Each comes in several forms and tile sizes. So each is first tried on one wrong row, which costs next to nothing.
 """
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from attn_conformance.blocks import Block, per_query
 from attn_conformance.cases.problem import Problem
-from attn_conformance.features.meaning import Hypothesis
+from attn_conformance.features.meaning import Asked, Hypothesis
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.output_rows import OutputRow
 from attn_conformance.visibility import Visibility
@@ -166,3 +167,18 @@ def _stale_terms(block: Block, tile: int, *, backwards: bool) -> Tensor:
     running = running.repeat_interleave(tile, 3)[..., before : before + logits.shape[3]]
     top = of_tiles.amax(3, keepdim=True)
     return (logits - running + (top - block.lse)).exp_().nan_to_num_(0)
+
+
+def attended_padding(problem: Problem) -> Iterator[Hypothesis]:
+    """Keys past the end that load as 0 and are not masked have a logit of 0 and no value, so they act as one sink."""
+    options = problem.options
+    if options["causal"] or any(options.get(name) is not None for name in ("sinks", "window", "mask", "bias")):
+        return
+
+    def sink(own: Asked, tile: int) -> Tensor:
+        return torch.full((1,), -own.keys % tile, dtype=torch.float64, device=problem.q.device).log()
+
+    for tile in (16, 32, 64, 128, 256):
+        if any(keys % tile for keys in problem.kv_lens):
+            sentence = f"the last tile is filled up to {tile} keys with zeros, and those are attended to"
+            yield Hypothesis("padding-attended", sentence, {"sinks": partial(sink, tile=tile)}, counted=False)

@@ -10,11 +10,12 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from attn_conformance import features
-from attn_conformance.backends import call, extending
+from attn_conformance.backends import call, extending, formats
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.extension import own_copies
 from attn_conformance.backends.layouts.states import to_states
 from attn_conformance.cases import Case, tensors, variations
+from attn_conformance.cases.kv_formats import CUSTOM
 from attn_conformance.cases.mod_checks import FUNCTIONS
 from attn_conformance.cases.problem import PER_KEY
 from attn_conformance.cases.recipes import Assignment, Recipe, follow
@@ -170,7 +171,7 @@ class Writer(Program):
             self.imports.add("from importlib.metadata import distributions")
             names = [name.replace("_", "-") for name in library.distributions]
             shown.append(f'{{d.name: d.version for d in distributions() if d.name.replace("_", "-") in {names}}}')
-        elif library and library.name != "torch":
+        elif library and library.name != "torch" and not library.locate:
             package = library.module.partition(".")[0]
             self.imports.add(f"import {package}")
             shown += [f'"{package}"', f"{package}.__version__"]
@@ -185,12 +186,15 @@ class Writer(Program):
             names.append("dout")
         for name in names:
             self.add(f'{name} = saved["{name}"].flatten(0, -3)')
+        self.add(*formats.from_rows(self.case))
         for name, value in self.options.items():
             if hasattr(value, "shape"):
                 self.add(f'{name} = saved["{name}"]')
 
     def place(self, case: Case) -> dict[str, object]:
         """Makes `inputs`, and returns the kernel's keywords."""
+        if case.kv_format == CUSTOM:
+            self._users_function()
         placing, given = self._placing(case, self.options)
         self.add("\n# The same, as the kernel takes them.", *placing)
         self.add(*self._listing_inputs(case))
@@ -293,13 +297,17 @@ class Writer(Program):
             self.definitions = {"KERNEL_FILE": f"KERNEL_FILE = {file.literal}", **self.definitions}
             write = self.define(stand_ins.write_kernel_file)
             self.add(f"kernel_path = {write}({file.name!r}, KERNEL_FILE, {file.encoding!r})")
-        if file and not file.suite_names and not self.case.extension:
+        has_own_format = self.case.kv_format == CUSTOM
+        if file and not file.suite_names and not self.case.extension and not has_own_format:
             self.add(f"attend = {self.define(stand_ins.declared_functions)}(kernel_path)[{self.backend.name!r}]")
         else:
             path = "kernel_path" if file else repr(self.source)
             self.imports.add("from attn_conformance.backends import discovery")
             self.add(f"kernels = {{kernel.name: kernel for kernel in discovery.load({path})}}")
             self.add(f"attend = kernels[{self.backend.name!r}].function")
+        if has_own_format:
+            self.imports.add("from attn_conformance.backends import formats")
+            self.add(f"own_format = formats.own_format(kernels[{self.backend.name!r}].kv_format)")
         return "attend"
 
     # The results
@@ -355,6 +363,8 @@ class Writer(Program):
         for meaning in features.in_use(self.options):
             for function in meaning.script_functions:
                 self.define(function)
+        if self.case.kv_format:
+            self.add("\n# The right results start from what the stored rows hold.", *formats.as_decoded(self.case))
         self.reference = reference.source(
             self.options, self.loss, parts=self.layout.merges, rows=self._rows(), learned=learned, cache=cache
         )

@@ -131,6 +131,8 @@ def _inspect(library: Library) -> _Code | str:
     for name, value in library.environment:
         os.environ.setdefault(name, value)
     try:
+        if library.locate:
+            return _Code.at(*library.locate(), warnings=())
         module = importlib.import_module(library.module)
         if library.check:
             library.check()

@@ -16,6 +16,7 @@ from attn_conformance.cases import Capabilities, Case, domain_search, tensors
 from attn_conformance.cases.capabilities import BASIC, FEATURES
 from attn_conformance.cases.crossing import Crossing, cross, with_extension
 from attn_conformance.cases.few_variants import on_few_variants
+from attn_conformance.cases.kv_formats import CUSTOM
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.tailoring import Tailored, Target, Wanted, tailor
 from attn_conformance.cases.variant_axes import triton_variant
@@ -128,6 +129,8 @@ def _likeness(backend: Backend, target: Target) -> Hashable | None:
     stated = stated_domain.as_stated(backend)
     if not (isinstance(backend, Kernel) and isinstance(stated, Kernel)) or backend.about.library or backend.extensions:
         return None
+    if CUSTOM in backend.capabilities.kv_formats:
+        return None
     own_declines = cast(partial[str], stated.declines).args[0]
     if own_declines is not Kernel.declines or backend.backward_on or stated.backward_on or backend.compiles:
         return None
@@ -185,6 +188,7 @@ def declarations(backend: Backend, domain: Capabilities) -> tuple[str, ...]:
     for heads, kv_heads in declared.heads or ():
         terms.append(f"h={heads}" if heads == kv_heads else f"h={heads}/{kv_heads}")
     terms += [f"page={page}" for page in declared.page_sizes or ()]
+    terms += [f"kv_format={name}" for name in declared.kv_formats if name]
 
     terms += [f"extension={name}" for name in declared.extensions]
 

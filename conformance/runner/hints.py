@@ -24,7 +24,7 @@ from attn_conformance.runner.supervisor import Report, Worker
 _SHAPES = ("q=24,kv=24", "q=20,kv=70", "q=24,kv=24,causal={}", "q=5,kv=40,causal={}", "q=40,kv=30,causal={}")
 _ORDINARY = (Clause.OUTPUT, Clause.LSE, Clause.MASK, Clause.COMPLETES)
 # The run's own failures are tried too where they look like a wrong declaration: some kernels take no ordinary shape.
-_TELLING = ("causal-alignment", "lse-base-2", "narrow-scores")
+_TELLING = ("causal-alignment", "lse-base-2", "narrow-scores", "int8-rounding")
 _OWN_CASES = 3
 _TROUBLE = BROKEN | {Outcome.ERROR}
 
@@ -91,6 +91,7 @@ class _Trial:
         self.worker = worker
         self.cases = list(dict.fromkeys(cases))
         self._answers: dict[tuple[object, ...], Answer] = {}
+        self._diagnoses: set[str] = set()
 
     def better_options(self) -> Options:
         """The fewest changes under which no case is wrong, and one is right that was not."""
@@ -102,9 +103,21 @@ class _Trial:
         if not any(outcomes & _TROUBLE for outcomes in as_declared.values()):
             return {}
         for options in self._candidates():
+            # Its budget is wide enough to hide a small fault, so it is offered only where the errors bear it out.
+            if options.get("precision") == "int8" and not self._shows_int8(options):
+                continue
             if self._mends(options, as_declared):
                 return options
         return {}
+
+    def _shows_int8(self, options: Options) -> bool:
+        others = {name: value for name, value in options.items() if name != "precision"}
+        self._diagnoses.clear()
+        for case in self.cases:
+            self._outcomes(case, others)
+            if "int8-rounding" in self._diagnoses:
+                return True
+        return False
 
     def _mends(self, options: Options, as_declared: dict[Case, set[Outcome]]) -> bool:
         mended = False
@@ -141,4 +154,5 @@ class _Trial:
             lse_base=options.get("lse_base", answer.lse_base),
         )
         (findings,) = job.judge([Report(answer)])
+        self._diagnoses.update(finding.diagnosis.id for finding in findings.values() if finding.diagnosis)
         return {findings[clause].outcome for clause in _ORDINARY if clause in findings}
