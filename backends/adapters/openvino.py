@@ -103,7 +103,7 @@ def openvino_attend(
     inputs += [x for x in (added, torch.tensor(scale)) if x is not None]
     if sinks is not None:
         inputs.append(sinks.float().view(1, -1, 1, 1))
-    mask_dtype = None if added is None else added.numpy().dtype.type
+    mask_dtype = None if added is None else added.numpy().dtype
     compiled = openvino_model(shapes, causal, mask_dtype, sinks is not None, cache)
     if compiled is None:
         raise Unsupported("OpenVINO gives this graph to separate operations")
