@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from attn_conformance.cases import features
+from attn_conformance.cases import features, kv_formats
 from attn_conformance.cases.case import DTYPES, Case
 from attn_conformance.cases.user_input import InputError, unknown
 
@@ -60,6 +60,8 @@ class Capabilities:
             return f"has no extension {case.extension}, only {_some(self.extensions) or 'none'}"
         if case.kv_format not in self.kv_formats:
             return self.only_formats
+        if not self.latent and case.latent and kv_formats.gives_k_for_v(case.kv_format):
+            return "reads no V from the stored rows of K"
         return self._why_not_sizes(case) or self._why_not_lengths(case) or self._why_not_together(case)
 
     def _why_not_sizes(self, case: Case) -> str | None:

@@ -57,6 +57,11 @@ def format_name(given: object, choices: tuple[str, ...] = BUILT_IN) -> str:
     return ALIASES.get(word) or one_of("kv_format", word, choices)
 
 
+def gives_k_for_v(name: str | None) -> bool:
+    """Whether only a kernel that says `latent` can take a latent case in it: `v` is then a copy of K's whole rows."""
+    return name not in (None, MLA, *SIXTEEN_BITS)
+
+
 def why_not_head_dim(name: str, width: int) -> str | None:
     multiple = FORMATS[name].multiple
     if name == MLA and width != MLA_DIMS[0]:

@@ -87,17 +87,21 @@ Move = Callable[[Fields, Aim, Capabilities], Steps]
 
 
 def _move_kv_format(draft: Fields, aim: Aim, domain: Capabilities) -> Steps:
-    if draft.kv_format in domain.kv_formats:
-        return
-    if aim.exact and draft.kv_format:
-        raise Lost(domain.only_formats)
+    if draft.kv_format not in domain.kv_formats:
+        draft = _in_a_format_taken(draft, aim, domain)
+        yield draft, domain.only_formats
+    if draft.latent and not domain.latent and kv_formats.gives_k_for_v(draft.kv_format):
+        yield draft_of(draft, latent=False), "reads no V from the stored rows of K"
+
+
+def _in_a_format_taken(draft: Fields, aim: Aim, domain: Capabilities) -> Fields:
     options = [_in_format(draft, name) for name in domain.kv_formats if name]
-    if not options:
+    if not options or (aim.exact and draft.kv_format):
         raise Lost(domain.only_formats)
     # Where several formats will do, they take turns.
     turn = sum(draft.q) + sum(draft.kv) + draft.heads + draft.seed
     options = options[turn % len(options) :] + options[: turn % len(options)]
-    yield max(options, key=lambda other: (aim.kept(draft, other), other.d == draft.d)), domain.only_formats
+    return max(options, key=lambda other: (aim.kept(draft, other), other.d == draft.d))
 
 
 def _in_format(draft: Fields, name: str) -> Fields:

@@ -33,20 +33,22 @@ def openvino_module() -> Any:
     return openvino
 
 
-def openvino_cache(new: Any, past: Any, beams: Any, group: int) -> tuple[Any, Any]:
+def openvino_cache(new: Any, name: str, beams: Any, group: int) -> tuple[Any, Any]:
     """The pattern that the plugin fuses: the keys or values to attend to, and the node that stores them."""
     ov = openvino_module()
     ops = ov.opset13
     info = ov.op.util.VariableInfo()
     info.data_shape = new.get_partial_shape()
     info.data_type = ov.Type.f32
-    info.variable_id = new.get_friendly_name()
+    info.variable_id = name
     state = ov.op.util.Variable(info)
-    whole = ops.concat([ops.gather(ops.read_value(past, state), beams, 0), new], 2)
+    heads, width = (new.get_partial_shape()[axis].get_length() for axis in (1, 3))
+    no_keys = ops.concat([ops.shape_of(beams), np.array([heads, 0, width])], 0)
+    past = ops.read_value(ops.broadcast(ops.constant(np.float32(0)), no_keys), state)
+    whole = ops.concat([ops.gather(past, beams, 0), new], 2)
     stored = ops.assign(whole, state)
     if group == 1:
         return whole, stored
-    heads, width = (new.get_partial_shape()[axis].get_length() for axis in (1, 3))
     repeated = ops.multiply(ops.unsqueeze(whole, 2), np.ones((1, 1, group, 1, 1), np.float32))
     return ops.reshape(repeated, [0, heads * group, -1, width], True), stored
 
@@ -60,12 +62,11 @@ def openvino_model(shapes: tuple[tuple[int, ...], ...], causal: bool, mask: Any,
     operands = list(inputs)
     stores = []
     if cache:
-        pasts = [ops.parameter(list(shape), np.float32) for shape in shapes[1:]]
         beams = ops.parameter([-1], np.int32)
-        for number, past in enumerate(pasts, 1):
-            operands[number], stored = openvino_cache(inputs[number], past, beams, shapes[0][1] // shapes[1][1])
+        for number, name in enumerate("kv", 1):
+            operands[number], stored = openvino_cache(inputs[number], name, beams, shapes[0][1] // shapes[1][1])
             stores.append(stored)
-        inputs += [*pasts, beams]
+        inputs.append(beams)
     options = [ops.parameter([-1] * 4, mask) if mask else ops.constant(np.float32(0)), ops.parameter([], np.float32)]
     if sinks:
         options.append(ops.parameter([1, -1, 1, 1], np.float32))
@@ -95,10 +96,10 @@ def openvino_attend(
 ) -> Tensor:
     inputs = [q, k.float(), v.float()]  # it takes new keys in Q's dtype, and stores them in that of its cache
     shapes = tuple((-1, x.shape[1], -1, x.shape[3]) if cache else (-1,) * 4 for x in inputs)
+    held = k.shape[2] - q.shape[2] if cache else 0
+    past = {"k": inputs[1][:, :, :held], "v": inputs[2][:, :, :held]}
     if cache:
-        held = k.shape[2] - q.shape[2]
-        new = [x[:, :, held:] for x in inputs[1:]]
-        inputs = [q, *new, *(x[:, :, :held] for x in inputs[1:]), torch.arange(len(q), dtype=torch.int32)]
+        inputs = [q, *(x[:, :, held:] for x in inputs[1:]), torch.arange(len(q), dtype=torch.int32)]
     added = mask if bias is None else bias.float()
     inputs += [x for x in (added, torch.tensor(scale)) if x is not None]
     if sinks is not None:
@@ -108,6 +109,8 @@ def openvino_attend(
     if compiled is None:
         raise Unsupported("OpenVINO gives this graph to separate operations")
     request = compiled.create_infer_request()
+    for state in request.query_state() if held else ():
+        state.state = openvino_module().Tensor(past[state.name].contiguous().numpy())
     return torch.from_numpy(request.infer([x.contiguous().numpy() for x in inputs])[0])
 
 
