@@ -101,6 +101,8 @@ def openvino_attend(
     if cache:
         inputs = [q, *(x[:, :, held:] for x in inputs[1:]), torch.arange(len(q), dtype=torch.int32)]
     added = mask if bias is None else bias.float()
+    if cache and added is None:  # the scale comes after the mask, and this kernel cannot read a scalar in its place
+        added = q.new_zeros(1, 1, 1, k.shape[2])
     inputs += [x for x in (added, torch.tensor(scale)) if x is not None]
     if sinks is not None:
         inputs.append(sinks.float().view(1, -1, 1, 1))
