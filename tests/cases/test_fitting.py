@@ -176,7 +176,7 @@ def test_a_general_kernel_gets_few_fitted_cases_and_few_new_variants():
 def test_fitted_smoke_is_the_same_on_every_machine():
     """Locks hold fitted cases too, so once a revision is released, a new hash needs a new `corpus.REVISION`."""
     ids = [sorted(case.id for case in asked(domain, TIERS[:1])) for domain in NARROW.values()]
-    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "feb7cc72e3fc"
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "1c52dc3a61d6"
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,7 @@ PAGED = PACKED | {"layout": "paged", "k": torch.ones(3, 4, 2, 8), "v": torch.one
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda g: {"out": g["out"].float()}, "out has dtype torch.float32, but q has torch.bfloat16"),
+        (lambda g: {"out": g["out"].half()}, "out has dtype torch.float16, but q has torch.bfloat16"),
         (lambda g: {x: g[x].double() for x in ("out", *"qkv")}, "q has dtype torch.float64"),
         (lambda g: {"out": g["out"].transpose(1, 2)}, "out has shape (2, 4, 24, 32), not [B, Sq, Hq, D]"),
         (lambda g: {"out": g["out"].flatten(2)}, "reshape it"),
