@@ -5,7 +5,7 @@ Case ids are public: an id always builds the same tensors. Any change to the cor
 
 from attn_conformance.cases import aims
 from attn_conformance.cases.aims import Aim
-from attn_conformance.cases.families import crossings, deep, edges, formats, serving, sizes, training, variants
+from attn_conformance.cases.families import addresses, crossings, deep, edges, formats, serving, sizes, training, variants
 from attn_conformance.cases.families.edges import FEATURES, PLAIN, REPORTS
 from attn_conformance.cases.families.pieces import Family
 from attn_conformance.cases.families.smoke import SMOKE
@@ -58,6 +58,8 @@ _STANDARD: dict[Family, Aim] = {
     serving.poison: aims.PLAIN,
     edges.mask_ranks: aims.PLAIN,
     edges.flat_values: aims.PLAIN,
+    addresses.strides: Aim((addresses.grouping, aims.phase)),
+    addresses.far_pages: Aim((addresses.grouping, aims.phase)),
     variants.mods: Aim(tells_apart=(aims.longest,)),
     formats.stored_formats: Aim((aims.kind_of_format,), tells_apart=(aims.empty_rows, aims.long_keys)),
     formats.mixed_dtypes: Aim((aims.kind_of_format,)),
@@ -77,7 +79,7 @@ def _name(family: Family) -> str:
 STANDARD = {_name(family): family for family in _STANDARD}
 DEEP = {_name(family): family for family in _DEEP}
 # These would take a CPU many minutes, so kernels that run there are not given them.
-FOR_GPUS = {_name(family): family for family in (sizes.full_size, sizes.races, deep.huge)}
+FOR_GPUS = {_name(family): family for family in (sizes.full_size, sizes.races, addresses.far_pages, deep.huge)}
 _AIMS = {_name(family): aim for family, aim in (_STANDARD | _DEEP).items()} | {"generated": aims.ANYTHING}
 
 
