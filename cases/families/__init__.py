@@ -5,7 +5,17 @@ Case ids are public: an id always builds the same tensors. Any change to the cor
 
 from attn_conformance.cases import aims
 from attn_conformance.cases.aims import Aim
-from attn_conformance.cases.families import addresses, crossings, deep, edges, formats, serving, sizes, training, variants
+from attn_conformance.cases.families import (
+    addresses,
+    crossings,
+    deep,
+    edges,
+    formats,
+    serving,
+    sizes,
+    training,
+    variants,
+)
 from attn_conformance.cases.families.edges import FEATURES, PLAIN, REPORTS
 from attn_conformance.cases.families.pieces import Family
 from attn_conformance.cases.families.smoke import SMOKE
