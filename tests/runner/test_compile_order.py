@@ -1,7 +1,7 @@
 import pytest
 
 from attn_conformance.backends import discovery
-from attn_conformance.runner import compile_order
+from attn_conformance.runner import compile_order, scheduler
 from attn_conformance.runner.supervisor import Worker
 
 SLOW_TO_COMPILE = """
@@ -32,6 +32,16 @@ def test_variants_compile_side_by_side_and_that_is_no_hang(judge_cases, tmp_path
     assert finished.status == 0 and finished.outcomes("output") == dict.fromkeys(cases, "pass")
     builders = [path.read_text() for path in tmp_path.glob("*.built")]
     assert len(builders) == 3 and len(set(builders)) > 1
+
+
+def test_no_worker_waits_for_the_first_variant_to_compile(judge_cases, tmp_path, monkeypatch):
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "2")
+    monkeypatch.setattr(scheduler, "_CASES_AT_A_TIME", 1)
+    monkeypatch.setattr(scheduler, "_SLOW_SECONDS", 0.1)
+    first_needs_the_second = "while cached.stem == '16' and not cached.with_stem('32').exists(): time.sleep(0.05)"
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("time.sleep(2)", first_needs_the_second))
+    cases = [f"q={q},kv=8,h=2,d={d},dtype=fp32" for q, d in ((3, 16), (4, 16), (5, 16), (3, 32))]
+    assert judge_cases(str(tmp_path / "jit.py"), cases).outcomes("output") == dict.fromkeys(cases, "pass")
 
 
 def test_a_variant_that_raises_is_a_wiring_error_and_not_a_red_gate(judge_cases, tmp_path):

@@ -53,7 +53,7 @@ def test_announced_cases_may_be_skipped_or_come_out_of_order(write_kernel, monke
 
 
 def test_workers_take_turns_on_a_case_that_crowds_the_device(write_kernel, judge_cases, tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduler, "_MAX_ELEMENTS", 1)
+    monkeypatch.setattr(scheduler, "crowds", lambda case: True)
     body = "(HERE / 'busy').mkdir()\ntime.sleep(0.1)\n(HERE / 'busy').rmdir()\nreturn right(q, k, v)"
     kernel, other = write_kernel(body, "scale"), tmp_path / "other.py"
     other.write_text((tmp_path / "mine.py").read_text().replace('"mine"', '"other"'))
