@@ -1,7 +1,8 @@
 """The `mask_mod`s and `score_mod`s that a kernel which takes such functions is given.
 
 Each maker returns a plain closure, as FlexAttention's users write them. What varies with the case is held in tensors,
-so that one compilation serves every case. `shape` is [B, H, Sq, Sk] of the longest sequence.
+so that one compilation serves every case. The functions keep to operators, indexing and `tanh`, which an adapter can
+run on the numbers of another language. `shape` is [B, H, Sq, Sk] of the longest sequence.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def neighbourhood(device: Any, q_lens: Lengths, kv_lens: Lengths, shape: Shape) 
     def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         down = q_idx // 12 - kv_idx // 12
         across = q_idx % 12 - kv_idx % 12
-        return (down.abs() <= 2) & (across.abs() <= 3)
+        return (down >= -2) & (down <= 2) & (across >= -3) & (across <= 3)
 
     return mask_mod
 
@@ -75,7 +76,7 @@ def dilated(device: Any, q_lens: Lengths, kv_lens: Lengths, shape: Shape) -> Any
 def window_of_head(device: Any, q_lens: Lengths, kv_lens: Lengths, shape: Shape) -> Any:
     """From one key to more than a block of them."""
     reach = 6 ** (counting_up(device, shape[1]) % 4) - 1
-    return lambda b, h, q_idx, kv_idx: (q_idx - kv_idx).abs() <= reach[h]
+    return lambda b, h, q_idx, kv_idx: (q_idx - kv_idx <= reach[h]) & (kv_idx - q_idx <= reach[h])
 
 
 def length_of_sequence(device: Any, q_lens: Lengths, kv_lens: Lengths, shape: Shape) -> Any:

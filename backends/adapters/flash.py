@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_conformance.backends.adapters.cute_mods import cute_arguments
 from attn_conformance.backends.adapters.translations import (
     HALF,
     Scale,
@@ -355,6 +356,8 @@ def dense_4(
     window: Window | None,
     softcap: float | None,
     sinks: Tensor | None,
+    mask_mod: Any,
+    score_mod: Any,
 ) -> Any:
     from flash_attn.cute import flash_attn_func
 
@@ -368,6 +371,7 @@ def dense_4(
         softcap=softcap or 0.0,
         learnable_sink=sinks,
         return_lse=True,
+        **cute_arguments(mask_mod, score_mod),
     )
 
 
@@ -472,7 +476,7 @@ _v3(
     backward=False,
     declines=partial(_limits_3, paged=True),
 )
-_v4(dense_4, "4", "flash_attn_func", "bshd")
+_v4(dense_4, "4", "flash_attn_func", "bshd", conflicts=(("softcap", "score_mod"),))
 _v4(without_pages(varlen_4), "4-varlen", "flash_attn_varlen_func", "varlen")
 _v4(
     with_pages(partial(varlen_4, seqused_q=None, seqused_k=None)),

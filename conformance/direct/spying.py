@@ -12,9 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attn_conformance.cases.user_input import InputError
+from attn_conformance.direct import flex_calls
+from attn_conformance.direct.flex_calls import FlexCall
 
 # Is given a call's arguments by name, and what it returned.
-Observer = Callable[[dict[str, Any], Any], None]
+Observer = Callable[[dict[str, Any] | FlexCall, Any], None]
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
 _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -35,6 +37,10 @@ class SdpaSpy(TorchFunctionMode):
             # A mode is off inside the functions that it is handed, and this one calls SDPA.
             with self:
                 return _without_dispatch(func)(*args, **kwargs)
+        if flex_calls.is_flex(func) and (call := flex_calls.call_under_way()):
+            returned = flex_calls.run(func, args, call)
+            self._observer(call, returned)
+            return returned
         returned = func(*args, **kwargs)
         if func is SDPA or func is _SDPA_OP or func is _SDPA_OP.default:
             by_position = dict(zip(_SDPA_PARAMETERS, args, strict=False))

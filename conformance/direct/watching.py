@@ -17,6 +17,7 @@ from torch import Tensor
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct import dumps
 from attn_conformance.direct.checks import check
+from attn_conformance.direct.flex_calls import FlexCall, check_flex, is_the_function, of_flex
 from attn_conformance.direct.hints import passes_as
 from attn_conformance.direct.keywords import Given, check_names
 from attn_conformance.direct.result import Result, Status
@@ -24,6 +25,7 @@ from attn_conformance.direct.spying import SDPA, function_spy, sdpa_spy
 from attn_conformance.direct.translation import Translation
 from attn_conformance.direct.unreadable import nan_failure
 from attn_conformance.direct.watched_calls import FunctionCall, WatchedFunction, of_sdpa
+from attn_conformance.direct.written_out import without_functions
 from attn_conformance.reports.text import log_text, one_line, plural, say
 
 _MOST_SHOWN = 5
@@ -46,6 +48,13 @@ class Seen(Sequence[Result]):
         self.saved = ""  # what became of the call that was to be saved
         self._name = name
         self._why_no_calls = why_no_calls
+
+    def note_function(self, name: str) -> None:
+        """Of those that the watch covers, one that is being called."""
+        if not self.calls:
+            self._name = name
+        elif name not in self._name:
+            self._name += f" and {name}"
 
     def __len__(self) -> int:
         return len(self.judged)
@@ -101,8 +110,10 @@ class _Watcher:
             advice = 'a transformers model needs attn_implementation="sdpa"'
             self.seen = Seen(name="scaled_dot_product_attention", why_no_calls=advice)
 
-    def observe(self, arguments: dict[str, Any], returned: Any) -> None:
+    def observe(self, arguments: dict[str, Any] | FlexCall, returned: Any) -> None:
         seen = self.seen
+        if not self.function:
+            seen.note_function("flex_attention" if isinstance(arguments, FlexCall) else SDPA.__name__)
         seen.calls += 1
         if (seen.calls - 1) % self.every:
             return
@@ -120,12 +131,14 @@ class _Watcher:
             self._saved_status = result.status
             seen.saved = _save(self.save, given)
 
-    def _judge(self, arguments: dict[str, Any], returned: Any) -> tuple[Given, Result]:
+    def _judge(self, arguments: dict[str, Any] | FlexCall, returned: Any) -> tuple[Given, Result]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise InputError("a CUDA graph was being captured; run the model once without one")
         # A trace would record the judge too.
         if torch.jit.is_tracing():  # type: ignore[attr-defined, unused-ignore]
             raise InputError("torch.jit.trace was recording; run the model once without it")
+        if isinstance(arguments, FlexCall):
+            return check_flex({**of_flex(arguments, returned), **self.keywords}, arguments)
         if self.function:
             call = self.function.read(arguments, returned)
             known: Given = call.tensors  # as much of the call as can be saved if the rest cannot be read
@@ -177,7 +190,7 @@ def _caller() -> str:
 def _save(path: Path, given: Given) -> str:
     """Gives the line that says what became of it."""
     try:
-        dumps.save(path, given)
+        dumps.save(path, without_functions(given))
     except Exception as error:  # the model must run on as if unwatched
         return one_line(f"that call could not be saved: {error}")
     command = shlex.join(["attn-conformance", "check", str(path)])
@@ -193,7 +206,7 @@ def watch(
     ignore: Collection[str] = (),
     **keywords: Any,
 ) -> Iterator[Seen]:
-    """Judges each call of `scaled_dot_product_attention` in the block, or of `function`, and prints the worst.
+    """Judges the block's calls of SDPA and of `flex_attention`, or those of `function`, and prints the worst.
 
     With `every=N` it takes the first call and each Nth after it. `save` is a file for the first of the worst calls,
     if any is not ok. `ignore` names arguments of `function` that cannot change its answer. The keywords are those
@@ -211,7 +224,7 @@ def watch(
         dumps.check_suffix(path)
     check_names(keywords)
     watched = None
-    if function is not None and function is not SDPA:
+    if function is not None and function is not SDPA and not is_the_function(function):
         watched = WatchedFunction(function, ignored=[ignore] if isinstance(ignore, str) else ignore)
     watcher = _Watcher(function=watched, every=every, save=path, keywords=keywords)
     spy = function_spy(watched.body, watcher.observe) if watched else sdpa_spy(watcher.observe)

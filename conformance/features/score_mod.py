@@ -81,9 +81,13 @@ class ScoreMod(ModMeaning):
     def planes(self) -> tuple[int, ...]:
         return tuple(self.keeps(None).shape[:2])
 
+    def added(self, block: Block) -> Tensor:
+        """Of a function that only adds to the score."""
+        return self._at(block, self._score(0))
+
     def logits(self, block: Block, logits: Tensor) -> Tensor:
         if self.traits.only_adds:
-            block.saved["added"] = self._at(block, self._score(0))
+            block.saved["added"] = self.added(block)
             return logits.add_(block.saved["added"])
         block.saved["score"] = logits
         new = self._at(block, logits)
