@@ -2,6 +2,7 @@
 
 Usage: python benchmarks/speed.py [oracle] [tensors] [long] [large] [model] [cli] [overhead] [sharing] [memory]
                                   [standard=BACKEND] [cold] [narrow] [declining] [candidates] [report]
+                                  [functions]
 With no argument it takes every measure that this machine allows.
 """
 
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import checking
 import large as model_sizes
+import mods
 import psutil
 import torch
 from planted import harness
@@ -141,6 +143,10 @@ def oracle():
 
 def tensors():
     checking.speed()
+
+
+def functions():
+    mods.main()
 
 
 def long():
@@ -333,6 +339,7 @@ if __name__ == "__main__":
     for word in sys.argv[1:] or [
         "oracle",
         "tensors",
+        "functions",
         "long",
         "large",
         "model",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_conformance import features
 from attn_conformance.blocks import Block
+from attn_conformance.cases.problem import share_of
 from attn_conformance.features.align import shift
 
 
@@ -35,6 +36,11 @@ class Visibility:
     def but(self, **options: Any) -> "Visibility":
         made = {name: x(self) if callable(x) else x for name, x in options.items()}
         return Visibility({**self.options, **made}, self.queries, self.keys, self.rows, self.device)
+
+    def of_some(self, places: list[int]) -> "Visibility":
+        """For the rows at these places among its own."""
+        options = {name: share_of(name, x, q=places) for name, x in self.options.items()}
+        return Visibility(options, self.queries, self.keys, [self.rows[place] for place in places], self.device)
 
     def unmasked(self) -> "Visibility":
         return Visibility({"align": "tl"}, self.queries, self.keys, self.rows, self.device)
@@ -63,7 +69,7 @@ class Visibility:
 
     def spans(self, scores: int) -> Iterator[tuple[slice, slice]]:
         """Rows and keys for blocks of about this many scores a head. Those out of reach are left out."""
-        for rows, keys in self._spans_in_reach(scores):
+        for rows, keys in self._spans_in_reach(scores, are_short=self._banded or self._sparse):
             if self._sparse:
                 keys = self._seen_by(rows)
             if keys.start < keys.stop:
@@ -71,12 +77,12 @@ class Visibility:
 
     def _seen_by(self, rows: slice) -> slice:
         """From the first to the last key that any of these rows sees."""
-        firsts, stops = self._survey[2][:, rows]
-        return slice(int(firsts.min()), int(stops.max()))
+        firsts, stops = self._survey[2]
+        return slice(min(firsts[rows]), max(stops[rows]))
 
-    def _spans_in_reach(self, scores: int) -> Iterator[tuple[slice, slice]]:
+    def _spans_in_reach(self, scores: int, *, are_short: bool) -> Iterator[tuple[slice, slice]]:
         tallest = len(self.rows)
-        if self._banded or self._sparse:  # a tall block would be mostly outside the band
+        if are_short:  # a tall block would be mostly outside the band
             tallest = 512 if self.device.type == "cuda" else 256
         rows = range(len(self.rows))
         # A reach never falls, so the rows with a key in reach are one run.
@@ -119,21 +125,24 @@ class Visibility:
         return self._survey[:2] if self.masks else self._band_counts()
 
     @cached_property
-    def _survey(self) -> tuple[Tensor, Tensor, Tensor]:
-        """`counts` under an explicit mask, and for each row a range of keys that holds those it sees, as [2, rows]."""
+    def _survey(self) -> tuple[Tensor, Tensor, list[list[int]]]:
+        """`counts` under an explicit mask. If that is sparse, also the start and the stop of each row's keys."""
         shape = torch.broadcast_shapes(*(meaning.planes() for meaning in self.masks))
         per_row = self.position.new_zeros(*shape, len(self.rows), 1)
         per_key = self.position.new_zeros(*shape, self.keys, 1)
-        ranges = torch.tensor([[self.keys], [0]]).repeat(1, len(self.rows))
-        for rows, keys in self._spans_in_reach(2**25 // shape.numel()):
+        ends = self.position.new_tensor([[self.keys], [0]]).repeat(1, len(self.rows) * self._sparse)
+        # A function's intermediate values are large, and a CPU is faster while they fit its cache.
+        scores = 2**20 if self._sparse and self.device.type == "cpu" else 2**25
+        for rows, keys in self._spans_in_reach(scores // shape.numel(), are_short=self._banded):
             visible = self.grid(rows, keys)
-            viewers = _count(visible, 2)
             per_row[:, :, rows, 0] = _count(visible, 3)
-            per_key[:, :, keys, 0] += viewers
-            if self._sparse and len(seen := viewers.flatten(0, 1).any(0).nonzero()):
-                ranges[0, rows] = keys.start + int(seen[0])
-                ranges[1, rows] = keys.start + int(seen[-1]) + 1
-        return per_row, per_key, ranges
+            per_key[:, :, keys, 0] += _count(visible, 2)
+            if self._sparse:
+                seen = visible.flatten(0, 1).view(torch.uint8).amax(0)
+                sees_any, first = seen.max(1)
+                found = torch.stack([keys.start + first, keys.stop - seen.flip(1).argmax(1)])
+                ends[:, rows] = torch.where(sees_any > 0, found, ends[:, rows])
+        return per_row, per_key, ends.tolist()
 
     def _band_counts(self) -> tuple[Tensor, Tensor]:
         position = self.position[:, 0]

@@ -50,7 +50,7 @@ class Meaning:
     hides = False  # `keeps` says which keys stay visible
     is_sparse = False  # it often hides whole runs of keys from a block, which are then worth leaving out
     widens = False  # `opens` says which keys are visible though they lie out of reach
-    may_be_glanced_at = False  # in a large block, a few rows tell how far it can put the logits off
+    may_be_glanced_at = False  # in a large problem, a few rows tell how far it can put the logits off
     script_functions: tuple[Callable[..., Any], ...] = ()  # those that its lines in a script call
 
     def __init__(self, value: Any, options: Mapping[str, Any] = {}) -> None:

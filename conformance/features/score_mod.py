@@ -152,8 +152,8 @@ class ScoreMod(ModMeaning):
         return block.saved["jumps"]
 
     def note_glance(self, block: Block, *, dot_error: float, logit_error: float) -> None:
-        block.saved["score error"] = self._score(dot_error)
-        block.saved["rounding"] = self._score(logit_error)
+        block.saved.setdefault("score error", torch.tensor(dot_error))
+        block.saved.setdefault("rounding", torch.tensor(logit_error))
 
     def _rounding(self, terms: Terms) -> Rounding:
         root = 1 / terms.power

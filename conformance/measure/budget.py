@@ -1,5 +1,8 @@
 """The error budget: how far from the oracle rounding alone can put each element. docs/budget.md derives it."""
 
+import math
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor
 from attn_conformance.attention import Attention
 from attn_conformance.blocks import Block, add_per_key, per_query
 from attn_conformance.cases.problem import Results
+from attn_conformance.cases.sampling import sample_rows
 from attn_conformance.features.meaning import Meaning
 from attn_conformance.measure.int8_budget import Int8Errors, Int8Terms
 from attn_conformance.rounding import Arithmetic, Terms
@@ -15,7 +19,8 @@ from attn_conformance.rounding import Arithmetic, Terms
 ELEMENT_LIMIT = 2.0
 RMS_LIMIT = 1.0
 _MANY_LOGITS = 2**22
-_GLANCE_ERROR = 2.0**-9  # the most that a few rows may show, and still stand for their block
+_ROWS_GLANCED_AT = 48
+_GLANCE_ERROR = 2.0**-9  # the most that a few rows may show, and still stand for all
 _WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
 # For the norm of one row. A row of a gradient can owe nearly all its error to one rounding, so it varies more.
 ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
@@ -51,6 +56,7 @@ class Budget(Terms):
     ) -> None:
         super().__init__(arithmetic, power=power, length=max(attention.visibility.queries, attention.visibility.keys))
         self.attention = attention
+        self._arithmetic = arithmetic
         self.meanings = attention.visibility.meanings
         self.s = abs(attention.scale) ** power
         self.q = self.size(attention.q)
@@ -116,7 +122,7 @@ class Budget(Terms):
             grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
             relative = torch.maximum(relative, grown)
         reach = None
-        if (self._lined_up or (self.int8 and self.power == 1)) and not self._is_by_rows(block) and b_lse.max() > 1:
+        if (self._lined_up or (self.int8 and self.power == 1)) and self._glance is None and b_lse.max() > 1:
             # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
             lost = b_lse > 1
             highest = (block.logits - block.lse).float().add_(relative)
@@ -216,40 +222,44 @@ class Budget(Terms):
         if self.int8:
             e += self.int8.of_p
         # Without the dots, e is one number for each row.
-        mean = e * probs.sum(-1, keepdim=True) if self._is_by_rows(block) else (probs * e).sum(-1, keepdim=True)
+        mean = (probs * e).sum(-1, keepdim=True) if self._glance is None else e * probs.sum(-1, keepdim=True)
         b_lse = mean + self.g(self.k.shape[2]) + underflow.sum(-1, keepdim=True)
         for meaning in self.meanings:
             if (more := meaning.lse_error(self, block, lse)) is not None:
                 b_lse += more
         return e, b_lse
 
-    def _is_by_rows(self, block: Block) -> bool:
-        """Whether one number for each row stands for the errors of its logits."""
-        return self._dots_are_negligible and (not self._changing_logits or "glance" in block.saved)
+    @cached_property
+    def _glance(self) -> float | None:
+        """The error that stands for every logit's, if one does. With no change to the logits, that is none at all.
+
+        Under a smooth `score_mod` it is twice what some rows show, if they are all but right.
+        """
+        if not self._dots_are_negligible:
+            return None
+        if not self._changing_logits:
+            return 0.0
+        attention = self.attention
+        places = sample_rows(attention.q.shape[2], _ROWS_GLANCED_AT, kv_heads=attention.q.shape[2])
+        some = replace(attention, q=attention.q[:, :, places], visibility=attention.visibility.of_some(places))
+        budget = Budget(some, self._arithmetic, power=1, right={"lse": some.blank()[1]})
+        worst = 0.0
+        for rows, keys in some.spans():
+            block = some.block(rows, keys)
+            errors = (block.probs * budget._each_logits_error(block)).sum(-1)
+            worst = max(worst, float(errors.nan_to_num_(nan=math.inf).max()))
+        return 2 * worst if worst <= _GLANCE_ERROR else None
 
     def _logit_error(self, block: Block) -> Tensor:
-        if self._dots_are_negligible and self._changing_logits and self.power == 1:
-            self._glance_at(block)
-        if not self._is_by_rows(block):
+        if self._glance is None:
             return self._each_logits_error(block)
-        e = torch.zeros_like(block.lse, dtype=torch.float32)
-        return e.add_(self.size(block.saved["glance"])) if self._changing_logits else e
-
-    def _glance_at(self, block: Block) -> None:
-        """Where a few rows' logits are all but right, twice their error stands for all."""
-        start = block.rows.start
-        stop = block.rows.stop
-        if (self.g(self.q.shape[3]) * block.lse.abs().nan_to_num_(posinf=0.0)).max() > self.u / 4:
-            return
-        errors = []
-        for row in {start, (start + stop) // 2, stop - 1}:
-            one = self.attention.block(slice(row, row + 1), block.keys)
-            errors.append((one.probs * self._each_logits_error(one)).sum(-1).max())
-        error = torch.stack(errors).max()
-        if error <= _GLANCE_ERROR:
-            block.saved["glance"] = 2 * error
-            for meaning in self._changing_logits:
-                meaning.note_glance(block, dot_error=self.u / 4, logit_error=float(error))
+        if not self._changing_logits:
+            return torch.zeros_like(block.lse, dtype=torch.float32)
+        for meaning in self._changing_logits:
+            meaning.note_glance(block, dot_error=self._arithmetic.u / 4, logit_error=self._glance / 2)
+        # A row that was not looked at can have far larger logits, and its LSE tells how large.
+        lse = self.size(block.lse).nan_to_num_(posinf=0.0)
+        return lse.mul_(self.g(self.q.shape[3])).add_(self._glance**self.power)
 
     def _each_logits_error(self, block: Block) -> Tensor:
         per_product = self.g(self.q.shape[3]) + self.us + self.stored
