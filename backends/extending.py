@@ -83,6 +83,8 @@ def why_not(backend: Backend, case: Case) -> str | None:
         return f"its extension {case.extension} does not suit the case"
     if made.score_mod and case.dropout:
         return "what dropout keeps cannot be read back under a score_mod"
+    if made.also_visible and case.freed:
+        return "its extension may open keys whose pages the window has freed"
     return None
 
 

@@ -28,12 +28,12 @@ def _near_an_edge(rng: Random, least: int, most: int) -> int:
     return min(max(number, least), most)
 
 
-def _draw_spans(rng: Random, queries: int, keys: int) -> list[tuple[int, int]]:
+def _draw_spans(rng: Random, queries: int, keys: int, widest: int) -> list[tuple[int, int]]:
     """The first and the last token of each image, from the last image back. (0, 0) pads the list."""
     spans: list[tuple[int, int]] = []
     last = keys - 1 if rng.random() < 0.3 else _near_an_edge(rng, max(0, keys - max(queries, 1)), max(0, keys - 1))
     while last > 0 and len(spans) < _SPANS and rng.random() < 0.95:
-        first = _near_an_edge(rng, max(0, last - rng.choice((3, 40, 200))), last - 1)
+        first = _near_an_edge(rng, max(0, last - min(widest, rng.choice((3, 40, 200)))), last - 1)
         spans.insert(0, (first, last))
         last = first - rng.choice((1, 2, 9))
     return spans + [(0, 0)] * (_SPANS - len(spans))
@@ -43,8 +43,10 @@ def image_spans(case: "Case", rng: Random) -> Extension | None:
     """The tokens of an image see one another, whatever causal masking and the window say."""
     if not case.causal or case.alibi or case.chunk:
         return None
+    left, _ = case.window or (None, None)
+    widest = left if left and rng.random() < 0.5 else 200  # a model's images fit in its window
     lengths = zip(case.q, case.kv, strict=True)
-    spans = torch.tensor([_draw_spans(rng, queries, keys) for queries, keys in lengths], dtype=torch.int32)
+    spans = torch.tensor([_draw_spans(rng, queries, keys, widest) for queries, keys in lengths], dtype=torch.int32)
     first = _first_positions(case)
 
     def in_one_image(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:

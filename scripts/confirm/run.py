@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from bench import Bench
 from calls import CALLS
-from faults import empty, layers, memory, overruns, values
+from faults import empty, layers, memory, overruns, values, variants
 from packaging.specifiers import SpecifierSet
 
 try:
@@ -28,7 +28,7 @@ except ImportError:
     import tomli as tomllib
 
 KNOWN = Path(__file__).parents[2] / "backends" / "known"
-EXPERIMENTS = vars(empty) | vars(layers) | vars(memory) | vars(overruns) | vars(values)
+EXPERIMENTS = vars(empty) | vars(layers) | vars(memory) | vars(overruns) | vars(values) | vars(variants)
 
 
 def experiments():

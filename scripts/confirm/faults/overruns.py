@@ -11,7 +11,7 @@ import torch
 from .memory import gradient_of_q
 
 
-def _under_memcheck(b, call):
+def under_memcheck(b, call):
     """What compute-sanitizer first reports of `call`, an expression on the bench `b`."""
     bench = f"import bench, calls, torch; b = bench.Bench({b.name!r}, *calls.CALLS[{b.name!r}][1:])"
     options = "--padding=4096", "--print-limit=1", "--show-backtrace=no", "--report-api-errors=no"
@@ -28,12 +28,12 @@ def _under_memcheck(b, call):
 
 
 def split_lse_overrun(b):
-    said = _under_memcheck(b, "b.call(*b.qkv(5, 129))")
+    said = under_memcheck(b, "b.call(*b.qkv(5, 129))")
     return bool(re.match("a write in .*combine_kernel, .* after .* of size 40 bytes", said)), said
 
 
 def empty_request_lse_overrun(b):
-    said = _under_memcheck(b, "b.call(*b.qkv(78, 9), lengths=([3, 5, 70], [4, 5, 0]))")
+    said = under_memcheck(b, "b.call(*b.qkv(78, 9), lengths=([3, 5, 70], [4, 5, 0]))")
     return bool(re.match("a write in .*splitkv_kernel, .* after .* of size 624 bytes", said)), said
 
 
@@ -67,18 +67,18 @@ def attend_to_narrow_values(b):
 
 
 def narrow_values_overread(b):
-    said = _under_memcheck(b, "from faults import overruns; overruns.attend_to_narrow_values(b)")
+    said = under_memcheck(b, "from faults import overruns; overruns.attend_to_narrow_values(b)")
     return bool(re.match("a read in .* after .* of size 8,?192 bytes", said)), said
 
 
 def longer_k_cache_overread(b):
     views = "lambda k: torch.cat([k, k], 1)[:, : k.shape[1]], torch.clone"
-    said = _under_memcheck(b, f"b.call(*b.qkv(1, 256), views=({views}))")
+    said = under_memcheck(b, f"b.call(*b.qkv(1, 256), views=({views}))")
     return bool(re.match("a read in .*mha.* after .* of size 131,?072 bytes", said)), said
 
 
 def no_queries_backward_reads_before(b):
     backward = "b.call(*b.qkv(8, 99, d=64, grad=True), lengths=({}, [4, 5, 90]))[0].float().sum().backward()"
-    assert _under_memcheck(b, backward.format([1, 4, 3])).startswith("no report")
-    said = _under_memcheck(b, backward.format([0, 5, 3]))
+    assert under_memcheck(b, backward.format([1, 4, 3])).startswith("no report")
+    said = under_memcheck(b, backward.format([0, 5, 3]))
     return bool(re.match("a read in .*fmha_cutlassB.* before .* of size 2,?048 bytes", said)), said
