@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_conformance.backends.adapters import vllm_extensions
 from attn_conformance.backends.adapters.engines import (
     INTERPRETED,
     causal_and_left,
@@ -66,13 +67,17 @@ def unified(
     max_seqlen_q: int,
     max_seqlen_k: int,
     segments: int | None,
+    causal_flags: Tensor | None = None,
+    sqrt_slopes: Tensor | None = None,
+    chunk_lookback: int = 0,
+    **further: Any,  # from the extensions, under the names that `unified_attention` has for them
 ) -> Tensor:
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
     from vllm.v1.kv_cache_interface import KVQuantMode
 
     causal, left = causal_and_left(causal, window)
     if chunk:
-        window_size = (chunk - 1, 0)
+        window_size = ((chunk_lookback + 1) * chunk - 1, 0)
     elif left < 0:
         window_size = (left, -1)
     else:
@@ -111,11 +116,12 @@ def unified(
         max_seqlen_k=max_seqlen_k,
         block_table=engine_table(block_table, k.shape[1]),
         softmax_scale=float(scale),
-        causal=causal,
+        causal=causal if causal_flags is None else causal_flags,
         window_size=window_size,
-        chunk_lookback=0 if chunk else -1,
+        chunk_lookback=chunk_lookback if chunk else -1,
         softcap=softcap or 0,
-        alibi_slopes=alibi_slopes,
+        alibi_slopes=alibi_slopes if sqrt_slopes is None else sqrt_slopes,
+        use_alibi_sqrt=sqrt_slopes is not None,
         sinks=sinks,
         q_descale=descale(q_scale) if q_scale else None,
         output_scale=descale(out_scale) if out_scale else None,
@@ -123,6 +129,7 @@ def unified(
         v_descale=descale(v_scale).expand(len(kv_lens), k.shape[2]),
         **stored,
         **split,
+        **further,
     )
     return out
 
@@ -130,6 +137,8 @@ def unified(
 def _unified_limits(case: Case) -> str | None:
     if case.alibi and not causal_and_left(case.causal, case.window)[0]:
         return "its ALiBi is for causal masking only"
+    if INTERPRETED and case.extension == "query_bias" and case.q != case.kv:
+        return "its bias needs `and` on two tensors, of which Triton's interpreter takes only the second"
     return "takes no head dim under 32" if case.d < 32 else None
 
 
@@ -221,6 +230,7 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
         layout="paged",
         graph=True,
         freed_pages=True,
+        extensions=vllm_extensions.OF_BOTH_PATHS if segments else vllm_extensions.ALL,
         kv_format=(None, "int8_per_token_head", "fp8_per_token_head"),
         lacks=["dv"],
         # Its ALiBi is shifted by a constant in each row, which softmax cancels only if there is no sink.

@@ -2,17 +2,21 @@
 
 import contextlib
 import io
+import re
+from pathlib import Path
 
 import pytest
+import torch
 from planted.harness import answer, failures, run
 
-from attn_conformance import Case, Extension, kernel, repro
+from attn_conformance import Case, Extension, check_kernel, kernel, reference_attention, repro
 from attn_conformance.backends import discovery
 from attn_conformance.backends.limits import why_not
 from attn_conformance.cases import corpus, features
 from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.cli import main
 from attn_conformance.judge import judge
+from attn_conformance.reports import results
 from attn_conformance.reports.clauses import SPOT_CHECKS
 from attn_conformance.runner.fitting import fit_backend
 from attn_conformance.runner.problems import problem_for
@@ -214,3 +218,42 @@ def test_what_is_no_extension_is_refused_at_once(extensions, message, write):
 def test_a_misspelt_keyword_is_still_noticed_beside_extensions(write):
     with pytest.raises(ValueError, match="did you mean 'softcap'"):
         fitted(loaded(write(parameters="ends=None, step=None, soft_cap=None")), "smoke")
+
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_manuals_examples_run():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/variants.md").read_text(), re.DOTALL)
+    with torch.compiler.set_stance("force_eager"):
+        exec("\n".join(blocks), {})
+    backend = discovery.function.declared.pop()
+    assert not failures(run(backend, "q=9,kv=30,h=2,d=16,dtype=fp32,extension=stride"))
+
+
+def test_the_example_is_short_and_green(tmp_path):
+    example = ROOT / "examples/variant/prefix_lm.py"
+    assert len(example.read_text().splitlines()) < 30
+    assert main(["run", "--backend", str(example), "--profile=smoke", "--out", str(tmp_path)]) == 0
+    judged = {verdict.case for verdict in results.read(tmp_path).verdicts if verdict.outcome == "pass"}
+    assert sum(case.endswith("extension=prompt") for case in judged) > 10
+
+
+def test_the_fuzzer_finds_and_shrinks_a_fault_that_only_an_extension_shows(write, judge_cases):
+    source = write(slip="mask = mask & (j != 13) if step else mask")
+    done = judge_cases(source, [], "--examples=25", command="fuzz")
+    failing = [Case.parse(v.case) for v in done.run.verdicts if v.outcome == "fail"]
+    assert done.status == 1 and {case.extension for case in failing} == {"stripes"}
+    assert min(max(case.kv) for case in failing) == 14
+
+
+def test_check_kernel_takes_extensions_as_closures():
+    def doubled(case, rng):
+        return Extension(arguments={"gain": 2.0}, score_mod=lambda score, b, h, i, j: 2 * score)
+
+    def attend(q, k, v, *, gain=1.0):
+        return reference_attention(q, k, v)[0].to(q.dtype)
+
+    result = check_kernel(attend, "smoke", fail_fast=True, extensions=[doubled], dtypes="fp32", device="cpu")
+    assert not result.ok and "extension=doubled" in str(result)
