@@ -29,8 +29,11 @@ def test_torch_math_passes_everything_that_it_supports(judge_cases):
     blunt = {Case.parse(verdict.case) for verdict in finished.run.verdicts if verdict.outcome == "unjudged"}
     assert all(case.logits or case.values == "offset" or case.bias == "low" for case in blunt)
     passed = {verdict.clause for verdict in finished.run.verdicts if verdict.outcome == "pass"}
+    # A shard holds whole groups of like cases, so a small family can lie in another.
+    training = judge_cases("torch-math", ["q=40,kv=40,b=2,h=2,d=32,dtype=fp32,dropout=0.25,bias=dense,learned=bias"])
+    passed |= {verdict.clause for verdict in training.run.verdicts if verdict.outcome == "pass"}
     assert passed == {
-        *("empty-output", "empty-grad", "output", "grad", "learned-grad", "mask", "isolation", "completes"),
+        *("empty-output", "empty-grad", "output", "grad", "mask", "isolation", "completes"),
         *("dropout", "learned-grad", "bounds", "deterministic", "batch-invariant", "decode-invariant"),
     }
 

@@ -5,6 +5,7 @@ import io
 import re
 from pathlib import Path
 
+import hypothesis
 import pytest
 import torch
 from planted.harness import answer, failures, run
@@ -12,7 +13,7 @@ from planted.harness import answer, failures, run
 from attn_conformance import Case, Extension, check_kernel, kernel, reference_attention, repro
 from attn_conformance.backends import discovery
 from attn_conformance.backends.limits import why_not
-from attn_conformance.cases import corpus, features
+from attn_conformance.cases import corpus, features, strategies
 from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.cli import main
 from attn_conformance.judge import judge
@@ -240,12 +241,27 @@ def test_the_example_is_short_and_green(tmp_path):
     assert sum(case.endswith("extension=prompt") for case in judged) > 10
 
 
-def test_the_fuzzer_finds_and_shrinks_a_fault_that_only_an_extension_shows(write, judge_cases):
+def test_the_fuzzer_shrinks_a_fault_that_only_an_extension_shows(write, judge_cases):
     source = write(slip="mask = mask & (j != 13) if step else mask")
-    done = judge_cases(source, [], "--examples=25", command="fuzz")
+    done = judge_cases(source, [STRIPES], command="fuzz")
     failing = [Case.parse(v.case) for v in done.run.verdicts if v.outcome == "fail"]
     assert done.status == 1 and {case.extension for case in failing} == {"stripes"}
     assert min(max(case.kv) for case in failing) == 14
+
+
+def test_the_fuzzer_draws_each_extension(write):
+    drawn = set()
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(
+        max_examples=60, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    @hypothesis.given(strategies.cases(loaded(write()).capabilities, limit=0))
+    def note(case):
+        drawn.add(case.extension)
+
+    note()
+    assert drawn == {None, "prefix", "stripes"}
 
 
 def test_check_kernel_takes_extensions_as_closures():
