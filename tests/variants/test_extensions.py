@@ -243,7 +243,7 @@ def test_the_example_is_short_and_green(tmp_path):
 
 def test_the_fuzzer_shrinks_a_fault_that_only_an_extension_shows(write, judge_cases):
     source = write(slip="mask = mask & (j != 13) if step else mask")
-    done = judge_cases(source, [STRIPES], command="fuzz")
+    done = judge_cases(source, [], f"--shrink={STRIPES}", command="fuzz")
     failing = [Case.parse(v.case) for v in done.run.verdicts if v.outcome == "fail"]
     assert done.status == 1 and {case.extension for case in failing} == {"stripes"}
     assert min(max(case.kv) for case in failing) == 14
