@@ -138,8 +138,12 @@ class Baseline:
         asked = not self.clauses or verdict.clause in self.clauses or verdict.outcome in DIED
         return self.ran_every_case or (asked and self.key(verdict.case) in self.cases)
 
+    def knows_better(self, verdict: Verdict) -> bool:
+        """Whether it holds a failure that the verdict's check could not have shown."""
+        return False
+
     def _move_of_no_failure(self, verdict: Verdict, was: Held | None, revision: int) -> Move:
-        if was is None or was.outcome in DECLINED:
+        if was is None or was.outcome in DECLINED or self.knows_better(verdict):
             return Move.SAME
         if verdict.outcome == Outcome.VARIES:  # the claim was dropped
             return Move.LOST if was.outcome == Outcome.PASS else Move.SAME

@@ -17,8 +17,9 @@ def overrun_id(access: str, side: str, tensor: str) -> str:
     return f"{access}-{side}-{tensor.replace('_', '-')}"
 
 
-_TENSORS = "q k v dout out lse dq dk dv scratch cu_seqlens_q cu_seqlens_k kv_lens block_table"
-_TENSORS += " k_new v_new cache_leftpad seqused_q seqused_k"
+_INDICES = "cu_seqlens_q cu_seqlens_k kv_lens block_table cache_leftpad seqused_q seqused_k"
+_TENSORS = f"q k v dout out lse dq dk dv scratch k_new v_new {_INDICES}"
+READS_PAST_INDICES = frozenset(overrun_id("reads", "past", name) for name in _INDICES.split())
 SPOT_DIAGNOSES = (
     "overrun", "race", "wrong-stream", "not-in-graph", "baked-length", "forward-varies", "backward-varies",
     "batch-dependent", "decode-differs", "repeat-wrong", "batch-wrong", "decode-wrong",

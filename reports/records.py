@@ -40,6 +40,7 @@ class Reason(StrEnum):
     ONLY_MERGES = "only-merges"
     TOO_LARGE = "too-large"
     UNGUARDED = "unguarded"
+    WHOLE_WORDS = "whole-words"
     SAMPLED = "sampled"
     BLUNT = "blunt"
     UNKNOWN_CHOICE = "unknown-choice"
@@ -65,6 +66,7 @@ _PHRASES = {
     Reason.ONLY_MERGES: "only merges states",
     Reason.TOO_LARGE: "does not fit the device",
     Reason.UNGUARDED: "no guard was set",
+    Reason.WHOLE_WORDS: "its index tensors were on 16 bytes",
     Reason.SAMPLED: "judged on a sample",
     Reason.BLUNT: "on these inputs the budget is too wide to tell right from wrong",
     Reason.UNKNOWN_CHOICE: "what the kernel drew at random cannot be told",

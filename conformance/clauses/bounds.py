@@ -49,7 +49,7 @@ def _at_guards(seen: AtGuards) -> Finding:
         results = " and ".join(seen.unwatched)
         message = f"{Reason.UNGUARDED.phrase} around {results}, whose allocation could not be seen; no other overrun"
         return Finding(Outcome.UNSUPPORTED, message, reason=Reason.UNGUARDED)
-    return Finding(Outcome.PASS)
+    return Finding(Outcome.PASS, reason=seen.reason)
 
 
 def _of_overrun(overrun: Overrun) -> Finding:
@@ -85,7 +85,8 @@ class Trials:
             self._guard_each(spared, only)
         else:
             self._guard_all(spared)
-        return AtGuards(spared=tuple(spared), unwatched=self.unwatched)
+        reason = Reason.WHOLE_WORDS if self.guards.whole_words else None
+        return AtGuards(spared=tuple(spared), unwatched=self.unwatched, reason=reason)
 
     def _with_canaries(self) -> Overrun | None:
         """Calls with canaries alone, which is safe. That also tells which allocations are results."""

@@ -117,9 +117,14 @@ def _relock(own: lock.Locked, run: Run, backend: BackendInfo, verdicts: list[Ver
     # Cases that the corpus has retired can never run again.
     own.cases = {key: checks for key, checks in own.cases.items() if own.case_named(key) or key in ran}
     not_run = own.cases.keys() - ran
+    standing = {
+        (each.case, each.clause): own.held(each.case)[each.clause] for each in filter(own.knows_better, verdicts)
+    }
     for key in ran & own.cases.keys():
         own.cases[key] = {clause: held for clause, held in own.cases[key].items() if clause not in clauses}
     own.add(backend, verdicts)
+    for (case, clause), held in standing.items():
+        own.held(case)[clause] = held
 
     remarks = []
     if lost := sum(key in ran for key, _ in judged_before - own.judged()):

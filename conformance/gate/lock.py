@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from attn_conformance.cases import Case
+from attn_conformance.cases.corpus import GATE
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.gate.expectations import load_toml
 from attn_conformance.reports.baseline import Baseline, Held
 from attn_conformance.reports.case_ids import corpus_ids
 from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.diagnoses import READS_PAST_INDICES
 from attn_conformance.reports.error_sizes import ErrorSize
-from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Reason, Verdict
 
 FORMAT = 2
 _WIDTH = 117
@@ -58,6 +60,12 @@ class Locked(Baseline):
         super().add(backend, verdicts)
         named = self.ids | {case_key(verdict.case): verdict.case for verdict in verdicts}
         self.ids = {key: case for key, case in named.items() if key not in corpus_by_key()}
+
+    def knows_better(self, verdict: Verdict) -> bool:
+        """`gate` can miss a short read past an index tensor, so only the profile that found one can clear it."""
+        was = self.held(verdict.case).get(verdict.clause)
+        is_blind = verdict.reason in (Reason.WHOLE_WORDS, Reason.UNGUARDED)
+        return is_blind and was is not None and was.diagnosis in READS_PAST_INDICES and bool(self.aims.keys() - {GATE})
 
     def judged(self) -> set[tuple[str, Clause]]:
         """The key and clause of each check that was not declined."""

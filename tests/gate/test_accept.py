@@ -7,6 +7,8 @@ from gate.kit import EMPTY, EMPTY_TOO, MINE, PLAIN, TODAY, write_run
 
 from attn_conformance.cases import corpus, revisions
 from attn_conformance.gate import expectations, lock
+from attn_conformance.reports import results
+from attn_conformance.reports.records import FamilyAims, Reason
 
 KNOWN, LOCK = Path("known.toml"), Path("known.lock")
 FIXED = TODAY | {(EMPTY, "empty-lse"): "pass"}
@@ -144,3 +146,16 @@ def test_a_full_disk_leaves_both_files_as_they_were(accept, monkeypatch):
     assert status == 2 and "No space left" in text
     assert files() == before
     assert not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize("found_by", ["standard", "gate"])
+def test_gate_clears_a_read_past_an_index_tensor_only_from_a_lock_of_its_own(cli, accept, found_by):
+    backend = replace(MINE, aims=(FamilyAims("ordinary", 1, 1),))
+    accept(TODAY | {(PLAIN, "bounds"): "fail/reads-past-kv-lens"}, backend=backend, profile=found_by)
+    run = results.read(write_run(checks=TODAY | {(PLAIN, "bounds"): "pass"}, backend=backend, profile="gate"))
+    verdicts = [replace(v, reason=Reason.WHOLE_WORDS) if v.clause == "bounds" else v for v in run.verdicts]
+    results.write(Path("gate.jsonl"), replace(run, verdicts=verdicts))
+    stands = found_by == "standard"
+    assert cli("report", "gate.jsonl", "--expectations", KNOWN, "--strict", "--out=page").status == (not stands)
+    cli("accept", "gate.jsonl", "--expectations", KNOWN)
+    assert ("reads-past-kv-lens" in LOCK.read_text()) == stands
