@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attn_conformance.cases.models.architectures import COMPOSITES
+from attn_conformance.cases.models.architectures import ARCHITECTURES, COMPOSITES
 from attn_conformance.cases.models.config import Config
 from attn_conformance.cases.user_input import InputError
 
@@ -17,9 +17,9 @@ _TELLTALES = {
 }
 
 
-def unread_type(config: Config, model_type: str) -> InputError:
+def unread_type(config: Config, model_type: str, why: str = "docs/models.md lists those that can") -> InputError:
     features = [feature for key, feature in _TELLTALES.items() if config.values.get(key)]
-    reason = f"it has {features[0]}, which no case can express" if features else "docs/models.md lists those that can"
+    reason = f"it has {features[0]}, which no case can express" if features else why
     return InputError(f"{config.path}model_type {model_type[:80]!r} cannot be read; {reason}")
 
 
@@ -74,7 +74,9 @@ def left_out_of_model(config: Config, model_type: str) -> Iterator[str]:
     quantization = config.nested("quantization_config").values
     if (quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")) and not has_fp8_cache(config):
         yield "the quantised KV cache, which is not in fp8"
-    read = ("text_config", "vision_config") if model_type in COMPOSITES else ()
+    read = ["text_config"] if model_type not in ARCHITECTURES else []
+    if model_type in COMPOSITES:
+        read.append("vision_config")
     for key in ("text_config", "vision_config", "visual", "audio_config"):
         if config.values.get(key) and key not in read:
             yield f"the part of the model in {key}"

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from attn_conformance.cases.case import Case
@@ -15,7 +16,7 @@ from attn_conformance.cases.user_input import InputError
 MAX_LAYERS = 1024
 _NAMES = {rules.FULL: "full", rules.SLIDING: "sliding", rules.CHUNKED: "chunked"}
 _ALSO_FULL = ("attention", "indexed_attention", "deepseek_sparse_attention")  # `_forms` gives the last two their lists
-_DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
 
 def read_stack(config: Config, model_type: str, dtype: str, tp: int) -> Model:
@@ -29,18 +30,23 @@ def read_stack(config: Config, model_type: str, dtype: str, tp: int) -> Model:
     if not counts:
         raise InputError(f"no layer has attention that a case can express; they are {sorted(set(types))!s:.200}")
 
+    layers = finished(counts, lambda layer: _forms(config, layer), tp)
+    left_out = Counter(kind for kind in types if kind not in _NAMES)
+    notes = [f"{count} of the {len(types)} layers, which are {kind[:80]!r}" for kind, count in left_out.items()]
+    return Model(model_type, layers, _context(config, layers), (*notes, *omissions.left_out(config, types)))
+
+
+def finished(counts: Counter[Layer], forms: Callable[[Layer], list[Layer]], tp: int) -> tuple[Layer, ...]:
+    """Each kind of layer under a name of its own, in all its forms, and on one rank."""
     layers: list[Layer] = []
     seen: Counter[str] = Counter()
     for layer, count in counts.items():
         seen[layer.name] += 1
         name = layer.name if seen[layer.name] == 1 else f"{layer.name}-{seen[layer.name]}"
-        layers += _forms(config, replace(layer, name=name, count=count))
+        layers += forms(replace(layer, name=name, count=count))
     for layer in layers:
         _check_limits(layer)
-    left_out = Counter(kind for kind in types if kind not in _NAMES)
-    notes = [f"{count} of the {len(types)} layers, which are {kind[:80]!r}" for kind, count in left_out.items()]
-    ranked = tuple(on_one_rank(layer, tp) for layer in layers)
-    return Model(model_type, ranked, _context(config, layers), (*notes, *omissions.left_out(config, types)))
+    return tuple(on_one_rank(layer, tp) for layer in layers)
 
 
 def _layer_types(config: Config, architecture: Architecture) -> list[str]:
@@ -65,7 +71,7 @@ def _layer(config: Config, architecture: Architecture, index: int, kind: str, dt
     kv_heads = size_if_read("num_key_value_heads") or heads
     layer = Layer(name=_NAMES[kind], count=1, heads=heads, kv_heads=kv_heads, d=d, dv=d, dtype=dtype)
     layer = replace(layer, **architecture.rule(config, index))
-    layer = replace(layer, dropout=next(filter(None, map(config.number, _DROPOUT_KEYS)), None))
+    layer = replace(layer, dropout=next(filter(None, map(config.number, DROPOUT_KEYS)), None))
     causal = layer.causal and config.flag("is_causal")
     usual_scale = layer.scale is None or math.isclose(layer.scale, layer.d**-0.5)
     layer = replace(layer, causal=causal, decodes=causal, scale=None if usual_scale else layer.scale)
@@ -85,14 +91,17 @@ def _layer(config: Config, architecture: Architecture, index: int, kind: str, dt
 
 
 def _forms(config: Config, layer: Layer) -> list[Layer]:
-    """Engines decode MLA on the compressed cache itself, with the projections absorbed into Q and the output."""
     if "kv_lora_rank" not in config.defaults or not layer.decodes:
         return [layer]
-    rank = config.size("kv_lora_rank")
-    d = rank + config.size("qk_rope_head_dim")
+    topk = config.size("index_topk") if "index_topk" in config.defaults else None
+    return absorbed_forms(layer, config.size("kv_lora_rank"), config.size("qk_rope_head_dim"), topk)
+
+
+def absorbed_forms(layer: Layer, rank: int, rotated: int, topk: int | None) -> list[Layer]:
+    """Engines decode MLA on the compressed cache itself, with the projections absorbed into Q and the output."""
+    d = rank + rotated
     scale = layer.scale or layer.d**-0.5
     absorbed = replace(layer, name="latent", kv_heads=1, d=d, dv=rank, scale=scale, latent=True, prefills=False)
-    topk = config.size("index_topk") if "index_topk" in config.defaults else None
     return [replace(layer, decodes=False), replace(absorbed, topk=topk)]
 
 
@@ -103,7 +112,7 @@ def _check_limits(layer: Layer) -> None:
         raise InputError(f"no case can stand for its {layer.name} layers: {error}") from None
 
 
-def _context(config: Config, layers: list[Layer]) -> int:
+def _context(config: Config, layers: tuple[Layer, ...]) -> int:
     if config.defaults["max_position_embeddings"] is None:  # A vision encoder. Qwen's take images of any size.
         return max(layer.length or MAX_LENGTH for layer in layers)
     positions = config.size("max_position_embeddings")

@@ -54,6 +54,7 @@ class Result:
     call: str  # its shapes and keywords, in the terms of a case id
     findings: Findings = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    layer: str = ""  # its name in the model, where a model was watched
 
     @property
     def verdicts(self) -> Mapping[Clause, Verdict]:
@@ -86,7 +87,8 @@ class Result:
         return replace(self, status=status).with_notes(f"not judged: {what}")
 
     def __repr__(self) -> str:
-        lines = [f"{_HEADLINES[self.status]} on {self.call}"]
+        place = f" in {one_line(self.layer)}" if self.layer else ""
+        lines = [f"{_HEADLINES[self.status]}{place} on {self.call}"]
         for verdict in self.failures:
             lines += _failure_lines(verdict)
         passes = []

@@ -48,7 +48,7 @@ class SdpaSpy(TorchFunctionMode):
         return returned
 
 
-def _eagerly() -> AbstractContextManager[Any]:
+def eagerly() -> AbstractContextManager[Any]:
     """A compiled graph makes its calls out of sight, so compiled code must run eagerly to be watched."""
     if not hasattr(torch.compiler, "set_stance"):  # before torch 2.6
         return nullcontext()
@@ -57,7 +57,7 @@ def _eagerly() -> AbstractContextManager[Any]:
 
 @contextmanager
 def sdpa_spy(observer: Observer) -> Iterator[None]:
-    with _eagerly(), SdpaSpy(observer):
+    with eagerly(), SdpaSpy(observer):
         yield
 
 
@@ -107,10 +107,10 @@ def function_spy(body: FunctionType, observer: Observer) -> Iterator[None]:
         elif event == "return" and entered:
             observe(entered.pop(), returned)
             if not entered:
-                outside.enter_context(_eagerly())
+                outside.enter_context(eagerly())
 
     with outside:
-        outside.enter_context(_eagerly())
+        outside.enter_context(eagerly())
         sys.setprofile(hook)
         try:
             yield

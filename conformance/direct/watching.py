@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from attn_conformance.direct.checks import check
 from attn_conformance.direct.flex_calls import FlexCall, check_flex, is_the_function, of_flex
 from attn_conformance.direct.hints import passes_as
 from attn_conformance.direct.keywords import Given, check_names
+from attn_conformance.direct.layers import LayerCall, is_transformers_model, layer_spy
 from attn_conformance.direct.result import Result, Status
 from attn_conformance.direct.spying import SDPA, function_spy, sdpa_spy
 from attn_conformance.direct.translation import Translation
@@ -98,7 +100,9 @@ class Seen(Sequence[Result]):
 
 
 class _Watcher:
-    def __init__(self, *, function: WatchedFunction | None, every: int, save: Path | None, keywords: Given) -> None:
+    def __init__(
+        self, *, function: WatchedFunction | None, every: int, save: Path | None, keywords: Given, model: Any = None
+    ) -> None:
         self.function = function
         self.every = every
         self.save = save
@@ -106,13 +110,17 @@ class _Watcher:
         self._saved_status = Status.RIGHT
         if function:
             self.seen = Seen(name=function.body.__name__, why_no_calls="the block must call that very function")
+        elif model is not None:
+            self.seen = Seen(
+                name=f"{type(model).__name__}'s attention", why_no_calls="the block must run that very model"
+            )
         else:
-            advice = 'a transformers model needs attn_implementation="sdpa"'
+            advice = "for a transformers model, use watch(model)"
             self.seen = Seen(name="scaled_dot_product_attention", why_no_calls=advice)
 
-    def observe(self, arguments: dict[str, Any] | FlexCall, returned: Any) -> None:
+    def observe(self, arguments: dict[str, Any] | FlexCall | LayerCall, returned: Any = None) -> None:
         seen = self.seen
-        if not self.function:
+        if not self.function and not isinstance(arguments, LayerCall):
             seen.note_function("flex_attention" if isinstance(arguments, FlexCall) else SDPA.__name__)
         seen.calls += 1
         if (seen.calls - 1) % self.every:
@@ -126,17 +134,20 @@ class _Watcher:
             first_line = str(error).partition("\n")[0]
             seen.skipped[f"judging raised {type(error).__name__}: {first_line}; try a smaller, plain call"] += 1
             return
-        seen.judged.append(JudgedCall(seen.calls, _caller(), result))
+        seen.judged.append(JudgedCall(seen.calls, result.layer or _caller(), result))
         if self.save and result.status.gravity > self._saved_status.gravity:
             self._saved_status = result.status
             seen.saved = _save(self.save, given)
 
-    def _judge(self, arguments: dict[str, Any] | FlexCall, returned: Any) -> tuple[Given, Result]:
+    def _judge(self, arguments: dict[str, Any] | FlexCall | LayerCall, returned: Any) -> tuple[Given, Result]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise InputError("a CUDA graph was being captured; run the model once without one")
         # A trace would record the judge too.
         if torch.jit.is_tracing():  # type: ignore[attr-defined, unused-ignore]
             raise InputError("torch.jit.trace was recording; run the model once without it")
+        if isinstance(arguments, LayerCall):
+            given = {**arguments.read(), **self.keywords}
+            return given, replace(check(given), layer=arguments.name)
         if isinstance(arguments, FlexCall):
             return check_flex({**of_flex(arguments, returned), **self.keywords}, arguments)
         if self.function:
@@ -208,6 +219,8 @@ def watch(
 ) -> Iterator[Seen]:
     """Judges the block's calls of SDPA and of `flex_attention`, or those of `function`, and prints the worst.
 
+    Given a transformers model in place of a function, it judges each of its attention layers.
+
     With `every=N` it takes the first call and each Nth after it. `save` is a file for the first of the worst calls,
     if any is not ok. `ignore` names arguments of `function` that cannot change its answer. The keywords are those
     of `check_attention`, and hold for every call.
@@ -224,10 +237,15 @@ def watch(
         dumps.check_suffix(path)
     check_names(keywords)
     watched = None
-    if function is not None and function is not SDPA and not is_the_function(function):
-        watched = WatchedFunction(function, ignored=[ignore] if isinstance(ignore, str) else ignore)
-    watcher = _Watcher(function=watched, every=every, save=path, keywords=keywords)
-    spy = function_spy(watched.body, watcher.observe) if watched else sdpa_spy(watcher.observe)
+    ignored = [ignore] if isinstance(ignore, str) else ignore
+    model = function if is_transformers_model(function) else None
+    if model is None and function is not None and function is not SDPA and not is_the_function(function):
+        watched = WatchedFunction(function, ignored=ignored)
+    watcher = _Watcher(function=watched, every=every, save=path, keywords=keywords, model=model)
+    if model is not None:
+        spy = layer_spy(model, watcher.observe, ignored)
+    else:
+        spy = function_spy(watched.body, watcher.observe) if watched else sdpa_spy(watcher.observe)
     try:
         with spy:
             yield watcher.seen

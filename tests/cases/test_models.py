@@ -219,7 +219,7 @@ def test_a_tower_that_tp_does_not_divide_is_left_out():
     ("changes", "message"),
     [
         ({"model_type": None}, "no model_type"),
-        ({"model_type": "llama9"}, "'llama9' cannot be read; docs/models.md"),
+        ({"model_type": "llama9"}, "'llama9' cannot be read; .*transformers"),
         ({"model_type": "t5", "relative_attention_num_buckets": 32}, "relative position biases"),
         ({"model_type": "mamba2", "state_size": 128}, "Mamba layers"),
         ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative position biases"),

@@ -1,0 +1,145 @@
+"""`watch(model)` on tiny random models of transformers."""
+
+import pytest
+import torch
+
+from attn_conformance import watch
+
+transformers = pytest.importorskip("transformers")
+sdpa = pytest.importorskip("transformers.integrations.sdpa_attention").sdpa_attention_forward
+masking = transformers.masking_utils
+
+SIZES = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 16}
+SIZES |= {"vocab_size": 32, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": None, "initializer_range": 0.2}
+GQA = {**SIZES, "num_key_value_heads": 2, "head_dim": 16}
+SLIDING = {**GQA, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+LOCAL = {"num_local_experts": 2, "num_experts_per_tok": 1}
+TOKENS = torch.randint(2, 32, (2, 11), generator=torch.Generator().manual_seed(0))
+LEFT_PADDED = (torch.arange(11) >= torch.tensor([[0], [4]])).long()
+
+
+def tiny(model_type, values, implementation, auto=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **values)
+    return auto.from_config(config, attn_implementation=implementation).eval()
+
+
+@pytest.fixture
+def own(monkeypatch):
+    """Registers a user's attention function, and perhaps a mask function for it."""
+
+    def register(function, mask=masking.sdpa_mask):
+        monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "own", function)
+        if mask:
+            monkeypatch.setitem(transformers.AttentionMaskInterface._global_mapping, "own", mask)
+        return "own"
+
+    return register
+
+
+def generated(model, **options):
+    return model.generate(TOKENS, attention_mask=LEFT_PADDED, max_new_tokens=2, do_sample=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "values", "implementation", "dtype", "cache"),
+    [
+        ("llama", GQA, "sdpa", torch.float32, "dynamic"),
+        ("llama", GQA, "eager", torch.bfloat16, "static"),
+        ("gemma3_text", SLIDING, "sdpa", torch.float32, "static"),
+        ("gemma2", SLIDING | {"attn_logit_softcapping": 1.0}, "eager", torch.float32, "dynamic"),
+        ("gpt_oss", SLIDING | LOCAL, "eager", torch.float32, "dynamic"),
+        (
+            "llama4_text",
+            GQA | LOCAL | {"attention_chunk_size": 4, "no_rope_layers": [1, 0]},
+            "sdpa",
+            torch.float32,
+            None,
+        ),
+    ],
+)
+def test_every_layer_is_right_in_generate_and_nothing_changes(model_type, values, implementation, dtype, cache):
+    model = tiny(model_type, values, implementation).to(dtype)
+    unwatched = generated(model, cache_implementation=cache)
+    with watch(model) as seen:
+        assert torch.equal(generated(model, cache_implementation=cache), unwatched)
+    assert seen.ok and [result.layer for result in seen] == 2 * [f"model.layers.{n}.self_attn" for n in (0, 1)]
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_an_encoder_a_decoder_and_cross_attention_with_a_bias():
+    values = {"d_model": 32, "d_kv": 16, "num_heads": 2, "num_layers": 1, "d_ff": 8, "vocab_size": 32}
+    model = tiny("t5", values, "sdpa", transformers.AutoModel)
+    with watch(model) as seen:
+        model(TOKENS, LEFT_PADDED.flip(1), decoder_input_ids=TOKENS[:, :5])
+    assert seen.ok and len(seen) == 3
+
+
+def drops_the_mask(module, q, k, v, attention_mask, **options):
+    return sdpa(module, q, k, v, None, **options)
+
+
+@pytest.mark.parametrize(("function", "mask"), [(drops_the_mask, masking.sdpa_mask), (sdpa, None)])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_lost_padding_mask_is_wrong(own, function, mask, cache):
+    """transformers gives no mask at all to a function that is registered without a mask function."""
+    model = tiny("llama", GQA, own(function, mask))
+    with watch(model) as seen:
+        generated(model, cache_implementation=cache)
+    assert [result.status for result in seen] == ["wrong"] * 4
+    assert str(seen[0]).startswith("the kernel is wrong in model.layers.0.self_attn on q=11,")
+
+
+def test_only_the_layer_whose_window_is_lost_is_wrong(own):
+    model = tiny("gemma3_text", SLIDING, own(sdpa, mask=None))
+    with watch(model) as seen:
+        model(TOKENS)
+    assert [result.status for result in seen] == ["wrong", "right"] and "model.layers.0.self_attn" in str(seen)
+
+
+def test_a_function_that_ignores_the_softcap_is_diagnosed(own):
+    def uncapped(*arguments, softcap, **options):
+        return sdpa(*arguments, **options)
+
+    model = tiny("gemma2", SLIDING | {"attn_logit_softcapping": 0.5}, own(uncapped))
+    with watch(model) as seen:
+        model(TOKENS)
+    assert {result.verdicts["output"].diagnosis for result in seen} == {"softcap-ignored"}
+
+
+def unpadding(module, q, k, v, attention_mask, sliding_window=None, **options):
+    """As flash attention does: it is told only of the padding, and gives zeros for a padded query."""
+    ahead = torch.arange(k.shape[2]) - torch.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None]
+    real = attention_mask[:, None, None]
+    out, _ = sdpa(module, q, k, v, real & (ahead <= 0) & (-ahead < (sliding_window or k.shape[2])), **options)
+    return out * attention_mask[:, -q.shape[2] :, None, None], None
+
+
+@pytest.mark.parametrize("padding", [LEFT_PADDED, LEFT_PADDED.flip(1)], ids=["left", "right"])
+def test_a_function_that_gets_only_the_padding_is_held_to_the_whole_mask(own, padding):
+    model = tiny("gemma3_text", SLIDING, own(unpadding, masking.flash_attention_mask))
+    with watch(model) as seen:
+        model(TOKENS, padding)
+    assert seen.ok and len(seen) == 2
+
+
+def test_a_mask_that_the_caller_made_is_taken_as_it_is():
+    model = tiny("llama", GQA, "eager")
+    mask = torch.randn(2, 1, 11, 11).masked_fill(torch.eye(11).roll(1, 0) > 0, torch.finfo(torch.float32).min)
+    with watch(model) as seen:
+        model(TOKENS, mask)
+    assert seen.ok and "bias=" in seen[0].call
+
+
+def test_a_layer_that_attends_by_itself_is_not_called_right():
+    model = tiny("bloom", {"n_layer": 1, "hidden_size": 16, "n_head": 2, "vocab_size": 32}, "eager")
+    with pytest.warns(UserWarning, match="BloomAttention does not use the attention interface"), watch(model) as seen:
+        model(TOKENS)
+    assert not seen.ok and seen.calls == 1
+
+
+def test_the_saved_call_shows_the_fault_again(own, tmp_path, check):
+    model = tiny("llama", GQA, own(drops_the_mask))
+    with watch(model, save=tmp_path / "bad.safetensors"):
+        model(TOKENS, LEFT_PADDED)
+    assert check(tmp_path / "bad.safetensors").status == 1
