@@ -101,8 +101,8 @@ def report(library: Library, hunts: dict[str, Hunt]) -> None:
     for name, hunt in hunts.items():
         caught = sum(bool(fate.caught_by) for fate in hunt.fates.values())
         print(f"{name}: {caught} caught, on {len(hunt.tried):,} of {hunt.items:,} items, in {hunt.seconds:.0f} s")
-        for item, failure in hunt.failing_anyway.items():
-            print(f"  fails with no slip on, and so catches none: {item}: {failure}")
+        for item, failure in hunt.unsteady.items():
+            print(f"  unsteady with no slip on, and so catches none: {item}: {failure}")
 
 
 def main() -> None:

@@ -36,8 +36,8 @@ def vllm_module(module: str, **options: Any) -> Library:
     return Library("vllm", f"vllm.{module}", ("vllm",), "pip install vllm", written_for=("0.35", "0.36"), **options)
 
 
-def _ops(module: str) -> Library:
-    return vllm_module(f"v1.attention.ops.{module}", check=_uses_triton, environment=HIDDEN_GPUS)
+def _ops(module: str, **options: Any) -> Library:
+    return vllm_module(f"v1.attention.ops.{module}", check=_uses_triton, environment=HIDDEN_GPUS, **options)
 
 
 def whole_pages(case: Case) -> str | None:
@@ -219,7 +219,7 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
     triton_row(
         partial(unified, segments=segments),
         name,
-        _ops("triton_unified_attention"),
+        _ops("triton_unified_attention", gate_variants=52 if segments else 74),  # a split call takes two kernels
         f"unified_attention, {path}",
         "",
         _unified_limits,

@@ -1,4 +1,4 @@
-"""Tries some slips on each item of a side. Only an item that fails with a slip on, and passes without, catches it."""
+"""Tries some slips on each item of a side. An item catches a slip if it does worse with it on than without."""
 
 import time
 from collections import deque
@@ -12,6 +12,7 @@ from slips.board import NONE, UNREACHED, Board
 from slips.sides import Runner, Side
 
 _SUSPECT = 1.0  # in roundings: a smaller change passes any test of a tolerance
+_CONTROLS = 3
 
 
 class Fate(Struct):
@@ -28,7 +29,7 @@ class Hunt(Struct):
     fates: dict[int, Fate]
     items: int = 0
     tried: set[str] = set()
-    failing_anyway: dict[str, str] = {}
+    unsteady: dict[str, str] = {}  # the items whose outcome differs between two runs with no slip
     seconds: float = 0.0
 
     def run(self, side: Side, folder: Path, *, jobs: int, save: Callable[[], object]) -> None:
@@ -43,18 +44,17 @@ class Hunt(Struct):
                 while group := _next(waiting):
                     for item in group:
                         if str(item) not in self.tried:
-                            self._try(item, runner, board)
+                            self._try(item, side, runner, board)
                             self.seconds = time.monotonic() - start
                             save()
 
         with ThreadPoolExecutor(jobs) as threads:
             list(threads.map(work, [folder / f"board-{number}" for number in range(jobs)]))
 
-    def _try(self, item: object, runner: Runner, board: Board) -> None:
+    def _try(self, item: object, side: Side, runner: Runner, board: Board) -> None:
         try:
-            for number in self._screen(item, runner, board):
-                if str(item) not in self.failing_anyway and not self.fates[number].caught_by:
-                    self._judge(number, item, runner, board)
+            if suspects := self._screen(item, runner, board):
+                self._judge(suspects, item, side, runner, board)
         except MemoryError as error:
             print(error, flush=True)
         else:
@@ -74,17 +74,21 @@ class Hunt(Struct):
                 fate.changed_at = str(item)
         return [number for number, change in changes.items() if change > _SUSPECT or not is_trusted]
 
-    def _judge(self, number: int, item: object, runner: Runner, board: Board) -> None:
-        board.order(on=number)
-        failure = runner.failure(item)
-        if failure is None:
-            return
-        board.order(on=NONE)
-        if anyway := runner.failure(item):
-            self.failing_anyway[str(item)] = anyway
-        else:
+    def _judge(self, suspects: list[int], item: object, side: Side, runner: Runner, board: Board) -> None:
+        def outcome(number: int) -> object:
+            board.order(on=number)
+            return runner.outcome(item)
+
+        before = outcome(NONE)
+        failures = {number: why for number in suspects if (why := side.regression(item, before, outcome(number)))}
+        # A kernel that races can do worse by chance.
+        for _ in range(_CONTROLS if failures else 0):
+            if by_chance := side.regression(item, before, outcome(NONE)):
+                self.unsteady[str(item)] = by_chance
+                return
+        for number, why in failures.items():
             self.fates[number].caught_by = str(item)
-            self.fates[number].failure = failure
+            self.fates[number].failure = why
 
 
 def _next(waiting: deque[Sequence[object]]) -> Sequence[object]:

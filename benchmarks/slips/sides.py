@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from multiprocessing import Pipe
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from attn_conformance.cases import Case
 from attn_conformance.cases.drafts import cost
-from attn_conformance.gate.ruling import Gate
-from attn_conformance.reports.records import DIED
+from attn_conformance.cases.revisions import REVISION
+from attn_conformance.reports.baseline import Baseline, Move
+from attn_conformance.reports.records import BROKEN, DIED, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.agenda import draw_up
 from attn_conformance.runner.describe import Description
@@ -37,14 +38,17 @@ class Runner(Protocol):
     def survives(self, item: object) -> bool:
         """Makes the item's calls."""
 
-    def failure(self, item: object) -> str | None:
-        """Makes them, and says why the item fails, if it does."""
+    def outcome(self, item: object) -> Any:
+        """Makes them, and judges the results."""
 
 
 class Side(Protocol):
     groups: Sequence[Sequence[object]]  # the items, of which a group shares its compiled kernels
 
     def runner(self, board: Path) -> AbstractContextManager[Runner]: ...
+
+    def regression(self, item: object, before: Any, after: Any) -> str | None:
+        """Why a change from one outcome to the other would fail a pull request, if it would."""
 
 
 class Check(NamedTuple):
@@ -56,15 +60,13 @@ class Check(NamedTuple):
 
 
 class Suite:
-    """A profile's cases, in the suite's own workers, under its judge and its shipped deviations.
+    """A profile's cases in the suite's own workers, as a gate rules on them under a lock of the kernel without a slip.
 
     The spot checks are left out. They could only add to what is caught.
     """
 
     def __init__(self, backends: Sequence[str], profile: str) -> None:
-        settings = Settings(profile=profile)
-        plan = Plan.of(settings)
-        self.gate = Gate(settings)
+        plan = Plan.of(Settings(profile=profile))
         self.whole_device = Lock()
         self.groups: list[list[Check]] = []
         with Pool(backends, _TIMEOUT) as pool:
@@ -90,6 +92,14 @@ class Suite:
         finally:
             launcher.close()
 
+    def regression(self, item: Check, before: list[Verdict], after: list[Verdict]) -> str | None:
+        lock = Baseline(REVISION)
+        lock.add(item.backend.info, before)
+        for verdict, move, was, _ in lock.compare_call(after, item.backend.info, revision=REVISION):
+            if verdict.outcome in BROKEN and move != Move.SAME:
+                return f"{verdict.clause} was {was}, and is {verdict.outcome}: {verdict.message}"
+        return None
+
 
 class _SuiteRunner(NamedTuple):
     suite: Suite
@@ -99,16 +109,13 @@ class _SuiteRunner(NamedTuple):
         report = self._attempt(Job(item.case), item)
         return not any(stop.outcome in DIED for stop in report.answer.stops.values())
 
-    def failure(self, item: Check) -> str | None:
+    def outcome(self, item: Check) -> list[Verdict]:
         job = Job(item.case)
         report = self._attempt(job, item)
         if report.starved:
             raise MemoryError(f"the device has no room for {item}")
         (findings,) = job.judge([report])
-        info = item.backend.info
-        verdicts = [finding.verdict(info.name, item.case.id, clause) for clause, finding in findings.items()]
-        red = self.suite.gate.sort(verdicts, [info], ()).red
-        return f"{red[0].clause}: {red[0].outcome}: {red[0].message}" if red else None
+        return [finding.verdict(item.backend.info.name, item.case.id, clause) for clause, finding in findings.items()]
 
     def _attempt(self, job: Job, item: Check) -> Report:
         with self.suite.whole_device if crowds(item.case) else nullcontext():
@@ -129,6 +136,11 @@ class LibraryTests:
             yield runner
         finally:
             runner.stop()
+
+    def regression(self, item: str, before: str | None, after: str | None) -> str | None:
+        if before:
+            print(f"{item} fails with no slip on, and so catches none: {before}", flush=True)
+        return None if before else after
 
 
 class _TestRunner:
@@ -151,10 +163,11 @@ class _TestRunner:
         self._process = None
 
     def survives(self, item: str) -> bool:
-        self.failure(item)
+        self.outcome(item)
         return self._process is not None
 
-    def failure(self, item: str) -> str | None:
+    def outcome(self, item: str) -> str | None:
+        """How the test fails, if it does."""
         if self._process is None:
             self.start()
         self._connection.send(item)

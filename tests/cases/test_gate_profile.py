@@ -23,7 +23,7 @@ def asked(name, profile):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("vllm-triton-unified", 110), ("flashinfer-paged-fa2", 7), ("torch-flex", 80)]
+    ("name", "most"), [("vllm-triton-unified", 100), ("flashinfer-paged-fa2", 7), ("torch-flex", 80)]
 )
 def test_few_variants_are_compiled_and_every_feature_is_asked(name, most):
     gate, standard = asked(name, "gate"), asked(name, "standard")

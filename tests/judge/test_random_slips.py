@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,10 @@ def test_each_slip_of_a_triton_kernel_is_caught_or_missed_or_changes_nothing(tmp
 class Scripted:
     """Every slip is reached, and the screen dies."""
 
-    groups = (("fails anyway", "sound"),)
+    groups = (("unsteady", "sound"),)
+
+    def __init__(self):
+        self.runs = count()
 
     def runner(self, path):
         self.board = Board(path)
@@ -72,12 +76,16 @@ class Scripted:
         self.board.change[self.board.screened] = 0
         return False
 
-    def failure(self, item):
-        return "wrong" if item == "fails anyway" or self.board.on not in (NONE, 0) else None
+    def outcome(self, item):
+        fails = next(self.runs) > 0 if item == "unsteady" else self.board.on not in (NONE, 0)
+        return "wrong" if fails else None
+
+    def regression(self, item, before, after):
+        return after
 
 
-def test_after_a_death_each_slip_is_tried_alone_and_an_item_that_fails_anyway_catches_none(tmp_path):
+def test_after_a_death_each_slip_is_tried_alone_and_an_unsteady_item_catches_none(tmp_path):
     hunt = Hunt({0: Fate(), 1: Fate()})
     hunt.run(Scripted(), tmp_path, jobs=1, save=lambda: None)
     assert [fate.caught_by for fate in hunt.fates.values()] == ["", "sound"]
-    assert hunt.failing_anyway == {"fails anyway": "wrong"}
+    assert hunt.unsteady == {"unsteady": "wrong"}
