@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from statistics import median
 from textwrap import fill
 
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.matrix import Cell, cells
+from attn_conformance.reports.records import Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.shapes import is_judged
@@ -37,9 +39,17 @@ def _lines(rows: list[Row]) -> str:
     sections: dict[str, list[str]] = {}
     for row in rows:
         judged = len({verdict.case for verdict in row.verdicts if is_judged(verdict)})
-        said = "; ".join([f"{plural(judged, 'case')} judged", *_unjudged(row), *_spot_checks(row)])
+        said = "; ".join([f"{plural(judged, 'case')} judged", *_measured(row), *_unjudged(row), *_spot_checks(row)])
         sections.setdefault(_title(row), []).append(f"  {one_line(row.info.name)}: {said}")
     return "\n".join(line for title, lines in sections.items() for line in (title, *lines))
+
+
+def _measured(row: Row) -> list[str]:
+    """For a kernel that rounds to int8, which people choose by its error."""
+    errors = [v.measured for v in row.verdicts if v.measured is not None and v.outcome == Outcome.PASS]
+    if not errors:
+        return []
+    return [f"RMS error where `output` passes: median {median(errors):.1%}, worst {max(errors):.1%}"]
 
 
 def _unjudged(row: Row) -> list[str]:

@@ -21,6 +21,7 @@ RMS_LIMIT = 1.0
 _MANY_LOGITS = 2**22
 _ROWS_GLANCED_AT = 48
 _GLANCE_ERROR = 2.0**-9  # the most that a few rows may show, and still stand for all
+_FIRST_ORDER = 0.25  # up to this, exp(x) - 1 is x, to well within the limit
 _WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
 # For the norm of one row. A row of a gradient can owe nearly all its error to one rounding, so it varies more.
 ROW_LIMITS = {"out": 3.0, **dict.fromkeys(("dq", "dk", "dv", "dq_lse", "dk_lse"), 5.0)}
@@ -117,7 +118,7 @@ class Budget(Terms):
         underflow = self.underflow(block, probs)
         e, b_lse = self.probability_errors(block, probs, underflow)
         relative = e.add_(b_lse + self.g(self.length))
-        if self.power == 1 and (self.us or self.stored):
+        if self.power == 1 and (self.us or (self.stored and relative.amax() > _FIRST_ORDER)):
             # Narrow scores can be off by more than 1, and then P grows by exp(error), though never past 1.
             grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
             relative = torch.maximum(relative, grown)

@@ -132,7 +132,7 @@ class Fits:
 
     def _padding(self) -> list[Hypothesis]:
         fitted = map(self._fitted_forward, tile_slips.attended_padding(self.problem))
-        return list(islice(filter(None, fitted), 1)) if Clause.OUTPUT in self.misses else []
+        return list(islice(filter(None, fitted), 1))
 
     def _missing_rescale(self) -> list[Hypothesis]:
         # With equal logits the maximum never grows, so the probes must be right.

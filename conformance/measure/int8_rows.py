@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.int8_budget import Int8Errors
-from attn_conformance.measure.output_rows import DEVIATIONS, OutputRow, alike, runs, summed_by
+from attn_conformance.measure.output_rows import DEVIATIONS, OutputRow, alike, deviation_of, runs
 from attn_conformance.rounding import FP8_ROUNDOFF, Arithmetic
 
 _DEVIATIONS_ALONG = 4.0  # one number strays further than a norm does
@@ -63,7 +63,7 @@ class Int8Row(OutputRow):
         least_p = arithmetic.flush * max(float(self.probs.max()), 1 - float(self.probs.sum()))
         weight_errors = (_FP8_SPREAD * self.probs + self.probs.clamp(max=least_p) / math.sqrt(3))[:, None]
         # The sum that normalises the row may be of the rounded weights, or of the others.
-        of_p = max(_deviation(weight_errors * x, same_logits) for x in (values, values - out))
+        of_p = max(deviation_of(weight_errors * x, same_logits) for x in (values, values - out))
         of_v = _FP8_SPREAD * float(seen(self._by_mantissa()).norm())
         of_v += self.least_v * float(self.probs.norm()) * math.sqrt(values.shape[1])
 
@@ -82,13 +82,13 @@ class Int8Row(OutputRow):
     def _of_q(self, moves: Tensor) -> float:
         """Each element of Q has one error for all the keys, and equal elements have the same."""
         _, equal = self.q.unique(return_inverse=True)
-        return self.scale * self.of_q * max(_deviation(k.T @ moves, [equal]) for k in self.keys)
+        return self.scale * self.of_q * max(deviation_of(k.T @ moves, [equal]) for k in self.keys)
 
     def _of_k(self, moves: Tensor, same_logits: list[Tensor]) -> float:
         """Equal keys round alike, and so does a flat channel within one block."""
         size_of_q = max(float(self.q.norm()), float(self.q.sum().abs()) / DEVIATIONS)
         neighbours = runs(torch.arange(len(moves), device=moves.device))
-        return self.scale * self.of_k * size_of_q * _deviation(moves, [*same_logits, *neighbours])
+        return self.scale * self.of_k * size_of_q * deviation_of(moves, [*same_logits, *neighbours])
 
     def _by_mantissa(self) -> Tensor:
         """The output, split by the mantissa of the values that make it up."""
@@ -103,7 +103,3 @@ class Int8Row(OutputRow):
 def _at_most(errors: Tensor, sets: Tensor) -> float:
     """If the errors of every set lined up."""
     return float(torch.zeros_like(errors).index_add_(0, sets, errors).norm(dim=1).sum())
-
-
-def _deviation(errors: Tensor, ways: list[Tensor]) -> float:
-    return float(max(errors.norm(), *(summed_by(sets, errors) for sets in ways)))

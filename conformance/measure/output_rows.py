@@ -16,6 +16,7 @@ _SAME_LOGIT = 2.0**-22
 _RUNS = (16, 128, 1024, 8192)  # of keys, whose partial output a split kernel may round
 _MOST_RUNS = 512
 _FEWEST_COLUMNS = 32  # with fewer, some run of keys would explain any error by chance
+_LARGE_LOGIT = 64  # bf16 can put it off by a quarter
 DEVIATIONS = ROW_LIMITS["out"]
 
 
@@ -35,6 +36,11 @@ def runs(terms: Tensor) -> Iterator[Tensor]:
 def summed_by(sets: Tensor, errors: Tensor) -> Tensor:
     """The norm of a sum of errors that line up within each set, and are independent between sets."""
     return torch.zeros_like(errors).index_add_(0, sets, errors).norm()
+
+
+def deviation_of(errors: Tensor, ways: list[Tensor]) -> float:
+    """The largest of those norms."""
+    return float(max(errors.norm(), *(summed_by(sets, errors) for sets in ways)))
 
 
 class OutputRow:
@@ -66,8 +72,10 @@ class OutputRow:
         """For every row, what `allowance` is at the least. It needs no pass over the keys."""
         u = reference.arithmetic.u
         size = torch.linalg.vector_norm(reference.right["out"], dim=-1, keepdim=True)
-        if reference.arithmetic.int8:  # whose budget of the LSE says little
+        if reference.arithmetic.int8:  # the budget of the LSE says little under this, or under the next
             return FP8_ROUNDOFF * size
+        if reference.arithmetic.stored:
+            return 3 * u * size
         return (1.5 * (reference.budget["lse"] + u)).clamp_(min=3 * u) * size
 
     def allowance(self, arithmetic: Arithmetic) -> float:
@@ -78,7 +86,7 @@ class OutputRow:
         block = self.block
         keys = len(self.probs)
         logits = block.logits[self.index]
-        budget = Budget(self.attention, arithmetic, power=1, right={"lse": block.lse})
+        budget = Budget(self.attention, replace(arithmetic, stored=0.0), power=1, right={"lse": block.lse})
         exp_errors, lse_errors = budget.probability_errors(block)
         exp_error = exp_errors[self.index].double()
         lse_error = lse_errors[self.index].double()
@@ -87,9 +95,11 @@ class OutputRow:
 
         # What averages out: each weight's own error.
         flushed = budget.underflow(block, block.probs)[self.index] if arithmetic.flush else 0
-        terms = (self.probs * (exp_error + arithmetic.stored) + flushed)[:, None] * self.values
+        terms = (self.probs * exp_error + flushed)[:, None] * self.values
         ways = [*alike(logits, arithmetic.u), *runs(torch.arange(keys, device=terms.device))]
-        deviation = max(terms.norm(), *(summed_by(sets, terms) for sets in ways))
+        deviation = deviation_of(terms, ways)
+        if arithmetic.stored:
+            deviation = math.hypot(deviation, arithmetic.stored * self._deviation_of_decoding(ways))
 
         # What does not: float32 sums, underflow, and a factor on the whole row.
         sizes = self.values.abs()
@@ -105,6 +115,17 @@ class OutputRow:
             fixed += narrow * (tilt @ (self.values - self.out)).norm()
         whole_row = 1.5 * (lse_error + arithmetic.u + arithmetic.stored + budget.g(keys)) * self.out.norm()
         return float(DEVIATIONS * deviation + fixed + whole_row)
+
+    def _deviation_of_decoding(self, ways: list[Tensor]) -> float:
+        """For each unit that rounding takes from a stored format's scales, and again from its values."""
+        attention = self.attention
+        products = attention.scale * attention.q[self.index] * attention.k[0, 0, self.block.keys].nan_to_num(0, 0, 0)
+        # A scale's error is shared by its whole key, and so is that of equal values.
+        of_logits = torch.hypot(products.norm(dim=1), products.sum(1))
+        if of_logits.max() > _LARGE_LOGIT:  # the model is of the first order
+            return math.inf
+        of_k = deviation_of((self.probs * of_logits)[:, None] * (self.values - self.out), ways)
+        return math.hypot(of_k, deviation_of(self.probs[:, None] * self.values, ways))
 
     def misweighted(self, got: Tensor) -> tuple[range, float] | None:
         """The run of keys whose weight, times some factor, gives nearly all of the error; and that factor.

@@ -178,7 +178,7 @@ def attended_padding(problem: Problem) -> Iterator[Hypothesis]:
     def sink(own: Asked, tile: int) -> Tensor:
         return torch.full((1,), -own.keys % tile, dtype=torch.float64, device=problem.q.device).log()
 
-    for tile in (16, 32, 64, 128, 256):
+    for tile in _TILES[:5]:
         if any(keys % tile for keys in problem.kv_lens):
             sentence = f"the last tile is filled up to {tile} keys with zeros, and those are attended to"
             yield Hypothesis("padding-attended", sentence, {"sinks": partial(sink, tile=tile)}, counted=False)

@@ -10,6 +10,7 @@ from functools import partial
 import engine_calls
 import layer_calls
 import ort_calls
+import quantised_calls
 import torch
 import torch.nn.functional as F
 from flashinfer_calls import flashinfer_call, merge_of_empty_states, xqa
@@ -206,6 +207,7 @@ def jax_call(implementation, q, k, v, causal=False, scale=None, window=None, bia
 
 # For each backend: the distribution whose version decides which deviations apply, the device, and the call.
 CALLS = {
+    **quantised_calls.CALLS,
     "torch-math": ("torch", "cpu", partial(sdpa, "MATH")),
     "torch-sdpa-cpu-flash": ("torch", "cpu", partial(sdpa, "FLASH_ATTENTION")),
     "torch-auto-cpu-flash": ("torch", "cpu", partial(sdpa, None)),

@@ -38,9 +38,11 @@ def test_a_paged_cache_of_rows_is_judged_as_sharply_as_16_bits(name):
 
 @pytest.mark.parametrize("kind", ["constant", "a shared mean", "few tokens", "outliers", "v is k", "small"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_dequantising_in_16_bits_is_right_on_any_data(kind, dtype):
+def test_dequantising_in_16_bits_is_right_on_any_data_and_hides_no_fault(kind, dtype):
     case = Case.parse(f"q=20,kv=200,h=2,d=64,dtype={dtype},kv_format=int8_per_token_head")
-    assert checked(in_hand(FEATURE_STYLES[case.kv_format][1], case, of_kind(kind, case))).status != "wrong"
+    given = in_hand(FEATURE_STYLES[case.kv_format][1], case, of_kind(kind, case))
+    assert checked(given).status != "wrong"
+    assert checked(given, out=given["out"] * 1.08).status == "wrong"
 
 
 @pytest.mark.parametrize("stored", [KVFormat.named("q8_0"), OWN], ids=["q8_0", "own"])

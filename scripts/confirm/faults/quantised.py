@@ -1,0 +1,52 @@
+"""Experiments on the kernels that round to 8 bits, and on the CPU runtimes."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from bench import far_from, textbook
+
+
+def _error(got, want):
+    """The RMS error, as a share of the right value."""
+    return float((got.double() - want).norm() / want.norm())
+
+
+def _call_on_copies(b, *inputs, **options):
+    return b.call(*(x.clone() for x in inputs), **options)[0]
+
+
+def padding_attended(b):
+    whole = b.qkv(20, 128)
+    control = _error(_call_on_copies(b, *whole), textbook(*whole)[0])
+    q, k, v = b.qkv(20, 70)
+    k -= k.mean(1, keepdim=True)  # so that smoothing changes nothing
+    out = _call_on_copies(b, q, k, v)
+    seen = _error(out, textbook(q, k, v)[0])
+    as_padded = _error(out, textbook(q, *(F.pad(x, (0, 0, 0, 0, 0, 58)) for x in (k, v)))[0])
+    words = f"off by {seen:.0%} on 70 keys, {control:.1%} on 128, and {as_padded:.1%} from attending to 58 zeros too"
+    return seen > 0.2 and max(control, as_padded) < 0.03, words
+
+
+def k_modified(b):
+    q, k, v = b.qkv(64, 64)
+    before = k.clone()
+    b.call(q, k, v)
+    return far_from(k, before, by=0)
+
+
+def causal_scale_overread(b):
+    """37 keys have one scale for each head, and the causal kernel reads two."""
+    counts = []
+    for length in (128, 37):
+        inputs = b.qkv(length, length)
+        b.dirty(math.nan)
+        counts.append(int(b.call(*inputs, causal=True)[0].isnan().sum()))
+    return counts[1] > 0 == counts[0], f"with NaN in free memory, {counts[1]} NaN on 37 tokens and {counts[0]} on 128"
+
+
+def values_summed_in_fp16(b):
+    """With Q = 0 the output is the mean of V, which is all ones."""
+    q, k, v = b.qkv(1, 20000)
+    out = b.call(q * 0, k, v * 0 + 1)[0]
+    return far_from(out, torch.ones_like(out))
