@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/speed.py [oracle] [tensors] [long] [large] [model] [cli] [overhead] [sharing] [memory]
                                   [standard=BACKEND] [cold] [narrow] [declining] [candidates] [report]
-                                  [functions]
+                                  [functions] [formats]
 With no argument it takes every measure that this machine allows.
 """
 
@@ -21,6 +21,7 @@ import checking
 import large as model_sizes
 import mods
 import psutil
+import stored_formats
 import torch
 from planted import harness
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -147,6 +148,10 @@ def tensors():
 
 def functions():
     mods.main()
+
+
+def formats():
+    stored_formats.measure("cuda" if GPU else "cpu")
 
 
 def long():
@@ -340,6 +345,7 @@ if __name__ == "__main__":
         "oracle",
         "tensors",
         "functions",
+        "formats",
         "long",
         "large",
         "model",

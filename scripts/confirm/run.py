@@ -19,8 +19,9 @@ from pathlib import Path
 import torch
 from bench import Bench
 from calls import CALLS
-from faults import empty, layers, memory, overruns, values, variants
+from faults import empty, layers, memory, overruns, quantised, values, variants
 from packaging.specifiers import SpecifierSet
+from quantised_calls import ggml_version
 
 try:
     import tomllib
@@ -28,7 +29,11 @@ except ImportError:
     import tomli as tomllib
 
 KNOWN = Path(__file__).parents[2] / "backends" / "known"
-EXPERIMENTS = vars(empty) | vars(layers) | vars(memory) | vars(overruns) | vars(values) | vars(variants)
+EXPERIMENTS = {
+    name: experiment
+    for module in (empty, layers, memory, overruns, quantised, values, variants)
+    for name, experiment in vars(module).items()
+}
 
 
 def experiments():
@@ -50,6 +55,8 @@ def asked_for(argument):
 
 
 def installed(distributions):
+    if distributions == "ggml":  # which is no Python package
+        return ggml_version()
     for name in distributions.split():
         try:
             return importlib.metadata.version(name)
