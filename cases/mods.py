@@ -3,6 +3,7 @@
 Repro scripts copy these definitions, so they use only torch.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,13 +24,19 @@ class OnDevice(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self.operand, (args, kwargs or {}))
-        return self.apply(func, args, kwargs)
+        return self.apply(func, [within_float32(x) for x in args], kwargs)
 
     def operand(self, x: Tensor) -> Tensor:
         return x if x.device == self.device else x.to(self.device)
 
     def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
         return gathered(*args) if func is Tensor.__getitem__ else func(*args, **kwargs)
+
+
+def within_float32(x: Any) -> Any:
+    """`torch.finfo(score.dtype).min` must be what it is in a kernel, though the score is float64 here."""
+    limit = torch.finfo(torch.float32).max
+    return math.copysign(limit, x) if isinstance(x, float) and limit < abs(x) < math.inf else x
 
 
 def gathered(x: Tensor, index: Any) -> Tensor:

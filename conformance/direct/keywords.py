@@ -36,6 +36,8 @@ _SCALARS = {"scale", "softcap", "dropout_p", "out_scale", "chunk", "causal"}
 
 def check_names(given: Given) -> None:
     for name in given.keys() - {*INPUTS, *RESULTS, *KEYWORDS} - IDLE_OPTIONS:
+        if name == "block_mask":
+            raise InputError("unknown keyword 'block_mask'; give its function, as mask_mod=block_mask.mask_mod")
         if TOPICS.get(name) in KEYWORDS:
             raise InputError(f"unknown keyword {name!r}; did you mean {TOPICS[name]!r}?")
         raise unknown("keyword", name, [*KEYWORDS, "lse", "dout", "dlse", "grads"])

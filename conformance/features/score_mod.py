@@ -33,8 +33,8 @@ def _recording() -> Iterator[None]:
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
-    """Equal infinities are no distance apart."""
-    return (a - b).float().abs_().nan_to_num_(nan=0, posinf=math.inf)
+    """Equal infinities are no distance apart. Any other has a finite square, which a weight of 0 makes 0."""
+    return (a - b).float().abs_().nan_to_num_(nan=0).clamp_(max=1e18)
 
 
 class ScoreMod(ModMeaning):

@@ -242,6 +242,8 @@ class Expected:
             for budget in budgets:
                 budget.add(block, dout=own_dout, dlogits=dlogits, dlse=own_dlse)
         bound = {name: budgets[0].finish(name, x) for name, x in right.items()}
+        if arithmetic.us and self.problem.options.get("score_mod") and (lse.nan_to_num(0, 0, 0).abs() > 64).any():
+            independent = []  # narrow scores of that size all lose the same bits
         sigma = {name: budgets[1].finish(name, right[name]) for name in independent}
         return Reference(arithmetic, right=right, budget=bound, sigma=sigma)
 

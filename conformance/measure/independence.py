@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import Data, Problem
 from attn_conformance.measure.sections import Section
-from attn_conformance.rounding import UNIT_ROUNDOFF
+from attn_conformance.rounding import UNIT_ROUNDOFF, g
 
 _DEVIATIONS = 6.5  # that noise does not reach, in any statistic
 _COLUMNS = 32  # of each head, that the costlier tests look at
@@ -55,6 +55,8 @@ def score_mod_keeps_spread(problem: Problem, deviation: float = 1.0) -> bool:
     """Of scores with this deviation, in the first and the last row of each length."""
     if problem.options.get("score_mod") is None:
         return True
+    u = UNIT_ROUNDOFF[problem.q.dtype]
+    huge = max(_LARGE, u / g(0))  # from here on, what float32 loses of a logit counts beside P's own rounding
     section = Section.whole(problem)
     for batch in section.batches[:_BATCHES]:
         if not batch.queries or not batch.keys:
@@ -70,8 +72,9 @@ def score_mod_keeps_spread(problem: Problem, deviation: float = 1.0) -> bool:
         moves = (high - low).abs().nan_to_num_(nan=1.0, posinf=1.0)
         if block.visible is not None:
             high = high.masked_fill(~block.visible, -math.inf)
-        largest = high.amax(3).nan_to_num_(0, 0, 0).abs_()
-        if moves.min() <= 32 * UNIT_ROUNDOFF[problem.q.dtype] or largest.max() >= _LARGE:
+        largest = high.amax(3, keepdim=True).nan_to_num_(0, 0, 0)
+        moves.masked_fill_(high < largest - _LARGE, 1.0)  # those keys have no weight
+        if moves.min() <= 32 * u or largest.abs().max() >= huge:
             return False
     return True
 

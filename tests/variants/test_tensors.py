@@ -22,11 +22,12 @@ SCORE_MODS = {
     "magnified": lambda s, b, h, i, j: s * (4 + 8 * b),
     "shrunk": lambda s, b, h, i, j: s / 100,
     "softcap": lambda s, b, h, i, j: 2 * torch.tanh(s / 2),
-    "large-constant": lambda s, b, h, i, j: s + 300.0,
+    "large-constant": lambda s, b, h, i, j: s + 900.0,
     "cancelling": lambda s, b, h, i, j: s + 90 * SLOPES[h] - 90 * SLOPES[h],
     "narrow-product": lambda s, b, h, i, j: s + TABLE.bfloat16()[h, j] * TABLE.bfloat16()[h, i] / 16,
     "kinked": lambda s, b, h, i, j: torch.log(F.relu(s) + 0.25),
     "hiding": lambda s, b, h, i, j: torch.where((i % 7 > 0) & (j > h), s, -math.inf),
+    "lowest": lambda s, b, h, i, j: torch.where(j % 5 < 4, s, torch.finfo(s.dtype).min),
     "no-score": lambda s, b, h, i, j: s * 0 + TABLE[h, j],
 }
 
@@ -60,7 +61,8 @@ def test_the_oracle_agrees_with_dense_attention_and_its_autograd(name):
     qkv, dout = inputs(torch.float64)
     mods = {"mask_mod": documents, "score_mod": SCORE_MODS[name]}
     ours, plain = reference_attention(*qkv, **mods), dense(*qkv, **mods, work=torch.float64)
-    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(ours[0], plain[0])
+    torch.testing.assert_close(*(lse.clamp(min=-1e30) for _, lse in (ours, plain)))
     torch.testing.assert_close(*(torch.autograd.grad(out, qkv, dout) for out, _ in (ours, plain)))
 
 
@@ -163,6 +165,7 @@ def test_a_large_call_whose_blocks_are_only_glanced_at_stays_sharp(name):
         ({"mask_mod": lambda b, h, i, j: DOCUMENTS[:50][i] == 0}, "IndexError at b=0, h=3, q_idx=69"),
         ({"mask_mod": lambda b, h, i, j: i > 3 and j > 3}, "use torch.where, & and |"),
         ({"mask_mod": lambda b, h, i, j: TABLE[h] > 0}, r"one value for a query and a key, not shape \(160,\)"),
+        ({"block_mask": None}, "give its function, as mask_mod"),
         ({"score_mod": lambda s, b, h, i, j: s > 0}, "score_mod must give a number"),
         ({"score_mod": lambda s, b, h, i, j: s + torch.rand(())}, "draws random numbers"),
         ({"score_mod": lambda s, b, h, i, j: None}, "score_mod raised"),
