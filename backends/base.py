@@ -69,6 +69,8 @@ class Backend(ABC):
     backward: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
+    ranks: int | None = None  # these two are for `@kernel` to set
+    split: str | None = None
     about: About = About()
     extensions: Sequence[Callable[..., Any]] = ()
 

@@ -23,7 +23,7 @@ ENTRY_POINT_GROUP = "attn_conformance.backends"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MODULES = (
     "pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang", "sage",
-    "ggml", "openvino", "mlx",
+    "ggml", "openvino", "mlx", "ring",
 )  # fmt: skip
 # The modules whose rows come from an engine's registry, each with how their names start. Only a worker can list them.
 REGISTRIES = {f"{__package__}.adapters.served.{engine}_rows": f"{engine}-backend-" for engine in ("vllm", "sglang")}

@@ -1,12 +1,14 @@
 """`@kernel`: a backend made from a function whose keywords name the features that it supports."""
 
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from random import Random
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import Tensor
 
 from attn_conformance.backends import signature
@@ -14,7 +16,8 @@ from attn_conformance.backends.base import About, Backend, Returned
 from attn_conformance.backends.extending import by_name
 from attn_conformance.backends.extension import Extension
 from attn_conformance.backends.layouts import LAYOUTS
-from attn_conformance.cases import Capabilities, Case, features
+from attn_conformance.backends.ranks.joining import across_ranks
+from attn_conformance.cases import Capabilities, Case, features, shards
 from attn_conformance.cases.case import DTYPES, dtype_name
 from attn_conformance.cases.feature import Feature
 from attn_conformance.cases.user_input import InputError, one_of, unknown
@@ -51,8 +54,10 @@ class Kernel(Backend):
     heads: Iterable[tuple[int, int]] | None = None
     length_multiple: int = 1
     max_length: int | None = None
-    self_attention: bool = False
+    self_attention: bool | None = None  # None: only with `ranks`
     always_causal: bool = False
+    ranks: int | None = None
+    split: str | None = None
     align: str = "br"
     gqa: bool = True
     latent: bool = False
@@ -82,6 +87,7 @@ class Kernel(Backend):
         self.name = self.name or getattr(self.function, "__name__", "")
         self.check_options()
         try:
+            self._check_ranks()
             self.extensions = _several(self.extensions or ())
             parameters = signature.read_keywords(self.function, LAYOUTS[self.layout], extended=bool(self.extensions))
             self.keywords = tuple(parameters)
@@ -94,6 +100,23 @@ class Kernel(Backend):
 
     def check_options(self) -> None:
         self._check_choices()  # its capabilities are made from its options
+
+    def _check_ranks(self) -> None:
+        if self.ranks is None:
+            if self.split is not None:
+                raise InputError("split says how tokens are shared among ranks, so it needs ranks")
+            return
+        if type(self.ranks) is not int or not 1 <= self.ranks <= shards.MOST_RANKS:
+            raise InputError(f"ranks takes a whole number from 1 to {shards.MOST_RANKS}, not {self.ranks!r}")
+        if self.layout not in ("bshd", "bhsd", "varlen"):
+            raise InputError(f'ranks needs layout="bshd", "bhsd" or "varlen", not "{self.layout}"')
+        self.split = one_of("split", self.split or "contiguous", shards.SPLITS)
+        if isinstance(self.length_multiple, int) and self.length_multiple > 0:  # `Capabilities` reports any other
+            self.length_multiple = math.lcm(self.length_multiple, shards.chunks_of(self.ranks, self.split))
+        if self.device is None and torch.cuda.device_count() < self.ranks:
+            self.device = "cpu"
+        # A rank's tensors are copies, and it has random numbers and parameters of its own.
+        self.lacks = (*self.lacks, "views", "gaps", "qgaps", "dropout", "learned")
 
     def _capabilities(self) -> Capabilities:
         taken = self._features()
@@ -115,7 +138,7 @@ class Kernel(Backend):
             heads=_pairs(self.heads),
             length_multiple=self.length_multiple,
             max_length=self.max_length,
-            self_attention=self.self_attention,
+            self_attention=bool(self.ranks) if self.self_attention is None else self.self_attention,
             always=tuple((key, None) for key in self.only_with),
             extensions=tuple(by_name(self.extensions)),
         )
@@ -153,7 +176,10 @@ class Kernel(Backend):
         of_extension = (
             {name: x for name, x in options.items() if name not in signature.KEYWORDS} if self.extensions else {}
         )
-        return self.function(*tensors, **self.arguments(options), **of_extension)
+        function = self.function
+        if self.ranks:
+            function = across_ranks(function, ranks=self.ranks, split=str(self.split), layout=self.layout)
+        return function(*tensors, **self.arguments(options), **of_extension)
 
     def arguments(self, options: Mapping[str, Any]) -> dict[str, Any]:
         given = super().arguments(options)
@@ -206,7 +232,7 @@ def _pairs(heads: Any) -> tuple[Any, ...] | None:
 _OPTIONS = [option.name for option in fields(Kernel) if option.name not in ("function", "backward_on")]
 _PRIVATE = ("about", "graph", "in_graph", "scratch_bytes", "lacks", "conflicts", "only_with")
 _PUBLIC = [name for name in _OPTIONS if name not in _PRIVATE]
-_SWITCHES = [option.name for option in fields(Kernel) if option.type is bool]
+_SWITCHES = [option.name for option in fields(Kernel) if option.type in (bool, bool | None)]
 # The options that are functions, with what each is called on.
 _CALLED_ON = {"declines": "the case", "variant": "the case", "refuses": "the exception", "backward_on": "the case"}
 
@@ -237,6 +263,8 @@ def kernel(
     max_length: int | None = None,
     self_attention: bool = False,
     always_causal: bool = False,
+    ranks: int | None = None,
+    split: str = "contiguous",
     backward: bool | Callable[[Case], bool] = False,
     precision: str = "fp32",
     kv_format: object = None,

@@ -148,7 +148,7 @@ def _stated(own: Backend, options: Mapping[str, Any], keywords: Iterable[str]) -
     vars(never_called)["__signature__"] = inspect.Signature(parameters)
     align = "br" if "br" in own.capabilities.features else "tl"
     as_own: dict[str, Any] = {"name": own.name, "layout": own.layout, "align": align, "extensions": own.extensions}
-    as_own |= {"device": own.device, "kv_format": own.kv_format}
+    as_own |= {"device": own.device, "kv_format": own.kv_format, "ranks": own.ranks, "split": own.split}
     return _kernel(never_called, {**as_own, **options})
 
 

@@ -14,6 +14,7 @@ from attn_conformance.backends import call, extending, formats
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.extension import own_copies
 from attn_conformance.backends.layouts.states import to_states
+from attn_conformance.backends.ranks.joining import across_ranks
 from attn_conformance.cases import Case, tensors, variations
 from attn_conformance.cases.kv_formats import CUSTOM
 from attn_conformance.cases.mod_checks import FUNCTIONS
@@ -283,6 +284,9 @@ class Writer(Program):
             given = given | adapter.keywords
         else:
             function = self._users_function()
+        if self.backend.ranks:
+            sharding = {name: getattr(self.backend, name) for name in ("ranks", "split", "layout")}
+            function = program.call(self.define(across_ranks), [function], sharding)
         if seeded and self.case.random:
             function = f"{self.define(call.seeded)}({function})"
         return program.call(function, ["*inputs"], given, width=_CALL_WIDTH)

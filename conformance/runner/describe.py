@@ -33,6 +33,8 @@ class Description:
     lse_base: str = "e"
     compiles: bool = False
     compiles_each_shape: bool = False
+    ranks: int | None = None
+    split: str | None = None
     learnt: Capabilities | None = None  # its domain, less what it was found to decline, once a run has been fitted
 
 
@@ -64,6 +66,8 @@ def describe(backend: Backend, source: str) -> Description:
         layout=backend.layout,
         lse_base=backend.lse_base,
         compiles=backend.compiles,
+        ranks=backend.ranks,
+        split=backend.split,
         compiles_each_shape=bool(about.library and about.library.compiles_each_shape),
     )
 
@@ -75,6 +79,10 @@ def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendI
     code = _library(about.library) if about.library else _user_code(source)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("needs a CUDA GPU, and torch finds none")
+    if device.type == "cuda" and torch.cuda.device_count() < (backend.ranks or 1):
+        raise RuntimeError(
+            f"needs a GPU for each of {backend.ranks} ranks, and torch finds {torch.cuda.device_count()}"
+        )
     gpu = hardware.gpu(device) if device.type == "cuda" else None
     # Whether a user's kernel returns an LSE shows only when it is called.
     may_have_lse = about.library is None or bool(about.lse_layout)

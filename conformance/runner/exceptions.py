@@ -14,6 +14,7 @@ from attn_conformance.backends.base import Backend, Unsupported
 from attn_conformance.backends.call import Miswired
 from attn_conformance.backends.caller import Caller
 from attn_conformance.backends.memory import finish_on_device, ran_out
+from attn_conformance.backends.ranks.group import RankDied, RankRaised
 from attn_conformance.cases import Case
 from attn_conformance.measure.answer import Stop
 from attn_conformance.reports.records import Outcome
@@ -46,8 +47,13 @@ def classify(error: BaseException, backend: Backend, case: Case) -> Stop:
         return Stop(Outcome.ERROR, str(error))
     if isinstance(error, SystemExit):
         return Stop(Outcome.CRASH, f"the kernel called exit({error.code!r})")
+    if isinstance(error, RankDied):
+        return Stop(Outcome.CRASH, str(error))
     if any(words in str(error) for words in DEVICE_FAULTS) or _device_is_broken():
         return Stop(Outcome.CRASH, summary(error))
+    if isinstance(error, RankRaised):
+        refused = backend.refuses(error.error) or (case.optional and _is_clean(error.error))
+        return Stop(Outcome.REFUSED if refused else Outcome.RAISED, abridged(one_line(str(error)), _LONGEST_MESSAGE))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     entered = any(_calls_the_kernel(frame) for frame in frames)
     in_our_code = Path(frames[-1].f_code.co_filename).is_relative_to(_ADAPTERS)

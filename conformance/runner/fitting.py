@@ -21,7 +21,7 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.tailoring import Tailored, Target, Wanted, tailor
 from attn_conformance.cases.variant_axes import triton_variant
 from attn_conformance.reports.records import DECLINED, Outcome
-from attn_conformance.runner import stated_domain
+from attn_conformance.runner import ranks, stated_domain
 from attn_conformance.runner.compiling import Launches, triton_launches_skipped
 from attn_conformance.runner.exceptions import classify
 from attn_conformance.runner.problems import variant_of
@@ -87,6 +87,8 @@ def fit_backend(
     tailored = tailor(tiers, target)
     if few_variants:
         tailored = on_few_variants([each for tier in tiers for each in tier], tailored, target)
+    if backend.ranks:
+        ranks.add_edges(backend, tiers, tailored, target)
     compiles = backend.compiles or launches.count > 0
     if backend.extensions:
         variant = target.variant or (triton_variant if compiles else None)
@@ -129,7 +131,7 @@ def _likeness(backend: Backend, target: Target) -> Hashable | None:
     stated = stated_domain.as_stated(backend)
     if not (isinstance(backend, Kernel) and isinstance(stated, Kernel)) or backend.about.library or backend.extensions:
         return None
-    if CUSTOM in backend.capabilities.kv_formats:
+    if CUSTOM in backend.capabilities.kv_formats or backend.ranks:
         return None
     own_declines = cast(partial[str], stated.declines).args[0]
     if own_declines is not Kernel.declines or backend.backward_on or stated.backward_on or backend.compiles:

@@ -16,6 +16,7 @@ from attn_conformance.runner.describe import Description
 from attn_conformance.runner.evidence import Evidence
 from attn_conformance.runner.giving_up import GiveUpRule
 from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.ranks import with_its_rank
 from attn_conformance.runner.recorder import now
 from attn_conformance.runner.resources import threads
 from attn_conformance.runner.retries import Blame, Retries
@@ -101,7 +102,7 @@ class Session:
         for clause, finding in findings.items():
             verdict = finding.verdict(name, job.case.id, clause, self._families[job.case])
             if verdict.outcome in BROKEN:
-                verdict = self.gate.label(verdict, backend.info)
+                verdict = self.gate.label(with_its_rank(verdict, finding.lead, backend, job.case), backend.info)
                 verdict = self._evidence.attach(verdict, finding, backend, job.case)
             verdicts.append(verdict)
         self._count(backend, job.case, verdicts)

@@ -7,7 +7,7 @@ from functools import cache
 from attn_conformance.cases import Case, corpus
 from attn_conformance.clauses import WATCHED
 from attn_conformance.measure.sightings import AtGuards
-from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
+from attn_conformance.reports.clauses import PROPERTIES, SPOT_CHECKS, Clause
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.resources import elements, is_large
 
@@ -22,6 +22,12 @@ class SpotChecks:
 
     def of(self, case: Case, family: str, backend: Description, *, from_smoke: bool = False) -> tuple[Clause, ...]:
         """`from_smoke` says that the case was fitted to the backend from one of `smoke`, all of which get them."""
+        chosen = self._chosen(case, family, backend, from_smoke)
+        if backend.ranks:  # guards, streams and graphs belong to a process, and its ranks run in others
+            return tuple(clause for clause in chosen if clause in PROPERTIES)
+        return chosen
+
+    def _chosen(self, case: Case, family: str, backend: Description, from_smoke: bool) -> tuple[Clause, ...]:
         on_gpu = backend.info.arch != "cpu"
         if case.reaches_far or family == "fuzz":  # the fuzzer would shrink towards other verdicts
             return ()

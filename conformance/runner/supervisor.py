@@ -1,6 +1,7 @@
 """Makes requests of a worker process, notices when it dies or hangs, and replaces it."""
 
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 
 from attn_conformance.backends.caller import file_results
+from attn_conformance.backends.ranks.group import STILL_WAITING
 from attn_conformance.cases import Case
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.clauses import STEP_NAMED, STEPS
@@ -221,8 +223,10 @@ class Worker:
             if process.is_compiling() and now - start < COMPILE_SECONDS:
                 idle_since = now
             if now - idle_since >= seconds:
+                message = f"no answer in {seconds:.0f} s (--timeout sets the limit)"
+                of_ranks = re.findall(f"(?m)^{STILL_WAITING}(.*)", process.output())
                 self.stop()
-                raise WorkerFailed(Outcome.TIMEOUT, f"no answer in {seconds:.0f} s (--timeout sets the limit)")
+                raise WorkerFailed(Outcome.TIMEOUT, f"{message}: {of_ranks[-1]}" if of_ranks else message)
 
     def _leaking(self, memory: int | None) -> bool:
         if memory is None:

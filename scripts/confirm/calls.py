@@ -11,6 +11,7 @@ import engine_calls
 import layer_calls
 import ort_calls
 import quantised_calls
+import ring_calls
 import torch
 import torch.nn.functional as F
 from flashinfer_calls import flashinfer_call, merge_of_empty_states, xqa
@@ -321,6 +322,8 @@ CALLS = {
             ("-cuda-efficient", "onnxruntime-gpu", 2),
         )
     },
+    "ring-pytorch": ("ring-attention-pytorch", "cpu", partial(ring_calls.ring, False)),
+    "ring-pytorch-striped": ("ring-attention-pytorch", "cpu", partial(ring_calls.ring, True)),
     "jax-xla": ("jax", "cpu", partial(jax_call, "xla")),
     "jax-cudnn": ("jax", "cuda", partial(jax_call, "cudnn")),
 }

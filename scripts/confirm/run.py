@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from bench import Bench
 from calls import CALLS
-from faults import empty, layers, memory, overruns, quantised, values, variants
+from faults import empty, layers, memory, overruns, quantised, ranks, values, variants
 from packaging.specifiers import SpecifierSet
 from quantised_calls import ggml_version
 
@@ -31,7 +31,7 @@ except ImportError:
 KNOWN = Path(__file__).parents[2] / "backends" / "known"
 EXPERIMENTS = {
     name: experiment
-    for module in (empty, layers, memory, overruns, quantised, values, variants)
+    for module in (empty, layers, memory, overruns, quantised, ranks, values, variants)
     for name, experiment in vars(module).items()
 }
 

@@ -21,7 +21,7 @@ from attn_conformance.repro.tolerances import widest
 
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 LIBRARIES = {"torch", "flash_attn", "flash_attn_interface", "flashinfer", "xformers", "onnx", "onnxruntime", "jax"}
-LIBRARIES |= {"cudnn", "sglang", "vllm"}
+LIBRARIES |= {"cudnn", "sglang", "vllm", "ring_attention_pytorch", "cloudpickle"}
 
 NAMED = """
 from attn_conformance import kernel, reference_attention

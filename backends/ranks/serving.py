@@ -1,0 +1,111 @@
+"""What runs in each rank's process. Repro scripts copy all of this."""
+
+import faulthandler
+import importlib.util
+import io
+import os
+import signal
+import sys
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+
+def send(connection: Connection, message: Any) -> None:
+    file = io.BytesIO()
+    torch.save(message, file, pickle_module=cloudpickle)
+    connection.send_bytes(file.getvalue())
+
+
+def receive(connection: Connection, device: Any) -> Any:
+    return torch.load(io.BytesIO(connection.recv_bytes()), map_location=device, weights_only=False)
+
+
+def join_group(rank: int, ranks: int, device_type: str, folder: str) -> torch.device:
+    """The ranks find each other through a file, and listen only on the loopback interface."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    torch.set_num_threads(1)
+    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    if device_type == "cuda":
+        torch.cuda.set_device(device)
+    torch.distributed.init_process_group(
+        "nccl" if device_type == "cuda" else "gloo",
+        store=torch.distributed.FileStore(f"{folder}/store", ranks),  # type: ignore[attr-defined, unused-ignore]
+        rank=rank,
+        world_size=ranks,
+        timeout=timedelta(days=1),  # whoever started the ranks decides what is a hang
+    )
+    return device
+
+
+def run_forward(function: Any, inputs: list[Tensor], options: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """What the function returned, and each input that it has changed."""
+    before = [x.detach().clone() for x in inputs]
+    with torch.set_grad_enabled(inputs[0].requires_grad):
+        returned = function(*inputs, **options)
+    results = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+    changed = []
+    for x, old in zip(inputs, before, strict=True):
+        is_same = torch.equal(x.detach().view(torch.uint8), old.view(torch.uint8))
+        changed.append(None if is_same else x.detach())
+    return results, changed
+
+
+def run_backward(inputs: list[Tensor], results: list[Any], upstream: list[Tensor | None]) -> list[Tensor]:
+    pairs = [(x, dx) for x, dx in zip(results, upstream, strict=False) if dx is not None and x.requires_grad]
+    if not pairs:
+        return [torch.zeros_like(x) for x in inputs]
+    outputs, gradients = zip(*pairs, strict=True)
+    return list(torch.autograd.grad(outputs, inputs, gradients, materialize_grads=True))
+
+
+def sendable(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
+def serve_rank(connection: Connection, function: Any, rank: int, ranks: int, device_type: str, folder: str) -> None:
+    """Answers each request with its result, or else with the exception and where it was raised."""
+    stack = Path(folder, f"stack-{rank}").open("a")  # noqa: SIM115
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+    device = join_group(rank, ranks, device_type, folder)
+    calls: dict[int, tuple[list[Tensor], list[Any]]] = {}  # those whose backward pass may still be asked for
+    send(connection, (None, None))
+    while True:
+        number, forgotten, tensors, options = receive(connection, device)
+        for each in forgotten:
+            calls.pop(each, None)
+        try:
+            if options is None:
+                answer: Any = [*map(sendable, run_backward(*calls[number], tensors))]
+            else:
+                results, changed = run_forward(function, tensors, options)
+                calls[number] = tensors, results
+                answer = [*map(sendable, results)], changed
+            send(connection, (answer, None))
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(frame.filename).name}:{frame.lineno}"
+            try:
+                send(connection, (cloudpickle.loads(cloudpickle.dumps(error)), place))
+            except Exception:  # not every exception survives pickling
+                send(connection, (RuntimeError(f"{type(error).__name__}: {error}"), place))
+
+
+def serve_afresh(connection: Connection, module_name: str, file: str | None, pickled: bytes, *arguments: Any) -> None:
+    """In a new interpreter. A kernel's file is no module that Python could find by its name."""
+    if file and module_name != "__main__" and not importlib.util.find_spec(module_name):
+        spec = importlib.util.spec_from_file_location(module_name, file)
+        assert spec and spec.loader
+        sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[module_name])
+    serve_rank(connection, cloudpickle.loads(pickled), *arguments)
