@@ -35,6 +35,7 @@ class Library:
     environment: tuple[tuple[str, str], ...] = ()  # defaults to set before the import
     prebuilt: tuple[str, ...] = ()  # modules of compiled kernels that can shadow a checkout
     compiles_each_shape: bool = False  # so its cases are shared among several workers
+    oldest: str = ""  # the first release that takes the adapter's arguments
     gate_variants: int | None = None  # as many as `gate` has time to compile for one row, if that is few
     written_for: tuple[str, ...] = ()  # as MAJOR.MINOR, for a library that moves its modules between releases
     locate: Callable[[], tuple[Path, str]] | None = None  # for a shared library, with no module: its file and version

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends import formats, storage
+from attn_conformance.backends import formats, hardware, needs, storage
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.extension import own_copies
 from attn_conformance.backends.guard_pages import cushioned
@@ -32,13 +32,21 @@ def device_of(backend: Backend) -> torch.device:
     return torch.device(backend.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
+def gpu_of(backend: Backend) -> hardware.Gpu | None:
+    return hardware.gpu(device_of(backend))
+
+
 def layout_of(backend: Backend, case: Case | None = None) -> Layout:
     layout = LAYOUTS[backend.layout].with_page_sizes(backend.capabilities.page_sizes)
     return layout if case is None else layout.for_case(case)
 
 
+def differentiates(backend: Backend, case: Case) -> bool:
+    return backend.differentiates(case) and needs.allows_backward(backend, gpu_of(backend), case)
+
+
 def has_backward(backend: Backend, case: Case) -> bool:
-    return backend.differentiates(case) and not case.forward_only
+    return differentiates(backend, case) and not case.forward_only
 
 
 def log_base(backend: Backend) -> float:

@@ -18,6 +18,7 @@ CUDNN = Library(
     "pip install nvidia-cudnn-frontend",
     compiles_each_shape=True,
     written_for=("1.35",),
+    oldest="1.35",
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_conformance.backends import hardware
 from attn_conformance.backends.adapters.cute_mods import cute_arguments
 from attn_conformance.backends.adapters.translations import (
     HALF,
@@ -25,6 +26,13 @@ from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
 
+
+def _is_built_for_this_gpu() -> None:
+    found = hardware.gpu(torch.device("cuda"))
+    if found and found.arch.startswith("sm8") and not _left_out_of_3().isdisjoint(("SM8x", "SM80")):
+        raise hardware.Absent(f"this build has no kernels for {found.arch}")
+
+
 FLASH_2 = Library(
     "flash-attn 2", "flash_attn.flash_attn_interface", install="pip install flash-attn", prebuilt=("flash_attn_2_cuda",)
 )
@@ -33,6 +41,7 @@ FLASH_3 = Library(
     "flash_attn_interface",
     ("flash_attn_3", "fa3-fwd"),
     "build hopper/ in flash-attention",
+    check=_is_built_for_this_gpu,
     prebuilt=("flash_attn_3",),
 )
 FLASH_4 = Library(

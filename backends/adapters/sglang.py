@@ -24,7 +24,9 @@ from attn_conformance.cases.case import Case, Window
 
 
 def sglang_module(module: str, **options: Any) -> Library:
-    return Library("sglang", f"sglang.{module}", ("sglang",), "pip install sglang", written_for=("1.0",), **options)
+    return Library(
+        "sglang", f"sglang.{module}", ("sglang",), "pip install sglang", written_for=("1.0",), oldest="1.0", **options
+    )
 
 
 def _ops(module: str) -> Library:

@@ -31,10 +31,10 @@ def _has_fa3() -> None:
         raise RuntimeError(fa_version_unsupported_reason(3))
 
 
-def _has_flashmla() -> None:
-    from vllm.v1.attention.ops.flashmla import is_flashmla_dense_supported
+def _has_flashmla(kind: str) -> None:
+    from vllm.v1.attention.ops import flashmla
 
-    supported, why_not = is_flashmla_dense_supported()
+    supported, why_not = getattr(flashmla, f"is_flashmla_{kind}_supported")()
     if not supported:
         raise RuntimeError(why_not)
 
@@ -45,7 +45,8 @@ def _has_merge() -> None:
 
 
 FA3 = vllm_module("vllm_flash_attn", check=_has_fa3)
-FLASHMLA = vllm_module("v1.attention.ops.flashmla", check=_has_flashmla)
+FLASHMLA = vllm_module("v1.attention.ops.flashmla", check=partial(_has_flashmla, "dense"))
+FLASHMLA_SPARSE = vllm_module("v1.attention.ops.flashmla", check=partial(_has_flashmla, "sparse"))
 OPS = vllm_module("_custom_ops", check=_has_merge)
 
 
@@ -260,7 +261,7 @@ _row(
 _row(
     flashmla_sparse,
     "flashmla-sparse",
-    FLASHMLA,
+    FLASHMLA_SPARSE,
     "flash_mla_sparse_fwd",
     mla_shape,
     heads=[(heads, 1) for heads in (8, 16, 32, 64, 128)],

@@ -64,7 +64,7 @@ class Checker:
             except CannotLoad as error:
                 return _no_verdict(f"cannot load {order.called}: {error.cause}")
             resources.enter_context(pool)
-            self._reserve.blanks.on_gpu = any(backend.info.arch.startswith("sm") for backend in pool.usable)
+            self._reserve.blanks.on_gpu = any(backend.info.arch.startswith(("sm", "gfx")) for backend in pool.usable)
             try:
                 pool.require()
                 agenda = self._agendas.draw_up(plan, pool)

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from packaging.version import Version
 
-from attn_conformance.backends import discovery, hardware
+from attn_conformance.backends import discovery, hardware, needs
 from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
 from attn_conformance.cases import Capabilities
@@ -83,7 +84,9 @@ def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendI
         raise RuntimeError(
             f"needs a GPU for each of {backend.ranks} ranks, and torch finds {torch.cuda.device_count()}"
         )
-    gpu = hardware.gpu(device) if device.type == "cuda" else None
+    gpu = hardware.gpu(device)
+    if unmet := needs.why_absent(backend, gpu):
+        raise RuntimeError(unmet)
     # Whether a user's kernel returns an LSE shows only when it is called.
     may_have_lse = about.library is None or bool(about.lse_layout)
     warnings = code.warnings
@@ -136,6 +139,9 @@ def _library(library: Library) -> _Code:
 @cache
 def _inspect(library: Library) -> _Code | str:
     """Gives the reason in place of raising it, so that an import that fails slowly is tried only once."""
+    installed = _installed_version(library)
+    if installed and library.oldest and Version(installed).release < Version(library.oldest).release:
+        return f"{_other_release(library)}; it needs {library.oldest} or later"
     for name, value in library.environment:
         os.environ.setdefault(name, value)
     try:

@@ -145,7 +145,7 @@ class Server:
         self.backends = {backend.name: backend for backend in backends}
         # Describing imports the library, in the environment that its adapter asks for.
         descriptions = [describe(self.backends[name], self.source) for name in request.prepare]
-        if any(each.info.arch.startswith("sm") for each in descriptions):
+        if any(each.info.arch.startswith(("sm", "gfx")) for each in descriptions):
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
         return list(self.backends)
