@@ -43,6 +43,6 @@ bench:
 
 matrix:
 	$(PYTHON) -m attn_conformance report docs/matrix/*.jsonl.xz --out docs/matrix
-	$(PYTHON) scripts/readme_findings.py
+	$(PYTHON) scripts/findings_pages.py
 	$(PYTHON) scripts/budget_table.py
 	$(PYTHON) scripts/screenshot.py docs/matrix/index.html docs/matrix/screenshot.png

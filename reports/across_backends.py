@@ -34,7 +34,8 @@ def same_faults(seen: Iterable[tuple[BackendInfo, Cause, T]]) -> list[list[T]]:
 
 def identity(cause: Cause) -> Hashable:
     """Equal for a fault in any run of its backend."""
-    return cause.smallest.known or (cause.smallest.backend, cause.fault)
+    known = cause.smallest.known
+    return known.identity if known else (cause.smallest.backend, cause.fault)
 
 
 def distinct(verdicts: Iterable[Verdict], backends: Iterable[BackendInfo]) -> list[Distinct]:

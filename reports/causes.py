@@ -86,7 +86,7 @@ def gravest_first(cause: Cause) -> tuple[object, ...]:
 def title_of(verdict: Verdict) -> str:
     """What went wrong, in a line."""
     if verdict.known:
-        return verdict.known.reason
+        return verdict.known.headline
     if verdict.explanation and verdict.diagnosis != "unexplained":
         return verdict.explanation
     last_line = verdict.message.strip().rpartition("\n")[2]  # where a traceback says what happened
@@ -111,7 +111,7 @@ def _root(verdict: Verdict, call: Call) -> Verdict:
 def _fault(root: Verdict, call: Call) -> Hashable:
     """Equal for the roots of one cause."""
     if root.known:
-        return root.known
+        return root.known.identity
     if root.outcome not in (Outcome.FAIL, Outcome.UNSTABLE):
         return root.outcome, re.sub(r"0x[\da-f]+|[\d.]+", "", root.message)[:80]
     look = root.outcome, root.diagnosis, None

@@ -1,5 +1,6 @@
 """The records of a results file. `results.schema.json` describes the same shapes for other tools."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from attn_conformance.cases.compat import StrEnum
@@ -85,11 +86,28 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Known:
-    """The known deviation that covers a failure."""
+    """The known deviation that covers a failure. A user's own needs only a reason; a shipped one has every field."""
 
     kind: Kind
     reason: str
     link: str | None = None
+    fault: str = ""  # a name, shared by the entries that are one fault
+    title: str = ""
+    trigger: str = ""
+    cause: str = ""  # where the fault lies in the library's source, if that was found
+    sent: bool | None = None  # whether models or engines make such a call, and use its result
+    senders: str = ""  # who does, or why nobody does
+    seen: str = ""  # the earliest release that showed it, as "0.7.2", or as "cuDNN 9.19" for what lies underneath
+    fixed: str = ""  # the first release that is known to be without it, in the same form
+    confirm: str = ""  # its direct call in scripts/confirm/faults/
+
+    @property
+    def identity(self) -> Hashable:
+        return self.fault or self
+
+    @property
+    def headline(self) -> str:
+        return self.title or self.reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +163,7 @@ class Verdict:
     catches: float | None = None  # of a pass: the smallest such error that would have failed
     measured: float | None = None  # of `output` under int8: the RMS error, as a share of the right value
     seconds: float = field(default=0.0, compare=False)  # what the case took, on the first of a backend's verdicts
+    trial: str = ""  # how the script ended in a fresh process, or why there is no script
 
     @property
     def failure_kind(self) -> tuple[object, ...]:
@@ -185,6 +204,7 @@ class BackendInfo:
     claims: tuple[Clause, ...] = ()  # the properties that it promises
     layout: str = ""  # as in `@kernel`; revision 1 did not record it
     aims: tuple[FamilyAims, ...] = field(default=(), compare=False)  # of the whole run, in each of its shards
+    underneath_release: str = ""  # such as "cuDNN 9.19.0", where what lies underneath is released apart
 
     @property
     def built_in(self) -> bool:

@@ -129,6 +129,8 @@ def _fields_that_are_set(verdict: Verdict) -> dict[str, Any]:
         value = getattr(verdict, name)
         if value != default or name == "diagnosis":
             data[name] = value
+    if verdict.known:
+        data["known"] = {name: value for name, value in asdict(verdict.known).items() if value not in ("", None)}
     if not math.isfinite(verdict.ratio or 0):
         del data["ratio"]  # JSON has no inf or NaN
     return data

@@ -13,7 +13,10 @@ _TELLING = (
     re.compile(r"(?i)(error|exception|fatal|cause)\w*[:(]|assertion"),
     re.compile(r"(?i)\b(cause|because|must|cannot|can't|invalid|unsupported|not supported|expected|requires?|fail)"),
 )
-_MARKDOWN = {ord(c): f"\\{c}" for c in "\\`*_[]~#$"} | {ord(c): f"&#{ord(c)};" for c in "&<>|"}
+# Only what could be taken for markup, so that `a_b` and `q > kv` can be read, and pasted as a title. An underscore
+# before a letter cannot end an emphasis, and none can start without an end. A bracket makes no link without another.
+_BACKSLASHED = re.compile(r"[\\`*~$]|_(?![^\W_])|\](?=[(\[:]|$)|(?<!\S)#|\[(?=[\^! x]?\])")
+_ENTITY = re.compile(r"&(?=#?\w+;)|<(?![\s=]|-?\d+(?:\s|$))|^>|\|")
 
 
 def one_line(text: str) -> str:
@@ -64,7 +67,8 @@ def say(*blocks: str, file: TextIO | None = None) -> None:
 
 def markdown_text(text: str) -> str:
     """Safe in a Markdown paragraph, list item or table cell."""
-    escaped = one_line(text).translate(_MARKDOWN)
+    escaped = _BACKSLASHED.sub(r"\\\g<0>", one_line(text))
+    escaped = _ENTITY.sub(lambda found: f"&#{ord(found[0])};", escaped)
     # At the start of a line these would open a list or draw a rule.
     return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))", r"\1\\", escaped)
 

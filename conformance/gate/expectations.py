@@ -1,8 +1,8 @@
 """Known deviations: the TOML file that a person reads and reviews."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.diagnoses import DIAGNOSES, OVERRUNS, SPOT_DIAGNOSES
 from attn_conformance.reports.records import BROKEN, BackendInfo, Kind, Known, Outcome, Verdict
+from attn_conformance.reports.releases import Release
 
 FORMAT = 1
 MAX_ENTRIES = 10_000
@@ -30,7 +31,10 @@ _PASTED = {
     "\xa0": "the line has a no-break space",
 }
 _TOP_KEYS = ("deviation", "format", "locked")
-_KEYS = ("backend", "clause", "outcome", "diagnosis", "cases", "versions", "arch", "kind", "reason", "link")
+_LISTS = ("backend", "clause", "outcome", "diagnosis", "cases", "arch")
+# These describe a fault, so of the entries that name one `fault`, only one has them.
+_WORDS = ("title", "reason", "trigger", "cause", "sent", "senders")
+_KEYS = (*_LISTS, *_WORDS, "versions", "kind", "link", "fault", "seen", "fixed", "confirm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +65,8 @@ class Entry:
     def applies_to(self, backend: BackendInfo) -> bool:
         if not self.names(backend.name, backend.arch):
             return False
+        if self.known.fixed and Release.parse(self.known.fixed).is_reached_by(backend):
+            return False
         try:
             return self.versions is None or self.versions.contains(Version(backend.version or ""), prereleases=True)
         except InvalidVersion:
@@ -82,12 +88,33 @@ class Entry:
 
 
 def shipped() -> list[Entry]:
-    return [entry for path in sorted(SHIPPED.glob("*.toml")) for entry in _parsed_once(path, read_text(path))]
+    return list(_parsed_once(tuple((path, read_text(path)) for path in sorted(SHIPPED.glob("*.toml")))))
 
 
 @cache
-def _parsed_once(path: Path, text: str) -> list[Entry]:
-    return parse(path, text)
+def _parsed_once(files: tuple[tuple[Path, str], ...]) -> list[Entry]:
+    """Libraries share kernels, and so faults, which is why the files are read together."""
+    return _with_words([entry for path, text in files for entry in _entries_in(path, text)])
+
+
+def _with_words(entries: Sequence[Entry], others: Callable[[], list[Entry]] = list) -> list[Entry]:
+    """Gives each entry that only names its fault the words of the one that describes it, here or among `others`."""
+    described: dict[str, Entry] = {}
+    for entry in entries:
+        name = entry.known.fault
+        if name and entry.known.reason and described.setdefault(name, entry) is not entry:
+            raise InputError(f"{entry.place}: the fault {name!r} is already described at {described[name].place}")
+    worded = []
+    for entry in entries:
+        if not entry.known.reason:
+            name = entry.known.fault
+            source = described.get(name) or next((other for other in others() if other.known.fault == name), None)
+            if source is None:
+                raise InputError(f"{entry.place}: no entry of the fault {name!r} has a reason")
+            words = {key: getattr(source.known, key) for key in _WORDS}
+            entry = replace(entry, known=replace(entry.known, **words))
+        worded.append(entry)
+    return worded
 
 
 def needs_lock(text: str) -> bool:
@@ -117,6 +144,10 @@ def read(path: Path) -> list[Entry]:
 
 
 def parse(path: Path, text: str) -> list[Entry]:
+    return _with_words(_entries_in(path, text), shipped)  # the file may be a copy of a shipped one
+
+
+def _entries_in(path: Path, text: str) -> list[Entry]:
     data = load_toml(path, text, FORMAT, "expectations")
     lines = text.split("\n")
 
@@ -168,7 +199,7 @@ def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
             raise _BadKey(key, f"{key} is an empty list; leave it out to allow any")
         if not all(isinstance(value, str) for value in given):
             raise _BadKey(key, f"{key} takes text in quotes, not {table[key]!r}")
-        if len(given) > 1 and key in ("versions", "kind", "reason", "link"):
+        if len(given) > 1 and key not in _LISTS:
             raise _BadKey(key, f"{key} takes one value")
         try:
             return tuple(map(convert, given))
@@ -178,7 +209,17 @@ def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
     def words(key: str, choices: Any, required: bool = False) -> tuple[str, ...]:
         return values(key, lambda word: one_of(key, word, sorted(choices)), required)
 
-    link = next(filter(None, values("link")), None)
+    def text(key: str, required: bool = False) -> str:
+        return next(iter(values(key, required=required)), "")
+
+    def release(key: str) -> str:
+        values(key, Release.parse)
+        return text(key)
+
+    if not isinstance(table.get("sent", False), bool):
+        raise _BadKey("sent", f"sent takes true or false, not {table['sent']!r}")
+    only_names_its_fault = bool(text("fault")) and table.keys().isdisjoint(_WORDS)
+    link = text("link") or None
     if link and not link.startswith(("http://", "https://")):
         raise _BadKey("link", f"link takes an http(s) address, not {link!r}")
     return Entry(
@@ -189,7 +230,15 @@ def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
         cases=values("cases", Selector.parse),
         versions=next(iter(values("versions", SpecifierSet)), None),
         arches=values("arch", lambda arch: arch.strip().lower().replace("_", "")),
-        known=Known(Kind(next(iter(words("kind", Kind)), Kind.BUG)), values("reason", required=True)[0], link),
+        known=Known(
+            kind=Kind(next(iter(words("kind", Kind)), Kind.BUG)),
+            reason=text("reason", required=not only_names_its_fault),
+            link=link,
+            sent=table.get("sent"),
+            seen=release("seen"),
+            fixed=release("fixed"),
+            **{key: text(key) for key in ("fault", "title", "trigger", "cause", "senders", "confirm")},
+        ),
         path=path,
         line=line,
     )

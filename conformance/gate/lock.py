@@ -45,6 +45,7 @@ class Locked(Baseline):
     arch: str
     library: str
     version: str | None = None  # only a shipped lock has it: a user's must hold as their kernel changes
+    underneath: str = ""  # likewise, the release of what lies underneath
     declares: tuple[str, ...] = ()  # as in `BackendInfo`
     aims: dict[str, int] = field(default_factory=dict)  # how many each accepted profile asked
     ids: dict[str, str] = field(default_factory=dict)  # of the cases outside the corpus, which no key could find again
@@ -108,6 +109,7 @@ def _from_table(table: dict[str, Any]) -> Locked:
         arch=table["arch"].strip(),
         library=table["library"].strip(),
         version=table.get("version"),
+        underneath=table.get("underneath", ""),
         revision=int(table["revision"]),
         declares=tuple(each.strip() for each in table.get("declares", ())),
         aims={profile: int(count) for profile, count in table.get("aims", {}).items()},
@@ -176,7 +178,9 @@ def _spell_size(clause: Clause, size: ErrorSize) -> str:
 
 def text(lock: list[Locked], writer: str = "attn-conformance accept") -> str:
     lines = [f"# Written by `{writer}`. Commit it; do not edit it.", f"format = {FORMAT}"]
-    for locked in sorted(lock, key=lambda each: (each.name, each.arch, each.version or "", each.revision)):
+    for locked in sorted(
+        lock, key=lambda each: (each.name, each.arch, each.version or "", each.underneath, each.revision)
+    ):
         lines += _table_lines(locked)
     return "\n".join(lines) + "\n"
 
@@ -187,6 +191,7 @@ def _table_lines(locked: Locked) -> Iterator[str]:
         "arch": locked.arch,
         "library": locked.library,
         "version": locked.version,
+        "underneath": locked.underneath or None,
         "revision": locked.revision,
         "allowances": sorted(locked.allowances) or None,
         "declares": locked.declares or None,

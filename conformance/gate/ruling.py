@@ -211,7 +211,7 @@ class Gate:
         if self.has_own_expectations or is_broad:
             weight = Weight.RED if Standing.FIXED in self.red_statuses else Weight.NOTE
             for entry in self._fixed_entries(run):
-                yield Remark(weight, f"fixed, or no longer seen: {entry.known.reason} ({entry.place})")
+                yield Remark(weight, f"fixed, or no longer seen: {entry.known.headline} ({entry.place})")
         if self.has_own_expectations and ruling.verdicts[Standing.KNOWN]:
             yield Remark(Weight.NOTE, "without a lock an entry excuses every case that it selects; `accept` writes one")
 
@@ -256,7 +256,7 @@ def _under_shipped_locks(verdict: Verdict, backend: BackendInfo, entries: Index,
             return _Decision(Standing.KNOWN, entry)
         was = objection.was or "no verdict"
         if objection.move == Move.GROWN:
-            history = f"far larger than the shipped deviation that looks like it ({was}): {entry.known.reason}"
+            history = f"far larger than the shipped deviation that looks like it ({was}): {entry.known.headline}"
         else:
             history = f"when this release was run for the shipped deviations: {was}"
     return _Decision(Standing.NEW, history=history)

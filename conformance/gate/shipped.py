@@ -84,7 +84,14 @@ def _lock_beside(path: Path) -> list[lock.Locked]:
 
 
 def _is_of(locked: lock.Locked, backend: BackendInfo) -> bool:
-    return (locked.name, locked.version, locked.arch) == (backend.name, backend.version, backend.arch)
+    row = (backend.name, backend.version, backend.arch)
+    return _is_of_row(locked, row, backend.underneath_release)
+
+
+def _is_of_row(locked: lock.Locked, row: tuple[object, ...], underneath: str) -> bool:
+    """An earlier suite did not record what lay underneath, so a record or a run may not say."""
+    differs = underneath and locked.underneath and underneath != locked.underneath
+    return (locked.name, locked.version, locked.arch) == row and not differs
 
 
 def record(runs: Iterable[Run]) -> list[Path]:
@@ -117,6 +124,7 @@ def _locked(run: Run, backend: BackendInfo, verdicts: list[Verdict]) -> lock.Loc
         arch=backend.arch,
         library=backend.library,
         version=backend.version,
+        underneath=backend.underneath_release,
         revision=run.header.revision,
     )
     locked.add(backend, (verdict for verdict in verdicts if verdict.case in judged))
@@ -125,6 +133,6 @@ def _locked(run: Run, backend: BackendInfo, verdicts: list[Verdict]) -> lock.Loc
 
 def _is_superseded(old: lock.Locked, added: list[lock.Locked]) -> bool:
     row = (old.name, old.version, old.arch)
-    later = [each for each in added if (each.name, each.version, each.arch) == row and each.revision >= old.revision]
+    later = [each for each in added if _is_of_row(each, row, old.underneath) and each.revision >= old.revision]
     still_asked = {key for key in old.cases if key in lock.corpus_by_key()}
     return bool(later) and still_asked <= {key for each in later for key in each.cases}

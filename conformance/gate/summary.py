@@ -13,12 +13,13 @@ from attn_conformance.reports.case_ids import size_of
 from attn_conformance.reports.causes import Cause
 from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.issue import mask_drawing
+from attn_conformance.reports.known_words import known_facts, known_line
 from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.phases import phases_text
 from attn_conformance.reports.records import BROKEN, SANITIZER_TOOLS, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged, shapes_lines
-from attn_conformance.reports.text import abridged, log_text, one_line, plural, web_link
+from attn_conformance.reports.text import abridged, log_text, one_line, plural
 
 ReplayLines = Callable[[Verdict, BackendInfo], list[str]]
 
@@ -102,7 +103,8 @@ def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> 
     if verdict in history:
         yield history[verdict]
     if verdict.known:
-        yield f"known {verdict.known.kind}: {verdict.known.reason}"
+        yield f"known {verdict.known.kind}: {verdict.known.headline}"
+        yield from (f"{name.lower()}: {said}" for name, said in known_facts(verdict.known))
 
 
 def _worst(problem: Distinct, verbose: bool) -> Iterator[str]:
@@ -171,7 +173,7 @@ def _known_lines(ruling: Ruling, run: Run) -> Iterator[str]:
         causes = [each.cause, *each.elsewhere]
         verdict = each.cause.smallest
         known = verdict.known
-        said = f"{known.kind}: {known.reason} {web_link(known.link) or ''}" if known else verdict.message
+        said = known_line(known) if known else verdict.message
         yield f"  {one_line(f'{_who(causes)}: {said}')}"
 
 

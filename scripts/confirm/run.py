@@ -2,14 +2,13 @@
 
 Usage: python scripts/confirm/run.py [BACKEND_GLOB[=EXPERIMENT] ...]
 
-Each entry of backends/known/*.toml names its experiment in a `# confirm:` comment. With =EXPERIMENT, that one runs
+Each entry of backends/known/*.toml names its experiment under `confirm`. With =EXPERIMENT, that one runs
 instead, though it has no entry yet. Each runs in a process of its own. Exits 1 if one that ran did not show its fault.
 """
 
 import importlib.metadata
 import multiprocessing
 import os
-import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from bench import Bench
 from calls import CALLS
 from faults import empty, layers, memory, overruns, quantised, ranks, values, variants
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from quantised_calls import ggml_version
 
 try:
@@ -37,20 +37,19 @@ EXPERIMENTS = {
 
 
 def experiments():
-    """(backend, experiment, versions) for every entry and each backend that it covers."""
+    """(backend, experiment, entry) for every entry and each backend that it covers."""
     for path in sorted(KNOWN.glob("*.toml")):
-        for text in path.read_text().split("[[deviation]]")[1:]:
-            entry = tomllib.loads(text)
+        for entry in tomllib.loads(path.read_text())["deviation"]:
             globs = entry["backend"] if isinstance(entry["backend"], list) else [entry["backend"]]
             for backend in (name for name in CALLS if any(fnmatchcase(name, glob) for glob in globs)):
-                yield backend, re.search(r"# confirm: (\w+)", text)[1], entry.get("versions", "")
+                yield backend, entry["confirm"], entry
 
 
 def asked_for(argument):
     glob, _, experiment = argument.partition("=")
     if experiment and experiment not in EXPERIMENTS:
         sys.exit(f"faults/ has no experiment named {experiment!r}")
-    candidates = [(backend, experiment, "") for backend in CALLS] if experiment else experiments()
+    candidates = [(backend, experiment, {}) for backend in CALLS] if experiment else experiments()
     return [candidate for candidate in candidates if fnmatchcase(candidate[0], glob)]
 
 
@@ -63,6 +62,20 @@ def installed(distributions):
         except importlib.metadata.PackageNotFoundError:
             pass
     return None
+
+
+def is_about(entry, version):
+    """Whether the entry speaks of what is installed here."""
+    library, _, fixed = entry.get("fixed", "").rpartition(" ")
+    found = version
+    if library == "cuDNN":
+        number = torch.backends.cudnn.version() or 0
+        found = f"{number // 10_000}.{number // 100 % 100}"
+    elif library:
+        found = installed(library)
+    if fixed and Version(found) >= Version(fixed):
+        return False
+    return SpecifierSet(entry.get("versions", "")).contains(version, prereleases=True)
 
 
 def attempt(backend, experiment, answer):
@@ -96,9 +109,9 @@ if __name__ == "__main__":
     todo = {
         (backend, experiment): None
         for argument in sys.argv[1:] or ["*"]
-        for backend, experiment, versions in asked_for(argument)
+        for backend, experiment, entry in asked_for(argument)
         if (version := installed(CALLS[backend][0]))
-        and SpecifierSet(versions).contains(version, prereleases=True)
+        and is_about(entry, version)
         and (CALLS[backend][1] == "cpu" or torch.cuda.is_available())
     }
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:

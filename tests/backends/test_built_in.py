@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -97,10 +96,8 @@ def test_a_library_that_does_not_import_names_the_cause(tmp_path, monkeypatch):
 def test_every_shipped_deviation_names_a_direct_call_and_real_backends():
     faults = [node for path in ROOT.glob("scripts/confirm/faults/*.py") for node in ast.parse(path.read_text()).body]
     experiments = {node.name for node in faults if isinstance(node, ast.FunctionDef)}
-    for path in expectations.SHIPPED.glob("*.toml"):
-        named = re.findall(r"\[\[deviation\]\]\n# confirm: (\w+)", path.read_text())
-        assert len(named) == len(expectations.read(path)) and set(named) <= experiments
     for entry in expectations.shipped():
+        assert entry.known.confirm in experiments, f"{entry.place}: see the comment at the top of that file"
         globs = [glob for glob in entry.backends if not glob.startswith(tuple(discovery.REGISTRIES.values()))]
         assert all(any(fnmatchcase(name, glob) for name in NAMES) for glob in globs), entry.place
 

@@ -107,7 +107,7 @@ def test_every_published_row_that_has_a_deviation_is_recorded():
     backends = [b for path in ROOT.glob("docs/matrix/*.jsonl.xz") for b in next(results.stream(path)).backends]
     backends = [backend for backend in backends if not backend.absent]
     for path in expectations.SHIPPED.glob("*.toml"):
-        entries = expectations.read(path)
+        entries = [entry for entry in expectations.shipped() if entry.path == path]
         published = {(b.name, b.version, b.arch) for b in backends if any(e.applies_to(b) for e in entries)}
         recorded = {(each.name, each.version, each.arch) for each in lock.read(lock.path_for(path))}
         assert published <= recorded, "run scripts/record_shipped.py on it"
