@@ -98,7 +98,7 @@ def across_ranks(function: Any, *, ranks: int, split: str, layout: str) -> Any:
         key = function, ranks, q.device.type
         if key not in groups() or not groups()[key].pids:
             groups()[key] = Group(*key)
-        results = OnRanks.apply(groups()[key], Sharding(ranks, split, layout), options, q, k, v)  # type: ignore[no-untyped-call]
+        results = OnRanks.apply(groups()[key], Sharding(ranks, split, layout), options, q, k, v)
         return results if len(results) == 2 else results[0]
 
     return attend

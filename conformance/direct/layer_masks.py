@@ -143,7 +143,7 @@ def _from_arguments(call: dict[str, Any], padding: Tensor | None) -> Tensor:
 def _same_document(call: dict[str, Any]) -> Tensor:
     """Sequences that are packed into one row, as flash attention is told of them."""
     q = call["query"]
-    starts = [call.get("cu_seq_lens_q"), call.get("cu_seq_lens_k")]
+    starts: list[Any] = [call.get("cu_seq_lens_q"), call.get("cu_seq_lens_k")]
     positions = call.get("position_ids")
     if call["attention_mask"] is None and starts[0] is not None and starts[1] is not None:
         documents = []

@@ -22,7 +22,7 @@ def add_edges(backend: Backend, tiers: Sequence[Sequence[Wanted]], tailored: Tai
     taken = [(place, case) for place, (case, _) in enumerate(edges) if place not in fit.declined]
     # One that lost the option that it aims with would only repeat another.
     moved = [(place, case) for place, case, _ in fit.fitted if place in fit.declined and case.q == edges[place].case.q]
-    known = {each.case for each in (*wanted, *tailored.fitted)}
+    known = {each.case for each in wanted} | {each.case for each in tailored.fitted}
     for case, place in {case: place for place, case in (*taken, *moved)}.items():
         if case not in known:
             tailored.fitted.append(Fitted(firsts[edges[place].family], case, tier=1))

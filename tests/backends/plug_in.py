@@ -2,6 +2,7 @@
 
 
 def for_vllm():
+    from vllm.forward_context import get_forward_context
     from vllm.v1.attention.backends import registry, triton_attn
 
     global ShortBackend, OneStepBackend
@@ -21,7 +22,8 @@ def for_vllm():
         """It is right, and writes to its cache only in `forward`, as the interface's default has it."""
 
         def forward(self, layer, query, key, value, kv_cache, attn_metadata, **more):
-            super().do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.slot_mapping)
+            slots = get_forward_context().slot_mapping[layer.layer_name]
+            super().do_kv_cache_update(layer, key, value, kv_cache, slots)
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, **more)
 
         do_kv_cache_update = None

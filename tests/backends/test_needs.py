@@ -113,7 +113,7 @@ def test_where_a_row_has_a_backward_pass(name, case, arches, state):
 
 def test_an_amd_gpu_is_named_as_one_and_a_users_kernel_may_have_a_rows_name(state):
     state("gfx90a")
-    assert describe.describe(ROWS["flashinfer-xqa"], "").info.absent.endswith("and this GPU is gfx90a")
+    assert describe.describe(ROWS["torch-sdpa-cudnn"], "").info.absent == "needs sm80 or later, and this GPU is gfx90a"
     info = describe.describe(Kernel(function=lambda q, k, v: q, name="flashinfer-xqa"), __file__).info
     assert (info.arch, info.absent) == ("gfx90a", None)
 
