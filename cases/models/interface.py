@@ -12,10 +12,10 @@ from unittest import mock
 _FIRST_PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 _UNDERSTOOD = {
     *(*_FIRST_PARAMETERS, "scaling", "dropout", "is_causal", "sliding_window", "softcap", "s_aux", "sinks"),
-    *("position_bias", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "output_attentions"),
+    *("position_bias", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "output_attentions", "indices"),
 }
-# Lists of keys, and the paged cache of continuous batching, which only some attention functions name.
-_ALWAYS_MATTER = {"indices", "block_indices", "cache", "block_table"}
+# Lists of blocks, and the paged cache of continuous batching, which only some attention functions name.
+_ALWAYS_MATTER = {"block_indices", "cache", "block_table"}
 
 
 @dataclass(frozen=True)

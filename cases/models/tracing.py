@@ -99,13 +99,14 @@ class _Recorder:
 
     def _visibility(self, call: dict[str, Any]) -> dict[str, Any]:
         mask = call["attention_mask"]
+        if call.get("indices") is not None:  # `absorbed_forms` gives the lists to the form that decodes
+            if not vars(call["module"].config).get("kv_lora_rank"):
+                raise _Inexpressible("list their keys without MLA")
+            return {}
         if mask is None:
             return {"causal": interface.is_causal(call)}
         asked = next((asked for made, asked in self._masks if made is mask or made is mask._base), None)
         if asked is None:
-            # Those with an indexer fold its lists into the mask, and `absorbed_forms` gives the lists back.
-            if getattr(call["module"].config, "index_topk", None):
-                return {}
             raise _Inexpressible("make a mask or a bias of their own")
         size = asked.get("local_size")
         if size and size == getattr(asked["config"], "attention_chunk_size", None):

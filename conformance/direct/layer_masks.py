@@ -98,9 +98,22 @@ def _is_local(call: dict[str, Any], config: Any) -> bool | None:
 
 
 def visibility(call: dict[str, Any], requests: Requests) -> Visibility:
+    if call.get("indices") is not None:
+        return Visibility(_listed(call["indices"], call))
     asked = requests.behind(call)
     keys, bias = _as_handed(call) if asked is None else Visibility(asked)
     return Visibility(keys & _same_document(call), bias)
+
+
+def _listed(indices: Tensor, call: dict[str, Any]) -> Tensor:
+    """In sparse attention each query lists its keys, with -1 for none, and the model makes any mask from the lists."""
+    keys = call["key"].shape[2]
+    if indices.shape[:-1] != (len(call["query"]), call["query"].shape[2]):
+        raise InputError(f"its indices have the shape {tuple(indices.shape)}, which is not [B, Sq, K]")
+    listed = torch.zeros(*indices.shape[:2], keys + 1, dtype=torch.bool, device=indices.device)
+    listed = listed.scatter_(2, indices.long().where(indices >= 0, keys), True)[:, None, :, :keys]
+    mask = call["attention_mask"]
+    return listed & _as_handed(call).keys if mask is not None and len(mask.shape) == 4 else listed
 
 
 def _as_handed(call: dict[str, Any]) -> Visibility:

@@ -31,6 +31,7 @@ def read(tmp_path):
         {"model_type": "gpt_oss"},
         {"model_type": "llama4_text", "no_rope_layers": [1, 0]},
         {"model_type": "deepseek_v3", "first_k_dense_replace": 1},
+        {"model_type": "deepseek_v32"},
         {"model_type": "modernbert"},
     ],
     ids=lambda values: values["model_type"],

@@ -14,6 +14,7 @@ SIZES |= {"vocab_size": 32, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id"
 GQA = {**SIZES, "num_key_value_heads": 2, "head_dim": 16}
 SLIDING = {**GQA, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 LOCAL = {"num_local_experts": 2, "num_experts_per_tok": 1}
+SPARSE = {**SIZES, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "index_topk": 3, "index_n_heads": 2}
 TOKENS = torch.randint(2, 32, (2, 11), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(11) >= torch.tensor([[0], [4]])).long()
 
@@ -48,6 +49,7 @@ def generated(model, **options):
         ("llama", GQA, "eager", torch.bfloat16, "static"),
         ("gemma3_text", SLIDING, "sdpa", torch.float32, "static"),
         ("gemma2", SLIDING | {"attn_logit_softcapping": 1.0}, "eager", torch.float32, "dynamic"),
+        ("deepseek_v32", SPARSE, "sdpa", torch.float32, "dynamic"),
         ("gpt_oss", SLIDING | LOCAL, "eager", torch.float32, "dynamic"),
         (
             "llama4_text",
