@@ -1,7 +1,6 @@
 """The kernels on quantised numbers, and the CPU runtimes, called as in calls.py."""
 
 import ctypes
-import math
 import os
 import shutil
 from functools import partial
@@ -118,7 +117,7 @@ def mlx(q, k, v, causal=False, scale=None, window=None, mask=None, bias=None, si
     return torch.from_numpy(np.array(out.astype(mx.float32))).transpose(1, 2), None
 
 
-def openvino(cache, q, k, v, causal=False, mask=None, bias=None, sinks=None):
+def openvino(cache, q, k, v, causal=False, scale=None, mask=None, bias=None):
     """With a cache, the keys before the queries' own go through an earlier call, as in generation."""
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     import openvino as ov
@@ -143,8 +142,8 @@ def openvino(cache, q, k, v, causal=False, mask=None, bias=None, sinks=None):
             past = ops.read_value(ops.broadcast(ops.constant(np.float32(0)), empty), state)
             operands[number] = ops.concat([ops.gather(past, ports[4], 0), ports[number]], 2)
             stores.append(ops.assign(operands[number], state))
-    if sinks is not None:
-        operands += [ops.constant(np.float32(1 / math.sqrt(q.shape[3]))), ops.constant(sinks.view(1, -1, 1, 1).numpy())]
+    if scale is not None:
+        operands.append(ops.constant(np.float32(scale)))
     node = NodeFactory("opset13").create(
         "ScaledDotProductAttention", [x.output(0) for x in operands], {"causal": causal}
     )

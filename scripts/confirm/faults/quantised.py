@@ -1,5 +1,6 @@
 """Experiments on the kernels that round to 8 bits, and on the CPU runtimes."""
 
+import ctypes
 import math
 
 import torch
@@ -50,3 +51,24 @@ def values_summed_in_fp16(b):
     q, k, v = b.qkv(1, 20000)
     out = b.call(q * 0, k, v * 0 + 1)[0]
     return far_from(out, torch.ones_like(out))
+
+
+def zero_scale_is_default(b):
+    inputs = b.qkv(20, 70)
+    control = _error(b.call(*inputs, scale=0.25)[0], textbook(*inputs, scale=0.25)[0])
+    out = b.call(*inputs, scale=0.0)[0]
+    seen = _error(out, textbook(*inputs, scale=0)[0])
+    as_default = _error(out, textbook(*inputs)[0])
+    return seen > 0.2 and max(control, as_default) < 0.01, f"off by {seen:.0%}, and {as_default:.2%} from the default"
+
+
+def mask_row_nan(b):
+    out = b.call(*b.qkv(16, 16), **b.hide_first_row(as_bias=False))[0]
+    return bool(out[0, 0].isnan().all()), f"out {out[0, 0, 0, 0]}"
+
+
+def no_keys_output_unwritten(b):
+    inputs = b.qkv(5, 0)
+    ctypes.CDLL(None).mallopt(-6, 0xAA)  # M_PERTURB: malloc fills what it hands out with the bytes 0x55
+    out = b.call(*inputs)[0].contiguous()
+    return bool((out.view(torch.uint8) == 0x55).all()), f"out {out.flatten()[0]}"
