@@ -79,7 +79,7 @@ def ggml_view(context: int, x: Tensor, kind: str, width: int) -> Any:
     """A ggml tensor on the memory of `x`, which has four axes and rows of `width` values."""
     view = ggml_library().ggml_new_tensor_4d(context, GGML_TYPES[kind], width, *reversed(x.shape[:3]))
     for axis in range(3):
-        if x.shape[axis] > 1:
+        if x.shape[axis] > 1 and x.numel():  # torch's strides mean nothing otherwise
             view.contents.nb[3 - axis] = x.stride(axis) * x.itemsize
     view.contents.data = x.data_ptr()
     if (ggml_library().ggml_get_data(view) or 0) != x.data_ptr():
@@ -138,7 +138,11 @@ def _located() -> tuple[Path, str]:
 
 
 GGML = Library(
-    "ggml", "ggml", install="conda install -c conda-forge llama.cpp, or set GGML_LIBRARY_DIR", locate=_located
+    "ggml",
+    "ggml",
+    install="conda install -c conda-forge llama.cpp, or set GGML_LIBRARY_DIR",
+    environment=(("GGML_NO_BACKTRACE", "1"),),  # or a failed assertion starts a debugger, whose output hides it
+    locate=_located,
 )
 
 

@@ -64,7 +64,7 @@ def ggml_version():
     return library.ggml_version().decode()
 
 
-def ggml(kind, q, k, v, scale=None, bias=None, sinks=None):
+def ggml(kind, q, k, v, scale=None, softcap=0, bias=None, sinks=None):
     """ggml allocates each tensor, and converts K and V with its own encoder."""
     library = ctypes.CDLL(str(GGML))
     pointer = ctypes.c_void_p
@@ -87,7 +87,7 @@ def ggml(kind, q, k, v, scale=None, bias=None, sinks=None):
     call("cpu_init")
     context = call("init", Parameters(2**28, None, False))
     inputs = [tensor(x, own) for x, own in zip(heads_first(q, k, v), (0, kind, kind), strict=True)]
-    numbers = map(ctypes.c_float, (q.shape[3] ** -0.5 if scale is None else scale, 0, 0))
+    numbers = map(ctypes.c_float, (q.shape[3] ** -0.5 if scale is None else scale, 0, softcap))
     result = call("flash_attn_ext", context, *inputs, None if bias is None else tensor(bias, 1), *numbers)
     if sinks is not None:
         call("flash_attn_ext_add_sinks", result, tensor(sinks.view(1, 1, 1, -1), 0))

@@ -72,3 +72,12 @@ def no_keys_output_unwritten(b):
     ctypes.CDLL(None).mallopt(-6, 0xAA)  # M_PERTURB: malloc fills what it hands out with the bytes 0x55
     out = b.call(*inputs)[0].contiguous()
     return bool((out.view(torch.uint8) == 0x55).all()), f"out {out.flatten()[0]}"
+
+
+def softcap_uncovers_padding(b):
+    """Every logit is at the cap's floor, so the output is the mean of V, which is all ones."""
+    means = []
+    for keys in (64, 33):
+        q, k, v = (torch.ones_like(x) for x in b.qkv(70, keys))
+        means.append(float(b.call(-8 * q, 8 * k, v, softcap=30)[0].mean()))
+    return abs(means[0] - 1) < 0.01 and means[1] < 0.6, f"out {means[1]:.3f} on 33 keys and {means[0]:.3f} on 64"
