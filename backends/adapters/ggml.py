@@ -17,7 +17,7 @@ from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
-GGML_THREADS = 2  # with one, a long decode would not be split
+GGML_SPLIT_KEYS = 512  # from here on it splits a decode among threads; on fewer keys, a second thread mostly spins
 
 
 class GgmlTensor(ctypes.Structure):
@@ -121,7 +121,7 @@ def ggml_attend(
 
     graph = ggml.ggml_new_graph_custom(context, 16, False)
     ggml.ggml_build_forward_expand(graph, result)
-    plan = ggml.ggml_graph_plan(graph, GGML_THREADS, None)
+    plan = ggml.ggml_graph_plan(graph, 2 if keys >= GGML_SPLIT_KEYS else 1, None)
     work = torch.empty(plan.work_size, dtype=torch.uint8)
     plan.work_data = work.data_ptr()
     status = ggml.ggml_graph_compute(graph, plan)

@@ -32,6 +32,7 @@ INTERPRETED_CASES = [
     "q=1,kv=20,h=2/1,d=576,dtype=fp16,dv=512,latent=1",
     "q=1,kv=9,h=2/1,d=32,dtype=fp16,parts=4+5",
     "q=2,kv=20,h=2/1,d=32,dtype=fp16,causal=br,fp8=kv",
+    "q=2,kv=20,h=2/1,d=32,dtype=fp16,causal=br,kv_format=int8_per_token_head,codes=uneven",
 ]
 
 
