@@ -30,7 +30,8 @@ def as_published(verdict: Verdict) -> Verdict:
         return verdict
     ratio = verdict.ratio and round(verdict.ratio, 2)
     catches = verdict.catches and float(f"{verdict.catches:.0e}")
-    return replace(verdict, ratio=ratio, catches=catches)
+    measured = verdict.measured and float(f"{verdict.measured:.1e}")
+    return replace(verdict, ratio=ratio, catches=catches, measured=measured)
 
 
 def drop_superseded(new: results.Run) -> None:
