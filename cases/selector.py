@@ -13,6 +13,7 @@ from attn_conformance.cases.user_input import one_of
 
 _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q>kv": lambda case: any(q > kv for q, kv in zip(case.q, case.kv, strict=True)),
+    "q>=64": lambda case: max(case.q) >= 64,
     "q>128": lambda case: max(case.q) > 128,
     "q>kv>=64": lambda case: any(q > kv >= 64 for q, kv in zip(case.q, case.kv, strict=True)),
     "q<kv": lambda case: any(q < kv for q, kv in zip(case.q, case.kv, strict=True)),

@@ -48,9 +48,12 @@ def causal_scale_overread(b):
 
 def values_summed_in_fp16(b):
     """With Q = 0 the output is the mean of V, which is all ones."""
-    q, k, v = b.qkv(1, 20000)
-    out = b.call(q * 0, k, v * 0 + 1)[0]
-    return far_from(out, torch.ones_like(out))
+    means = []
+    for queries, d in ((64, 128), (63, 128), (64, 1)):
+        q, k, v = b.qkv(queries, 4096, d=d)
+        means.append(float(b.call(q * 0, k, v * 0 + 1)[0].mean()))
+    words = "out {:.3f} on 64 queries, {:.3f} on 63, and {:.3f} at head dim 1".format(*means)
+    return abs(means[0] - 1) < 0.01 and max(means[1:]) < 0.6, words
 
 
 def zero_scale_is_default(b):
