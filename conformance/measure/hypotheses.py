@@ -36,7 +36,7 @@ _FEWEST_ROWS = 4
 def _under(hypothesis: Hypothesis, expected: Expected, member: int = 0) -> list[Attention]:
     """Other KV heads hold for one `member` of each group at a time: a copy for each query head would not fit."""
     if hypothesis.problem:
-        return expected.of(replace(hypothesis.problem, sample=expected.problem.sample)).attentions
+        expected = expected.of(replace(hypothesis.problem, sample=expected.problem.sample))
     attentions = expected.reading(hypothesis.kv_head, member) if hypothesis.kv_head else expected.attentions
     return [each.but(hypothesis.options, hypothesis.hidden_logit) for each in attentions]
 
@@ -131,7 +131,8 @@ class Fits:
         return []
 
     def _padding(self) -> list[Hypothesis]:
-        fitted = map(self._fitted_forward, tile_slips.attended_padding(self.problem))
+        may_smooth = self._whole.arithmetic.int8 and Clause.OUTPUT in self.misses
+        fitted = map(self._fitted_forward, tile_slips.attended_padding(self.problem, may_smooth))
         return list(islice(filter(None, fitted), 1))
 
     def _missing_rescale(self) -> list[Hypothesis]:

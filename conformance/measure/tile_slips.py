@@ -5,8 +5,9 @@ Each comes in several forms and tile sizes. So each is first tried on one wrong 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from attn_conformance.visibility import Visibility
 
 # The commonest first, since the first that fits is named.
 _TILES = (64, 128, 32, 16, 256, 512, 96, 80, 48, 192)
+_MOST_TO_COPY = 2**26  # elements of K
 _LEFT_OVER = 1 / 3  # of the row's error, for a form to be tried on the whole
 
 
@@ -169,7 +171,7 @@ def _stale_terms(block: Block, tile: int, *, backwards: bool) -> Tensor:
     return (logits - running + (top - block.lse)).exp_().nan_to_num_(0)
 
 
-def attended_padding(problem: Problem) -> Iterator[Hypothesis]:
+def attended_padding(problem: Problem, may_smooth: bool) -> Iterator[Hypothesis]:
     """Keys past the end that load as 0 and are not masked have a logit of 0 and no value, so they act as one sink."""
     options = problem.options
     if options["causal"] or any(options.get(name) is not None for name in ("sinks", "window", "mask", "bias")):
@@ -178,7 +180,19 @@ def attended_padding(problem: Problem) -> Iterator[Hypothesis]:
     def sink(own: Asked, tile: int) -> Tensor:
         return torch.full((1,), -own.keys % tile, dtype=torch.float64, device=problem.q.device).log()
 
-    for tile in _TILES[:5]:
-        if any(keys % tile for keys in problem.kv_lens):
+    tiles = [tile for tile in _TILES[:5] if any(keys % tile for keys in problem.kv_lens)]
+    for smoothed in chain([None], _smoothed(problem) if may_smooth and tiles else ()):
+        for tile in tiles:
             sentence = f"the last tile is filled up to {tile} keys with zeros, and those are attended to"
-            yield Hypothesis("padding-attended", sentence, {"sinks": partial(sink, tile=tile)}, counted=False)
+            sinks = {"sinks": partial(sink, tile=tile)}
+            yield Hypothesis("padding-attended", sentence, sinks, counted=False, problem=smoothed)
+
+
+def _smoothed(problem: Problem) -> Iterator[Problem]:
+    """With the mean key of each sequence, or of them all, taken out of K. That changes nothing but what a 0 weighs."""
+    if problem.options.get("kv_format") or problem.fp8 or problem.k.numel() > _MOST_TO_COPY:
+        return
+    k = problem.k.float()
+    yield replace(problem, k=torch.cat([own - own.mean(0) for own in k.split(problem.kv_lens)]))
+    if len(problem.kv_lens) > 1:
+        yield replace(problem, k=k - k.mean(0))

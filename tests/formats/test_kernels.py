@@ -163,3 +163,13 @@ def test_kv_dtype_says_when_a_models_head_dim_does_not_fit():
         Workload.of(read_model("Llama-3.1-8B", 1), kv_dtype="fp8_ds_mla")
     cases = Workload.of(read_model("deepseek-v3", 1), kv_dtype="fp8_ds_mla").cases(["decode"])
     assert {case.kv_format for case in cases} == {"fp8_ds_mla"}
+
+
+@pytest.mark.parametrize("axes", [(1,), (0, 1)])
+def test_padding_is_named_though_smoothing_gives_it_the_weight_of_the_mean_key(axes):
+    def attend(q, k, v):
+        padded = (torch.nn.functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % 64)) for x in (k - k.mean(axes, True), v))
+        return reference_attention(q, *padded)[0].to(q.dtype)
+
+    verdicts = run(declared(attend, precision="int8"), "q=48,kv=3,b=2,h=2,d=64,dtype=fp16")
+    assert verdicts["output"].diagnosis == verdicts["mask"].diagnosis == "padding-attended"

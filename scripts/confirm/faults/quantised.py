@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -36,14 +37,22 @@ def k_modified(b):
     return far_from(k, before, by=0)
 
 
+def _empty_before_nan(shape, *, dtype, device):
+    count = math.prod(map(int, shape))
+    memory = torch.full((count + 256,), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
+    return memory[:count].view(*map(int, shape))
+
+
 def causal_scale_overread(b):
     """37 keys have one scale for each head, and the causal kernel reads two."""
     counts = []
     for length in (128, 37):
         inputs = b.qkv(length, length)
-        b.dirty(math.nan)
-        counts.append(int(b.call(*inputs, causal=True)[0].isnan().sum()))
-    return counts[1] > 0 == counts[0], f"with NaN in free memory, {counts[1]} NaN on 37 tokens and {counts[0]} on 128"
+        with mock.patch("torch.empty", _empty_before_nan):
+            counts.append(int(b.call(*inputs, causal=True)[0].isnan().sum()))
+    return counts[1] > 0 == counts[
+        0
+    ], f"with NaN after each tensor, {counts[1]} NaN on 37 tokens and {counts[0]} on 128"
 
 
 def values_summed_in_fp16(b):
@@ -84,3 +93,21 @@ def softcap_uncovers_padding(b):
         q, k, v = (torch.ones_like(x) for x in b.qkv(70, keys))
         means.append(float(b.call(-8 * q, 8 * k, v, softcap=30)[0].mean()))
     return abs(means[0] - 1) < 0.01 and means[1] < 0.6, f"out {means[1]:.3f} on 33 keys and {means[0]:.3f} on 64"
+
+
+def scale_of_0_or_less_wrong_in_fp8(b):
+    inputs = [x.to(torch.float8_e4m3fn).float() for x in b.qkv(20, 70)]
+    errors = [
+        _error(b.call(*inputs, scale=scale)[0], textbook(*inputs, scale=scale)[0]) for scale in (0.25, -0.25, 0.0)
+    ]
+    words = "off by {:.0%} at a scale of 0.25, {:.0%} at -0.25 and {:.0%} at 0".format(*errors)
+    return errors[0] < 0.1 and errors[1] > 0.5 and math.isnan(errors[2]), words
+
+
+def mean_key_spans_requests(b):
+    q, k, v = b.qkv(128, 128)
+    lengths = ([64, 64], [64, 64])
+    control = _call_on_copies(b, q, k, v, lengths=lengths)[0, :64]
+    k[0, 64:] = math.nan
+    first = _call_on_copies(b, q, k, v, lengths=lengths)[0, :64]
+    return bool(control.isfinite().all() and first.isnan().all()), f"first request's out {first[0, 0, 0]}"
