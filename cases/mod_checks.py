@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from attn_conformance.cases.mods import Mod, OnDevice, on_grid
 from attn_conformance.cases.user_input import InputError
 
 # The options that are such functions. Only an extension has the last.
 FUNCTIONS = ("mask_mod", "score_mod", "also_visible")
+_REDUCTIONS = {"sum", "prod", "mean", "any", "all", "max", "min", "amax", "amin", "norm", "logsumexp", "cumsum"}
 
 
 class _Unmapped(OnDevice):
@@ -39,10 +41,47 @@ def blaming(name: str, where: str = "") -> Iterator[None]:
         raise InputError(f"{name} raised {type(error).__name__}{where}: {said}") from None
 
 
-def evaluated(name: str, mod: Mod, *arguments: Tensor, mode: OnDevice | None = None) -> Tensor:
-    """As `on_grid`, with a length of 1 on each axis that the value does not depend on."""
+class _Elementwise(OnDevice):
+    """Notes whether each operation takes single numbers to a single number."""
+
+    holds = True
+
+    def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
+        value = super().apply(func, args, kwargs)
+        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if func is Tensor.__getitem__:
+            operands = operands[1:]
+        is_one_number = value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, torch.dtype | torch.device)
+        reduces = len(operands) == 1 and getattr(func, "__name__", "") in _REDUCTIONS
+        self.holds &= is_one_number and not reduces and not any(x.ndim for x in operands)
+        return value
+
+
+def broadcasts(name: str, mod: Mod, *arguments: Tensor) -> bool:
+    """Whether the function may be given whole axes of indices, which is several times quicker than vmap."""
+    mode = _Elementwise(arguments[-1].device)
+    with torch.no_grad():
+        evaluated(name, mod, *arguments, mode=mode)
+    return mode.holds
+
+
+def _by_broadcasting(mod: Mod, *arguments: Tensor, mode: OnDevice | None) -> Tensor:
+    device = arguments[-1].device
+    scores = [score if score.ndim else score.view(1, 1, 1, 1) for score in arguments[:-4]]
+    indices = [index.view([-1 if axis == own else 1 for axis in range(4)]) for own, index in enumerate(arguments[-4:])]
+    with mode or OnDevice(device):
+        value = mod(*scores, *indices)
+    value = torch.as_tensor(value).to(device)
+    return value if value.ndim else value.view(1, 1, 1, 1)
+
+
+def evaluated(name: str, mod: Mod, *arguments: Tensor, mode: OnDevice | None = None, whole: bool = False) -> Tensor:
+    """As `on_grid`, with a length of 1 on each axis that the value does not depend on.
+
+    `whole` is for a function that `broadcasts`.
+    """
     with blaming(name):
-        value = on_grid(mod, *arguments, mode=mode)
+        value = (_by_broadcasting if whole else on_grid)(mod, *arguments, mode=mode)
     if value.ndim != 4:
         raise InputError(f"{name} must give one value for a query and a key, not shape {tuple(value.shape[4:])}")
     takes_a_score = len(arguments) > 4
@@ -75,5 +114,9 @@ def _try(name: str, mod: Any, corners: list[tuple[int, int, int, int]], device: 
     scores = [torch.zeros((), dtype=torch.float64, device=device)] if name == "score_mod" else []
     for corner in corners:
         where = " at b={}, h={}, q_idx={}, kv_idx={}".format(*corner)
-        with blaming(name, where), torch.no_grad(), _Unmapped(device):
-            mod(*scores, *torch.tensor(corner, device=device))
+        with torch.inference_mode(False), torch.no_grad():
+            given = [*(score.clone() for score in scores), *torch.tensor(corner, device=device)]
+            with blaming(name, where), _Unmapped(device):
+                mod(*given)
+        if any(x._version for x in given):
+            raise InputError(f"{name} changes an argument in place, which FlexAttention forbids; write x = x + y")

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 Mod = Callable[..., Any]
 
@@ -23,8 +22,13 @@ class OnDevice(TorchFunctionMode):
         self.device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, self.operand, (args, kwargs or {}))
-        return self.apply(func, [within_float32(x) for x in args], kwargs)
+        keywords = {name: self.argument(x) for name, x in (kwargs or {}).items()}
+        return self.apply(func, [self.argument(x) for x in args], keywords)
+
+    def argument(self, x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return type(x)(map(self.argument, x))
+        return self.operand(x) if isinstance(x, Tensor) else within_float32(x)
 
     def operand(self, x: Tensor) -> Tensor:
         return x if x.device == self.device else x.to(self.device)
@@ -45,6 +49,8 @@ def gathered(x: Tensor, index: Any) -> Tensor:
     tensors = [part for part in parts if isinstance(part, Tensor)]
     if not tensors:
         return x[index]
+    if len(tensors) == len(parts):
+        return torch.ops.aten.index(x, parts)
     # What is no tensor is applied first, and leaves whole the axes that the tensors index.
     plain = [slice(None) if isinstance(part, Tensor) else part for part in parts]
     remaining: list[Tensor | None] = []

@@ -53,6 +53,8 @@ class Problem:
     appends: bool = False  # the call writes each sequence's last Sq keys to a cache
     learned: str | None = None  # the option that requires grad
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the kernel's own, from an extension
+    # What has been found out about its `mask_mod` and `score_mod`, which holds for every part and variation of it.
+    of_functions: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def dtype(self) -> torch.dtype:

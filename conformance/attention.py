@@ -55,6 +55,11 @@ class Attention:
         """If not, 0 x NaN would carry a key to the queries that do not see it, so hidden terms must be left out."""
         return bool((self.q.sum() + self.k.sum() + self.v.sum()).isfinite())
 
+    @cached_property
+    def glances(self) -> dict[float, float | None]:
+        """What its budgets have seen of the logits' errors in a few rows, by the unit roundoff."""
+        return {}
+
     def spans(self, roomy: bool = False) -> Iterator[tuple[slice, slice]]:
         """Roomy blocks are faster on a GPU, and cost nothing where every block is kept."""
         on_gpu = 2**27 if roomy else 2**25

@@ -120,7 +120,7 @@ def reference_attention(
     keys = k.shape[1]
     options = checked_options(given, (batch, heads, queries, keys), d=d, kv_heads=k.shape[2])
     try_functions(options, (queries,) * batch, (keys,) * batch, heads=heads, device=q.device)
-    options["part"] = Part(range(batch), range(heads), batch * queries * keys > 0, q.device)
+    options["part"] = Part(range(batch), range(heads), batch * queries * keys > 0, q.device, {})
     visibility = Visibility(options, queries, keys, range(queries), q.device)
     attention = Attention.of(widened(q), widened(k), widened(v), visibility)
     values = (meaning.value for meaning in attention.visibility.meanings)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from attn_conformance.blocks import Block
-from attn_conformance.cases.mod_checks import evaluated
 from attn_conformance.cases.mods import hidden_by
 from attn_conformance.features.mods import ModMeaning
 
@@ -30,10 +29,8 @@ class MaskMod(ModMeaning):
         return torch.broadcast_shapes(*(self._values(name, None).shape[:2] for name in self.functions))
 
     def _values(self, name: str, block: Block | None) -> Tensor:
-        indices = self.indices(block)
-        if name not in self.functions or not self.part.has_scores or not all(map(len, indices)):
-            return torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.part.device)
-        return evaluated(name, self.options[name], *indices)
+        values = self.evaluate(name, block) if name in self.functions else None
+        return torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.part.device) if values is None else values
 
     def script_hidden(self) -> str:
         return "hidden_by(mask_mod, n, heads, rows, key)" if self.value is not None else ""

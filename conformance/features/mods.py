@@ -1,17 +1,19 @@
 """What `mask_mod` and `score_mod` share: where they are evaluated, and how kernels slip with them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from attn_conformance.blocks import Block
-from attn_conformance.cases.mod_checks import FUNCTIONS
-from attn_conformance.cases.mods import Mod
+from attn_conformance.cases.mod_checks import FUNCTIONS, broadcasts, evaluated
+from attn_conformance.cases.mods import Mod, OnDevice
 from attn_conformance.cases.problem import Problem
 from attn_conformance.features.meaning import Hypothesis, Meaning
+
+T = TypeVar("T")
 
 
 class Part(NamedTuple):
@@ -21,6 +23,7 @@ class Part(NamedTuple):
     heads: Sequence[int]
     has_scores: bool
     device: torch.device
+    of_functions: dict[Any, Any]  # the problem's
 
 
 class ModMeaning(Meaning):
@@ -48,6 +51,25 @@ class ModMeaning(Meaning):
             return [*self._planes, first, first]
         keys = torch.arange(block.keys.start, block.keys.stop, device=device)
         return [*self._planes, block.position[:, 0] - block.shift, keys]
+
+    def remembered(self, what: str, function: Mod, find: Callable[[], T]) -> T:
+        known = self.part.of_functions
+        key = (what, id(function))
+        if key not in known:
+            known[key] = (find(), function)  # held, so that its id stays its own
+        return known[key][0]
+
+    def evaluate(self, name: str, block: Block | None, *scores: Tensor, mode: OnDevice | None = None) -> Tensor | None:
+        """One of `functions`, or None where there is no query or no key."""
+        function = self.functions[name]
+        indices = self.indices(block)
+        if not self.part.has_scores or not all(map(len, indices)):
+            return None
+        if any(score.requires_grad for score in scores):  # the judge's own tensors cannot be saved for a backward pass
+            indices = [index.clone() for index in indices]
+        zeros = (score.new_zeros(()) for score in scores)
+        whole = self.remembered("broadcasts", function, lambda: broadcasts(name, function, *zeros, *self.indices(None)))
+        return evaluated(name, function, *scores, *indices, mode=mode, whole=whole)
 
     def hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         extension = problem.options.get("extension")

@@ -43,9 +43,10 @@ class ScoreMod(ModMeaning):
 
     @cached_property
     def traits(self) -> Traits:
+        return self.remembered("traits", self.value, self._trace) if self.part.has_scores else Traits()
+
+    def _trace(self) -> Traits:
         tracing = Tracing(self.part.device)
-        if not self.part.has_scores:
-            return tracing.traits
         with torch.no_grad():
             evaluated(self.name, tracing.of(self.value), self._score(0), *self.indices(None), mode=tracing)
             if tracing.traits.only_adds:  # unless a custom operation took the score out of sight
@@ -65,12 +66,8 @@ class ScoreMod(ModMeaning):
         return torch.full((), value, dtype=dtype, device=self.part.device)
 
     def _at(self, block: Block | None, score: Tensor, mode: OnDevice | None = None) -> Tensor:
-        indices = self.indices(block)
-        if not self.part.has_scores or not all(map(len, indices)):
-            return score.new_zeros(1, 1, 1, 1)
-        if score.requires_grad:  # the judge's own tensors cannot be saved for a backward pass
-            indices = [index.clone() for index in indices]
-        return evaluated(self.name, self.value, score, *indices, mode=mode).to(score.dtype)
+        values = self.evaluate(self.name, block, score, mode=mode)
+        return score.new_zeros(1, 1, 1, 1) if values is None else values.to(score.dtype)
 
     # The oracle
 

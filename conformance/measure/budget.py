@@ -20,6 +20,7 @@ ELEMENT_LIMIT = 2.0
 RMS_LIMIT = 1.0
 _MANY_LOGITS = 2**22
 _ROWS_GLANCED_AT = 48
+_LOGITS_GLANCED_AT = 2**23  # at a time
 _GLANCE_ERROR = 2.0**-9  # the most that a few rows may show, and still stand for all
 _FIRST_ORDER = 0.25  # up to this, exp(x) - 1 is x, to well within the limit
 _WIDEST = 1e38  # finite, even at the limit, so that NaN is still outside it
@@ -240,13 +241,21 @@ class Budget(Terms):
             return None
         if not self._changing_logits:
             return 0.0
+        # The budget and sigma share it.
+        known = self.attention.glances
+        if self._arithmetic.u not in known:
+            known[self._arithmetic.u] = self._glance_at_some_rows()
+        return known[self._arithmetic.u]
+
+    def _glance_at_some_rows(self) -> float | None:
         attention = self.attention
         places = sample_rows(attention.q.shape[2], _ROWS_GLANCED_AT, kv_heads=attention.q.shape[2])
         some = replace(attention, q=attention.q[:, :, places], visibility=attention.visibility.of_some(places))
         budget = Budget(some, self._arithmetic, power=1, right={"lse": some.blank()[1]})
         worst = 0.0
-        for rows, keys in some.spans():
-            block = some.block(rows, keys)
+        step = max(1, _LOGITS_GLANCED_AT // (some.q.shape[:2].numel() * some.k.shape[2]))
+        for start in range(0, len(places), step):
+            block = some.block(slice(start, min(start + step, len(places))), slice(0, some.k.shape[2]))
             errors = (block.probs * budget._each_logits_error(block)).sum(-1)
             worst = max(worst, float(errors.nan_to_num_(nan=math.inf).max()))
         return 2 * worst if worst <= _GLANCE_ERROR else None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_conformance import features
 from attn_conformance.attention import Attention, widened
-from attn_conformance.blocks import Block, sum_groups
+from attn_conformance.blocks import sum_groups
 from attn_conformance.cases import variations
 from attn_conformance.cases.problem import PER_KEY, Data, Problem, Results
 from attn_conformance.cases.user_input import InputError
@@ -46,11 +46,11 @@ def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
     return arithmetic
 
 
-def _require_numbers(attention: Attention, block: Block) -> None:
+def _require_numbers(attention: Attention, lse: Tensor) -> None:
     """A kernel cannot be held to NaN that its `score_mod` makes of finite inputs."""
     if attention.visibility.options.get("score_mod") is None or not attention.is_finite:
         return
-    if block.lse.isnan().any():
+    if lse.isnan().any():
         raise InputError("score_mod gives NaN or +inf for a key that a query sees, so there is no right answer")
 
 
@@ -229,7 +229,6 @@ class Expected:
             unaligned = replace(arithmetic, lined_up=False)
             budgets.append(Budget(attention, unaligned, power=2, right=right, largest_q=largest_q))
         for block in attention.blocks():
-            _require_numbers(attention, block)
             out[:, :, block.rows] = block.out
             lse[:, :, block.rows] = block.lse
             own_dout = None if dout is None else dout[:, :, block.rows]
@@ -241,6 +240,7 @@ class Expected:
                 attention.backward(block, None, own_dlse, right["dq_lse"], right["dk_lse"])
             for budget in budgets:
                 budget.add(block, dout=own_dout, dlogits=dlogits, dlse=own_dlse)
+        _require_numbers(attention, lse)
         bound = {name: budgets[0].finish(name, x) for name, x in right.items()}
         if arithmetic.us and self.problem.options.get("score_mod") and (lse.nan_to_num(0, 0, 0).abs() > 64).any():
             independent = []  # narrow scores of that size all lose the same bits

@@ -147,7 +147,8 @@ class Section:
 
         options = {name: own(name, x) if isinstance(x, Tensor) else x for name, x in self.problem.options.items()}
         heads = range(self.problem.heads)[self.heads()]
-        options["part"] = Part(batch.sequences, heads, batch.queries * batch.keys > 0, self.problem.q.device)
+        has_scores = batch.queries * batch.keys > 0
+        options["part"] = Part(batch.sequences, heads, has_scores, self.problem.q.device, self.problem.of_functions)
         return Visibility(options, batch.queries, batch.keys, batch.rows, self.problem.q.device)
 
 

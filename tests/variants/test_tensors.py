@@ -127,6 +127,24 @@ def test_each_sequence_of_a_packed_batch_counts_its_own_queries_and_keys():
     assert_attention(torch.cat(outs), *packed, layout="varlen", **offsets, **mods)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, b, h, i, j: s + TABLE[h][j],
+        lambda s, b, h, i, j: s + (TABLE[:, i] * TABLE[:, j]).sum(),
+        lambda s, b, h, i, j: s + (i - j).sum() / 9 + torch.stack([i, j]).max() / 9,
+        lambda s, b, h, i, j: s + TABLE[h, i].max() * TABLE[h, j],
+    ],
+)
+def test_a_function_that_does_not_broadcast_means_what_it_does_for_one_pair(function):
+    (q, k, v), _ = inputs(torch.float64, 3, 5, grad=False)
+    at = torch.cartesian_prod(*map(torch.arange, (B, H, 3, 5)))
+    bias = torch.stack([function(torch.zeros((), dtype=torch.float64), *each) for each in at]).view(B, H, 3, 5)
+    torch.testing.assert_close(
+        reference_attention(q, k, v, score_mod=function), reference_attention(q, k, v, bias=bias)
+    )
+
+
 def test_a_long_call_is_evaluated_in_blocks_and_only_where_keys_are_seen():
     q, k, v = torch.randn(3, 1, 3000, 1, 8)
     sizes = []
@@ -165,6 +183,8 @@ def test_a_large_call_whose_blocks_are_only_glanced_at_stays_sharp(name):
         ({"mask_mod": lambda b, h, i, j: DOCUMENTS[:50][i] == 0}, "IndexError at b=0, h=3, q_idx=69"),
         ({"mask_mod": lambda b, h, i, j: i > 3 and j > 3}, "use torch.where, & and |"),
         ({"mask_mod": lambda b, h, i, j: TABLE[h] > 0}, r"one value for a query and a key, not shape \(160,\)"),
+        ({"score_mod": lambda s, b, h, i, j: s.mul_(2)}, "changes an argument in place"),
+        ({"mask_mod": lambda b, h, i, j: b.add_(1) > 0}, "changes an argument in place"),
         ({"block_mask": None}, "give its function, as mask_mod"),
         ({"score_mod": lambda s, b, h, i, j: s > 0}, "score_mod must give a number"),
         ({"score_mod": lambda s, b, h, i, j: s + torch.rand(())}, "draws random numbers"),

@@ -3,7 +3,7 @@
 import re
 
 import torch
-from bench import far_from, textbook
+from bench import far_from, raises, textbook
 
 from .overruns import under_memcheck
 
@@ -21,6 +21,16 @@ def query_bias_overread(b):
     call = "b.call(*b.qkv({0}, 40), causal=True, qq_bias=torch.zeros({0}, {0}, device='cuda'))"
     said = under_memcheck(b, call.format(5))
     return bool(re.match("a read in kernel_unified_attention.* after .* of size 100 bytes", said)), said
+
+
+def table_exceeds_shared_memory(b):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    q, k, v = (x.transpose(1, 2).half() for x in b.qkv(150, 150, batch=2, d=64, grad=True, heads=(4, 4)))
+    table = torch.randn(4, 300, device=b.device)
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 150, 150)
+    attend = torch.compile(flex_attention, dynamic=True)
+    return raises(lambda: attend(q, k, v, lambda s, b, h, i, j: s + table[h, j - i + 150], blocks), ["out of resource"])
 
 
 def _keeps_all(b, h, q_idx, kv_idx, seqlen_info, aux_tensors):
