@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.collection import RECORDS, SUITE_FILE, is_ours
+from attn_conformance.collection import IS_LAST, RECORDS, SUITE_FILE, is_ours
 from attn_conformance.reports.text import log_text
 from attn_conformance.settings import NAMES, add_options, from_pyproject
 
@@ -79,6 +79,11 @@ class _Hooks:
             module = SuiteModule.from_parent(session, path=SUITE_FILE, nodeid=f"{__package__}/{SUITE_FILE.name}")
             items.extend(session.genitems(module))
         return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        if is_ours(item.path):
+            item.stash[IS_LAST] = nextitem is None or not is_ours(nextitem.path)
 
     # Verdicts travel on test reports, so that under xdist one process still writes them all.
 

@@ -14,10 +14,10 @@ import pytest
 from attn_conformance.cases import Case
 from attn_conformance.cases.compat import chdir
 from attn_conformance.cases.user_input import InputError
-from attn_conformance.collection import RECORDS, is_ours
+from attn_conformance.collection import IS_LAST, RECORDS, is_ours
 from attn_conformance.gate import stale_files, summary
 from attn_conformance.gate.coverage import is_miswired
-from attn_conformance.gate.ruling import Gate
+from attn_conformance.gate.ruling import Gate, Ruling
 from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import DECLINED, Closing, Compiled, Header, Verdict
@@ -202,8 +202,11 @@ class _Tester:
                 with Progress(self._log) as progress:
                     progress("case", 0, 1, f"{each.id:.100}")
                     new += stopwatch.stamp(session.judge(each, family))
-        self._send(item, new, cases=1 if case else 0, ids=[each.id for each in planned])
         verdicts = resumed + new
+        may_stop = self.suite.stops_early and bool(self._ruling(verdicts).red)
+        if may_stop or item.stash[IS_LAST]:
+            new += session.scripts(of_known=self.suite.plan.scripts_known_faults and not may_stop)
+        self._send(item, new, cases=1 if case else 0, ids=[each.id for each in planned])
         self._assert_green(item, verdicts)
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             pytest.skip("no backend runs this case")
@@ -219,7 +222,7 @@ class _Tester:
 
         with Progress(self._log) as progress:
             fuzzers = fuzz(self.session, record, progress, seconds=self.suite.fuzz_seconds, seed=self.suite.seed)
-        self._send(item, verdicts, cases=sum(fuzzer.judged for fuzzer in fuzzers))
+        self._send(item, verdicts + self.session.scripts(), cases=sum(fuzzer.judged for fuzzer in fuzzers))
         self._assert_green(item, [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()])
 
     def _send(self, item: pytest.Item, verdicts: list[Verdict], *, cases: int, ids: Sequence[str] = ()) -> None:
@@ -241,9 +244,12 @@ class _Tester:
         }
         self._unsent = {}
 
+    def _ruling(self, verdicts: list[Verdict]) -> Ruling:
+        return self.suite.gate.sort(verdicts, self.session.pool.infos, self.suite.plan.clauses)
+
     def _assert_green(self, item: pytest.Item, verdicts: list[Verdict]) -> None:
         infos = {info.name: info for info in self.session.pool.infos}
-        ruling = self.suite.gate.sort(verdicts, infos.values(), self.suite.plan.clauses)
+        ruling = self._ruling(verdicts)
         miswired = {v.backend for v in ruling.red if is_miswired(v, infos[v.backend])}
         red = [verdict for verdict in ruling.red if verdict.backend not in miswired & self._miswired]
         self._miswired |= miswired
@@ -253,7 +259,7 @@ class _Tester:
             pytest.fail(summary.blocks(red, infos.values(), ruling.history, self.suite.verbose), pytrace=False)
         if miswired:
             pytest.skip("an earlier test says why this kernel cannot be tested")
-        if known := [f"{v.backend} `{v.clause}`: {v.known.kind}: {v.known.reason}" for v in verdicts if v.known]:
+        if known := [f"{v.backend} `{v.clause}`: {v.known.kind}: {v.known.headline}" for v in verdicts if v.known]:
             raise pytest.xfail.Exception(log_text(one_line("; ".join(known))), pytrace=False)
 
 

@@ -29,7 +29,7 @@ from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import CannotLoad, Pool
 from attn_conformance.runner.recorder import Recorder
 from attn_conformance.runner.reserve import Reserve
-from attn_conformance.runner.running import run_plan
+from attn_conformance.runner.running import finish, run_plan
 from attn_conformance.runner.session import Session
 from attn_conformance.settings import Settings
 
@@ -138,7 +138,7 @@ def _judge(session: Session, plan: Plan, record: Callable[[list[Verdict]], objec
         return run_plan(session, plan, record)
     done, red = first_look(session, plan, record)
     if red:
-        return session.closing(len(plan.cases), stopped_at=red)
+        return finish(session, plan, record, stopped_at=red)
     return run_plan(session, plan, record, fail_fast=True, done=done)
 
 

@@ -1,15 +1,16 @@
 """`isolation`: inputs come back unchanged, and nothing depends on memory or calls that are not the problem's own."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_conformance.backends import extending
-from attn_conformance.backends.base import Unsupported
+from attn_conformance.backends.base import Backend, Unsupported
 from attn_conformance.backends.call import Call, layout_of
 from attn_conformance.backends.caller import Caller, same_bits
-from attn_conformance.cases import tensors, variations
+from attn_conformance.cases import Case, tensors, variations
 from attn_conformance.cases.fields import PLAIN
 from attn_conformance.cases.problem import PER_KEY, Results
 from attn_conformance.clauses import sanitizers
@@ -30,11 +31,9 @@ def _changed(caller: Caller) -> Results:
     return {name: torch.empty(0) for name, x in caller.first.owned().items() if not same_bits(x, before[name])}
 
 
-def _dirty(caller: Caller) -> Results:
-    """The call again, after a larger one that leaves other values in any workspace."""
-    case = caller.case
-    # The larger call stays a decode or a square prefill if the case is one, so that it takes the same kernel.
-    multiple = caller.backend.capabilities.length_multiple
+def _larger(backend: Backend, case: Case) -> Case:
+    """It stays a decode or a square prefill if the case is one, so that it takes the same kernel."""
+    multiple = backend.capabilities.length_multiple
     more = 3 if multiple == 1 else multiple
     q = case.q if max(case.q) == 1 else tuple(2 * n + more for n in case.q)
     more_keys = more if case.q == case.kv else more + 2048 // multiple * multiple
@@ -42,8 +41,12 @@ def _dirty(caller: Caller) -> Results:
     larger = case.but(
         q=q, kv=kv, parts=None, seed=case.seed ^ 1, values="offset", logits=None, dropout=None, learned=None
     )
-    if extending.why_not(caller.backend, larger):
-        larger = larger.but(extension=None)
+    return larger.but(extension=None) if extending.why_not(backend, larger) else larger
+
+
+def _dirty(caller: Caller) -> Results:
+    """The call again, after a larger one that leaves other values in any workspace."""
+    larger = _larger(caller.backend, caller.case)
     if reason := extending.why_not(caller.backend, larger):
         raise Unsupported(reason)
     problem = tensors.build(larger, caller.problem.q.device)
@@ -66,9 +69,9 @@ def _graph(caller: Caller) -> Results:
     return caller.kept(call.results())
 
 
-def _reuse(name: str, run: Callable[[Caller], Results], *, during: str = "", calls: int = 1) -> Step:
+def _reuse(name: str, run: Callable[[Caller], Results], *, during: str = "", **replayed: Any) -> Step:
     """The step of the cases with `reuse=name`."""
-    replay = Replay(calls=calls, loss="out")
+    replay = Replay(loss="out", **replayed)
     return Step(
         name,
         run,
@@ -108,7 +111,9 @@ _NEIGHBOURS_STEP = Step(
     during="with poison in other requests",
     replay=lambda case, *_: Replay([*variations.poisoned_neighbours(case)], loss="out"),
 )
-_DIRTY_STEP = _reuse("dirty", _dirty, during="around a larger call")
+_DIRTY_STEP = _reuse(
+    "dirty", _dirty, during="around a larger call", earlier=lambda backend, case: (case, _larger(backend, case))
+)
 _REPEAT_STEP = _reuse("repeat", lambda caller: bitwise.furthest_repeats(caller, _REPEATS), calls=1 + _REPEATS)
 _GRAPH_STEP = _reuse("graph", _graph, during="under CUDA graph capture")
 

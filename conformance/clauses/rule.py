@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum, auto
 from typing import Any
 
+from attn_conformance.backends.base import Backend
 from attn_conformance.backends.caller import Caller
 from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem, Results
@@ -38,6 +39,7 @@ class Replay:
     fill: float = 0.0  # of storage that the call does not own
     loss: str = ""  # "out" or "lse", for a backward pass that is made whatever result is looked at
     calls: int = 1
+    earlier: Callable[[Backend, Case], Sequence[Case]] = lambda backend, case: ()  # other calls that come first
     dirty_memory: bool = False
     watch_inputs: bool = False
     sanitizer: tuple[str, ...] = ()  # compute-sanitizer's options; on the CPU, guard pages stand in for it

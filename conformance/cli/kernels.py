@@ -96,6 +96,7 @@ def fuzz(arguments: Namespace) -> int:
                 fuzzers = fuzzing.shrink_cases(session, record, progress, given)
             else:
                 fuzzers = fuzzing.fuzz(session, record, progress, seconds=limit, examples=examples, seed=seed)
+        recorder.add(session.scripts())
         pool.close()  # after Ctrl-C, a worker may still be in a call
         recorder.finish(session.closing(sum(fuzzer.judged for fuzzer in fuzzers)))
         found = [verdict for fuzzer in fuzzers for verdict in fuzzer.findings.values()]

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.causes import Cause, causes_of
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.issue import fenced, issue_text
-from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
+from attn_conformance.reports.records import DIED, Outcome, Verdict
 from attn_conformance.reports.text import log_text, one_line, say
 from attn_conformance.runner import messages
 from attn_conformance.runner.plan import Plan
@@ -36,8 +37,11 @@ def repro(arguments: Namespace) -> int:
         if len(pool.described) > 1:
             raise InputError(f"repro takes one backend, not {', '.join(info.name for info in pool.infos)}")
         (backend,) = pool.described
-        verdicts = _session(pool, clause, standalone=arguments.issue).judge(case, "") if pool.usable else []
-        failure = _first_cause(verdicts, clause)
+        session = _session(pool, clause, standalone=arguments.issue)
+        verdicts = session.judge(case, "") if pool.usable else []
+        failure = _first_cause(session.scripts(), clause)
+        if failure and not failure.script:
+            raise InputError(f"{backend.info.name} fails `{failure.clause}` on that case. {failure.trial}")
         if failure:
             print(_issue(pool, failure) if arguments.issue else failure.script, end="")
             return 0
@@ -58,12 +62,11 @@ def repro(arguments: Namespace) -> int:
     return 0
 
 
-def _first_cause(verdicts: list[Verdict], clause: Clause | None) -> Verdict | None:
+def _first_cause(failures: list[Verdict], clause: Clause | None) -> Verdict | None:
     """The first failure with a script, and if there is a choice, one that follows from no other."""
-    failures = [verdict for verdict in verdicts if verdict.outcome in BROKEN and verdict.script]
     if clause:
         failures = [verdict for verdict in failures if verdict.clause == clause]
-    return min(failures, key=lambda verdict: verdict.follows is not None, default=None)
+    return min(failures, key=lambda verdict: (not verdict.script, verdict.follows is not None), default=None)
 
 
 def _session(pool: Pool, clause: Clause | None, *, standalone: bool) -> Session:
@@ -76,7 +79,7 @@ def _issue(pool: Pool, failure: Verdict) -> str:
     seen = list[Verdict]()
     least = Gate(Settings()).label(_shrunk(pool, failure, seen), backend)
     pool.close()  # the script needs the device's memory
-    text = issue_text(Cause([least]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
+    text = issue_text(Cause([replace(least, trial="")]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
     origin = "" if least.case == failure.case else f"\nThe case was shrunk from `{failure.case}`.\n"
     return f"{text}\n{_trial(least.script or '')}\n{origin}"
 
@@ -84,7 +87,7 @@ def _issue(pool: Pool, failure: Verdict) -> str:
 def _shrunk(pool: Pool, failure: Verdict, seen: list[Verdict]) -> Verdict:
     """The same fault on the smallest case that is found in time. Adds every verdict on the way to `seen`."""
     deadline = time.monotonic() + _SHRINK_SECONDS
-    found = {failure.case: failure}
+    sessions: dict[str, Session] = {}  # of the cases that have the fault
     family = "" if failure.clause in SPOT_CHECKS else "fuzz"  # which gets no spot checks
 
     @cache
@@ -94,15 +97,17 @@ def _shrunk(pool: Pool, failure: Verdict, seen: list[Verdict]) -> Verdict:
             return False
         progress("shrinking, seconds", int(_SHRINK_SECONDS - left), _SHRINK_SECONDS, f"at {case.id:.100}")
         # A session of its own, since one gives up on a kernel that fails case after case.
-        verdicts = _session(pool, failure.clause, standalone=True).judge(case, family)
+        session = _session(pool, failure.clause, standalone=True)
+        verdicts = session.judge(case, family)
         seen.extend(verdicts)
-        for verdict in verdicts:
-            if verdict.script and _same_fault(verdict, failure):
-                found[verdict.case] = verdict
-        return case.id in found
+        if any(_same_fault(verdict, failure) for verdict in verdicts):
+            sessions[case.id] = session
+        return case.id in sessions
 
     with Progress() as progress:
-        return found[smallest(Case.parse(failure.case), fails).id]
+        least = smallest(Case.parse(failure.case), fails)
+    scripted = sessions[least.id].scripts() if least.id != failure.case else []
+    return next((verdict for verdict in scripted if verdict.script and _same_fault(verdict, failure)), failure)
 
 
 def _same_fault(verdict: Verdict, failure: Verdict) -> bool:

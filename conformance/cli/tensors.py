@@ -122,7 +122,7 @@ def _replay(problem: Problem, path: Path, arguments: Namespace) -> list[Status]:
     with Pool(arguments.backend, settings.timeout) as pool:
         pool.require()
         for backend in pool.usable:
-            replayer = Replayer(backend, pool.workers[backend.source])
+            replayer = Replayer(backend, pool)
             name = one_line(backend.info.name)
             try:
                 rerun = replayer.first_run(problem)

@@ -27,7 +27,9 @@ from attn_conformance.measure.sections import sections
 from attn_conformance.reports.records import BROKEN, Verdict
 from attn_conformance.runner import messages
 from attn_conformance.runner.describe import Description
-from attn_conformance.runner.supervisor import Worker, WorkerFailed
+from attn_conformance.runner.pool import Pool
+from attn_conformance.runner.supervisor import WorkerFailed
+from attn_conformance.runner.trials import try_file
 
 # A case names a pattern for each of these. The problem's own tensor takes its place.
 _STAND_INS = {"mask": "heads", "bias": "dense", "alibi": True, "sinks": True}
@@ -48,9 +50,10 @@ class Rerun(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, backend: Description, worker: Worker) -> None:
+    def __init__(self, backend: Description, pool: Pool) -> None:
         self.backend = backend
-        self.worker = worker
+        self.pool = pool
+        self.worker = pool.workers[backend.source]
         self.name = backend.info.name
 
     def first_run(self, problem: Problem) -> Rerun:
@@ -168,6 +171,10 @@ class Replayer:
             script.write_text(self.worker.ask(request), encoding="utf-8")
         except WorkerFailed as error:
             return f"no script: {error}"
+        trial = try_file(self.pool.blank(self.backend), script.resolve(), failure, self.backend.source)
+        if not trial.shows_the_fault:
+            script.unlink()
+            return trial.words
         return f"its script: {shlex.join(['python', str(script)])}"
 
 

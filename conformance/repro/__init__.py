@@ -3,8 +3,8 @@
 import re
 import sys
 import textwrap
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from importlib import metadata
 
 import torch
@@ -13,6 +13,7 @@ from attn_conformance.backends import extending
 from attn_conformance.backends.base import Backend
 from attn_conformance.cases import Case, tensors
 from attn_conformance.clauses import STEP_NAMED
+from attn_conformance.clauses.completes import FORWARD_STEP
 from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.findings import Lead
 from attn_conformance.reports.issue import NOT_STANDALONE, WRITTEN_WITH
@@ -49,11 +50,13 @@ def script(
     saved: str = "",
     standalone: bool = False,
     hang_seconds: float = 0.0,
+    earlier: Sequence[Case] = (),
 ) -> str:
     """The script looks where `lead` points. Failing that, it holds whole results to `tolerances`, if any are given.
 
     `saved` names a safetensors file beside the script, whose tensors take the place of the case's.
     A `standalone` script holds a copy of a user's kernel file; another loads their file, and so sees a fix to it.
+    The script first calls the kernel on each case of `earlier`.
     """
     outline = extending.extended(tensors.outline(case), backend, case)
     replay = STEP_NAMED[lead.step].replay(case, outline, lead.which)
@@ -69,6 +72,11 @@ def script(
         hang_seconds=hang_seconds,
         kernel_file=kernel_file,
     )
+    plain = partial(
+        Writer, backend=backend, source=source, tolerances={}, saved="", hang_seconds=0.0, kernel_file=kernel_file
+    )
+    before = [*earlier, *replay.earlier(backend, case)]
+    writer.start_with([plain(case=each, lead=Lead(FORWARD_STEP.name), replay=Replay(loss="out")) for each in before])
     code = writer.write()
 
     # Users' text goes into comments, below the two lines on which a comment could declare an encoding.

@@ -84,6 +84,7 @@ class Writer(Program):
         self.hang_seconds = hang_seconds
         self.kernel_file = kernel_file
         self._kernel_is_loaded = False
+        self._has_begun = False
 
         # The tensors are drawn for the case that was asked. A step may then call the kernel on a variation of it.
         self.asked = case
@@ -101,7 +102,27 @@ class Writer(Program):
             if self.loss or not _is_gradient(name):
                 self.tolerances[name.removesuffix("_lse")] = tolerance
 
+    def start_with(self, earlier: list["Writer"]) -> None:
+        """Makes their calls first, in this one's script. Each rebinds the variables that it uses."""
+        for other in earlier:
+            self._begin()
+            self.add(f"\n# The fault needs this earlier call in the same process: {other.case.id:.200}")
+            other._go_on_from(self)
+            other._call_and_take_results()
+            self._go_on_from(other)
+        if earlier:
+            self.add("\n# Now the call that goes wrong.")
+
+    def _go_on_from(self, other: "Writer") -> None:
+        for name in ("imports", "definitions", "statements", "_kernel_is_loaded", "_has_begun"):
+            setattr(self, name, getattr(other, name))
+
     def write(self) -> str:
+        self._call_and_take_results()
+        self.assertions()
+        return self.text()
+
+    def _call_and_take_results(self) -> None:
         self.inputs()
         if self.layout.merges:
             self._call_merge_op()
@@ -113,13 +134,13 @@ class Writer(Program):
             given = self.place(self.case)
             self.attend(given)
         self._take_results()
-        self.assertions()
-        return self.text()
 
     # The inputs
 
-    def inputs(self, *, changed: bool = True) -> None:
-        """Makes the problem's tensors. With `changed`, the step's changes are made to them."""
+    def _begin(self) -> None:
+        if self._has_begun:
+            return
+        self._has_begun = True
         self._print_versions()
         if self.backend.device:
             self.add(f"device = {self.backend.device!r}")
@@ -129,6 +150,10 @@ class Writer(Program):
             self.imports.add("import faulthandler")
             self.add("# The call does not return, so this ends the script. Allow more if the kernel compiles first.")
             self.add(f"faulthandler.dump_traceback_later({self.hang_seconds:g}, exit=True)")
+
+    def inputs(self, *, changed: bool = True) -> None:
+        """Makes the problem's tensors. With `changed`, the step's changes are made to them."""
+        self._begin()
         self.add(f"dtype, float32 = {tensors.TORCH_DTYPES[self.case.dtype]}, torch.float32")
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)

@@ -1,6 +1,5 @@
 """Finds out, in the worker, whether a backend can run here and exactly which code it would run."""
 
-import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -20,9 +19,11 @@ from packaging.version import Version
 from attn_conformance.backends import discovery, hardware, needs
 from attn_conformance.backends.base import Backend, Library
 from attn_conformance.backends.call import device_of
+from attn_conformance.backends.underneath import release_of
 from attn_conformance.cases import Capabilities
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BackendInfo
+from attn_conformance.runner.code_digest import digest_of
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendI
         raise RuntimeError(unmet)
     # Whether a user's kernel returns an LSE shows only when it is called.
     may_have_lse = about.library is None or bool(about.lse_layout)
+    underneath = about.underneath() if callable(about.underneath) else about.underneath
     warnings = code.warnings
     if about.caveat:
         warnings += (about.caveat,)
@@ -100,7 +102,8 @@ def _as_found_here(info: BackendInfo, backend: Backend, source: str) -> BackendI
         warnings=warnings,
         device=gpu.name if gpu else device.type,
         arch=gpu.arch if gpu else device.type,
-        underneath=about.underneath() if callable(about.underneath) else about.underneath,
+        underneath=underneath,
+        underneath_release=release_of(underneath, info.library),
         lse_base=backend.lse_base if may_have_lse else None,
         lse_layout=about.lse_layout,
         lse_dtype=about.lse_dtype if about.lse_layout else "",
@@ -123,10 +126,8 @@ class _Code(NamedTuple):
 
 
 def _user_code(source: str) -> _Code:
-    """A user's kernel has no version, so a digest of its file stands in."""
     path = Path(source if source.endswith(".py") else sys.modules[source].__file__ or "")
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
-    return _Code.at(path, digest, discovery.shadowed())
+    return _Code.at(path, digest_of(path), discovery.shadowed())
 
 
 def _library(library: Library) -> _Code:

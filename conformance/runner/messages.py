@@ -158,6 +158,14 @@ class Script(Request[str]):
     overrides: dict[str, Any] = {}
     standalone: bool = False  # it holds a copy of a user's kernel, where it would load their file
     hang_seconds: float = 0.0  # for a call that did not return: how long the script waits
+    earlier: tuple[Case, ...] = ()  # calls that the script makes first
+
+
+class RunScript(Request[str]):
+    """Answered with the exception that ended the script, or with nothing if it passed."""
+
+    script: Path
+    source: str  # of its kernel
 
 
 class Began(Struct):

@@ -36,6 +36,11 @@ class Plan:
     model: ModelInfo | None = None
     sanitize: str | None = None
 
+    @property
+    def scripts_known_faults(self) -> bool:
+        """Each script takes a new process. A pull request's gate and a model's run have no time for old news."""
+        return self.profile != corpus.GATE and self.model is None
+
     @classmethod
     def of(cls, settings: Settings) -> "Plan":
         clauses = tuple(Clause(one_of("clause", clause, Clause)) for clause in settings.clause)

@@ -21,6 +21,7 @@ from attn_conformance.settings import split_backend
 _MAX_SPARES = 4
 _SANITIZER_SLOWS = 20
 _GUARDS_SLOW = 3
+_SCRIPT_SECONDS = 120
 
 
 class CannotLoad(InputError):
@@ -81,6 +82,7 @@ class Pool:
         self.judges = reserve.judges if reserve else self._own_judges
         self.timeout = timeout
         self._clerks: dict[str, Worker] = {}
+        self._blanks: list[Worker] = []
         self._assigned: dict[tuple[str, Case], Worker] = {}
         self._choices = [_Choice.parse(pattern.strip()) for pattern in patterns or ["*"]]
         try:
@@ -133,6 +135,7 @@ class Pool:
             *self.helpers,
             *self._own_judges,
             *self._clerks.values(),
+            *self._blanks,
             *self._watchers.values(),
         ):
             worker.launcher.close()
@@ -192,6 +195,16 @@ class Pool:
         launcher = self.workers[backend.source].launcher
         launcher.stock()
         return Worker(launcher, self.timeout)
+
+    def blank(self, backend: Description) -> Worker:
+        """A worker that has loaded nothing, in the surroundings of the backend's own, for the caller to close."""
+        launcher = self._launcher("")
+        launcher.surroundings = self.workers[backend.source].launcher.surroundings
+        # Importing a library takes long, and so does starting under a sanitizer. A hang has a limit of its own.
+        launcher.patience = min(self._patience, max(_SCRIPT_SECONDS, 2 * self.timeout))
+        worker = Worker(launcher, self.timeout)
+        self._blanks.append(worker)
+        return worker
 
     def require(self) -> None:
         """A name that was asked for must be able to run, and a glob must match something that can."""

@@ -148,8 +148,8 @@ class Launcher:
 class Blanks:
     """Processes that are started ahead, and have no source yet. Each serves one kernel, and then ends."""
 
-    # A kernel's watcher; and its own worker, that of its second try, its clerk, and one for the next kernel.
-    _WANTED = ((worker.Role(guards=True), 1), (worker.Role(), 4))
+    # A kernel's watcher; and its own worker, that of its second try, its clerk, that of a script, and one for the next.
+    _WANTED = ((worker.Role(guards=True), 1), (worker.Role(), 5))
 
     def __init__(self) -> None:
         self.on_gpu = False  # whether they are to set up CUDA, which takes a second or so

@@ -32,7 +32,15 @@ def run_plan(
         record(verdicts)
         if fail_fast and session.gate.sort(verdicts, session.pool.infos, plan.clauses).red:
             session.stop_running_ahead()
-            return session.closing(len(plan.cases), stopped_at=case.id)
+            return finish(session, plan, record, stopped_at=case.id)
     else:
         progress("cases", len(todo), len(todo), "")
-    return session.closing(len(plan.cases))
+    return finish(session, plan, record)
+
+
+def finish(
+    session: Session, plan: Plan, record: Callable[[list[Verdict]], object], *, stopped_at: str | None = None
+) -> Closing:
+    """Gives `record` the scripts. A run that was stopped at its first red case spends no time on known faults."""
+    record(session.scripts(of_known=plan.scripts_known_faults and stopped_at is None))
+    return session.closing(len(plan.cases), stopped_at)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from attn_conformance.cases import Case
 from attn_conformance.clauses import STEPS
 from attn_conformance.clauses.completes import FORWARD_STEP
+from attn_conformance.gate.model import harms_the_model
 from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.judge import with_sighting
 from attn_conformance.measure.findings import Findings
@@ -57,6 +58,18 @@ class Session:
 
     def stop_running_ahead(self) -> None:
         self._ahead.cancel()
+
+    def scripts(self, *, of_known: bool = True) -> list[Verdict]:
+        """Verdicts that take the place of earlier ones, to give the smallest case of each kind of failure a script.
+
+        Without `of_known`, a known deviation gets one only where it harms a model.
+        """
+
+        def is_wanted(verdict: Verdict) -> bool:
+            is_news = not verdict.known or harms_the_model(verdict, verdict.known)
+            return self._is_wanted(verdict) and (of_known or is_news)
+
+        return self._evidence.scripts(is_wanted)
 
     def closing(self, cases: int, stopped_at: str | None = None) -> Closing:
         return Closing(now(), cases, self.abandoned, stopped_at, self.pool.take_compiled().rounded())
@@ -118,6 +131,8 @@ class Session:
             self.red.setdefault(name, []).extend(red)
         if all(verdict.outcome in DECLINED for verdict in verdicts):
             return
+        if not any(verdict.outcome in DIED for verdict in verdicts):
+            self._evidence.note_call(backend, case)
         if reason := self._give_up[name].count(case, red):
             self.abandoned[name] = reason
 

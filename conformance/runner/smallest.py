@@ -1,4 +1,4 @@
-"""Which failures carry a picture and a script: the smallest case so far of each kind."""
+"""Which failures carry evidence: the smallest case so far of each kind a picture, and the last of those a script."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -26,7 +26,14 @@ def as_if_in_turn(verdicts: Iterable[Verdict], ids: Iterable[str]) -> Iterator[V
     """The verdicts of several processes as one would have written them: in order, and with no more evidence."""
     places = {case_id: place for place, case_id in enumerate(ids)}
     smallest = Smallest()
+    in_turn = []
+    last_scripted: dict[tuple[object, ...], Verdict] = {}
     for verdict in sorted(verdicts, key=lambda verdict: places[verdict.case]):
         if verdict.outcome in BROKEN and not smallest.offer(verdict, Case.parse(verdict.case)):
-            verdict = replace(verdict, picture=None, script=None)
-        yield verdict
+            verdict = replace(verdict, picture=None, script=None, trial="")
+        if verdict.trial:
+            last_scripted[verdict.failure_kind] = verdict
+        in_turn.append(verdict)
+    for verdict in in_turn:
+        is_superseded = verdict.trial and last_scripted[verdict.failure_kind] is not verdict
+        yield replace(verdict, script=None, trial="") if is_superseded else verdict

@@ -37,6 +37,7 @@ from attn_conformance.measure.answer import Answer, Stop, to_bytes
 from attn_conformance.measure.findings import Findings, Lead
 from attn_conformance.measure.sightings import Overrun
 from attn_conformance.reports.records import Compiled, Outcome, Picture, Reason
+from attn_conformance.repro.running import run_as_main
 from attn_conformance.repro.tolerances import widest
 from attn_conformance.runner import messages, stated_domain
 from attn_conformance.runner.compiling import CompileCounter
@@ -234,12 +235,17 @@ class Server:
                 saved=request.saved,
                 standalone=request.standalone,
                 hang_seconds=request.hang_seconds,
+                earlier=request.earlier,
             )
         problem = problem_for(backend, case)
         rule = RULES[request.clause or STEPS[FORWARD_STEP]]
         tolerances = widest(problem, backend.precision, "dq_lse" in rule.needs)
         lead = Lead(rule.scripted or FORWARD_STEP.name, sample=problem.sample)
         return repro.script(backend, self.source, case, lead, tolerances=tolerances)
+
+    @answer.register
+    def _run_script(self, request: messages.RunScript) -> str:
+        return run_as_main(request.script, request.source)
 
     def _overridden(self, request: messages.Attempt | messages.Script) -> Backend:
         backend = self.backends[request.name]

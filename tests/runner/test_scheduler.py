@@ -18,7 +18,7 @@ def verdicts(kernel, announced, judged=CASES, before=lambda backends: None):
         before(backends)
         session = Session(backends, Gate(Settings()))
         session.announce(announced)
-        return [verdict for case in judged for verdict in session.judge(case, "custom")]
+        return [verdict for case in judged for verdict in session.judge(case, "custom")] + session.scripts()
 
 
 @pytest.mark.parametrize("judges", [0, 2])

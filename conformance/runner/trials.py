@@ -1,0 +1,71 @@
+"""Runs a repro script in a process where no kernel has run, and says whether it showed its fault."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.records import DIED, Outcome, Verdict
+from attn_conformance.reports.text import abridged, one_line
+from attn_conformance.runner import messages
+from attn_conformance.runner.supervisor import Worker, WorkerFailed
+
+# These say that the script could not get as far as its fault.
+_IN_THE_WAY = re.compile(r"(Import|ModuleNotFound|Name|Syntax|FileNotFound|OutOfMemory)Error")
+_SANITIZER_SAW_ONE = re.compile(r"SUMMARY: [1-9]")
+_ENDS_ITSELF = re.compile(r"Timeout \(\d+:")  # as faulthandler words it
+_LONGEST = 300  # characters
+
+
+class Trial(NamedTuple):
+    shows_the_fault: bool
+    ending: str  # empty if the script passed
+
+    @property
+    def words(self) -> str:
+        if self.shows_the_fault:
+            return f"In a fresh process the script fails: {self.ending}"
+        if self.ending:
+            return f"There is no script, since in a fresh process it failed for another reason: {self.ending}"
+        return "There is no script, since it passed in a fresh process. The fault may come and go."
+
+
+def try_text(worker: Worker, script: str, verdict: Verdict, source: str) -> Trial:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "repro.py")
+        path.write_text(script, encoding="utf-8")
+        return try_file(worker, path, verdict, source)
+
+
+def try_file(worker: Worker, script: Path, verdict: Verdict, source: str) -> Trial:
+    """`worker` has no source and has run nothing. It is closed afterwards."""
+    try:
+        error = worker.ask(messages.RunScript(script, source))
+        shown = _is_the_fault(error, worker.output(), verdict)
+    except WorkerFailed as failure:
+        error = str(failure)
+        hangs = failure.stop.outcome == Outcome.TIMEOUT or bool(_ENDS_ITSELF.search(error))
+        if hangs:
+            error = "the call does not return"
+            shown = verdict.outcome in (Outcome.TIMEOUT, Outcome.UNSTABLE)
+        else:
+            shown = failure.stop.outcome == Outcome.CRASH and _may_die(verdict)
+    finally:
+        worker.close(wait=False)
+    return Trial(shown, abridged(one_line(error), _LONGEST))
+
+
+def _may_die(verdict: Verdict) -> bool:
+    return verdict.outcome in (*DIED, Outcome.UNSTABLE) or verdict.clause == Clause.BOUNDS
+
+
+def _is_the_fault(error: str, printed: str, verdict: Verdict) -> bool:
+    """A wrong result must trip the script's assertion. Any exception would give a status of 1."""
+    name = error.partition(":")[0]
+    if name == "SystemExit" and "COMPUTE-SANITIZER" in printed:
+        return bool(_SANITIZER_SAW_ONE.search(printed))
+    if not error or (_IN_THE_WAY.fullmatch(name) and name not in verdict.message):
+        return False
+    # A call that cannot be captured in a graph, or made on a side stream, fails those clauses by raising.
+    return name == "AssertionError" or name in verdict.message or _may_die(verdict)

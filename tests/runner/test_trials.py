@@ -1,0 +1,68 @@
+"""A script is offered only after it has shown its fault in a fresh process."""
+
+import subprocess
+import sys
+
+import pytest
+
+from attn_conformance.cli import main
+
+SMALL = "q=3,kv=7,h=2,d=16,dtype=fp32"
+OTHER = "q=4,kv=9,h=2,d=16,dtype=fp32"
+# As torch's plans for cuDNN do, it keeps what it worked out for the first call of a shape.
+KEEPS_ITS_FIRST_SCALE = "return right(q, k, v, scale=state.setdefault(q.shape, scale))"
+
+
+def failures(finished):
+    return [verdict for verdict in finished.run.verdicts if verdict.outcome not in ("pass", "unsupported")]
+
+
+def test_only_the_smallest_case_gets_a_script_and_says_how_it_ended(write_kernel, judge_cases):
+    finished = judge_cases(write_kernel("return 2 * right(q, k, v)[0]", "scale"), [OTHER, SMALL], "--clause=output")
+    larger, smallest = failures(finished)
+    assert (larger.script, larger.trial) == (None, "")
+    assert smallest.case in smallest.script
+    assert smallest.trial.startswith("In a fresh process the script fails: AssertionError: out[")
+
+
+def test_a_script_makes_the_earlier_call_that_its_fault_needs(write_kernel, judge_cases, tmp_path):
+    kernel = write_kernel(KEEPS_ITS_FIRST_SCALE, "scale")
+    (failure,) = failures(judge_cases(kernel, [SMALL, OTHER, f"{SMALL},scale=2.0"], "--clause=output"))
+    assert f"earlier call in the same process: {SMALL}\n" in failure.script and OTHER not in failure.script
+    done = subprocess.run([sys.executable, "-c", failure.script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "AssertionError: out[" in done.stderr
+
+
+def test_the_script_of_a_dirty_workspace_makes_the_larger_call(write_kernel, judge_cases):
+    body = """
+    state["most"] = max(state.get("most", 0), k.shape[1])
+    return right(q, k, v)[0] + (state["most"] > k.shape[1])"""
+    finished = judge_cases(write_kernel(body, "scale"), [f"{SMALL},reuse=dirty"], "--clause=isolation")
+    (failure,) = failures(finished)
+    assert failure.diagnosis == "stale-state" and failure.script.count("needs this earlier call") == 2
+
+
+@pytest.mark.parametrize(
+    ("in_a_script", "said"),
+    [("return out", "passed in a fresh process"), ("raise KeyError(7)", "another reason: KeyError")],
+)
+def test_a_script_that_does_not_show_the_fault_is_not_offered(write_kernel, judge_cases, capsys, in_a_script, said):
+    body = f"out = right(q, k, v)[0]\nif sys.argv[0].endswith('repro.py'): {in_a_script}\nreturn 2 * out"
+    kernel = write_kernel(body, "scale")
+    (failure,) = failures(judge_cases(kernel, [SMALL], "--clause=output"))
+    assert failure.script is None and said in failure.trial
+    assert main(["repro", "--backend", kernel, "--case", SMALL, "--clause", "output"]) == 2
+    printed = capsys.readouterr()
+    assert not printed.out and said in printed.err
+
+
+def test_a_kernel_that_reads_a_file_beside_it_is_loaded_from_where_it_lies(write_kernel, judge_cases, tmp_path):
+    (tmp_path / "factor").write_text("2")
+    kernel = write_kernel("return int((HERE / 'factor').read_text()) * right(q, k, v)[0]", "scale")
+    (failure,) = failures(judge_cases(kernel, [SMALL], "--clause=output"))
+    assert "KERNEL_FILE" not in failure.script and "AssertionError" in failure.trial
+
+
+def test_a_crash_is_shown_by_dying(write_kernel, judge_cases):
+    (failure,) = failures(judge_cases(write_kernel("os.abort()", "scale"), [SMALL]))
+    assert failure.script and "SIGABRT" in failure.trial
