@@ -270,7 +270,7 @@ def forward(s: Sequence, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
         states = [_sweep(s, q, k, v, tiles[n : n + each]) for n in range(0, max(1, len(tiles)), each)]
         if s.sinks is not None:
             top, total, acc = states[0]
-            states.append((s.sinks[:, None, None].expand_as(top) * s.unit, torch.ones_like(total), acc * 0))
+            states.append((s.sinks[:, None, None].float().expand_as(top) * s.unit, torch.ones_like(total), acc * 0))
         states = s.at("states", states)
         top, total, acc = states[0]
         if len(states) > 1:
@@ -313,7 +313,7 @@ def backward(s: Sequence, saved: tuple[Tensor, ...], dout: Tensor, dlse: Tensor)
     dbias = None if dbias is None else s.at("dbias", dbias.to(s.dtype))
     dsinks = None
     if s.sinks is not None and s.sinks.requires_grad:
-        dsinks = s.at("sink_terms", -s.exp(s.sinks[:, None, None] * s.unit - lse) * delta).sum((1, 2))
+        dsinks = s.at("sink_terms", -s.exp(s.sinks[:, None, None].float() * s.unit - lse) * delta).sum((1, 2))
     return *(s.at(n, x.transpose(0, 1).to(s.dtype)) for n, x in (("dq", dq), ("dk", dk), ("dv", dv))), dbias, dsinks
 
 
