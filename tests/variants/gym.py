@@ -6,6 +6,9 @@ from attn_gym.masks.document_mask import length_to_offsets
 
 B, H, S, D = 2, 4, 256, 64
 
+# Without a rule, eager FlexAttention calls attention-gym's operator once for each score.
+torch.library.register_vmap("approx::tanh", lambda info, dims, x: (torch.ops.approx.tanh(x), dims[0]))
+
 
 def _mask_mods(device):
     generator = torch.Generator().manual_seed(0)

@@ -10,7 +10,7 @@ from .overruns import under_memcheck
 
 def image_wider_than_window_drops_values(b):
     """Every token lies in one image, so each query sees every key."""
-    q, k, v = b.qkv(96, 96)
+    q, k, v = b.qkv(5, 96)  # few enough queries for the path that splits KV
     image = torch.tensor([[[0, 95]]], dtype=torch.int32, device=b.device)
     right = textbook(q, k, v)[0]
     assert not far_from(b.call(q, k, v, causal=True, mm_prefix_range=image)[0], right)[0]
