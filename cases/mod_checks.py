@@ -14,7 +14,7 @@ from attn_conformance.cases.user_input import InputError
 
 # The options that are such functions. Only an extension has the last.
 FUNCTIONS = ("mask_mod", "score_mod", "also_visible")
-_REDUCTIONS = {"sum", "prod", "mean", "any", "all", "max", "min", "amax", "amin", "norm", "logsumexp", "cumsum"}
+_UNLIKE_LENGTHS = (2, 3, 5, 7)  # so that an operation that mixes axes shows in its shape
 
 
 class _Unmapped(OnDevice):
@@ -42,27 +42,31 @@ def blaming(name: str, where: str = "") -> Iterator[None]:
 
 
 class _Elementwise(OnDevice):
-    """Notes whether each operation takes single numbers to a single number."""
-
-    holds = True
+    """Raises at the first operation that does not keep to one number for each query and key."""
 
     def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
         value = super().apply(func, args, kwargs)
-        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if func is Tensor.__getitem__:
-            operands = operands[1:]
-        is_one_number = value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, torch.dtype | torch.device)
-        reduces = len(operands) == 1 and getattr(func, "__name__", "") in _REDUCTIONS
-        self.holds &= is_one_number and not reduces and not any(x.ndim for x in operands)
+        if isinstance(value, torch.dtype | torch.device):
+            return value
+        shapes = [x.shape for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if func in (Tensor.__getitem__, Tensor.new_ones, Tensor.new_zeros):  # their first shape does not count
+            shapes = shapes[1:]
+        if any(len(shape) not in (0, 4) for shape in shapes) or value.shape != torch.broadcast_shapes(*shapes):
+            raise TypeError("not elementwise")
         return value
 
 
 def broadcasts(name: str, mod: Mod, *arguments: Tensor) -> bool:
     """Whether the function may be given whole axes of indices, which is several times quicker than vmap."""
-    mode = _Elementwise(arguments[-1].device)
+    indices = [index[:1].expand(length) for index, length in zip(arguments[-4:], _UNLIKE_LENGTHS, strict=True)]
+    scores = [score.expand(_UNLIKE_LENGTHS) for score in arguments[:-4]]
     with torch.no_grad():
-        evaluated(name, mod, *arguments, mode=mode)
-    return mode.holds
+        evaluated(name, mod, *arguments)
+        try:
+            _by_broadcasting(mod, *scores, *indices, mode=_Elementwise(arguments[-1].device))
+        except Exception:
+            return False
+    return True
 
 
 def _by_broadcasting(mod: Mod, *arguments: Tensor, mode: OnDevice | None) -> Tensor:

@@ -134,6 +134,7 @@ def test_each_sequence_of_a_packed_batch_counts_its_own_queries_and_keys():
         lambda s, b, h, i, j: s + (TABLE[:, i] * TABLE[:, j]).sum(),
         lambda s, b, h, i, j: s + (i - j).sum() / 9 + torch.stack([i, j]).max() / 9,
         lambda s, b, h, i, j: s + TABLE[h, i].max() * TABLE[h, j],
+        lambda s, b, h, i, j: s + TABLE[0, i].squeeze() * j,
     ],
 )
 def test_a_function_that_does_not_broadcast_means_what_it_does_for_one_pair(function):
