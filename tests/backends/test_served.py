@@ -71,3 +71,6 @@ def test_a_step_puts_decodes_first_and_pads_as_for_a_graph():
     cache = torch.arange(32.0).view(8, 4, 1, 1)
     assert step.newest(cache).flatten().tolist()[:5] == [20, 4, 31, 8, 9]
     assert set(step.earlier_slots(cache)[step.earlier(cache).flatten() == 0].tolist()) == {20, 4, 31, 8, 9}
+
+    step.make_dummy()
+    assert step.starts.tolist() == [0, 2, 4, 6, 8] and step.lengths.tolist() == [2, 2, 2, 2]

@@ -286,6 +286,13 @@ def through_sglang(
     if not capturing(q):
         batch.num_padding = step.absent
         engine.backend.init_forward_metadata_out_graph(batch, in_capture=first)
+        if "out" in state:  # before a replay, the engine only builds its metadata
+            return state["out"]
     with model_capture_mode():
         engine.backend.init_forward_metadata_in_graph(batch)
-        return step.in_the_calls_order(engine.forward(layer, batch, step, q, k, v, **further))
+        out = step.in_the_calls_order(engine.forward(layer, batch, step, q, k, v, **further))
+    if first:
+        engine.backend.on_after_cuda_graph_warmup()
+    elif capturing(q):
+        state["out"] = out
+    return out

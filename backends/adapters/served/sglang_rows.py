@@ -30,6 +30,8 @@ from attn_conformance.cases import Capabilities, Case
 PREFIX = "sglang-backend-"
 # The registry does not say which of its backends read an indexer or a cache that only one model has.
 _OF_ONE_MODEL = ("dsa", "dsv4", "qsa", "ernie55", "llada2", "minicpm", "unlimited_ocr")
+# These can be named anywhere, though their kernels are built only for one kind of device.
+_DEVICES = {"aiter": "hip", "wave": "hip", "ascend": "npu", "mlu": "mlu", "intel_xpu": "xpu", "intel_amx": "cpu"}
 _USUAL = SglangModel(None, False, heads=32, kv_heads=8, d=128, dtype=torch.float16, page=None, room=LEAST_ROOM)
 _USUAL_LATENT = _USUAL._replace(latent=True, heads=16, kv_heads=1, d=576)
 
@@ -61,11 +63,16 @@ def _settled(model: SglangModel) -> _Settled:
     return _Settled(" and ".join(dict.fromkeys(attention_backends())), get_schedule().page_size)
 
 
-def _check(name: str | None, latent: bool) -> None:
+def _why_never(name: str | None) -> str | None:
     if name and name.startswith(_OF_ONE_MODEL):
-        raise Absent(NEEDS_A_MODEL)
-    if name in ("aiter", "wave") and not torch.version.hip:
-        raise Absent("it is for another kind of device")
+        return NEEDS_A_MODEL
+    here = "hip" if torch.version.hip else _device().type
+    return "it is for another kind of device" if _DEVICES.get(name or "", here) != here else None
+
+
+def _check(name: str | None, latent: bool) -> None:
+    if reason := _why_never(name):
+        raise Absent(reason)
     if _device().type == "cpu" and not interpreted() and name not in ("torch_native", "intel_amx"):
         raise Absent("needs a GPU, and torch finds none")
     try:
@@ -79,6 +86,8 @@ def _check(name: str | None, latent: bool) -> None:
 def _narrowed(name: str | None, latent: bool, widest: Capabilities) -> Capabilities:
     model = _usual_model(name, latent)
     domain = only_latent(widest).without("prefill") if latent else widest.without("dv")
+    if _why_never(name):
+        return domain
     if (name is None or _settled(model._replace(page=16)).page != 16) and _settled(model).page:
         domain = replace(domain, page_sizes=(_settled(model).page,))
     takes_sinks = not latent and _settled(model._replace(sinks=True)).backend

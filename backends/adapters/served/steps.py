@@ -55,8 +55,7 @@ class Step:
         self.tokens = graph_size(len(self.rows)) if padded else len(self.rows)
         self.requests = graph_size(len(counts)) if padded else len(counts)
         self.absent = self.requests - len(counts)
-        self.starts_on_host = torch.tensor([0, *accumulate(self.q_lens + [0] * self.absent)], dtype=torch.int32)
-        self.starts = self.starts_on_host.to(device)
+        self.starts = torch.zeros(self.requests + 1, dtype=torch.int32, device=device)
         self.lengths = torch.zeros(self.requests, dtype=torch.int32, device=device)
         self.table = torch.zeros(self.requests, columns, dtype=torch.int32, device=device)
         self.positions = torch.zeros(self.tokens, dtype=torch.int64, device=device)
@@ -65,8 +64,7 @@ class Step:
     def load(self, kv_lens: Tensor, block_table: Tensor, *, no_slot: int, no_length: int) -> None:
         """`no_slot` and `no_length` are what the engine pads with."""
         self.kv_lens = kv_lens.cpu()[self.order].tolist()
-        self.lengths_on_host = torch.tensor(self.kv_lens + [no_length] * self.absent, dtype=torch.int32)
-        self.lengths.copy_(self.lengths_on_host)
+        self.set_lengths(self.q_lens + [0] * self.absent, self.kv_lens + [no_length] * self.absent)
         table = block_table.cpu()[self.order]
         self.table[: len(table), : table.shape[1]] = table
 
@@ -77,6 +75,18 @@ class Step:
         self.positions[: len(positions)] = positions
         self.slots.fill_(no_slot)
         self.slots[: len(slots)] = slots
+
+    def set_lengths(self, q_lens: list[int], kv_lens: list[int]) -> None:
+        self.starts_on_host = torch.tensor([0, *accumulate(q_lens)], dtype=torch.int32)
+        self.starts.copy_(self.starts_on_host)
+        self.lengths_on_host = torch.tensor(kv_lens, dtype=torch.int32)
+        self.lengths.copy_(self.lengths_on_host)
+
+    def make_dummy(self) -> None:
+        """The batch that vLLM captures: every request is there, with an even share of the tokens and no earlier key."""
+        counts = [(self.tokens + request) // self.requests for request in range(self.requests)]
+        self.set_lengths(counts, counts)
+        self.table.zero_()
 
     def with_padding(self, x: Tensor) -> Tensor:
         return torch.nn.functional.pad(x, (0, 0, 0, 0, 0, self.tokens - len(x)))

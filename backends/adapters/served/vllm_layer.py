@@ -327,7 +327,8 @@ def through_vllm(
         state["step"] = Step(cu_seqlens_q, layer.page, state["engine"].columns, padded=graph is not None)
     engine = state["engine"]
     step = state["step"]
-    if graph is not None:
+    warms_up = first and graph is not None
+    if warms_up:
         engine.check_graph(step)
 
     with set_current_vllm_config(engine.config), needing_its_kernels():
@@ -339,5 +340,13 @@ def through_vllm(
             step.load(kv_lens, block_table, no_slot=-1, no_length=0)
             if not engine.writes_apart:
                 engine.prefill_each_page(step.earlier(k), step.earlier(v))
-            state["metadata"] = engine.metadata(step, for_capture=first and graph is not None)
-        return step.in_the_calls_order(engine.forward(step, state["metadata"], q, k, v))
+            if warms_up:
+                step.make_dummy()
+            state["metadata"] = engine.metadata(step, for_capture=warms_up)
+        if "out" not in state:  # before a replay, the engine only builds its metadata
+            out = step.in_the_calls_order(engine.forward(step, state["metadata"], q, k, v))
+        if warms_up:  # a call leaves its plan in the metadata, and the graph has to make its own
+            state["metadata"] = engine.metadata(step, for_capture=True)
+        elif capturing(q):
+            state["out"] = out
+        return state["out"] if "out" in state else out

@@ -102,6 +102,17 @@ def _serves_one_model(name: str) -> bool:
     return bool(_backend_class(name).is_sparse() or _backend_class(name).is_ssm())
 
 
+@cache
+def _why_not_start(layer: VllmLayer) -> str | None:
+    if isinstance(reason := _choice_for(layer), str):
+        return reason
+    try:
+        vllm_engine(layer, torch.empty(0, device=start_vllm().device_type).device)
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
 def _check(name: str | None, latent: bool) -> None:
     platform = start_vllm()
     if not platform.device_type:
@@ -113,13 +124,8 @@ def _check(name: str | None, latent: bool) -> None:
         raise Absent(NEEDS_A_MODEL)
     if interpreted() and not (name and issubclass(_backend_class(name), _backend_class("TRITON_ATTN"))):
         raise Absent("Triton's interpreter runs only TRITON_ATTN, and the backends that derive from it")
-    layer = _usual_layer(name, latent)
-    if isinstance(reason := _choice_for(layer), str):
+    if reason := _why_not_start(_usual_layer(name, latent)):
         raise Absent(reason)
-    try:
-        vllm_engine(layer, torch.empty(0, device=platform.device_type).device)
-    except Unsupported as error:
-        raise Absent(str(error)) from None
 
 
 def _narrowed(name: str | None, latent: bool, widest: Capabilities) -> Capabilities:
@@ -162,7 +168,12 @@ def _declines(name: str | None, latent: bool, case: Case) -> str | None:
         return "takes no V with this head dim"
     if not layer.latent and (case.d, case.dv) == (576, 512):
         return "a layer of this shape is MLA"
-    return "takes chunks of whole pages" if (case.chunk or 0) % page else None
+    if (case.chunk or 0) % page:
+        return "takes chunks of whole pages"
+    if case.fp8:  # only the layer knows whether it rounds Q too
+        scales = (1.0 if "fp8-q" in case.features else None, 1.0, 1.0)
+        return _why_not_start(_usual_layer(name, latent)._replace(dtype=layer.dtype, fp8_scales=scales))
+    return None
 
 
 def _choices(latent: bool) -> str:

@@ -1,6 +1,7 @@
 """Experiments on what an engine's backend makes of a layer's options."""
 
-from bench import far_from, textbook
+import torch
+from bench import far_from, raises, textbook
 
 
 def decode_window_one_key_short(b):
@@ -23,6 +24,20 @@ def window_ignored(b):
     inputs = b.qkv(8, 40)
     out = b.call(*inputs, window=(3, 0))[0]
     return not far_from(out, textbook(*inputs, right=0)[0])[0], far_from(out, textbook(*inputs, 3, 0)[0])[1]
+
+
+def alibi_raises(b):
+    inputs = b.qkv(8, 40)
+    b.call(*inputs)
+    return raises(lambda: b.call(*inputs, alibi_slopes=[0.5, 0.25]), ["scheduler_metadata"])
+
+
+def sinks_of_many_heads_raise(b):
+    def call(heads):
+        return b.call(*b.qkv(8, 40, heads=(heads, 8)), sinks=torch.zeros(heads, dtype=b.dtype, device=b.device))
+
+    call(64)
+    return raises(lambda: call(72), ["heads <= 64"])
 
 
 def is_right(b):
