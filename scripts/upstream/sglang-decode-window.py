@@ -1,4 +1,4 @@
-"""Every key has the same weight, and key j has the value j. The last of 8 tokens should see keys 4 to 7, which give 5.5.
+"""All keys weigh the same, and key j has the value j. The last of 8 tokens should see keys 4 to 7, which give 5.5.
 It prints `EXTEND 5.5` and `DECODE 6.0`. It also shows the fault without a GPU, if `TRITON_INTERPRET=1` is set.
 """
 

@@ -343,10 +343,11 @@ def through_vllm(
             if warms_up:
                 step.make_dummy()
             state["metadata"] = engine.metadata(step, for_capture=warms_up)
-        if "out" not in state:  # before a replay, the engine only builds its metadata
-            out = step.in_the_calls_order(engine.forward(step, state["metadata"], q, k, v))
+        if "out" in state:  # before a replay, the engine only builds its metadata
+            return state["out"]
+        out = step.in_the_calls_order(engine.forward(step, state["metadata"], q, k, v))
         if warms_up:  # a call leaves its plan in the metadata, and the graph has to make its own
             state["metadata"] = engine.metadata(step, for_capture=True)
         elif capturing(q):
             state["out"] = out
-        return state["out"] if "out" in state else out
+        return out
