@@ -1,7 +1,9 @@
 """Kernels that declare a stored format, int8 or mixed dtypes, through the runner."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from planted.rows import OWN
 from planted.styles import FEATURE_STYLES
 
 from attn_conformance import Backend, Case, KVFormat, reference_attention
+from attn_conformance.backends import discovery
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.limits import why_not
 from attn_conformance.cases import corpus, kv_formats
@@ -173,3 +176,27 @@ def test_padding_is_named_though_smoothing_gives_it_the_weight_of_the_mean_key(a
 
     verdicts = run(declared(attend, precision="int8"), "q=48,kv=3,b=2,h=2,d=64,dtype=fp16")
     assert verdicts["output"].diagnosis == verdicts["mask"].diagnosis == "padding-attended"
+
+
+ROUNDED_Q = """step = q.float().abs().amax(3, keepdim=True).clamp(min=1e-3) / 127
+return right(((q.float() / step).round() * step).to(q.dtype), k, v, scale=scale)[0]"""
+
+
+def test_a_run_suggests_int8_and_then_gives_the_error(write_kernel, judge_cases):
+    cases = ["q=20,kv=70,h=2,d=64,dtype=fp16"]
+    undeclared = judge_cases(write_kernel(ROUNDED_Q, "scale"), cases)
+    assert undeclared.failures() == {("output", "int8-rounding")} and 'precision="int8"' in undeclared.printed
+    finished = judge_cases(write_kernel(ROUNDED_Q, "scale", "precision='int8'"), cases)
+    (measured,) = (verdict.measured for verdict in finished.run.verdicts if verdict.clause == "output")
+    assert finished.status == 0 and 0.003 < measured < 0.02 and "RMS error" in finished.printed
+
+
+def test_the_manuals_examples_run(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/formats.md").read_text(), re.DOTALL)
+    *kernels, on_tensors = blocks
+    exec(on_tensors, {})
+    for block, (dtype, name) in zip(kernels, [("fp32", "q8_0"), ("bf16", "custom")], strict=True):
+        (tmp_path / f"{name}.py").write_text(block)
+        (backend,) = discovery.load(str(tmp_path / f"{name}.py"))
+        verdicts = run(backend, f"q=3,kv=40,h=4/2,d=64,dtype={dtype},kv_format={name},codes=uneven")
+        assert verdicts["output"].outcome == "pass" and not failures(verdicts)

@@ -19,6 +19,7 @@ WRONG_AT_FIRST = "open('calls', 'a').write('x'); v = v + (len(open('calls').read
     ("kernel", "words"),
     [
         ({"options": "precision='scores16'"}, "precision=scores16"),
+        ({"options": "precision='int8'"}, "precision=int8"),
         ({"options": "precision='tf32'"}, "precision=tf32"),
         ({"returns": "out, lse.to(q.dtype)"}, "lse=bf16 on dtype=bf16"),
     ],
