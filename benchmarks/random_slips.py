@@ -19,6 +19,8 @@ from slips.hunt import Fate, Hunt
 from slips.planting import Entry, Library
 from slips.sides import LibraryTests, Side, Suite
 
+from attn_conformance.runner import forkserver
+
 _DECODING = Entry(("o", "lse_out"), ("attn_logits", "attn_lse"))
 LIBRARIES = {
     "vllm": Library(
@@ -124,11 +126,14 @@ def main() -> None:
     hunts = {name: read(work / f"{name}.json", numbers) for name in SIDES}
 
     plant(library, work, arguments.their_tests)
+    forkserver.start("triton", "pytest")  # a slip that faults costs a process
     if "suite" in arguments.side:
         go_hunting(Suite(library.backends, arguments.profile), hunts["suite"], work / "suite.json", arguments.jobs)
     if "tests" in arguments.side and arguments.their_tests:
         tests = LibraryTests(work / "library" / arguments.their_tests.name, shlex.split(arguments.pytest))
         go_hunting(tests, hunts["tests"], work / "tests.json", arguments.jobs)
+        for test, failure in tests.failing.items():
+            print(f"{test} fails with no slip on: {failure}")
     report(library, {name: hunt for name, hunt in hunts.items() if hunt.items} or hunts)
 
 

@@ -4,6 +4,7 @@ To ask every case again for each extension would take too long. So an extension 
 meet for the first time, such as a window and a ragged batch. A kernel that compiles gets those on a few variants.
 """
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -128,14 +129,16 @@ class _Chooser:
             yield from self._telling(groups.pop(key))
         options = {key: {*self.traits[group[0].case].options} for key, group in groups.items()}
         while groups and len(self._variants) < most_variants:
-            # First the variant with the most cases, and then those with the most options that have not met it yet.
-            key = max(
-                groups, key=lambda key: (bool(self._variants) * len(options[key] - self._options), len(groups[key]))
-            )
+            key = max(groups, key=lambda key: self._promise(options[key], len(groups[key])))
             chosen = list(self._telling(groups.pop(key)))
             if chosen:
                 self._variants.add(key)
             yield from chosen
+
+    def _promise(self, options: set[str], cases: int) -> tuple[float, int]:
+        """First the variant with the most cases. Then those with options that are new, and enough cases to try them."""
+        news = len(options - self._options) if self._variants else 0
+        return math.sqrt(news) * min(cases, _LEAST_OF_A_VARIANT), cases
 
     def _telling(self, asked: list[Fitted]) -> Iterator[Fitted]:
         count = 0

@@ -11,8 +11,8 @@ from msgspec import Struct
 from slips.board import NONE, UNREACHED, Board
 from slips.sides import Runner, Side
 
-_SUSPECT = 1.0  # in roundings: a smaller change passes any test of a tolerance
-_CONTROLS = 3
+_SUSPECT = 2.0  # in roundings: a right kernel that sums in another order moves a result as far
+_CONTROLS = 2
 
 
 class Fate(Struct):
@@ -65,6 +65,10 @@ class Hunt(Struct):
         at_large = [number for number, fate in self.fates.items() if not fate.caught_by]
         board.order(screened=at_large)
         is_trusted = runner.survives(item) and not board.spoilt
+        if board.blamed != NONE:  # the item's own call, with that slip on, ends its process
+            self.fates[board.blamed].caught_by = str(item)
+            self.fates[board.blamed].failure = "a fault on the device"
+            return self._screen(item, runner, board)
         changes = {number: float(board.change[number]) for number in at_large if board.change[number] != UNREACHED}
         for number, change in changes.items():
             fate = self.fates[number]

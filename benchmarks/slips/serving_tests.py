@@ -1,20 +1,27 @@
-"""Collects a file of tests once, and then runs each test that it is asked for. Its arguments are pytest's."""
+"""Collects a file of tests once, and then runs each test that it is asked for."""
 
 import os
-import sys
 from multiprocessing.connection import Connection
 
 import pytest
-import torch
 from _pytest.runner import runtestprotocol
 
-CONNECTION = "PLANTED_SLIPS_CONNECTION"
+from slips.board import device_is_spoilt
+
+
+def serve(connection: Connection, arguments: list[str], environment: dict[str, str]) -> None:
+    """`arguments` are pytest's."""
+    os.environ.update(environment)
+    pytest.main([*arguments, "-qq", "--tb=native", "--assert=plain", "--noconftest"], plugins=[_Server(connection)])
 
 
 class _Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        connection = Connection(int(os.environ[CONNECTION]))
+        connection = self._connection
         items = {item.name: item for item in session.items}
         connection.send(list(items))
         while True:
@@ -22,18 +29,5 @@ class _Server:
             # A test of a unittest class is torn down for good, so each run gets a new one.
             again = type(item).from_parent(item.parent, name=item.name) if item.cls else item
             reports = runtestprotocol(again, log=False)
-            failures = [report.longreprtext[-300:] for report in reports if report.failed]
-            connection.send((next(iter(failures), None), _device_is_spoilt()))
-
-
-def _device_is_spoilt() -> bool:
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
-
-
-if __name__ == "__main__":
-    sys.exit(pytest.main([*sys.argv[1:], "-qq", "--tb=line", "--assert=plain", "--noconftest"], plugins=[_Server()]))
+            failures = [report.longreprtext[-600:] for report in reports if report.failed]
+            connection.send((next(iter(failures), None), device_is_spoilt()))

@@ -1,11 +1,12 @@
 """The two sides that hunt for slips: the suite, and the library's own tests. Each is a list of items to try."""
 
 import os
-import subprocess
-import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import zip_longest
 from multiprocessing import Pipe
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +16,7 @@ from attn_conformance.cases.drafts import cost
 from attn_conformance.cases.revisions import REVISION
 from attn_conformance.reports.baseline import Baseline, Move
 from attn_conformance.reports.records import BROKEN, DIED, Verdict
-from attn_conformance.runner import messages
+from attn_conformance.runner import forkserver, messages
 from attn_conformance.runner.agenda import draw_up
 from attn_conformance.runner.describe import Description
 from attn_conformance.runner.plan import Plan
@@ -25,11 +26,12 @@ from attn_conformance.runner.resources import crowds
 from attn_conformance.runner.scheduler import Job
 from attn_conformance.runner.supervisor import Report, Worker
 from attn_conformance.settings import Settings
-from slips import serving_tests
 from slips.board import VARIABLE
+from slips.serving_tests import serve
 
-_TIMEOUT = 60.0  # seconds for one item
-_TESTS_IN_A_GROUP = 16
+_TIMEOUT = 120.0  # seconds for one item
+_IN_A_GROUP = 8
+_CHEAP = 2**20  # in scores
 
 
 class Runner(Protocol):
@@ -51,6 +53,10 @@ class Side(Protocol):
         """Why a change from one outcome to the other would fail a pull request, if it would."""
 
 
+def _in_groups(items: list[Any]) -> list[list[Any]]:
+    return [items[start : start + _IN_A_GROUP] for start in range(0, len(items), _IN_A_GROUP)]
+
+
 class Check(NamedTuple):
     backend: Description
     case: Case
@@ -68,7 +74,7 @@ class Suite:
     def __init__(self, backends: Sequence[str], profile: str) -> None:
         plan = Plan.of(Settings(profile=profile))
         self.whole_device = Lock()
-        self.groups: list[list[Check]] = []
+        by_variant = []
         with Pool(backends, _TIMEOUT) as pool:
             pool.require()
             agenda = draw_up(plan, pool)
@@ -77,8 +83,10 @@ class Suite:
             for backend in pool.usable:
                 name = backend.info.name
                 variants = pool.workers[backend.source].ask(messages.Variants(name, agenda.given_to(name, cases)))
-                self.groups += [[Check(backend, case) for case in sorted(own, key=cost)] for own in variants.values()]
-        self.groups.sort(key=len, reverse=True)
+                by_variant += [[Check(backend, case) for case in sorted(own, key=_turn)] for own in variants.values()]
+        # A few cases of each variant first, since those catch most slips.
+        by_variant.sort(key=len, reverse=True)
+        self.groups = [group for turn in zip_longest(*map(_in_groups, by_variant)) for group in turn if group]
 
     @contextmanager
     def runner(self, board: Path) -> Iterator["_SuiteRunner"]:
@@ -99,6 +107,11 @@ class Suite:
             if verdict.outcome in BROKEN and move != Move.SAME:
                 return f"{verdict.clause} was {was}, and is {verdict.outcome}: {verdict.message}"
         return None
+
+
+def _turn(case: Case) -> tuple[bool, int]:
+    """Mixes the families, and leaves the costly cases for last."""
+    return cost(case) > _CHEAP, zlib.crc32(case.id.encode())
 
 
 class _SuiteRunner(NamedTuple):
@@ -124,14 +137,15 @@ class _SuiteRunner(NamedTuple):
 
 class LibraryTests:
     def __init__(self, file: Path, options: Sequence[str]) -> None:
-        self._command = [sys.executable, "-m", serving_tests.__name__, str(file), *options]
+        self.failing: dict[str, str] = {}  # with no slip on, so that they catch none
+        self._arguments = [str(file), *options]
         with self.runner(Path(os.environ[VARIABLE])) as runner:
             tests = runner.start()
-        self.groups = [tests[start : start + _TESTS_IN_A_GROUP] for start in range(0, len(tests), _TESTS_IN_A_GROUP)]
+        self.groups = _in_groups(tests)
 
     @contextmanager
     def runner(self, board: Path) -> Iterator["_TestRunner"]:
-        runner = _TestRunner(self._command, board)
+        runner = _TestRunner(self._arguments, board)
         try:
             yield runner
         finally:
@@ -139,27 +153,27 @@ class LibraryTests:
 
     def regression(self, item: str, before: str | None, after: str | None) -> str | None:
         if before:
-            print(f"{item} fails with no slip on, and so catches none: {before}", flush=True)
+            self.failing.setdefault(item, before)
         return None if before else after
 
 
 class _TestRunner:
-    def __init__(self, command: list[str], board: Path) -> None:
-        self._command = command
+    def __init__(self, arguments: list[str], board: Path) -> None:
+        self._arguments = arguments
         self._board = board
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: BaseProcess | None = None
 
     def start(self) -> list[str]:
         self._connection, theirs = Pipe()
-        environment = os.environ | {VARIABLE: str(self._board), serving_tests.CONNECTION: str(theirs.fileno())}
+        environment = os.environ | {VARIABLE: str(self._board)}
+        self._process = forkserver.CONTEXT.Process(target=serve, args=(theirs, self._arguments, environment))
         with theirs:
-            self._process = subprocess.Popen(self._command, env=environment, pass_fds=[theirs.fileno()])
+            self._process.start()
         return self._connection.recv()
 
     def stop(self) -> None:
         if self._process:
             self._process.kill()
-            self._process.wait()
         self._process = None
 
     def survives(self, item: str) -> bool:

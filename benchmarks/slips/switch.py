@@ -1,50 +1,68 @@
 """Imported by the planted library. It gives each launch the number of the slip that is on, and screens calls.
 
-To *screen* a call is to make it again with each slip on, and to note how far each moves the results. That is far
+To *screen* a call is to repeat its launches with each slip on, and to note how far each moves the results. That is far
 cheaper than a test or a verdict, which only the slips that move a result then need.
 """
 
 import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
-from functools import cache, wraps
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
-from slips.board import NONE, UNREACHED, VARIABLE, Board, code_of
+from slips.board import NONE, UNREACHED, VARIABLE, Board, code_of, device_is_spoilt
 
 _BOARD = Board(os.environ[VARIABLE])
+_GAP = 2**16  # elements between two copies of a result
+_MOST_ELEMENTS = 2**26  # of the copies that are held together
 
 
-class _Screening:
-    """The state of the call that is being screened."""
+class _Launch(NamedTuple):
+    """One launch of a call that is being screened."""
 
-    under_way = False
-    trying = NONE
+    start: Callable[..., Any]  # takes every argument by position, with the slip's last
+    arguments: list[Any]
+
+    def places_of(self, x: Tensor) -> list[int]:
+        tensors = ((place, each) for place, each in enumerate(self.arguments) if isinstance(each, Tensor))
+        return [place for place, each in tensors if each.data_ptr() == x.data_ptr()]
+
+
+_recordings: list[list[_Launch]] = []  # of the call that is being screened, if one is
 
 
 def _launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
     def launch(*arguments: Any, **keywords: Any) -> Any:
         if "SLIP" not in kernel.arg_names:
             return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
-        number = _Screening.trying if _Screening.under_way else _BOARD.on
-        compiled = kernel.run(*arguments, grid=grid, warmup=False, SLIP=code_of(number), **keywords)
-        if number == NONE:
-            reached = _BOARD.screened & _held_by(compiled)
-            _BOARD.change[reached & (_BOARD.change == UNREACHED)] = 0
-            if not _Screening.under_way:  # a test launches the kernel itself, and nothing says what its results are
-                _BOARD.spoil()
+        compiled = kernel.run(*arguments, grid=grid, warmup=False, SLIP=code_of(_BOARD.on), **keywords)
+        _BOARD.change[_BOARD.screened & _held_by(compiled) & (_BOARD.change == UNREACHED)] = 0
+        if _recordings:
+            # Starting the compiled kernel itself takes a tenth of the time.
+            start = compiled[(*grid, 1, 1)[:3]] if compiled else partial(kernel.run, grid=grid, warmup=False)
+            given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+            *parameters, _ = _parameters(kernel.fn)
+            _recordings[-1].append(_Launch(start, [given.get(each.name, each.default) for each in parameters]))
+        else:  # a test launches the kernel itself, and nothing says what its results are
+            _BOARD.spoil()
         return compiled
 
     return launch
 
 
 KernelInterface.__getitem__ = _launcher
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
 
 
 @cache
@@ -58,26 +76,24 @@ def _held_by(compiled: Any) -> np.ndarray:
 
 
 def screened(entry: Callable[..., Any], *, results: Sequence[str], scratch: Sequence[str]) -> Callable[..., Any]:
-    """`entry` takes Q first, and writes to the arguments that `results` and `scratch` name."""
+    """`entry` takes Q first, and its kernels write to the arguments that `results` and `scratch` name."""
     signature = inspect.signature(entry)
 
     @wraps(entry)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if _Screening.under_way or not _BOARD.screened.any():
+        if _recordings or not _BOARD.screened.any():
             return entry(*arguments, **keywords)
         given = signature.bind(*arguments, **keywords).arguments
-        q = next(iter(given.values()))
-        _Screening.under_way = True
+        written = [_Result(given[name]) for name in results if _has_elements(given.get(name))]
+        _recordings.append([])
         try:
-            return _screen(
-                lambda: entry(*arguments, **keywords),
-                results=[given[name] for name in results if _has_elements(given.get(name))],
-                scratch=[given[name] for name in scratch if _has_elements(given.get(name))],
-                rounding=torch.finfo(q.dtype).eps,
-            )
+            returned = entry(*arguments, **keywords)
         finally:
-            _Screening.under_way = False
-            _Screening.trying = NONE
+            launches = _recordings.pop()
+        if launches and written:
+            rounding = torch.finfo(next(iter(given.values())).dtype).eps
+            _screen(launches, written, [given[name] for name in scratch if _has_elements(given.get(name))], rounding)
+        return returned
 
     return call
 
@@ -86,41 +102,82 @@ def _has_elements(x: Tensor | None) -> bool:
     return x is not None and x.numel() > 0
 
 
-def _screen(call: Callable[[], Any], *, results: list[Tensor], scratch: list[Tensor], rounding: float) -> Any:
-    before = [x.clone() for x in results]
-    returned = call()
-    reached = np.flatnonzero(_BOARD.change != UNREACHED).tolist()
-    if not reached or not results:
-        return returned
-    yardsticks = [_Yardstick(x, rounding) for x in results]
-    changes = []
-    # The last call has no slip. It puts the right results back, and shows whether a slip has written over an input.
-    for number in (*reached, NONE):
-        for x, held in zip(results, before, strict=True):
-            x.copy_(held)
-        for x in scratch:
-            x.fill_(torch.nan)
-        _Screening.trying = number
-        call()
-        changes += [yardstick.change(x) for yardstick, x in zip(yardsticks, results, strict=True)]
-    *of_slips, of_none = torch.stack(changes).view(-1, len(results)).amax(1).tolist()
-    _BOARD.change[reached] = np.maximum(_BOARD.change[reached], of_slips)
-    if of_none:
-        _BOARD.spoil()
-    return returned
+class _Result:
+    def __init__(self, x: Tensor) -> None:
+        assert x.is_contiguous()
+        self.right = x  # once the call is made
+        self._before = x.clone()
 
+    def copies(self, count: int) -> Tensor:
+        """As it was before the call. They lie apart, so that a slip that writes past its own spoils no other."""
+        size = self.right.numel()
+        room = self.right.new_empty(count, size + -size % _GAP + _GAP)
+        return room[:, :size].unflatten(1, self.right.shape).copy_(self._before)
 
-class _Yardstick:
-    """Measures a change in roundings of the largest element of its row."""
-
-    def __init__(self, right: Tensor, rounding: float) -> None:
-        self._right = _finite(right)
-        largest = right.float().nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
-        self._unit = (largest * rounding).clamp(min=1e-6)
-
-    def change(self, x: Tensor) -> Tensor:
-        return _finite(x).sub_(self._right).abs_().div_(self._unit).max()
+    def changes(self, copies: Tensor, rounding: float) -> Tensor:
+        """Of each copy, in roundings of the largest element of the row."""
+        largest = self.right.float().nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+        unit = (largest * rounding).clamp(min=1e-6)
+        return _finite(copies).sub_(_finite(self.right)).abs_().div_(unit).flatten(1).amax(1)
 
 
 def _finite(x: Tensor) -> Tensor:
     return x.float().nan_to_num(nan=2e30, posinf=1e30, neginf=-1e30)
+
+
+def _screen(launches: list[_Launch], results: list[_Result], scratch: list[Tensor], rounding: float) -> None:
+    reached = np.flatnonzero(_BOARD.change != UNREACHED).tolist()
+    numbers = [*reached, NONE]  # the last try has no slip, and shows whether one has written over an input
+    at_a_time = max(1, _MOST_ELEMENTS // results[0].right.numel())
+    progress = _progress(results[0].right.device)
+    outputs = [
+        (launch.arguments, place, index)
+        for launch in launches
+        for index, result in enumerate(results)
+        for place in launch.places_of(result.right)
+    ]
+    changes = []
+    with progress.blaming():
+        for first in range(0, len(numbers), at_a_time):
+            some = numbers[first : first + at_a_time]
+            copies = [result.copies(len(some)) for result in results]
+            for number, *own in zip(some, *copies, strict=True):
+                for x in scratch:
+                    x.fill_(torch.nan)
+                progress.reach(number)
+                for arguments, place, index in outputs:
+                    arguments[place] = own[index]
+                for start, arguments in launches:
+                    start(*arguments, code_of(number))
+            of_each = [result.changes(x, rounding) for result, x in zip(results, copies, strict=True)]
+            changes += torch.stack(of_each).amax(0).tolist()
+    *of_slips, of_none = changes
+    _BOARD.change[reached] = np.maximum(_BOARD.change[reached], of_slips)
+    if of_none:
+        _BOARD.spoil()
+
+
+class _Progress:
+    """Which slip the device has got to. A fault stops its queue, so that names the slip with no waiting after each."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._numbers = torch.arange(NONE, len(_BOARD.screened), device=device).unbind()
+        self._latest = torch.full((), NONE, device="cpu", pin_memory=device.type == "cuda")
+
+    def reach(self, number: int) -> None:
+        self._latest.copy_(self._numbers[number - NONE], non_blocking=True)
+
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if device_is_spoilt():
+                _BOARD.blame(int(self._latest))
+            raise
+
+
+@cache
+def _progress(device: torch.device) -> _Progress:
+    with torch.inference_mode(False):  # it outlives a test that runs in that mode
+        return _Progress(device)
