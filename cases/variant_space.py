@@ -202,6 +202,8 @@ class VariantSpace:
             return None
         if draft.sinks and not origin.sinks and aims.empty_rows(origin):  # with a sink, no row's sum is 0
             return None
+        if aims.long_keys(origin) and _is_local(draft) and not _is_local(origin):
+            return None
         if self.target.most_variants and _is_slow_to_compile(draft):
             return None
         return self.taken(draft)
@@ -235,6 +237,11 @@ def _chooses_the_path(axis: VariantAxis, case: Case, aim: Aim) -> bool:
     if aims.long_keys not in aim.keeps:
         return False
     return axis.name == "batch" or (axis.name == "heads" and aims.grouped(case))
+
+
+def _is_local(case: Fields) -> bool:
+    """Whether only the keys near a query have any weight, so that the length of the others shows nothing."""
+    return bool(case.window or case.chunk or case.alibi)
 
 
 def _is_slow_to_compile(case: Fields) -> bool:

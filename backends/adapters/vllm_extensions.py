@@ -39,11 +39,7 @@ def _draw_spans(rng: Random, queries: int, keys: int, widest: int) -> list[tuple
     return spans + [(0, 0)] * (_SPANS - len(spans))
 
 
-def image_spans(case: "Case", rng: Random) -> Extension | None:
-    """The tokens of an image see one another, whatever causal masking and the window say."""
-    if not case.causal or case.alibi or case.chunk:
-        return None
-    left, _ = case.window or (None, None)
+def _images(case: "Case", rng: Random, left: int | None) -> Extension:
     widest = left if left and rng.random() < 0.5 else 200  # a model's images fit in its window
     lengths = zip(case.q, case.kv, strict=True)
     spans = torch.tensor([_draw_spans(rng, queries, keys, widest) for queries, keys in lengths], dtype=torch.int32)
@@ -58,12 +54,22 @@ def image_spans(case: "Case", rng: Random) -> Extension | None:
     return Extension({"mm_prefix_range": spans}, also_visible=in_one_image)
 
 
+def image_spans(case: "Case", rng: Random) -> Extension | None:
+    """The tokens of an image see one another, whatever causal masking and the window say."""
+    if not case.causal or case.alibi or case.chunk:
+        return None
+    left, _ = case.window or (None, None)
+    return _images(case, rng, left)
+
+
 def image_spans_in_window(case: "Case", rng: Random) -> Extension | None:
     """As Gemma 4 has them: the window's left side holds within an image too."""
     left, _ = case.window or (None, None)
-    spans = image_spans(case, rng)
-    if left is None or spans is None:
+    if case.chunk:  # the kernel's window is then as long as a chunk
+        left = case.chunk - 1
+    if left is None or not case.causal or case.alibi:
         return None
+    spans = _images(case, rng, left)
     first = _first_positions(case)
     return spans._replace(
         arguments={**spans.arguments, "mm_prefix_clamp_sliding_window": True},

@@ -1,19 +1,21 @@
 """How a kernel finds a key in its cache. Each way of walking the cache works its addresses out anew."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
+from attn_conformance.cases import aims
 from attn_conformance.cases.families.pieces import LATENT, MAIN, cross, each
 from attn_conformance.cases.fields import Fields
 
-# Engines have a kernel for decoding and one for prompts, each of which may have a path for groups and for lone keys.
-_STEPS = ["q=1+1,kv=70+33", "q=5+20,kv=47+90,causal=br"]
+# Engines have a kernel for decoding and one for prompts, with paths for a lone request, groups and pages of one key.
+_STEPS = ["q=1+1,kv=70+33", "q=5+20,kv=47+90,causal=br", "q=1,kv=70"]
 _HEADS = each("h", "2", "4/2")
 _PAGES = each("page", 1, 16)
 
 
-def grouping(case: Fields) -> str:
-    """A fact that fitting keeps either way."""
-    return "one to one" if case.heads == case.kv_heads else "grouped"
+def path(case: Fields) -> Hashable:
+    """A fact that fitting keeps, whatever its value."""
+    group = aims.group(case)
+    return aims.phase(case), group > 1, group > 16, case.kv_heads > 1, aims.batched(case)
 
 
 def strides() -> Iterator[str]:
@@ -22,6 +24,12 @@ def strides() -> Iterator[str]:
     yield from cross(_STEPS, _HEADS, "views=permuted+packed+padded+strided", formats=MAIN[0])
 
 
+def idle_lanes() -> Iterator[str]:
+    """A tile is wider than a head dim that is no power of two, and taller than the last heads of a large group."""
+    yield from cross(_STEPS[:2], _HEADS, "poison=queries", formats="d=72,dtype=fp16")
+    yield from cross(_STEPS[:2], "h=40/2", formats=MAIN[0])
+
+
 def far_pages() -> Iterator[str]:
     yield from cross(_STEPS, _HEADS, _PAGES, "table=far", formats=MAIN[0])
-    yield from cross(_STEPS, "h=16/1,table=far", _PAGES, formats=f"{LATENT},dtype=bf16")
+    yield from cross(_STEPS[:2], "h=16/1,table=far", _PAGES, formats=f"{LATENT},dtype=bf16")

@@ -87,6 +87,10 @@ def poison() -> Iterator[str]:
     windowed = ["q=1+1+1,kv=300+130+16", "q=4,kv=270,b=2", "q=70+1,kv=400+200"]
     yield from cross(windowed, "h=4/2,causal=br,freed=1", each("window", "16:", "100:"), formats=_16_BITS)
     yield from cross(windowed[0], "causal=br,freed=1,window=16:", ["page=64", "sinks=1", "poison=inf"], formats=_BF16)
+    # The window starts on a page's first key, so the key just outside it is in a freed page.
+    at_a_page = ["q=1+1+1,kv=33+65+34", "q=4,kv=36,b=2"]
+    yield from cross(at_a_page, "freed=1", ["causal=br,window=16:", "window=16:16"], formats=_BF16)
+    yield from cross("q=1,kv=161,b=2,freed=1,window=16:16,softcap=2,sinks=1", formats=_BF16)
 
 
 def structured_masks() -> Iterator[str]:

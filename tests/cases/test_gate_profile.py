@@ -51,6 +51,11 @@ def test_a_library_that_is_slow_to_compile_keeps_its_options_meetings_and_its_wi
     assert {case for case in gate if case.d % 64} == {case for case in standard if case.d % 64}
 
 
+def test_long_keys_are_not_hidden_behind_a_window():
+    long = [case for case in asked("vllm-triton-unified", "gate") if case.values == "segments"]
+    assert len(long) > 10 and not any(case.window or case.chunk or case.alibi for case in long)
+
+
 def test_lengths_vary_around_a_few_windows_only_where_the_window_is_compiled_in():
     def windows(name):
         return {case.window for case in asked(name, "gate") if case.window}
