@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -181,11 +181,10 @@ def attended_padding(problem: Problem, may_smooth: bool) -> Iterator[Hypothesis]
         return torch.full((1,), -own.keys % tile, dtype=torch.float64, device=problem.q.device).log()
 
     tiles = [tile for tile in _TILES[:5] if any(keys % tile for keys in problem.kv_lens)]
-    for smoothed in chain([None], _smoothed(problem) if may_smooth and tiles else ()):
-        for tile in tiles:
-            sentence = f"the last tile is filled up to {tile} keys with zeros, and those are attended to"
-            sinks = {"sinks": partial(sink, tile=tile)}
-            yield Hypothesis("padding-attended", sentence, sinks, counted=False, problem=smoothed)
+    for tile, smoothed in product(tiles, [None, *(_smoothed(problem) if may_smooth and tiles else ())]):
+        sentence = f"the last tile is filled up to {tile} keys with zeros, and those are attended to"
+        sinks = {"sinks": partial(sink, tile=tile)}
+        yield Hypothesis("padding-attended", sentence, sinks, counted=False, problem=smoothed)
 
 
 def _smoothed(problem: Problem) -> Iterator[Problem]:
