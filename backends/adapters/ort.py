@@ -86,6 +86,8 @@ def run_node(
     import onnxruntime
     from onnx import helper
 
+    if any(x is not None and x.dtype == torch.bfloat16 for x in inputs.values()):
+        raise Unsupported("its inputs go through NumPy, which has no bf16")
     feed = {name: x.contiguous().cpu().numpy() for name, x in inputs.items() if x is not None}
     # Inputs go by position: one that is left out has an empty name, and those at the end are dropped.
     positions = [name if name in feed else "" for name in inputs]

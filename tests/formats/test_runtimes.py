@@ -1,4 +1,4 @@
-"""llama.cpp, OpenVINO and MLX, run for real on the CPU."""
+"""llama.cpp, OpenVINO, MLX and ONNX Runtime, run for real on the CPU."""
 
 import os
 import subprocess
@@ -35,3 +35,9 @@ def test_a_fault_of_ggml_gets_a_script_that_shows_it(judge_cases, tmp_path):
     (tmp_path / "script.py").write_text(verdict.script)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "AssertionError" in done.stderr, done.stderr
+
+
+def test_a_bias_in_any_dtype_leaves_onnx_runtime_green(judge_cases):
+    cases = [f"q=5,kv=9,h=2,d=32,dtype=fp32,bias=dense{more}" for more in ("", ",bias_dtype=bf16", ",bias_dtype=fp16")]
+    finished = judged(judge_cases, "ort-mha", cases)
+    assert finished.status == 0 and "pass" in finished.outcomes("output").values()
