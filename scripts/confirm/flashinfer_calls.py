@@ -30,7 +30,7 @@ def flashinfer_call(
     elif entry == "mla":  # the last 64 coordinates give the logits, and V is the latent
         wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(space, backend=backend)
         sizes = k_starts.diff(), heads[0], 512, 64, 1
-        wrapper.plan(q_starts, *pages[:2], *sizes, causal, scale or 0.125, q.dtype, q.dtype)
+        wrapper.plan(q_starts, *pages[:2], *sizes, causal, 0.125 if scale is None else scale, q.dtype, q.dtype)
         rotary = qs[..., -64:].contiguous(), cache[0][:, :, 0, -64:].contiguous()
         latent = F.pad(cache[1][:, :, 0], (0, 512 - heads[2]))
         out, lse = wrapper.run(qs.new_zeros(len(qs), heads[0], 512), rotary[0], latent, rotary[1], return_lse=True)
