@@ -1,5 +1,7 @@
 """`watch(model)` on tiny random models of transformers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -145,3 +147,8 @@ def test_the_saved_call_shows_the_fault_again(own, tmp_path, check):
     with watch(model, save=tmp_path / "bad.safetensors"):
         model(TOKENS, LEFT_PADDED)
     assert check(tmp_path / "bad.safetensors").status == 1
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/your-tensors.md").read_text()
+    exec(page.split("```py\n")[1].split("```")[0], {})

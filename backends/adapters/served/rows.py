@@ -49,6 +49,8 @@ def row_name(prefix: str, backend: str) -> str:
 def _no_engine_schedules(case: Case) -> str | None:
     if min(case.q) == 0 or any(queries > keys for queries, keys in zip(case.q, case.kv, strict=True)):
         return "each request of an engine's step has queries, and each query has a key of its own"
+    if case.table == "far":
+        return "the engine is handed every page of the cache to write, and this one has too many"
     if case.table == "negative":
         return "no engine puts -1 in a block table"
     if case.shared and any(case.shared > keys - queries for queries, keys in zip(case.q, case.kv, strict=True)):
