@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from bench import far_from, textbook
+from bench import far_from, raises, textbook
 
 
 def _error(got, want):
@@ -35,6 +35,12 @@ def k_modified(b):
     before = k.clone()
     b.call(q, k, v)
     return far_from(k, before, by=0)
+
+
+def broadcast_k_raises(b):
+    q, k, v = b.qkv(64, 64)
+    b.call(q, k, v)
+    return raises(lambda: b.call(q, k[:, :, :1].expand_as(v), v), ["more than one element of the written-to tensor"])
 
 
 def _empty_before_nan(shape, *, dtype, device):
