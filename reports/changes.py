@@ -1,7 +1,7 @@
 """What changed between two runs, or two versions of a backend, cause by cause."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from attn_conformance.reports.baseline import Change, Move
@@ -14,7 +14,7 @@ from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, mark_of
 from attn_conformance.reports.records import DECLINED, Verdict
 from attn_conformance.reports.results import Run
-from attn_conformance.reports.rows import Row
+from attn_conformance.reports.rows import Row, predecessors
 from attn_conformance.reports.text import one_line, plural
 
 Check = tuple[str, str, Clause]
@@ -68,6 +68,21 @@ class Upgrade(NamedTuple):
     notes: list[str]
 
     @property
+    def span(self) -> str:
+        """Such as "0.6.8 → 0.7.8", with whatever else it takes to tell the two runs apart."""
+        old = self.old.info
+        new = self.new.info
+        pairs = [(old.version, new.version)]
+        if self.old.release == self.new.release:
+            pairs.append((f"(run {self.old.run_number})", f"(run {self.new.run_number})"))
+        if old.version == new.version and old.commit != new.commit:
+            pairs.append(((old.commit or "")[:10], (new.commit or "")[:10]))
+        for before, after in ((old.underneath_release, new.underneath_release), (old.device, new.device)):
+            if before != after:
+                pairs.append((before and f"on {before}", after and f"on {after}"))
+        return " → ".join(" ".join(filter(None, side)) for side in zip(*pairs, strict=True))
+
+    @property
     def summary(self) -> str:
         return tally(self.shifts)
 
@@ -80,6 +95,12 @@ def tally(shifts: list[Shift]) -> str:
 def upgrade_of(old: Row, new: Row) -> Upgrade:
     diff = compare(old.alone, new.alone)
     return Upgrade(old, new, _shifts(diff, old.verdicts, old.causes, new.causes), diff.widened + diff.notes)
+
+
+def upgrades_among(rows: Sequence[Row]) -> list[Upgrade]:
+    """Without the runs of the same code in which nothing moved."""
+    upgrades = (upgrade_of(old, new) for old, new in predecessors(rows))
+    return [each for each in upgrades if each.shifts or each.old.release != each.new.release]
 
 
 def changes_text(diff: Diff, old: Run, new: Run) -> str:

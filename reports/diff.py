@@ -56,15 +56,10 @@ def _baseline(old: Run, new: Run, backend: BackendInfo, verdicts: list[Verdict])
         old.header.revision,
         allowances=allowances.allowances(backend, verdicts),
         clauses=clauses,
-        ran_every_case=bool(clauses) and old.is_whole and _selection(old) == _selection(new),
+        ran_every_case=bool(clauses) and old.is_whole and old.header.selection == new.header.selection,
     )
     baseline.add(backend, verdicts)
     return baseline
-
-
-def _selection(run: Run) -> tuple[object, ...]:
-    header = run.header
-    return header.command, header.revision, header.profile, header.model, header.filters, header.shard
 
 
 def _not_run_again(old: Run, new: Run) -> list[Change]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from attn_conformance.reports import matrix
+from attn_conformance.reports.choosing.faults import DeviationsOf
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
@@ -19,11 +20,16 @@ _CSV_TEXT = ["library", "backend", "version", "device", "date", "underneath", "n
 _CSV_MARKS = [*(mark for mark in Mark if mark not in (Mark.VARIES, Mark.UNJUDGED)), Mark.VARIES, Mark.UNJUDGED]
 
 
-def write_report(runs: Sequence[Run], out: Path, *, tables: bool = True) -> None:
-    """Writes `index.html` into `out`, and with `tables` also `matrix.csv` and `matrix.md`."""
+def write_report(
+    runs: Sequence[Run], out: Path, *, tables: bool = True, deviations_of: DeviationsOf = lambda backend: ()
+) -> None:
+    """Writes `index.html` into `out`, and with `tables` also `matrix.csv` and `matrix.md`.
+
+    `deviations_of` gives the known deviations that name a backend, so that the page tells of those that a run missed.
+    """
     rows = rows_of(runs)
     absent = absent_of(runs)
-    files = {"index.html": render(runs, rows, absent)}
+    files = {"index.html": render(runs, rows, absent, deviations_of)}
     if tables:
         files |= {"matrix.csv": _csv(rows, absent), "matrix.md": _markdown(rows, absent)}
     write_atomically({out / name: text for name, text in files.items()})
@@ -38,7 +44,7 @@ def _csv(rows: list[Row], absent: dict[str, list[str]]) -> str:
     for row, cells in zip(rows, matrix.cells(rows), strict=True):
         info = row.info
         notes = "; ".join(f"{word}: {detail}" for word, detail in row.labels)
-        about = (info.library, info.name, info.version or "", info.device, row.date, info.underneath, notes)
+        about = (info.library, info.name, info.version or "", info.device, row.date, info.what_is_underneath, notes)
         for clause, cell in cells.items():
             numbers = (cell.counts.get(mark, 0) for mark in _CSV_MARKS)
             lines.append([*map(csv_text, about), clause, cell.mark or NOT_RUN.label, *numbers])
@@ -53,7 +59,7 @@ def _markdown(rows: list[Row], absent: dict[str, list[str]]) -> str:
     if rows:
         table = [["Backend", "Version", "Device", *Clause], ["---"] * 3 + ["---:"] * len(Clause)]
         for row, cells in zip(rows, matrix.cells(rows), strict=True):
-            labels = ", ".join(label.word for label in row.labels)
+            labels = ", ".join(row.model if label.word == "model" else label.word for label in row.labels)
             name = f"{row.info.name} ({labels})" if labels else row.info.name
             about = (name, row.info.version or "", row.info.device)
             table.append([*map(markdown_text, about), *map(_markdown_cell, cells.values())])

@@ -1,15 +1,16 @@
 """One cause as Markdown that can be filed with the kernel's maintainers, who need not know this suite."""
 
 import re
+import shlex
 from collections.abc import Iterable
-from functools import lru_cache
 
-from attn_conformance.cases import Case, features, ids
-from attn_conformance.reports.case_ids import case_of, size_of
+from attn_conformance.reports.case_ids import case_of
+from attn_conformance.reports.case_words import in_words, options_in_words, passing_changes
 from attn_conformance.reports.causes import Cause, title_of
 from attn_conformance.reports.error_sizes import error_words
+from attn_conformance.reports.known_words import releases_words, sent_words
 from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdict
-from attn_conformance.reports.text import log_text, markdown_text, one_line, plural, web_link
+from attn_conformance.reports.text import log_text, markdown_text, one_line, web_link
 from attn_conformance.reports.triggers import trigger_of
 
 # These start the comments in which a script names its libraries, and whatever of the user's it does not hold.
@@ -23,27 +24,33 @@ _ENDINGS = {
     Outcome.UNSTABLE: "the call goes wrong now and then",
 }
 _MASK_LEGEND = "# attended as asked   + attended, not asked   - asked, not attended   ? not finite"
-_FEATURE_KEYS = {feature.key for feature in features.ALL}
+_TERMS = {
+    r"\bS[qk]\b": "Sq and Sk are the numbers of queries and keys.",
+    r"(?i)\blse\b": "The LSE is the log-sum-exp of a query's logits.",
+    r"(?i)\bd[qkv]\b": "dQ, dK and dV are the gradients of Q, K and V.",
+    r"\bbudget\b": "The budget is the error that rounding in this dtype can explain.",
+    r"\bempty rows?\b": "An empty row is a query that sees no key.",
+    r"\bone-hot\b": "With Q = 0 and V one-hot, the output shows which keys a query attended to.",
+    r"\b(unowned|poison)": "Unowned storage is the unused memory around the inputs, and poison is NaN or inf there.",
+}
 
 
 def issue_text(cause: Cause, backend: BackendInfo, header: Header, others: Iterable[Verdict] = ()) -> str:
     """Its first line is the title. `others` are further verdicts of the backend, whose passes narrow the trigger."""
     verdict = next((each for each in cause.verdicts if each.script), cause.smallest)
+    check = verdict.backend, verdict.clause, Outcome.PASS
+    passing = {other.case for other in others if (other.backend, other.clause, other.outcome) == check}
     blocks = [
-        f"# {markdown_text(_title(verdict, backend))}",
+        f"# {markdown_text(_title(verdict, backend, cause.cases, passing))}",
         "## Expected",
         verdict.clause.declared.promise,
         "## Actual",
         *_actual(verdict),
         "## Trigger",
-        *_trigger(verdict, cause, others),
-        "## Versions",
-        "\n".join(
-            f"- {markdown_text(f'{name}: {version}')}" for name, version in _versions(verdict, backend, header).items()
-        ),
-        "## Script",
-        *_script(verdict),
+        *_trigger(verdict, cause.cases, passing),
     ]
+    blocks += [*_terms(blocks), "## Versions", *_versions(verdict, backend, header)]
+    blocks += ["## Script", *_script(verdict, backend)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -65,102 +72,100 @@ def _diagnosis(verdict: Verdict) -> str:
     return "" if verdict.diagnosis == "unexplained" else verdict.explanation
 
 
-def _title(verdict: Verdict, backend: BackendInfo) -> str:
-    fault = _diagnosis(verdict) or _ENDINGS.get(verdict.outcome) or f"wrong result ({verdict.clause})"
-    terms = (term for term in verdict.case.split(",") if term.partition("=")[0] not in ("h", "seed"))
-    return f"{backend.entry_point or backend.name}: {fault} ({', '.join(terms):.100})"
+def _title(verdict: Verdict, backend: BackendInfo, failed: set[str], passing: set[str]) -> str:
+    who = backend.entry_point or backend.name
+    if verdict.known and verdict.known.title:
+        return f"{who}: {verdict.known.title}"
+    fault = _symptom(verdict)
+    case = case_of(verdict.case)
+    # One case singles out no trait, so its own options stand in.
+    words = trigger_of(failed, passing - failed, fault).words or options_in_words(case)[:2]
+    unsaid = [each for each in words if each.removeprefix("a ").partition(" of ")[0] not in fault]
+    return f"{who}: {fault}, with {' and '.join(unsaid)}" if unsaid else f"{who}: {fault}"
+
+
+def _symptom(verdict: Verdict) -> str:
+    said = _diagnosis(verdict) or _ENDINGS.get(verdict.outcome) or verdict.clause.declared.failure
+    return one_line(said).rstrip(".")
 
 
 def _actual(verdict: Verdict) -> list[str]:
-    said = one_line(_diagnosis(verdict) or _ENDINGS.get(verdict.outcome, "the result is wrong"))
-    blocks = [markdown_text(f"{said[:1].upper()}{said[1:].rstrip('.')}."), fenced(log_text(one_line(verdict.message)))]
+    known = verdict.known
+    said = known.reason.rstrip(".") if known and known.title else _symptom(verdict)
+    if said[:2].islower():  # a first word such as dQ keeps its case
+        said = said[0].upper() + said[1:]
+    blocks = [markdown_text(f"{said}."), fenced(log_text(one_line(verdict.message)))]
     if verdict.error:
         blocks.append(markdown_text(f"The worst row is {error_words(verdict.error)}."))
-    if verdict.ratio:
-        blocks.append("The budget is the error that rounding in this dtype can explain.")
     if drawing := mask_drawing(verdict):
         blocks.append(fenced(log_text("\n".join(drawing))))
-    if known := verdict.known:
-        link = web_link(known.link)
-        see = f" See <{link}>." if link and not re.search("[<>]", link) else ""
-        blocks.append(f"attn-conformance knows this fault ({known.kind}): {markdown_text(known.reason)}{see}")
+    if known and not known.title:
+        blocks.append(f"This was on record: {markdown_text(known.reason)}")
+    if known and known.cause:
+        blocks.append(markdown_text(known.cause))
+    link = web_link(known.link) if known else None
+    if link and not re.search("[<>]", link):
+        blocks.append(f"See also <{link}>.")
     return blocks
 
 
-def _trigger(verdict: Verdict, cause: Cause, others: Iterable[Verdict]) -> list[str]:
+def _trigger(verdict: Verdict, failed: set[str], passing: set[str]) -> list[str]:
+    known = verdict.known
     case = case_of(verdict.case)
-    blocks = [f"The smallest failing case that was found has {_in_words(case)}. Its id is `{case.id}`."]
-    check = verdict.backend, verdict.clause, Outcome.PASS
-    passing = {other.case for other in others if (other.backend, other.clause, other.outcome) == check}
-    if len(cause.cases) > 1:
-        blocks.append(markdown_text(str(trigger_of(cause.cases, passing - cause.cases, title_of(verdict)))))
-    if changes := _passing_changes(case.id, passing):
-        blocks.append(f"The same check passes after any one of these changes: {'; '.join(changes)}.")
+    blocks = []
+    if known and known.trigger:
+        blocks.append(markdown_text(known.trigger))
+    elif len(failed) > 1:
+        blocks.append(markdown_text(str(trigger_of(failed, passing - failed, title_of(verdict)))))
+    if known and (sent := sent_words(known)):
+        blocks.append(markdown_text(f"Do models or engines make such a call? {sent}"))
+    example = markdown_text(f"The example has {in_words(case)}.")
+    blocks.append(f"{example} In attn-conformance, which found the fault, that case is `{case.id}`.")
+    if changes := passing_changes(case.id, passing):
+        blocks.append(markdown_text(f"The same check passes after any one of these changes: {'; '.join(changes)}."))
     return blocks
 
 
-def _in_words(case: Case) -> str:
-    queries = _lengths(case.q, "query", "queries")
-    keys = _lengths(case.kv, "key", "keys")
-    grouped = f" on {plural(case.kv_heads, 'KV head')}" if case.kv_heads != case.heads else ""
-    of_v = f" ({case.dv} for V)" if case.dv != case.d else ""
-    options = [_spelt(key, value) for key, value in _terms(case.id).items() if value and key in _FEATURE_KEYS]
-    if case.causal:
-        options[0] = f"a causal mask aligned {'bottom-right' if case.align == 'br' else 'top-left'}"
-    sizes = f"{plural(case.heads, 'head')}{grouped}, head dim {case.d}{of_v}"
-    return ", ".join([f"{plural(case.batch, 'sequence')} of {queries} and {keys}", sizes, case.dtype, *options])
-
-
-def _lengths(lengths: tuple[int, ...], noun: str, nouns: str) -> str:
-    longest = plural(max(lengths), noun, nouns)
-    return f"{min(lengths):,} to {longest}" if min(lengths) < max(lengths) else longest
-
-
-@lru_cache(maxsize=2**16)
-def _terms(case_id: str) -> dict[str, str]:
-    """Each key of an id with its value, which is empty where the id leaves it out."""
-    return dict.fromkeys(ids.KEYS, "") | dict(term.split("=") for term in case_id.split(","))
-
-
-def _spelt(key: str, value: str) -> str:
-    return f"`{key}={value}`" if value else f"no `{key}`"
-
-
-def _passing_changes(case_id: str, passing: set[str]) -> list[str]:
-    """For each key, the value of the largest passing case that differs from the failing one in that key alone."""
-    own = _terms(case_id)
-    changes = {}
-    for other in sorted(passing, key=size_of):
-        differing = [(key, value) for key, value in _terms(other).items() if value != own[key]]
-        # Another seed or one more option says nothing of what the fault needs.
-        if len(differing) == 1:
-            ((key, value),) = differing
-            if own[key] and key != "seed":
-                changes[key] = _spelt(key, value)
-    return [changes[key] for key in own if key in changes]
-
-
-def _versions(verdict: Verdict, backend: BackendInfo, header: Header) -> dict[str, str]:
+def _versions(verdict: Verdict, backend: BackendInfo, header: Header) -> list[str]:
     version = f"{backend.version}" if backend.built_in else f"sha256 {backend.version}"
     versions = {backend.library: version + (f", commit {backend.commit}" if backend.commit else "")}
     listed = re.search(f"(?m)^{WRITTEN_WITH}(.*)", verdict.script or "")
     libraries = header.machine | dict(re.findall(r"(\w+) ([^,]+)", listed[1] if listed else ""))
     versions |= {name: version for name, version in libraries.items() if name not in versions}
-    more = {"kernel underneath": backend.underneath, "device": backend.device, "attn-conformance": header.suite}
+    more = {"kernel underneath": backend.what_is_underneath, "device": backend.device, "attn-conformance": header.suite}
     if backend.arch != backend.device:
         more["device"] += f" ({backend.arch})"
-    return versions | {name: version for name, version in more.items() if version}
+    versions |= {name: version for name, version in more.items() if version}
+
+    blocks = ["\n".join(f"- {markdown_text(f'{name}: {version}')}" for name, version in versions.items())]
+    blocks += [markdown_text(f"About this build: {warning.rstrip('.')}.") for warning in backend.warnings]
+    if backend.private:
+        blocks.append("The entry point is not public API.")
+    if verdict.known and (releases := releases_words(verdict.known, backend.library)):
+        blocks.append(markdown_text(releases))
+    return blocks
 
 
-def _script(verdict: Verdict) -> list[str]:
+def _script(verdict: Verdict, backend: BackendInfo) -> list[str]:
     if not verdict.script:
-        return ["These results hold no script. `attn-conformance repro --issue` writes one, given the kernel and case."]
+        command = shlex.join(["attn-conformance", "repro", "--backend", backend.source, "--case", verdict.case])
+        if verdict.trial:
+            return [markdown_text(verdict.trial)]
+        return ["These results hold no script. This command writes one, and tries it:", fenced(one_line(command))]
     needs = re.findall(f"(?m)^{NOT_STANDALONE}(.*)", verdict.script)
     holds_kernel_file = "\nKERNEL_FILE = " in verdict.script  # whose own imports the script stands in for, or names
     if not holds_kernel_file and not needs and re.search(r"(?m)^\s*(from|import) attn_conformance\b", verdict.script):
         needs = ["it imports attn-conformance, and loads the kernel from its file."]
     return [
         "Save it as a file and run it with Python. It exits non-zero while the fault is there.",
+        *([markdown_text(verdict.trial)] if verdict.trial else []),
         *(f"**The script is not standalone:** {markdown_text(need)}" for need in needs),
         fenced(verdict.script, "python"),
     ]
+
+
+def _terms(blocks: list[str]) -> list[str]:
+    """Explains those that the text uses."""
+    text = "\n".join(blocks)
+    meanings = [meaning for pattern, meaning in _TERMS.items() if re.search(pattern, text)]
+    return [" ".join(meanings)] if meanings else []

@@ -11,14 +11,16 @@ from typing import Any
 
 from attn_conformance.reports.case_ids import case_of, size_of
 from attn_conformance.reports.changes import SORTS, Upgrade
+from attn_conformance.reports.choosing.answers import Answers
+from attn_conformance.reports.choosing.packing import packed_answers
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.conventions import fixup_words
 from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.findings import TIERS, SeenFault
 from attn_conformance.reports.issue import issue_text
+from attn_conformance.reports.known_words import known_facts, sent_words
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
-from attn_conformance.reports.model_needs import model_needs
-from attn_conformance.reports.records import Verdict
+from attn_conformance.reports.records import Known, Verdict
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import abridged, web_link
 from attn_conformance.reports.traits import WORDS, traits_of
@@ -30,7 +32,7 @@ MAX_MESSAGE = 2000
 Places = dict[tuple[str, str], int]
 
 
-def pack(rows: Sequence[Row], findings: Sequence[SeenFault], upgrades: Sequence[Upgrade]) -> str:
+def pack(rows: Sequence[Row], findings: Sequence[SeenFault], upgrades: Sequence[Upgrade], answers: Answers) -> str:
     """Deflated JSON in base64, which also leaves nothing for an HTML parser to act on."""
     pairs = {(verdict.case, verdict.family) for row in rows for verdict in row.verdicts}
     cases = sorted(pairs, key=lambda pair: (size_of(pair[0]), pair[1]))
@@ -42,7 +44,7 @@ def pack(rows: Sequence[Row], findings: Sequence[SeenFault], upgrades: Sequence[
         "traits": WORDS,
         "tiers": TIERS,
         "sorts": [sort._asdict() for sort in SORTS],
-        "models": model_needs(),
+        "answers": packed_answers(answers, upgrades),
         "cases": [(case, family or "other", case_of(case).dtype, sorted(traits_of(case))) for case, family in cases],
         "rows": [_row(row) for row in rows],
         "buckets": _in_columns([_bucket(row, bucket, places, faults) for row in rows for bucket in row.buckets]),
@@ -63,7 +65,10 @@ def _finding(finding: SeenFault) -> dict[str, Any]:
         "trigger": finding.trigger,
         "cases": len({verdict.case for verdict in finding.verdicts}),
         "worst": finding.worst and (error_words(finding.worst.error or 0), finding.worst.case),
-        "link": known and web_link(known.link),
+        "reason": known and known.title and _abridged(known.reason),
+        "sent": known and sent_words(known),
+        "fixedIn": finding.fixed_in,
+        "links": [*dict.fromkeys(filter(None, (web_link(each.link) for _, each in finding.entries)))],
     }
 
 
@@ -73,6 +78,8 @@ def _upgrade(upgrade: Upgrade, places: Places) -> dict[str, Any]:
             "sort": SORTS.index(shift.sort),
             "mark": mark_of(shift.verdicts[0]),
             "outcome": shift.verdicts[0].outcome,
+            "clause": " ".join(sorted({verdict.clause for verdict in shift.verdicts})),
+            "title": _abridged(shift.title),
             "steps": _steps(sorted({places[verdict.case, verdict.family] for verdict in shift.verdicts})),
         }
         for shift in upgrade.shifts
@@ -85,7 +92,9 @@ def _steps(positions: list[int]) -> list[int]:
 
 
 def _row(row: Row) -> dict[str, Any]:
-    return {**asdict(row.info), "key": row.key, "date": row.date, "labels": row.labels, "buckets": len(row.buckets)}
+    info = row.info
+    own = {"key": row.key, "date": row.date, "labels": row.labels, "model": row.model, "buckets": len(row.buckets)}
+    return asdict(info) | own | {"underneath": info.what_is_underneath, "source": info.source}
 
 
 def _in_columns(buckets: list[dict[str, Any]]) -> dict[str, Any]:
@@ -123,10 +132,11 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) ->
             "perhaps": bucket.perhaps,
             "diagnosis": first.diagnosis,
             "others": [] if bucket.perhaps else [c for c in bucket.cause.clauses if c != bucket.clause],
-            "known": first.known and {"reason": first.known.reason, "link": web_link(first.known.link)},
+            "known": first.known and _known(first.known, row.info.library),
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
-            "script": scripted and {"text": _script(scripted), "case": scripted.case},
+            "script": scripted and {"text": _script(scripted), "case": scripted.case, "trial": scripted.trial},
+            "unscripted": not scripted and next((verdict.trial for verdict in verdicts if verdict.trial), None),
             "issue": _issue(row, bucket),
         }
     elif bucket.mark == Mark.VARIES:
@@ -134,6 +144,10 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) ->
     else:
         data["reason"] = _abridged(first.message)
     return data
+
+
+def _known(known: Known, library: str) -> dict[str, Any]:
+    return {"headline": known.headline, "facts": known_facts(known, library), "link": web_link(known.link)}
 
 
 def _issue(row: Row, bucket: Bucket) -> dict[str, str] | None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from attn_conformance.cases.models.edges import EDGES
 from attn_conformance.cases.models.phases import PHASES
 from attn_conformance.reports.case_ids import case_of
-from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import DECLINED, DIED, ModelInfo, Verdict
+from attn_conformance.reports.clauses import Clause, Group
+from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Kind, Known, ModelInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.shapes import is_judged
 from attn_conformance.reports.text import one_line, plural
@@ -37,6 +37,24 @@ class Reach:
         least = min(plainness.values())
         reasons = Counter(verdict.message for verdict in self.verdicts if plainness.get(verdict.case) == least)
         return one_line(reasons.most_common(1)[0][0])[:200]
+
+
+def harms_the_model(verdict: Verdict, known: Known | None) -> bool:
+    """Whether a failure is a wrong result or a crash in a call that the model makes."""
+    if not is_of_a_phase(verdict) or verdict.outcome not in BROKEN:
+        return False
+    if verdict.outcome != Outcome.FAIL:
+        return True
+    clause = verdict.clause.declared
+    if known and known.kind == Kind.CONVENTION:
+        # A convention about the LSE or about padding is the caller's to know. One that reaches real rows is harm.
+        return clause.group == Group.ACCURACY and "lse" not in clause.needs
+    return clause.of_results
+
+
+def is_of_a_phase(verdict: Verdict) -> bool:
+    """The other cases of a model's run are the corpus's edges at its shapes, which it may never send."""
+    return verdict.family.partition("/")[2] in PHASES
 
 
 def most_keys(cases: Iterable[str]) -> int:

@@ -211,6 +211,18 @@ class BackendInfo:
         """Whether it is one of the suite's adapters rather than a user's kernel."""
         return bool(self.entry_point)
 
+    @property
+    def source(self) -> str:
+        """What `--backend` takes for it. A user's kernel is found only through its file."""
+        return f"{self.path or self.library}:{self.name}" if self.library.endswith(".py") else self.name
+
+    @property
+    def what_is_underneath(self) -> str:
+        """Such as "cuDNN 9.19.0", or "PyTorch's memory-efficient kernel, in torch 2.11.0"."""
+        if self.underneath_release.startswith(self.underneath):
+            return self.underneath_release
+        return ", in ".join(filter(None, (self.underneath, self.underneath_release)))
+
     def is_held_to(self, clause: Clause) -> bool:
         return clause not in PROPERTIES or clause in self.claims
 
@@ -254,6 +266,11 @@ class Header:
     machine: dict[str, str] = field(default_factory=dict)  # python, torch, platform, driver
     format: int = FORMAT
     model: ModelInfo | None = None
+
+    @property
+    def selection(self) -> tuple[object, ...]:
+        """Equal for two runs that were asked for the same cases."""
+        return self.command, self.revision, self.profile, self.model, self.filters, self.shard
 
 
 @dataclass(frozen=True, slots=True)

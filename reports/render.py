@@ -10,25 +10,29 @@ from itertools import groupby
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from attn_conformance.reports import conventions, matrix, payload
-from attn_conformance.reports.changes import upgrade_of
+from attn_conformance.reports.changes import upgrades_among
+from attn_conformance.reports.choosing.answers import answers_for
+from attn_conformance.reports.choosing.faults import DeviationsOf
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.findings import TIERS, findings_of
 from attn_conformance.reports.marks import LOOKS, NO_EVIDENCE, NOT_RUN, TROUBLE
 from attn_conformance.reports.results import Run
-from attn_conformance.reports.rows import Row, scope, sections_of, upgrades
+from attn_conformance.reports.rows import Row, scope, sections_of
 from attn_conformance.reports.text import plural, web_link
 
-_STYLES = ("base.css", "matrix.css", "panel.css", "views.css")
+_STYLES = ("base.css", "matrix.css", "panel.css", "views.css", "touch.css")
 _SCRIPTS = (
-    "dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "findings.js", "needs.js", "chooser.js", "backend.js",
-    "changes.js", "main.js",
+    "dom.js", "data.js", "matrix.js", "picture.js", "panel.js", "findings.js", "chooser.js", "backend.js",
+    "changes.js", "scrolling.js", "main.js",
 )  # fmt: skip
 
 
-def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -> str:
+def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]], deviations_of: DeviationsOf) -> str:
     cells = dict(zip(rows, matrix.cells(rows), strict=True))
     findings = findings_of(rows)
-    changes = {new: upgrade_of(old, new) for old, new in upgrades(rows)}
+    changes = {upgrade.new: upgrade for upgrade in upgrades_among(rows)}
+    cards = {id(cause): finding.id for finding in findings for _, cause in finding.sightings}
+    answers = answers_for(rows, deviations_of, cards)
     template = _environment().get_template("index.html")
     return template.render(
         runs=runs,
@@ -37,12 +41,13 @@ def render(runs: Sequence[Run], rows: list[Row], absent: dict[str, list[str]]) -
         cells=cells,
         marks={mark for line in cells.values() for cell in line.values() for mark in cell.counts},
         absent=absent,
+        offered=[each.row for each in answers.rows if each.is_offered],
         findings=findings,
         finding_of={id(cause): finding for finding in findings for _, cause in finding.sightings},
         changes=changes,
         case_count=len({verdict.case for row in rows for verdict in row.verdicts}),
         check_count=sum(len(b.verdicts) for row in rows for b in row.buckets if b.mark not in NO_EVIDENCE),
-        data=payload.pack(rows, findings, list(changes.values())),
+        data=payload.pack(rows, findings, list(changes.values()), answers),
         style="\n".join(map(_source, _STYLES)),
         script="\n".join(map(_source, _SCRIPTS)),
     )

@@ -1,5 +1,6 @@
 """The rows of the matrix: each backend of each run, with all that qualifies its results."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,8 +35,20 @@ class Row:
     @property
     def key(self) -> str:
         """Names the row in links, which outlive a rebuild with more runs."""
-        parts = (self.info.name, self.info.version, self.info.device, self.repeated and f"run{self.run_number}")
+        info = self.info
+        parts = (info.name, info.version, info.device, self.model, self.repeated and f"run{self.run_number}")
         return "@".join(part for part in parts if part)
+
+    @property
+    def model(self) -> str:
+        """The name of the model whose calls it ran, if it ran those."""
+        return self.run.header.model.name if self.run.header.model else ""
+
+    @property
+    def release(self) -> tuple[object, ...]:
+        """Equal for the runs of one backend's same code."""
+        info = self.info
+        return info.name, info.arch, info.version, info.commit, info.underneath_release
 
     @property
     def alone(self) -> Run:
@@ -48,7 +61,7 @@ class Row:
 
     @property
     def facts(self) -> list[str]:
-        return [fact for fact in (self.info.version, self.info.device, self.date) if fact]
+        return [fact for fact in (self.info.version, self.info.device, self.date, self.model) if fact]
 
     @cached_property
     def has_lse(self) -> bool:
@@ -113,7 +126,7 @@ def scope(header: Header) -> list[Label]:
 
 
 def rows_of(runs: Sequence[Run]) -> list[Row]:
-    """Grouped by library and architecture, with the versions of one backend next to each other, oldest first."""
+    """Grouped by library and architecture, with models' runs last. A backend's runs go by release, then by time."""
     rows = [Row(b, run, n, verdicts) for n, run in enumerate(runs, 1) for b, verdicts in run.by_backend()]
     keys = Counter(row.key for row in rows)
     for row in rows:
@@ -121,16 +134,17 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
     libraries = [row.info.library for row in rows]
     archs = [row.info.arch for row in rows]
 
-    def place(row: Row) -> tuple[int, int, bool, str, Version]:
+    def place(row: Row) -> tuple[object, ...]:
         info = row.info
-        return libraries.index(info.library), archs.index(info.arch), info.private, info.name, _version(row)
+        section = row.model.lower(), libraries.index(info.library), archs.index(info.arch)
+        return *section, info.private, info.name, _release_order(row), row.run.header.started
 
     return sorted(rows, key=place)
 
 
 def sections_of(rows: Sequence[Row]) -> list[RowGroup]:
     sections = []
-    for (library, _), members in groupby(rows, lambda row: (row.info.library, row.info.arch)):
+    for (library, *_), members in groupby(rows, lambda row: (row.info.library, row.info.arch, row.model)):
         group = list(members)
         shared = [fact for fact in group[0].facts if all(fact in row.facts for row in group)]
         sections.append(RowGroup(library, shared, group))
@@ -149,25 +163,37 @@ def absent_of(runs: Sequence[Run]) -> dict[str, list[str]]:
     return reasons
 
 
-def upgrades(rows: Sequence[Row]) -> list[tuple[Row, Row]]:
-    """Each row with the nearest earlier version or commit of its backend, on the same device if there is one."""
+def predecessors(rows: Sequence[Row]) -> list[tuple[Row, Row]]:
+    """Each row with the run of its backend that comes before it, on the same device if there is one."""
     pairs = []
     for position, new in enumerate(rows):
-        earlier = [
-            old
-            for old in reversed(rows[:position])
-            if (old.info.name, old.info.arch, old.run.header.command)
-            == (new.info.name, new.info.arch, new.run.header.command)
-            and (old.info.version, old.info.commit) != (new.info.version, new.info.commit)
-        ]
+        earlier = [old for old in reversed(rows[:position]) if _can_be_compared(old, new)]
         if earlier:
             pairs.append((next((old for old in earlier if old.info.device == new.info.device), earlier[0]), new))
     return pairs
 
 
-def _version(row: Row) -> Version:
+def _can_be_compared(old: Row, new: Row) -> bool:
+    """Two runs of what looks like the same code are compared too, if they ran the same cases: a digest misses much."""
+    before = old.run.header
+    after = new.run.header
+    if (old.info.name, old.info.arch) != (new.info.name, new.info.arch):
+        return False
+    if (before.command, old.model) != (after.command, new.model):
+        return False
+    return old.release != new.release or (after.command == "run" and before.selection == after.selection)
+
+
+def _release_order(row: Row) -> tuple[Version, ...]:
+    """The digest of a user's kernel may look like a version, and orders nothing."""
+    if not row.info.built_in and re.fullmatch("[0-9a-f]{8}", row.info.version or ""):
+        return ()
+    return _version(row.info.version), _version(row.info.underneath_release.rpartition(" ")[2])
+
+
+def _version(text: str | None) -> Version:
     try:
-        return Version(row.info.version or "0")
+        return Version(Version(text or "0").public)  # what follows a + names a build or a commit
     except InvalidVersion:
         return Version("0")
 

@@ -23,7 +23,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.page.is_file():
         parser.error(f"{args.page} is not a file")
-    if not (chromium := shutil.which("chromium")):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-headless-shell")):
         parser.error("chromium is not on PATH; on Debian, apt-get install chromium")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         page = browser.new_page(

@@ -8,7 +8,7 @@ from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
 from attn_conformance.reports.text import one_line, say
-from attn_conformance.settings import GATE_NAMES, resolve
+from attn_conformance.settings import GATE_NAMES, Settings, resolve
 
 
 def accept(arguments: Namespace) -> int:
@@ -33,7 +33,7 @@ def report(arguments: Namespace) -> int:
     runs = combine(given)
     gate = Gate(settings) if any(getattr(arguments, name) for name in ("gate", *GATE_NAMES)) else None
     runs = [*map(gate.relabel, runs)] if gate else runs
-    write_report(runs, Path(settings.out))
+    write_report(runs, Path(settings.out), deviations_of=(gate or Gate(Settings())).entries_for)
     ruled = [(gate.rule(run), run) for run in runs] if gate else []
     if gate:
         conclusion.write_ci_files(ruled, settings)

@@ -33,7 +33,7 @@ def conclude(settings: Settings, gate: Gate, notes: Sequence[str] = (), verbose:
     run = results.read(settings.out)
     ruling = gate.rule(run, settings.backend or ["*"])
     ruling.notes += notes
-    export.write_report([run], Path(settings.out), tables=False)
+    export.write_report([run], Path(settings.out), tables=False, deviations_of=gate.entries_for)
     write_ci_files([(ruling, run)], settings)
     middle = [f"Results: {run.path}\nReport:  {Path(settings.out) / 'index.html'}"]
     # With every backend given up on, their lines would only bury the reason.

@@ -2,30 +2,10 @@
 
 from collections.abc import Iterator
 
-from attn_conformance.cases.models.phases import PHASES
 from attn_conformance.gate.remarks import Remark, no_verdict, note
-from attn_conformance.reports.clauses import Group
-from attn_conformance.reports.phases import Reach, largest_batch, most_keys, reach_of
-from attn_conformance.reports.records import BROKEN, Kind, Known, LayerInfo, ModelInfo, Outcome, Verdict
+from attn_conformance.reports.phases import Reach, is_of_a_phase, largest_batch, most_keys, reach_of
+from attn_conformance.reports.records import LayerInfo, ModelInfo, Verdict
 from attn_conformance.reports.results import Run
-
-
-def harms_the_model(verdict: Verdict, known: Known | None) -> bool:
-    """Whether a failure is a wrong result or a crash in a call that the model makes."""
-    if not _is_of_a_phase(verdict) or verdict.outcome not in BROKEN:
-        return False
-    if verdict.outcome != Outcome.FAIL:
-        return True
-    clause = verdict.clause.declared
-    if known and known.kind == Kind.CONVENTION:
-        # A convention about the LSE or about padding is the caller's to know. One that reaches real rows is harm.
-        return clause.group == Group.ACCURACY and "lse" not in clause.needs
-    return clause.of_results
-
-
-def _is_of_a_phase(verdict: Verdict) -> bool:
-    """The other cases of a model's run are the corpus's edges at its shapes, which it may never send."""
-    return verdict.family.partition("/")[2] in PHASES
 
 
 def of_model(run: Run) -> Iterator[Remark]:
@@ -63,7 +43,7 @@ def _of_team(model: ModelInfo, team: tuple[str, ...], reach: dict[str, dict[str,
 
 def _by_layer(verdicts: list[Verdict]) -> dict[str, Reach]:
     """Edge cases do not count: a kernel may return from an empty call before it looks at the heads."""
-    layers = reach_of(filter(_is_of_a_phase, verdicts))
+    layers = reach_of(filter(is_of_a_phase, verdicts))
     return {layer: Reach([v for each in phases.values() for v in each.verdicts]) for layer, phases in layers.items()}
 
 

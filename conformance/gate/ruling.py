@@ -18,9 +18,10 @@ from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate import coverage, expectations, lock, shipped
 from attn_conformance.gate.entry_index import Index
 from attn_conformance.gate.expectations import Entry
-from attn_conformance.gate.model import harms_the_model, of_model
+from attn_conformance.gate.model import of_model
 from attn_conformance.gate.remarks import Remark, Weight
 from attn_conformance.reports.baseline import FAILING, Change, Move, calls_of
+from attn_conformance.reports.phases import harms_the_model
 from attn_conformance.reports.records import BROKEN, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 from attn_conformance.settings import Settings
@@ -110,6 +111,10 @@ class Gate:
             entries = Index(entry for entry in self.entries if usable and entry.applies_to(backend))
             self._accepted[backend] = _Accepted(entries, lock.find(self.lock or [], backend))
         return self._accepted[backend]
+
+    def entries_for(self, backend: BackendInfo) -> list[Entry]:
+        """The known deviations that name this release of it, whether or not a run shows them."""
+        return self._accepted_for(backend).entries.entries
 
     def status(self, verdict: Verdict, backend: BackendInfo, revision: int = REVISION) -> Standing:
         """`revision` is the one at which the verdict was given. The runner asks this to learn what is news."""

@@ -6,11 +6,11 @@ from dataclasses import replace
 from attn_conformance.cases import Case
 from attn_conformance.clauses import STEPS
 from attn_conformance.clauses.completes import FORWARD_STEP
-from attn_conformance.gate.model import harms_the_model
 from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.judge import with_sighting
 from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.clauses import Clause
+from attn_conformance.reports.phases import harms_the_model
 from attn_conformance.reports.records import BROKEN, DECLINED, DIED, Closing, Outcome, Verdict
 from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description

@@ -14,11 +14,9 @@ function filterBackends(view, keptFor) {
 function drawBackend(view, keptFor) {
   const row = rowByKey.get(view.backend);
   const found = sightings([row], view, keptFor);
-  const siblings = data.rows.filter((other) => other.name === row.name && other !== row);
-  const links = siblings.map((other) =>
-    el("a", { href: backendLink(other) }, `${other.version ?? ""} on ${other.device}`),
-  );
+  const missed = row.answers.missed.map((place) => answers.lines[place]);
   const block = (id, title, ...content) => el("div", { id }, el("h3", { class: "tier" }, title), content);
+  const returns = conventionFacts(row);
   const summary = el(
     "div",
     { class: "columns" },
@@ -26,8 +24,8 @@ function drawBackend(view, keptFor) {
     el(
       "div",
       {},
-      block("returns", "What it returns", conventionFacts(row)),
-      block("properties", "Properties", propertyFacts(row, view, keptFor(row))),
+      returns && block("returns", "What it returns", returns),
+      block("properties", "Properties", propertyFacts(row, view)),
     ),
   );
   byId("backend").replaceChildren(
@@ -35,48 +33,46 @@ function drawBackend(view, keptFor) {
       "div",
       {},
       el("h2", {}, row.name, rowBadges(row)),
-      el(
-        "p",
-        { class: "lead" },
-        `${row.library} ${row.version ?? ""} · ${row.date}`,
-        links.length > 0 && [" · also run: ", listed(links)],
-      ),
+      el("p", { class: "lead" }, `${row.library} ${row.version ?? ""} · ${row.date}`),
       row.warnings.map((warning) => el("p", { class: "banner" }, warning)),
       rowFacts(row),
+      el("div", { id: "relatives" }, relativeFacts(row)),
       summary,
       el("h2", {}, found.size ? plural(found.size, "distinct fault") : "No check that was made failed"),
       findingList(found, view),
+      missed.length > 0 && block("missed", "Known faults that no run here met", faultList(missed, view)),
     ),
   );
 }
 
-function supportFacts(row) {
-  const standings = [...Object.keys(NEEDS), ...fieldValues("dtype"), ...fieldValues("d")].map((need) => {
-    const { passed, judged } = evidence(row, [need]);
-    const reason = refusal(row, need);
-    return { need, reason, standing: passed.length ? "passed" : judged ? "failed" : reason ? "declined" : "untested" };
-  });
-  const named = (standing) => {
-    const chosen = standings.filter((each) => each.standing === standing);
-    const dims = chosen.filter(({ need }) => need.startsWith("d=")).map(({ need }) => need.slice(2));
-    const others = chosen.filter(({ need }) => !need.startsWith("d="));
-    const words = others.map(({ need, reason }) =>
-      el("span", standing === "declined" ? { title: reason } : {}, needWords(need)),
-    );
-    return chosen.length > 0 && [listed(words), dims.length > 0 && el("div", {}, `head dims ${dims.join(", ")}`)];
-  };
+function relativeFacts({ answers: { relatives, changes } }) {
+  const rowLink = ([key, label]) => el("a", { href: backendLink({ key }) }, label);
+  const changeLink = ([number, span, summary]) => el("div", {}, el("a", { href: `#change-${number}` }, span), ` ${summary}`);
   return facts([
-    ["Passed cases with", named("passed")],
-    ["Failed every case with", named("failed")],
-    ["Declines", named("declined")],
-    ["Not tested with", named("untested")],
+    ["What changed", changes.length > 0 && changes.map(changeLink)],
+    ...Object.entries(relatives).map(([heading, links]) => [heading, listed(links.map(rowLink))]),
   ]);
+}
+
+function supportFacts(row) {
+  const isDim = ([need]) => need.startsWith("d=");
+  const named = ([, words, title]) => el("span", { title }, words);
+  const dim = ([need, , title]) => el("span", { title }, need.slice(2));
+  return facts(
+    Object.entries(row.answers.support).map(([standing, supports]) => {
+      const dims = supports.filter(isDim).map(dim);
+      const others = supports.filter((support) => !isDim(support)).map(named);
+      return [standing, [listed(others), dims.length > 0 && el("div", {}, "head dims ", listed(dims))]];
+    }),
+  );
 }
 
 // The row's line in the table of conventions, turned on its side.
 function conventionFacts(row) {
   const [, ...heads] = byId("conventions").querySelectorAll("thead th");
-  const [, ...cells] = conventionLines().find((line) => line.dataset.row === row.key).cells;
+  const own = conventionLines().find((line) => line.dataset.row === row.key);
+  if (!own) return null; // a model's run, for which another row of the backend speaks
+  const [, ...cells] = own.cells;
   let column = 0;
   return facts(
     cells.map((cell) => {
@@ -87,14 +83,11 @@ function conventionFacts(row) {
   );
 }
 
-function propertyFacts(row, view, kept) {
-  const cells = tally(row, view, kept);
-  const spotChecks = Object.keys(data.clauses).filter((clause) => data.clauses[clause].spot_check);
+function propertyFacts(row, view) {
   return facts(
-    spotChecks.map((clause) => {
-      const counts = cells.get(clause)?.counts ?? {};
-      const marks = MARKS.filter((mark) => counts[mark] && (mark !== "unsupported" || !cells.get(clause).judged));
-      const parts = marks.map((mark) => [chip(mark), ` ${data.looks[mark].label} on ${plural(counts[mark], "case")}`]);
+    Object.entries(row.answers.spotChecks).map(([clause, counts]) => {
+      const said = ([mark, cases]) => [chip(mark), ` ${data.looks[mark].label} on ${plural(cases, "case")}`];
+      const parts = Object.entries(counts).map(said);
       const name = el(
         "a",
         { href: viewLink({ ...view, row: row.key, cell: clause, fault: "" }), title: data.clauses[clause].promise },

@@ -1,28 +1,29 @@
-// The chooser: sorts the backends by what is known of them on the user's needs.
+// The chooser. reports/choosing/ has worded and ranked every line; this shows those whose conditions hold.
 
+const { answers } = data;
 const needsForm = byId("needs");
-const STANDINGS = {
-  tested: "Tested with all of your needs",
-  partly: "Tested on some of the model's kinds of layer",
-  wrong: "Passed no case that has all of your needs",
-  untested: "Not tested with these needs together: nothing is known",
-  declined: "Declines one of your needs",
-};
+const needPositions = new Map(answers.needs.map(([need], position) => [need, position]));
+const DECLINED = answers.headings.length - 1;
 
 function fillNeeds() {
-  const boxes = Object.entries(NEEDS).map(([value, label]) =>
-    el("label", { class: "check" }, el("input", { type: "checkbox", name: "need", value }), label),
-  );
-  needsForm.querySelector("fieldset").append(...boxes);
-  const models = Object.keys(data.models).map((name) => `model=${name}`);
-  for (const value of [...models, ...fieldValues("dtype"), ...fieldValues("d")]) {
-    const [key, label] = value.split("=");
-    needsForm.elements[`need-${key}`].append(el("option", { value }, key === "d" ? `head dim ${label}` : label));
+  for (const [value, words] of answers.needs) {
+    const select = needsForm.elements[`need-${value.split("=")[0]}`];
+    const box = el("label", { class: "check" }, el("input", { type: "checkbox", name: "need", value }), words);
+    if (value.includes("=")) select.append(el("option", { value }, words));
+    else if (answers.features.includes(value)) needsForm.elements["need-dtype"].before(box);
+    else byId("call-needs").append(box);
   }
+  const models = Object.keys(answers.models);
+  needsForm.elements["need-model"].append(...models.map((name) => el("option", { value: `model=${name}` }, name)));
+  byId("model-needs").hidden = !models.length;
   needsForm.addEventListener("submit", (event) => event.preventDefault());
 }
 
-const chosenNeeds = () => [...new FormData(needsForm).values()].filter(Boolean);
+// A model settles the features, so their fields are switched off, and those give no value.
+function chosenNeeds() {
+  byId("feature-needs").disabled = Boolean(needsForm.elements["need-model"].value);
+  return [...new FormData(needsForm).values()].filter(Boolean);
+}
 
 // Returns the needs that this report does not offer.
 function setNeeds(needs) {
@@ -30,131 +31,90 @@ function setNeeds(needs) {
   for (const select of needsForm.querySelectorAll("select")) {
     select.value = [...select.options].find((option) => needs.includes(option.value))?.value ?? "";
   }
-  return needs.filter((need) => !chosenNeeds().includes(need));
+  const chosen = chosenNeeds();
+  return needs.filter((need) => !chosen.includes(need));
 }
 
-// One set of needs for each kind of the model's layers. A chosen dtype or head dim replaces the model's.
-function layersOf(model, chosen) {
-  const isReplaced = (need) => need.includes("=") && chosen.some((own) => own.split("=")[0] === need.split("=")[0]);
-  return Object.entries(data.models[model] ?? { "": [] }).map(([name, own]) => {
-    const needs = [...new Set([...chosen, ...own.filter((need) => !isReplaced(need))])];
-    return { name, needs };
-  });
+// No call is both a prefill and a decode, so each ticked phase is a question of its own.
+function questionsIn(needs) {
+  const phases = needs.filter((need) => answers.phases.includes(need));
+  const others = needs.filter((need) => needPositions.has(need) && !phases.includes(need));
+  const questions = phases.length ? phases.map((phase) => [...others, phase]) : [others];
+  return questions.map((question) => question.map((need) => needPositions.get(need)));
 }
 
-function standingOn(row, { needs }) {
-  const { passed, judged } = evidence(row, needs);
-  if (passed.length) {
-    const decodeOnly = !needs.includes("decode") && passed.every((place) => data.cases[place].terms.has("decode"));
-    return [
-      "tested",
-      `Right on ${number(passed.length)} of ${plural(judged, "case")}${decodeOnly ? ", all of them decode" : ""}.`,
-    ];
-  }
-  if (judged) return ["wrong", `Failed ${plural(judged, "case")} of ${number(judged)}.`];
-  for (const need of needs) {
-    const reason = refusal(row, need);
-    if (reason) return ["declined", `Needs ${needWords(need)}, and it says: ${reason}`];
-  }
-  const matching = casesWith(row, needs);
-  const declined = declines(row, "output").find(({ cases }) => cases.some((place) => matching[place]));
-  return ["untested", `No such case was judged.${declined ? ` It declined some: ${declined.reason}` : ""}`];
+function isShown(line, question) {
+  const isAsked = (need) => question.includes(need);
+  const holds = ([needs, without]) => answers.sets[needs].every(isAsked) && !answers.sets[without].some(isAsked);
+  const isWithin = (set) => question.every((need) => answers.sets[set].includes(need));
+  return line.when.some(holds) && (line.onlyWithin?.some(isWithin) ?? true) && !line.unlessWithin.some(isWithin);
 }
 
-function assess(row, layers) {
-  const answers = layers.map((layer) => [layer.name, ...standingOn(row, layer)]);
-  const has = (standing) => answers.some((answer) => answer[1] === standing);
-  const everywhere = answers.every((answer) => answer[1] === "tested");
-  const standing = everywhere ? "tested" : has("tested") ? "partly" : ["wrong", "declined", "untested"].find(has);
-  const matchings = layers.map((layer) => casesWith(row, layer.needs));
-  const faults = faultsOf(row).map(({ finding, buckets }) => {
-    const reasons = layers.map((layer) => ruledOut(buckets, layer.needs));
-    const seen = [...placesIn(buckets)].some((place) => matchings.some((matching) => matching[place]));
-    return { finding, seen, onlyWith: reasons.every(Boolean) ? reasons[0] : "" };
-  });
-  return { row, standing, answers, faults };
+function choiceOf(row, model, questions) {
+  const all = row.answers.lines[model].map((place) => answers.lines[place]);
+  const shown = all.filter((line) => questions.some((question) => isShown(line, question)));
+  const outside = all.filter((line) => line.fault && !shown.includes(line));
+  return { row, rank: Math.max(0, ...shown.map((line) => line.rank)), shown, outside };
 }
 
 function drawChooser(view) {
   const dropped = setNeeds((view.needs ?? "").split(",").filter(Boolean));
   const model = needsForm.elements["need-model"].value.replace("model=", "");
-  const layers = layersOf(
-    model,
-    chosenNeeds().filter((need) => !need.startsWith("model=")),
-  );
+  const questions = questionsIn(chosenNeeds());
+  const offered = data.rows.filter((row) => Object.hasOwn(row.answers.lines, model));
   const groups = grouped(
-    data.rows.map((row) => assess(row, layers)),
-    (choice) => choice.standing,
+    offered.map((row) => choiceOf(row, model, questions)),
+    (choice) => choice.rank,
   );
-  const sections = Object.entries(STANDINGS).map(([standing, heading]) => {
-    const choices = groups.get(standing) ?? [];
-    if (!choices.length && standing !== "tested") return null;
+  const sections = answers.headings.map((heading, rank) => {
+    const choices = groups.get(rank) ?? [];
+    if (!choices.length && rank > 0) return null;
     const title = el("h3", { class: "tier" }, heading, " ", el("span", { class: "badge" }, number(choices.length)));
     const cards = choices.map((choice) => choiceCard(choice, view));
-    return el(
-      "div",
-      { "data-standing": standing },
-      title,
-      cards.length ? cards : el("p", {}, "No backend in this report."),
-    );
+    return el("div", { "data-rank": rank }, title, cards.length ? cards : el("p", {}, "No backend in this report."));
   });
-  const warning =
-    dropped.length > 0 && el("p", { class: "banner" }, `Left out, since no case here has it: ${dropped.join(", ")}.`);
-  byId("choices").replaceChildren(el("div", {}, warning, model && modelNote(model, layers), sections));
+  const why = model ? "the model settles it, or no run here has it" : "no run here has it";
+  const warning = dropped.length > 0 && el("p", { class: "banner" }, `Left out, since ${why}: ${dropped.join(", ")}.`);
+  byId("choices").replaceChildren(el("div", {}, warning, model && modelNote(answers.models[model]), sections));
 }
 
-function modelNote(model, layers) {
+function modelNote({ title, layers, notes }) {
+  const command = el("code", {}, "attn-conformance run --backend NAME --model MODEL");
   return [
-    facts(layers.map(({ name, needs }) => [`${name} layers`, needs.map(needWords).join(", ")])),
-    el(
-      "p",
-      { class: "muted" },
-      "Head counts, scale, lengths and the sizes of windows are not matched. To test a kernel on those, use ",
-      el("code", {}, `attn-conformance run --backend NAME --model ${model}`),
-      ".",
-    ),
+    facts([["Run as", title], ...layers.map(([name, terms]) => [name, caseId(terms)]), ["Left out", notes.join("; ")]]),
+    el("p", { class: "muted" }, "For another backend, model or size, use ", command, "."),
   ];
 }
 
-function choiceCard({ row, standing, answers, faults }, view) {
-  const line = ({ finding, seen, onlyWith }) => {
-    const how = onlyWith ? `seen only with ${onlyWith}` : seen ? "seen with your needs" : "not ruled out";
-    const link = el("a", { href: faultLink(view, row, finding.id) }, sentence(finding.title));
-    const odd = finding.tier === 2 ? ", on unusual inputs" : "";
-    return el(
-      "li",
-      {},
-      chip(finding.mark),
-      el("span", {}, link, " ", el("small", {}, `${data.looks[finding.mark].label}${odd}; ${how}`)),
-    );
+function faultList(lines, view) {
+  const item = ({ text, fault: { mark, card, detail, link } }) => {
+    const title = card ? el("a", { href: faultLink(view, { key: card[0] }, card[1]) }, sentence(text)) : sentence(text);
+    const words = el("span", {}, el("span", { class: "title" }, title), el("small", {}, detail, " ", !card && upstream(link)));
+    return el("li", {}, chip(mark), words);
   };
-  const applying = faults.filter((fault) => !fault.onlyWith);
-  const others = faults.filter((fault) => fault.onlyWith);
+  return el("ul", { class: "faults" }, lines.map(item));
+}
+
+function choiceCard({ row, rank, shown, outside }, view) {
+  const lines = rank === DECLINED ? shown.filter((line) => line.rank === DECLINED) : shown;
+  const faults = lines.filter((line) => line.fault);
+  const applying = faults.filter((line) => !line.fault.is_unusual);
+  const folded = (some, words) =>
+    some.length > 0 && el("details", {}, el("summary", {}, `${plural(some.length, "fault")} ${words}`), faultList(some, view));
   const name = el("a", { href: backendLink(row), class: "name" }, row.name);
-  const head = el(
-    "div",
-    {},
-    name,
-    rowBadges(row),
-    el("div", { class: "muted" }, [row.version, row.device].filter(Boolean).join(" · ")),
-  );
+  const about = [row.version, row.underneath.startsWith("cuDNN ") && row.underneath, row.device].filter(Boolean);
+  const head = el("div", {}, name, rowBadges(row), el("div", { class: "muted" }, about.join(" · ")));
   const body = el(
     "div",
     {},
-    answers.map(([layer, , text]) => el("div", {}, layer && `${layer} layers: `, text)),
-    standing !== "declined" && [
-      el("ul", { class: "faults applying" }, applying.map(line)),
-      standing === "tested" &&
-        !applying.length &&
-        el("div", { class: "count pass" }, "✓ No fault that was found applies."),
-      others.length > 0 &&
-        el(
-          "details",
-          {},
-          el("summary", {}, `${plural(others.length, "fault")} outside your needs`),
-          el("ul", { class: "faults" }, others.map(line)),
-        ),
-    ],
+    lines.filter((line) => !line.fault).map((line) => el("div", { class: "answer" }, line.text)),
+    el("div", { class: "applying" }, faultList(applying, view)),
+    rank === 0 && el("div", { class: "count pass clear" }, "✓ No known fault that a model would meet."),
+    folded(
+      faults.filter((line) => line.fault.is_unusual),
+      "on inputs that models do not send",
+    ),
+    rank !== DECLINED && folded(outside, "outside your needs"),
   );
   return el("article", { class: "choice", "data-row": row.key }, head, body);
 }

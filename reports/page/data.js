@@ -21,6 +21,7 @@ async function unpack(text) {
   const buckets = fromColumns(packed.buckets);
   let start = 0;
   for (const row of packed.rows) row.buckets = buckets.slice(start, (start += row.buckets));
+  packed.rows.forEach((row, position) => (row.answers = packed.answers.rows[position]));
   for (const shift of packed.upgrades.flatMap((upgrade) => upgrade.shifts)) shift.cases = placesOf(shift.steps);
   return packed;
 }
@@ -59,7 +60,46 @@ function matchesTerm(item, term) {
   );
 }
 
-function searchTerms(query) {
+const hyphenated = (text) => text.toLowerCase().replace(/[\s_]+/g, "-");
+const rowNames = (row) => hyphenated(`${row.name}/${row.library}/${row.model}`);
+const namesRow = (row, term) =>
+  rowNames(row).includes(hyphenated(term)) || (term.includes(".") && Boolean(row.version?.startsWith(term)));
+
+// "flash-attn 2" is one name, though "2" alone is in most case ids.
+function joinedNames(words) {
+  const terms = [];
+  for (const word of words) {
+    const joined = hyphenated(`${terms.at(-1)} ${word}`);
+    const isName = (row) =>
+      hyphenated(row.library).startsWith(joined) || (/^\d+$/.test(word) && `${rowNames(row)}-`.includes(`${joined}-`));
+    if (terms.length && data.rows.some(isName)) terms.push(`${terms.pop()}-${word}`);
+    else terms.push(word);
+  }
+  return terms;
+}
+
+const parsedQueries = new Map();
+
+// A word that names no backend and no case is a topic: a clause, a diagnosis, or a word of a fault's title.
+function parsedQuery(query = "") {
+  if (!parsedQueries.has(query)) {
+    const terms = joinedNames(searchWords(query));
+    const isTopic = (term) =>
+      !term.includes("=") &&
+      !data.rows.some((row) => namesRow(row, term)) &&
+      !data.cases.some((item) => matchesTerm(item, term));
+    const topics = terms.filter(isTopic);
+    parsedQueries.set(query, { topics, terms: terms.filter((term) => !topics.includes(term)) });
+  }
+  return parsedQueries.get(query);
+}
+
+function isAbout(bucket, topic) {
+  const title = bucket.title ?? findingById.get(bucket.fault)?.title ?? "";
+  return `${bucket.clause} ${bucket.diagnosis ?? ""} ${title}`.toLowerCase().includes(topic);
+}
+
+function searchWords(query) {
   return query
     .toLowerCase()
     .replace(/\s*=\s*/g, "=")
@@ -76,14 +116,12 @@ function search(terms) {
 // Gives, for a row, whether the view keeps each case. A word in the row's name holds for all of its cases: a paged
 // kernel runs every case on pages, whether or not the id says so.
 function caseFilter(view) {
-  const terms = searchTerms(view.q ?? "");
+  const { terms } = parsedQuery(view.q);
   const byTerms = new Map();
   const nothing = new Uint8Array(data.cases.length);
   return (row) => {
     if (view.library && view.library !== row.library) return nothing;
-    const name = `${row.name} ${row.library}`.toLowerCase();
-    const names = (term) => name.includes(term) || (term.includes(".") && row.version?.startsWith(term));
-    const left = terms.filter((term) => !names(term));
+    const left = terms.filter((term) => !namesRow(row, term));
     const key = left.join();
     if (!byTerms.has(key)) {
       const found = search(left);
@@ -105,6 +143,7 @@ function isBesideFamilies(view, bucket) {
 
 function keepsBucket(view, bucket) {
   if (view.new && bucket.mark !== "new") return false;
+  if (!parsedQuery(view.q).topics.every((topic) => isAbout(bucket, topic))) return false;
   if (view.outcome === "failures") return isTrouble(bucket.mark);
   return !view.outcome || view.outcome === bucket.mark || view.outcome === bucket.outcome;
 }

@@ -60,18 +60,23 @@ function findingCard(finding, seen, view) {
   );
   const pictures = buckets.map((bucket) => bucket.picture).filter((each) => each && isKept(each.case, buckets));
   const picture = pictures.find((each) => each.kind === "mask") ?? pictures[0];
+  const isCounted = places.size < finding.cases && !finding.reason;
+  const links = listed(finding.links.map(upstream), " ");
   const text = el(
     "div",
     {},
     el("p", { class: "diagnosis" }, sentence(finding.title)),
+    finding.reason && el("p", { class: "reason" }, finding.reason),
     facts([
       ["Backends", [...grouped(seen, ({ row }) => row.name).values()].map((group) => backendVersions(group, view))],
-      ["Trigger", [finding.trigger, places.size < finding.cases && " That counts every backend, unfiltered."]],
+      ["Trigger", [finding.trigger, isCounted && " That counts every backend, unfiltered."]],
+      ["Sent by models", finding.sent],
+      ["Fixed in", finding.fixedIn.join(", ")],
       ["Breaks", clauses.join(", ")],
       ["Smallest case", caseId(smallest)],
       ["Worst case", finding.worst && [caseId(finding.worst[1]), `, ${finding.worst[0]}`]],
       perhapsFact(buckets),
-      ["Upstream", finding.mark === "bug" || finding.link ? upstream(finding.link) || "No report is linked." : null],
+      ["Upstream", links.length ? links : finding.mark === "bug" && "No report is linked."],
     ]),
   );
   const body = el("div", { class: "beside" }, text, picture && drawPicture(picture, smallest));
@@ -80,10 +85,13 @@ function findingCard(finding, seen, view) {
   return node;
 }
 
-function backendVersions(seen, view) {
+// A model's run is named only where no other run of the backend shows the fault.
+function backendVersions(all, view) {
+  const seen = all.some(({ row }) => !row.model) ? all.filter(({ row }) => !row.model) : all;
   const versions = seen.map(({ row, fault }) => {
     const twins = seen.filter((other) => other.row.version === row.version).length > 1;
-    const label = twins ? row.key.slice(row.name.length + 1).replaceAll("@", " ") : row.version || "details";
+    const own = twins || row.model ? row.key.slice(row.name.length + 1).replaceAll("@", " ") : row.version || "details";
+    const label = row.underneath.startsWith("cuDNN ") ? `${own} on ${row.underneath}` : own;
     return el("a", { href: faultLink(view, row, fault), "aria-label": `${row.name} ${label}: details` }, label);
   });
   const [{ row }] = seen;

@@ -18,6 +18,7 @@ let current = {};
 let keptFor;
 let opener; // what had the focus before the panel opened
 let typing = false;
+let lastNeeds; // so that the chooser's tab leads back to them
 
 function fillChoices() {
   const buckets = data.rows.flatMap((row) => row.buckets);
@@ -90,19 +91,23 @@ function show(view) {
 
 function drawView(view) {
   keptFor = caseFilter(view);
+  if (view.view === "choose") lastNeeds = view.needs;
   for (const section of document.querySelectorAll("[data-view]")) section.hidden = section.dataset.view !== view.view;
   const filters = Object.fromEntries(FILTERS.map((name) => [name, name === "by" ? "" : view[name]]));
   for (const tab of byId("views").children) {
     const { opens } = tab.dataset;
     tab.hidden = false;
-    tab.href = viewLink({ view: opens, ...(FILTERED_VIEWS.includes(opens) && filters) });
+    const kept = opens === "choose" ? { needs: lastNeeds } : FILTERED_VIEWS.includes(opens) && filters;
+    tab.href = viewLink({ view: opens, ...kept });
     tab.ariaCurrent = opens === (view.view === "backend" ? "backends" : view.view) ? "page" : null;
   }
   form.hidden = !FILTERED_VIEWS.includes(view.view);
   form.querySelector(".switch").hidden = view.view !== "matrix";
   const masks = [...new Set(data.rows.map(keptFor))];
+  const { terms, topics } = parsedQuery(view.q);
+  const countsCases = (terms.length > 0 || view.dtype || view.family) && !topics.length;
   const ids = data.cases.filter((_, place) => masks.some((kept) => kept[place])).map((item) => item.id);
-  byId("matches").textContent = view.q || view.dtype || view.family ? plural(new Set(ids).size, "case") : "";
+  byId("matches").textContent = countsCases ? plural(new Set(ids).size, "case") : "";
   byId("clear").hidden = !isNarrowed(view);
   DRAW[view.view](view, keptFor);
 }
@@ -120,7 +125,9 @@ function returnFocus(view) {
 
 // Each step is one entry in the history, and so is all that is typed into the search box at one go.
 function go(view, isTyped = false) {
+  leaveEntry();
   history[isTyped && typing ? "replaceState" : "pushState"](null, "", viewLink(view));
+  enterEntry();
   typing = isTyped;
   show(view);
 }
@@ -163,7 +170,10 @@ byId("clear").addEventListener("click", () => {
 });
 addEventListener("hashchange", () => {
   typing = false;
+  leaveEntry();
+  const restoreScroll = enterEntry();
   show(addressView());
+  restoreScroll();
 });
 panel.addEventListener("click", (event) => event.target === panel && panel.close());
 panel.addEventListener("close", () => {
@@ -194,5 +204,6 @@ fillNeeds();
 setUpTheme();
 byId("tools").prepend(linkButton());
 for (const id of ["tools", "hint"]) byId(id).hidden = false;
+enterEntry();
 show(addressView());
 document.body.dataset.ready = "";

@@ -39,7 +39,7 @@ function drawPanel(row, view, kept) {
       el("p", { class: "banner" }, `Filtered: ${filters.join(", ")}. `, el("a", { href: unfiltered }, "Show all")),
     !all.length &&
       el("p", {}, view.fault ? "The filter has no case of it." : "Not run: no case here was checked on this backend."),
-    failures.map((buckets) => failureCard(row, view, buckets, kept)),
+    failures.map((buckets) => failureCard(row, view, buckets)),
     found.filter((bucket) => bucket.mark === "varies").map((bucket) => variesCard(view, bucket)),
     passes.length > 0 && (view.by ? familyPasses(passes) : passes.map(passCard)),
     found.filter((bucket) => bucket.mark === "unjudged").map((bucket) => unjudgedCard(view, bucket)),
@@ -68,6 +68,7 @@ function rowFacts(row) {
     ["Kernel underneath", row.underneath],
     ["Device", [row.device, row.arch !== row.device && row.arch].filter(Boolean).join(", ")],
     ["Commit", row.commit],
+    ["Model", row.model],
   ]);
 }
 
@@ -98,7 +99,7 @@ function card(mark, label, tags, cases, ...content) {
   return el("article", { class: `card ${mark}` }, head, content);
 }
 
-function failureCard(row, view, buckets, kept) {
+function failureCard(row, view, buckets) {
   const [bucket] = buckets;
   const { known, picks, mark } = bucket;
   const smallest = caseAt(bucket, picks[0]);
@@ -121,8 +122,9 @@ function failureCard(row, view, buckets, kept) {
     ],
     placesIn(buckets).size,
     diagnosed && el("p", { class: "diagnosis" }, sentence(explanation) || message),
-    known && el("p", { class: "known" }, el("b", {}, `Known (${mark}): `), known.reason, " ", upstream(known.link)),
+    known && el("p", { class: "known" }, el("b", {}, `Known (${mark}): `), known.headline, " ", upstream(known.link)),
     facts([
+      ...(known?.facts ?? []),
       ["Follows from", follows && ["the failure of ", cellLink(follows), " on the same case"]],
       ["Also breaks", others.length > 0 && listed(others.map(cellLink))],
       ["Smallest case", [id, " ", copyButton("Copy", id)]],
@@ -136,8 +138,8 @@ function failureCard(row, view, buckets, kept) {
       bucket.perhaps ? ["Perhaps part of", findingLink(view, row, bucket.fault)] : perhapsFact(buckets),
     ]),
     bucket.picture && drawPicture(bucket.picture, smallest),
-    reproBlock(row, scripts[0], smallest),
-    issueBlock(row, bucket.fault, kept),
+    reproBlock(row, scripts[0], smallest, bucket.unscripted),
+    issueBlock(row, bucket.fault, smallest),
     picks.length > 1 && caseList(bucket),
   );
 }
@@ -150,28 +152,34 @@ function findingLink(view, row, fault) {
 const isKept = (id, buckets) => buckets.some((bucket) => bucket.picks.some((i) => caseAt(bucket, i) === id));
 
 function upstream(link) {
-  return link && el("a", { href: link, target: "_blank", rel: "noreferrer", title: link }, "Upstream ↗");
+  const [, project, report] = link?.match(/github\.com\/[^/]+\/([^/]+)\/\w+\/(\d+)$/) ?? [];
+  const label = project ? `${project} ${report} ↗` : "Upstream ↗";
+  return link && el("a", { href: link, target: "_blank", rel: "noreferrer", title: link }, label);
 }
 
-function reproBlock(row, script, smallest) {
+function reproBlock(row, script, smallest, whyNoScript) {
+  if (!script && whyNoScript) return el("div", { class: "repro muted" }, whyNoScript);
   const blocks = [];
   if (script) {
     const text = el("pre", { tabindex: 0 }, script.text);
     const summary = el("summary", {}, "Repro script", script.case !== smallest && [" for ", caseId(script.case)]);
-    blocks.push(el("div", { class: "repro" }, el("details", {}, summary, text), copyButton("Copy script", text)));
+    const trial = el("div", { class: "muted" }, script.trial || "It has not been tried in a fresh process.");
+    blocks.push(el("div", { class: "repro" }, el("details", {}, summary, trial, text), copyButton("Copy script", text)));
   }
   if (script?.case !== smallest) {
-    const command = caseId(`attn-conformance repro --backend ${shellWord(row.name)} --case ${shellWord(smallest)}`);
+    const command = caseId(`attn-conformance repro --backend ${shellWord(row.source)} --case ${shellWord(smallest)}`);
     blocks.push(el("div", { class: "repro" }, el("p", {}, command), copyButton("Copy command", command)));
   }
   return blocks;
 }
 
-function issueBlock(row, fault, kept) {
+// An issue is about the whole fault, so no filter takes it away.
+function issueBlock(row, fault, smallest) {
   const issue = row.buckets.find((bucket) => bucket.fault === fault && bucket.issue)?.issue;
-  if (!issue || !data.cases.some((item, place) => kept[place] && item.id === issue.case)) return null;
+  if (!issue) return null;
   const text = el("pre", { tabindex: 0 }, issue.text);
-  const summary = el("summary", {}, "Issue text, in Markdown, for the kernel's maintainers");
+  const example = issue.case !== smallest && [", with the example ", caseId(issue.case)];
+  const summary = el("summary", {}, "Issue text, in Markdown, for the kernel's maintainers", example);
   return el("div", { class: "repro issue" }, el("details", {}, summary, text), copyButton("Copy issue", text));
 }
 

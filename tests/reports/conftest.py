@@ -26,8 +26,8 @@ def browser():
 def visit(browser, tmp_path):
     contexts, problems = [], []
 
-    def open_page(runs=None, view="view=matrix", **options):
-        write_report(runs or [mixed(), upgraded()], tmp_path, tables=False)
+    def open_page(runs=None, view="view=matrix", deviations_of=lambda backend: (), **options):
+        write_report(runs or [mixed(), upgraded()], tmp_path, tables=False, deviations_of=deviations_of)
         url = (tmp_path / "index.html").as_uri()
         contexts.append(browser.new_context(offline=True, **options))
         page = contexts[-1].new_page()

@@ -88,6 +88,33 @@ def upgraded() -> Run:
     )
 
 
+PAGED, BOTH, ALIBI = f"{PLAIN},page=16", f"{WINDOW},page=16", f"{PLAIN},alibi=1"
+LLAMA = "q=1,kv=9,h=4/2,d=128,dtype=bf16,causal=br"
+
+
+def kernels():
+    """Only a-paged is judged on pages and a window at once. Its window fails on a case whose id names no page."""
+
+    def bug(case, clause, reason):
+        return verdict(case, clause, "fail", backend="a-paged", known=Known(Kind.BUG, reason))
+
+    return run(
+        *(verdict(case, "output", backend="a-paged") for case in (BOTH, PAGED, PLAIN, LLAMA)),
+        bug(WINDOW, "output", "Loses keys."),
+        bug(ALIBI, "output", "Wrong slopes."),
+        bug(PLAIN, "grad", "Wrong dQ."),
+        *(verdict(case, "output", backend="b-apart") for case in (PAGED, WINDOW)),
+        verdict(LLAMA, "completes", "unsupported", backend="b-apart", message="takes no GQA"),
+        *(verdict(case, "output", backend="c-dense") for case in (WINDOW, PLAIN)),
+        *(
+            verdict(case, "completes", "unsupported", backend="c-dense", message="takes no pages")
+            for case in (PAGED, BOTH)
+        ),
+        verdict(BOTH, "completes", "crash", backend="d-dies"),
+        backends=tuple(map(backend, ("a-paged", "b-apart", "c-dense", "d-dies"))),
+    )
+
+
 def hostile() -> list[Run]:
     """`HOSTILE` in every field that holds free text."""
     text = HOSTILE

@@ -1,7 +1,7 @@
 """What the page leads with: distinct faults, their order and triggers, and changes by cause."""
 
 from attn_conformance.reports.across_backends import distinct
-from attn_conformance.reports.changes import upgrade_of
+from attn_conformance.reports.changes import upgrade_of, upgrades_among
 from attn_conformance.reports.findings import findings_of
 from attn_conformance.reports.records import Kind, Known
 from attn_conformance.reports.rows import rows_of
@@ -99,3 +99,22 @@ def test_only_a_check_that_did_not_fail_before_is_a_regression():
         ("No longer judged", dropped, 1, "Declined: no"),
     ]
     assert upgrade.summary.startswith("1 regression, 1 fix, ")
+
+
+def test_a_kernels_runs_go_by_time_whatever_their_digests_look_like():
+    def at(hour, digest, outcome):
+        mine = backend("mine", library="mine.py", version=digest)
+        return run(verdict(PLAIN, "output", outcome, backend="mine"), backends=(mine,), started=f"2026-01-02T0{hour}")
+
+    for digests in (("90000000", "10000000"), ("1234a567", "abcdef01"), ("5e5e5e5e", "5e5e5e5e")):
+        runs = [at(1, digests[0], "pass"), at(2, digests[1], "fail")]
+        for given in (runs, runs[::-1]):
+            (upgrade,) = upgrades_among(rows_of(given))
+            assert upgrade.summary == "1 regression, 0 fixes"
+    assert upgrades_among(rows_of([at(1, "5e5e5e5e", "pass"), at(2, "5e5e5e5e", "pass")])) == []
+
+
+def test_a_new_release_of_what_lies_underneath_is_a_change():
+    runs = [run(backends=(backend(underneath_release=f"cuDNN {release}"),)) for release in ("9.26.0", "9.3.0")]
+    (upgrade,) = upgrades_among(rows_of(runs))
+    assert upgrade.span == "1.9 on cuDNN 9.3.0 → 1.9 on cuDNN 9.26.0"

@@ -3,12 +3,16 @@
 import re
 from dataclasses import replace
 
+from hypothesis import given, settings, strategies
 from markdown_it import MarkdownIt
 
+from attn_conformance.cases import corpus, ids
+from attn_conformance.reports import case_words
 from attn_conformance.reports.causes import causes_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.issue import NOT_STANDALONE, issue_text
-from attn_conformance.reports.records import Picture
+from attn_conformance.reports.records import Kind, Known, Picture
+from attn_conformance.reports.text import markdown_text, one_line
 
 from . import samples
 
@@ -23,11 +27,11 @@ def test_an_issue_has_all_that_a_maintainer_needs():
     failing = [v for v in samples.mixed().verdicts if v.diagnosis == "window-ignored"]
     passing = [samples.WINDOW.removesuffix(",window=1:0"), samples.WINDOW.replace("kv=6", "kv=1"), samples.PLAIN]
     text = issue(*failing, others=[samples.verdict(case, "mask") for case in passing])
-    assert text.startswith("# alpha.flash: The window is ignored.")
+    assert text.startswith("# alpha.flash: The window is ignored, with fewer queries than keys\n")
     assert re.findall("(?m)^## (.*)", text) == ["Expected", "Actual", "Trigger", "Versions", "Script"]
-    assert "1 sequence of 4 queries and 6 keys, 1 head, head dim 16, fp16, `window=1:0`" in text
+    assert "1 sequence of 4 queries and 6 keys, 1 head, head dim 16, fp16, a window of 1 key to the left and 0" in text
     assert (
-        "any one of these changes: `kv=1`; no `window`." in text
+        "any one of these changes: 1 key; no window." in text
         and "Seen only with a window and fewer queries than keys: on 2 of 2" in text
     )
     assert all(part in text for part in ("alpha: 1.9", "torch: 2.11.0", "H200 (sm90)", samples.LINK, "++++#-"))
@@ -61,3 +65,50 @@ def test_text_from_a_results_file_stays_text():
     assert [token.content for token in tokens if token.info == "python"] == [script]
     assert {child.type for token in tokens for child in token.children or ()} == {"text", "code_inline"}
     assert sum(token.type == "heading_open" for token in tokens) == 6
+
+
+def test_a_known_fault_is_told_in_its_entrys_words_with_the_builds_caveats():
+    known = Known(
+        Kind.BUG,
+        "dQ is wrong.",
+        title="A strided q_view > 1 is wrong",
+        trigger="A view.",
+        sent=True,
+        fixed="cuDNN 9.26",
+    )
+    case = f"{samples.PLAIN},views=packed+plain+plain+plain"
+    failure = samples.verdict(case, "grad", "fail", known=known, trial="There is no script, since it passed.")
+    info = samples.backend(
+        warnings=("built with few head dims",), underneath="cuDNN", underneath_release="cuDNN 9.19.0"
+    )
+    text = issue_text(*causes_of([failure]), info, samples.mixed().header)
+    assert text.startswith("# alpha-flash: A strided q_view > 1 is wrong\n")
+    said = (
+        "A view.",
+        "such a call? Yes.",
+        "Q as a part of a QKV buffer",
+        "are the gradients of",
+        "underneath: cuDNN 9.19.0",
+    )
+    for part in (*said, "About this build: built with few head dims.", "Fixed in cuDNN 9.26.", "since it passed."):
+        assert part in text
+
+
+def test_a_title_without_a_diagnosis_names_the_result_and_the_option():
+    text = issue(samples.verdict(f"{samples.PLAIN},softcap=30.0", "grad", "fail", "unexplained"))
+    assert re.match(r"# alpha.flash: the gradients are wrong, with a softcap of 30(\.0)?\n", text)
+
+
+def test_every_key_and_view_of_a_case_has_words():
+    assert set(ids.KEYS) == case_words.WORDED_KEYS
+    for case in corpus.select("deep"):
+        assert "=" not in case_words.in_words(case)
+
+
+@given(strategies.text(alphabet="a1 _*[]()<>&#;:!\\`~|/-+=.x", max_size=14))
+@settings(max_examples=400, derandomize=True, database=None, deadline=None)
+def test_escaping_little_still_leaves_text_as_text(text):
+    tokens = MarkdownIt().enable("strikethrough").parse(f"{markdown_text(text)} {markdown_text(text)}")
+    children = [child for token in tokens for child in token.children or ()]
+    assert {token.type for token in tokens} <= {"paragraph_open", "inline", "paragraph_close"}
+    assert "".join(child.content for child in children if child.type == "text") == one_line(f"{text} {text}")

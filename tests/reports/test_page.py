@@ -126,7 +126,8 @@ def test_a_link_restores_the_view(visit):
     open_view(page, "Matrix")
     shown = words(open_cell(page, ALPHA, "mask"))
     assert f"Smallest case {LONG_WINDOW}" in shown
-    assert "Copy script" not in shown and "Copy issue" not in shown  # theirs is an fp16 case
+    assert "Copy script" not in shown  # it is of an fp16 case
+    assert f"with the example {WINDOW} Copy issue" in shown
     assert f"--case {LONG_WINDOW}" in shown
     again = visit(view=page.url.partition("#")[2])
     assert words(again.locator("#panel")) == shown

@@ -5,42 +5,9 @@ import pytest
 from attn_conformance.reports.records import Kind, Known, Picture
 
 from .browsing import ALPHA, cell, open_cell, open_view, visible_rows, words
-from .samples import LINK, PLAIN, SCRIPT, WINDOW, backend, run, verdict
+from .samples import BOTH, LINK, PLAIN, SCRIPT, WINDOW, backend, kernels, run, verdict
 
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
-PAGED, BOTH, ALIBI = f"{PLAIN},page=16", f"{WINDOW},page=16", f"{PLAIN},alibi=1"
-LLAMA = "q=1,kv=9,h=4/2,d=128,dtype=bf16,causal=br"
-
-
-def kernels():
-    """Only a-paged is judged on pages and a window at once. Its window fails on a case whose id names no page."""
-
-    def bug(case, clause, reason):
-        return verdict(case, clause, "fail", backend="a-paged", known=Known(Kind.BUG, reason))
-
-    return run(
-        *(verdict(case, "output", backend="a-paged") for case in (BOTH, PAGED, PLAIN, LLAMA)),
-        bug(WINDOW, "output", "Loses keys."),
-        bug(ALIBI, "output", "Wrong slopes."),
-        bug(PLAIN, "grad", "Wrong dQ."),
-        *(verdict(case, "output", backend="b-apart") for case in (PAGED, WINDOW)),
-        verdict(LLAMA, "completes", "unsupported", backend="b-apart", message="takes no GQA"),
-        *(verdict(case, "output", backend="c-dense") for case in (WINDOW, PLAIN)),
-        *(
-            verdict(case, "completes", "unsupported", backend="c-dense", message="takes no pages")
-            for case in (PAGED, BOTH)
-        ),
-        verdict(BOTH, "completes", "crash", backend="d-dies"),
-        backends=tuple(map(backend, ("a-paged", "b-apart", "c-dense", "d-dies"))),
-    )
-
-
-def standings(page):
-    return {
-        name.inner_text(): group.get_attribute("data-standing")
-        for group in page.locator("[data-standing]").all()
-        for name in group.locator("a.name").all()
-    }
 
 
 def test_page_opens_on_each_fault_once_and_gives_its_issue(visit):
@@ -57,7 +24,7 @@ def test_page_opens_on_each_fault_once_and_gives_its_issue(visit):
     page.get_by_role("button", name="Copy issue").click()
     page.get_by_role("button", name="Copied").wait_for()
     issue = page.evaluate("navigator.clipboard.readText()")
-    assert issue.startswith("# alpha.flash: The window is ignored.") and SCRIPT in issue
+    assert issue.startswith("# alpha.flash: The window is ignored\n") and SCRIPT in issue
     page.get_by_role("link", name="Dispute this").click()
     page.get_by_role("heading", name="Dispute a finding").wait_for()
     assert not page.locator("#panel").is_visible()
@@ -88,34 +55,6 @@ def test_what_is_perhaps_the_same_fault_shares_its_card_and_says_so(visit):
     assert "Perhaps part of The window is ignored" in words(open_cell(page, ALPHA, "output"))
 
 
-def test_chooser_keeps_untested_apart_from_safe(visit):
-    page = visit([kernels()], view="view=choose")
-    page.get_by_label("paged KV").check()
-    page.get_by_label("window").check()
-    assert standings(page) == {"a-paged": "tested", "d-dies": "wrong", "b-apart": "untested", "c-dense": "declined"}
-    assert page.locator("#choices .pass").count() == 0
-    applying = page.locator('[data-standing="tested"] .applying a')
-    assert applying.all_inner_texts() == ["Loses keys."]
-    page.get_by_label("ALiBi").check()
-    assert "tested" not in standings(page).values()
-    page.go_back()
-    applying.wait_for()
-    page.goto(page.url.replace("page%2Cwindow", "model=Llama-3.1-8B,d=7"))
-    page.get_by_text("Left out, since no case here has it: d=7").wait_for()
-    assert standings(page) == {"a-paged": "tested", "c-dense": "untested", "d-dies": "untested", "b-apart": "declined"}
-    assert "Right on 1 of 1 case, all of them decode. ✓ No fault" in words(page.locator('[data-standing="tested"]'))
-    page.get_by_label("backward").check()
-    assert standings(page)["a-paged"] == "untested"
-    assert "Wrong dQ." in page.locator(".applying a").all_inner_texts()
-
-
-def test_every_case_of_a_paged_kernel_speaks_for_paging(visit):
-    rows = backend("on-pages", layout="paged"), backend("dense", layout="bshd")
-    verdicts = (verdict(WINDOW, "output", backend=row.name) for row in rows)
-    page = visit([run(*verdicts, backends=rows)], view="view=choose&needs=page,window")
-    assert standings(page) == {"on-pages": "tested", "dense": "untested"}
-
-
 def test_search_knows_features_and_backends(visit):
     page = visit([kernels()])
     for query, names in [("paged", "abcd"), ("gqa", "ab"), ("c-dense", "c"), ("apart window", "b")]:
@@ -130,9 +69,20 @@ def test_a_backend_has_a_view_of_its_own(visit):
     page.locator(f'#matrix [data-row="{ALPHA}"] .name').click()
     page.get_by_role("heading", name="3 distinct faults").wait_for()
     supports = words(page.locator("#supports"))
-    assert "Passed cases with causal, prefill, bf16, fp32 head dims 16 Declines backward Not tested with" in supports
+    assert "Passed cases with prefill, fp32 head dims 16 Failed every case with the LSE, causal" in supports
+    assert "Lacks or declines backward Not tested with" in supports
     assert "Empty row: output ✓ 0 Empty row: LSE ≠ +inf" in words(page.locator("#returns"))
     assert "deterministic not tested" in words(page.locator("#properties"))
+    page.get_by_role("link", name="1.9 → 1.10").click()
+    page.locator("#changes").wait_for()
+
+
+def test_a_backends_view_links_the_other_rows_of_its_library(visit):
+    rows = backend("a-one"), backend("a-two"), backend("b-one")
+    page = visit([run(backends=rows)], view="view=backend&backend=a-one@1.9@H200")
+    assert words(page.locator("#relatives")) == "Other rows of a a-two"
+    page.get_by_role("link", name="a-two").click()
+    page.get_by_role("heading", name="a-two").wait_for()
 
 
 def test_changes_count_causes_and_follow_the_filter(visit):
@@ -218,3 +168,82 @@ def test_every_view_fits_a_phone_in_both_themes(visit, scheme, ink):
     page.locator("#conventions a.name").first.click()
     page.locator("#supports").wait_for()
     assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_search_takes_a_librarys_name_whole_and_finds_topics(visit):
+    rows = [backend(f"flash-attn-{n}", library=f"flash-attn {n}") for n in (2, 3, 4)]
+    empty = Known(Kind.CONVENTION, "Habit.", title="Empty rows get a sentinel")
+    verdicts = [verdict(PLAIN, "output", backend=row.name) for row in rows]
+    verdicts += [verdict(PLAIN, "lse", backend="flash-attn-3")]
+    verdicts += [verdict(PLAIN, "empty-lse", "fail", backend="flash-attn-4", known=empty)]
+    page = visit([run(*verdicts, backends=tuple(rows))])
+    for query, found in [
+        ("flash-attn 2", "2"),
+        ("Flash attn 3 fp32", "3"),
+        ("lse", "34"),
+        ("sentinel", "4"),
+        ("zz", ""),
+    ]:
+        page.fill("[name=q]", query)
+        assert "".join(key[len("flash-attn-")] for key in visible_rows(page)) == found, query
+    page.fill("[name=q]", "lse")
+    open_view(page, "Findings")
+    assert page.locator(".finding").count() == 1
+
+
+def test_back_and_forward_return_to_where_the_reader_was(visit):
+    faults = [
+        verdict(f"{PLAIN},seed={n}", "output", "fail", known=Known(Kind.BUG, f"Fault {n}.")) for n in range(1, 30)
+    ]
+    page = visit([run(*faults)], view="", viewport={"width": 900, "height": 400})
+    link = page.locator(".finding a.name").nth(20)
+    link.scroll_into_view_if_needed()
+    among_findings = page.evaluate("scrollY")
+    link.click()
+    page.locator("#supports").wait_for()
+    assert among_findings > 1000 and page.evaluate("scrollY") == 0
+    page.evaluate("scrollTo(0, 700)")
+    page.go_back()
+    page.locator("#findings").wait_for()
+    assert page.evaluate("scrollY") == among_findings
+    page.go_forward()
+    page.locator("#supports").wait_for()
+    assert page.evaluate("scrollY") == 700
+
+
+def test_the_command_for_a_users_kernel_names_its_file(visit):
+    mine = backend("mine", library="my kernel.py", path="/home/me/my kernel.py")
+    page = visit([run(verdict(PLAIN, "output", "fail", backend="mine"), backends=(mine,))])
+    panel = open_cell(page, "mine@1.9@H200", "output")
+    assert f"repro --backend '/home/me/my kernel.py:mine' --case {PLAIN} Copy command" in words(panel)
+
+
+def test_a_card_says_what_its_entry_says(visit):
+    words_of_it = {"fault": "f", "title": "It drops keys", "trigger": "A long window.", "senders": "No model has one."}
+    bug = Known(Kind.BUG, "Keys go missing.", sent=False, fixed="2.0", **words_of_it)
+    private = Known(Kind.UNDOCUMENTED, "Keys go missing.", sent=False, fixed="cuDNN 9.26", **words_of_it)
+    rows = backend(), backend("beta-op", underneath="cuDNN", underneath_release="cuDNN 9.19.0")
+    failures = (
+        verdict(PLAIN, "mask", "fail", known=private, backend="beta-op"),
+        verdict(PLAIN, "mask", "fail", known=bug),
+    )
+    page = visit([run(*failures, backends=rows)], view="")
+    assert words(page.locator("#findings .tier")) == "Faults on inputs that models do not send 1"
+    card = words(page.locator(".finding.bug"))
+    assert "It drops keys Keys go missing. Backends alpha-flash 1.9beta-op 1.9 on cuDNN 9.19.0" in card
+    assert "Trigger A long window. Sent by models No. No model has one. Fixed in alpha 2.0, cuDNN 9.26" in card
+
+
+def test_targets_on_a_phone_take_a_finger(visit):
+    too_small = """() => [...document.querySelectorAll("a, button, select, summary, label, input[type=search]")]
+        .filter((node) => node.checkVisibility() && !(node.matches("a") && node.closest("p")))
+        .filter((node) => Math.min(node.offsetWidth, node.offsetHeight) < 44).map((node) => node.outerHTML)"""
+    page = visit(view="", viewport={"width": 375, "height": 700}, has_touch=True, is_mobile=True)
+    for name in ("Findings", "Choose a kernel", "What changed", "Backends", "Matrix"):
+        open_view(page, name)
+        assert page.evaluate(too_small) == [], name
+    open_cell(page, ALPHA, "mask").get_by_role("link", name="All about").focus()
+    assert page.evaluate(too_small) == []
+    page.keyboard.press("Enter")
+    page.locator("#supports").wait_for()
+    assert page.evaluate(too_small) == []

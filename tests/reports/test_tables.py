@@ -10,7 +10,7 @@ from report_size import made_up_run
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.export import markdown, write_report
-from attn_conformance.reports.rows import absent_of, rows_of, upgrades
+from attn_conformance.reports.rows import absent_of, predecessors, rows_of
 from attn_conformance.reports.terminal import backends_text
 from attn_conformance.reports.text import csv_text, markdown_text, one_line, web_link
 
@@ -32,14 +32,14 @@ def read_csv(runs, folder):
 def test_versions_sit_side_by_side_oldest_first():
     rows = rows_of([upgraded(), mixed()])
     assert [row.key for row in rows] == ["alpha-flash@1.9@H200", "alpha-flash@1.10@H200", "beta-op@1.9@H200"]
-    assert upgrades(rows) == [(rows[0], rows[1])]
+    assert predecessors(rows) == [(rows[0], rows[1])]
 
 
 def test_a_repeated_backend_keeps_both_rows_apart():
     rows = rows_of([run(), run(command="fuzz", shard=(1, 2), filters={"clause": ["mask"]})])
     assert len({row.key for row in rows}) == 2
     assert [label.word for label in rows[1].labels] == ["fuzz", "shard 1/2", "filtered", "run 2"]
-    assert upgrades(rows) == []
+    assert predecessors(rows) == []
 
 
 def test_a_backend_is_absent_only_if_no_run_has_it():
