@@ -1,7 +1,7 @@
 """Stores a run under docs/matrix/, labelled with today's known deviations and without local paths.
 
-It takes the place of each stored row of the same backend, version and architecture. The shipped deviations are held to
-it from then on, as after scripts/record_shipped.py.
+It takes the place of each stored row of the same backend, version, architecture and model. The shipped deviations
+are held to it from then on, as after scripts/record_shipped.py.
 """
 
 import argparse
@@ -13,19 +13,20 @@ from attn_conformance.gate import shipped
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports import results
 from attn_conformance.reports.combine import combine
-from attn_conformance.reports.records import BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdict
 from attn_conformance.settings import Settings
 
 MATRIX = Path("docs/matrix")
 
 
-def row_of(backend: BackendInfo) -> tuple[object, ...]:
-    return backend.name, backend.version, backend.arch
+def row_of(backend: BackendInfo, header: Header) -> tuple[object, ...]:
+    return backend.name, backend.version, backend.arch, header.model and header.model.name
 
 
 def as_published(verdict: Verdict) -> Verdict:
     """Without local paths, and without the digits that the page does not show, which would be most of the file."""
-    verdict = replace(verdict, message=re.sub(r"(?<![\w:/])(/[\w.+-]+){2,}/", "", verdict.message), seconds=0.0)
+    message, trial = (re.sub(r"(?<![\w:/])(/[\w.+-]+){2,}/", "", text) for text in (verdict.message, verdict.trial))
+    verdict = replace(verdict, message=message, trial=trial, seconds=0.0)
     if verdict.outcome != Outcome.PASS:
         return verdict
     ratio = verdict.ratio and round(verdict.ratio, 2)
@@ -35,9 +36,10 @@ def as_published(verdict: Verdict) -> Verdict:
 
 
 def drop_superseded(new: results.Run) -> None:
-    rows = set(map(row_of, new.header.backends))
+    rows = {row_of(backend, new.header) for backend in new.header.backends}
     for path in MATRIX.glob("*.jsonl.xz"):
-        superseded = {b.name for b in next(results.stream(path)).backends if row_of(b) in rows}
+        header = next(results.stream(path))
+        superseded = {backend.name for backend in header.backends if row_of(backend, header) in rows}
         if not superseded:
             continue
         old = results.read(path)

@@ -14,7 +14,7 @@ from attn_conformance.reports.baseline import Change, Held, Move
 from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.error_sizes import ErrorSize
 from attn_conformance.reports.files import write_atomically
-from attn_conformance.reports.records import DECLINED, BackendInfo, Outcome, Verdict
+from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Outcome, Verdict
 from attn_conformance.reports.results import Run
 
 
@@ -119,6 +119,8 @@ def _locked(run: Run, backend: BackendInfo, verdicts: list[Verdict]) -> lock.Loc
     """Without the cases that were declined, of which a record would say no more than its silence does."""
     verdicts = [verdict for verdict in verdicts if not verdict.clause.declared.spot_check]
     judged = {verdict.case for verdict in verdicts if verdict.outcome not in DECLINED and verdict.family != "custom"}
+    if run.header.model:  # its ids are long, and lie outside the corpus, so each would be spelt out
+        judged &= {verdict.case for verdict in verdicts if verdict.outcome in BROKEN}
     locked = lock.Locked(
         name=backend.name,
         arch=backend.arch,
@@ -134,5 +136,5 @@ def _locked(run: Run, backend: BackendInfo, verdicts: list[Verdict]) -> lock.Loc
 def _is_superseded(old: lock.Locked, added: list[lock.Locked]) -> bool:
     row = (old.name, old.version, old.arch)
     later = [each for each in added if _is_of_row(each, row, old.underneath) and each.revision >= old.revision]
-    still_asked = {key for key in old.cases if key in lock.corpus_by_key()}
+    still_asked = {key for key in old.cases if key in lock.corpus_by_key()} or old.cases.keys()
     return bool(later) and still_asked <= {key for each in later for key in each.cases}
