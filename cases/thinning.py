@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from attn_conformance.cases.case import Case
-from attn_conformance.cases.drafts import draft_of
-from attn_conformance.cases.fields import Fields
+from attn_conformance.cases.drafts import cost, draft_of
 from attn_conformance.cases.variant_axes import VariantAxis
 from attn_conformance.cases.variant_space import ON, Levels, Question, VariantSpace, distance, own_values
 
 _TILE = 128
+_CHEAP = 2**22  # in scores: what a case may always cost once it is longer
 _BUSY_ONE_IN = 40  # a variant that serves more of the cases than this is a main path, and stays
 
 
@@ -67,10 +67,14 @@ def _moves(asking: Asking, examples: list[tuple[Case, Levels]], space: VariantSp
         own_sizes = {axis: axis.read(asking.case) for axis in question.needs if not axis.is_option}
         for place in (exact, exact | own_sizes | own_values(asking.case, levels)):
             places.setdefault(tuple(place.values()), place)
+    moves = []
     for place in places.values():
         if moved := space.moved(question, place):
-            drafts = (draft for draft in _lengthened(draft_of(moved)) if question.aim.kept(moved, draft))
-            yield from filter(None, map(space.taken, drafts))
+            moves.append(moved)
+            yield from _lengthened(moved, question, space, fewest_queries=2)
+    # Decoding has a kernel of its own. A coarse plan keeps a rare variant of that only if a case aims at it.
+    for moved in moves if space.is_coarse else ():
+        yield from _lengthened(moved, question, space, fewest_queries=1)
 
 
 def _suits(question: Question, own: Levels, other: Levels) -> bool:
@@ -88,18 +92,22 @@ def _suits(question: Question, own: Levels, other: Levels) -> bool:
 def _serves(axis: VariantAxis, level: Any, need: Any, space: VariantSpace) -> bool:
     if space.is_coarse and axis.name == "head dims" and space.trait(axis, need):
         return bool(space.trait(axis, level))  # any unusual head dims
+    if space.is_coarse and axis.name == "batch":
+        return bool(level or not need)  # two sequences are still few
     return bool(level == need)
 
 
-def _lengthened(draft: Fields) -> Iterator[Fields]:
-    """The draft, and then the same with a whole tile more. Lengths of 0 and 1 are what a case is about, and stay."""
+def _lengthened(case: Case, question: Question, space: VariantSpace, *, fewest_queries: int) -> Iterator[Case]:
+    """The case, and then the same with a whole tile more. A lone key is what a case is about, and stays."""
 
-    def longer(lengths: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(length + _TILE if length > 1 else length for length in lengths)
+    def longer(lengths: tuple[int, ...], least: int = 2) -> tuple[int, ...]:
+        return tuple(length + _TILE if length >= least else length for length in lengths)
 
-    yield draft
-    parts = draft.parts and longer(draft.parts)
-    kv = (sum(parts),) * draft.batch if parts else longer(draft.kv)
-    if draft.q != draft.kv:
-        yield draft_of(draft, kv=kv, parts=parts)
-    yield draft_of(draft, q=kv if draft.q == draft.kv else longer(draft.q), kv=kv, parts=parts)
+    yield case
+    parts = case.parts and longer(case.parts)
+    kv = (sum(parts),) * case.batch if parts else longer(case.kv)
+    for q in (kv,) if case.q == case.kv else (case.q, longer(case.q, fewest_queries)):
+        draft = draft_of(case, q=q, kv=kv, parts=parts)
+        is_affordable = cost(draft) <= max(_CHEAP, 4 * cost(case))
+        if is_affordable and question.aim.kept(case, draft) and (taken := space.taken(draft)):
+            yield taken

@@ -32,7 +32,7 @@ def _flex_returns_aux() -> None:
 
 TORCH = Library("torch", "torch")
 FLEX = Library(
-    "torch", "torch.nn.attention.flex_attention", install="needs torch 2.9", check=_flex_returns_aux, gate_variants=64
+    "torch", "torch.nn.attention.flex_attention", install="needs torch 2.9", check=_flex_returns_aux, gate_variants=48
 )
 VARLEN = Library("torch", "torch.nn.attention.varlen", install="needs torch 2.11")
 # Before 2.5 there was no enable_gqa, and the math and CPU kernels could hold 16-bit inputs' scores in 16 bits.

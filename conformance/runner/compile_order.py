@@ -5,7 +5,7 @@ Nothing is compiled ahead. A worker compiles a variant at its first case, and go
 
 import os
 from collections.abc import Iterator, Mapping
-from itertools import cycle
+from itertools import chain, cycle
 
 import psutil
 
@@ -55,6 +55,9 @@ def schedule(pool: Pool, agenda: Agenda, cases: Mapping[Case, str], *, failures_
             if place < len(variants):
                 first_pass |= dict.fromkeys(_first_cases(variants[place][1]))
 
+    if not failures_first:  # where the first failure would end the run, the first variant gets the cores to itself
+        for helper in pool.helpers:
+            helper.queue.submit(helper.start)
     rest = sorted(cases, key=lambda case: not is_likely(case)) if failures_first else cases
     return {case: cases[case] for case in (*first_pass, *rest)}
 
@@ -99,7 +102,8 @@ def _share_variants(pool: Pool, main: Worker, variants: Variants, share: float) 
         return
     jobs = min(round(share * _jobs(main)), len(variants))
     team = [main, *(pool.add_helper(main) for _ in range(jobs - 1))]
-    for worker, (name, served) in zip(cycle(team), variants):
+    # The first workers have the variants with the most cases, so they come last for each further one.
+    for worker, (name, served) in zip(chain(team, cycle(reversed(team))), variants, strict=False):
         pool.assign(worker, name, served)
 
 
