@@ -205,7 +205,7 @@ class _Tester:
         verdicts = resumed + new
         may_stop = self.suite.stops_early and bool(self._ruling(verdicts).red)
         if may_stop or item.stash[IS_LAST]:
-            new += session.scripts(of_known=self.suite.plan.scripts_known_faults and not may_stop)
+            new += session.scripts(of_known=self.suite.plan.scripts_known_faults, stopped=may_stop)
         self._send(item, new, cases=1 if case else 0, ids=[each.id for each in planned])
         self._assert_green(item, verdicts)
         if all(verdict.outcome in DECLINED for verdict in verdicts):

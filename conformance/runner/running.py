@@ -41,6 +41,6 @@ def run_plan(
 def finish(
     session: Session, plan: Plan, record: Callable[[list[Verdict]], object], *, stopped_at: str | None = None
 ) -> Closing:
-    """Gives `record` the scripts. A run that was stopped at its first red case spends no time on known faults."""
-    record(session.scripts(of_known=plan.scripts_known_faults and stopped_at is None))
+    """Gives `record` the scripts."""
+    record(session.scripts(of_known=plan.scripts_known_faults, stopped=stopped_at is not None))
     return session.closing(len(plan.cases), stopped_at)

@@ -59,14 +59,17 @@ class Session:
     def stop_running_ahead(self) -> None:
         self._ahead.cancel()
 
-    def scripts(self, *, of_known: bool = True) -> list[Verdict]:
+    def scripts(self, *, of_known: bool = True, stopped: bool = False) -> list[Verdict]:
         """Verdicts that take the place of earlier ones, to give the smallest case of each kind of failure a script.
 
-        Without `of_known`, a known deviation gets one only where it harms a model.
+        Without `of_known`, a known deviation gets one only where it harms a model. A run that `stopped` at its first
+        red case is in a hurry, and also has none for a failure that follows from another.
         """
 
         def is_wanted(verdict: Verdict) -> bool:
             is_news = not verdict.known or harms_the_model(verdict, verdict.known)
+            if stopped and (not is_news or verdict.follows in (self.clauses or list(Clause))):
+                return False
             return self._is_wanted(verdict) and (of_known or is_news)
 
         return self._evidence.scripts(is_wanted)

@@ -5,14 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import DIED, Outcome, Verdict
 from attn_conformance.reports.text import abridged, one_line
 from attn_conformance.runner import messages
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
-# These say that the script could not get as far as its fault.
-_IN_THE_WAY = re.compile(r"(Import|ModuleNotFound|Name|Syntax|FileNotFound|OutOfMemory)Error")
 _SANITIZER_SAW_ONE = re.compile(r"SUMMARY: [1-9]")
 _ENDS_ITSELF = re.compile(r"Timeout \(\d+:")  # as faulthandler words it
 _LONGEST = 300  # characters
@@ -61,11 +60,13 @@ def _may_die(verdict: Verdict) -> bool:
 
 
 def _is_the_fault(error: str, printed: str, verdict: Verdict) -> bool:
-    """A wrong result must trip the script's assertion. Any exception would give a status of 1."""
+    """It must trip its assertion, or raise as the call did. Any other exception gives a status of 1 too."""
     name = error.partition(":")[0]
     if name == "SystemExit" and "COMPUTE-SANITIZER" in printed:
         return bool(_SANITIZER_SAW_ONE.search(printed))
-    if not error or (_IN_THE_WAY.fullmatch(name) and name not in verdict.message):
-        return False
-    # A call that cannot be captured in a graph, or made on a side stream, fails those clauses by raising.
-    return name == "AssertionError" or name in verdict.message or _may_die(verdict)
+    if name == "AssertionError" and verdict.outcome not in DIED:
+        return True
+    # A fault on the device is raised by whichever call comes next, and not always as the same exception.
+    if verdict.outcome == Outcome.CRASH and "CUDA" in error and not ran_out(error):
+        return True
+    return bool(name) and f"{name}:" in verdict.message

@@ -29,7 +29,7 @@ def test_an_issue_is_for_the_smallest_case_and_its_script_holds_the_kernel(write
     assert main(["repro", "--backend", kernel, "--case", case, "--issue"]) == 0
     issue = capsys.readouterr().out
     assert issue.startswith("# mine: window ignored") and f"shrunk from `{case}`" in issue
-    assert "Its id is `q=1,kv=3,h=1,d=16,dtype=fp32,window=0:0`" in issue and "no `window`" in issue
+    assert "that case is `q=1,kv=3,h=1,d=16,dtype=fp32,window=0:0`" in issue and "no window" in issue
     assert f"- torch: {torch.__version__}" in issue
     assert re.search(r"ended with exit status 1:\n\n```text\n(.*\n)*AssertionError", issue)
     assert str(tmp_path) not in issue
