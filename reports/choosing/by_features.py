@@ -29,8 +29,10 @@ def need_line(evidence: RowEvidence, need: str) -> Line:
         return Line(f"{start} the bits are the same on {cases}.", Rank.SAFE, when)
     if not tally.right:
         return Line(f"{start} {tally}.", Rank.FAULTY, when)
-    if refusal := evidence.why_some_refused(need):
-        return Line(f"{start} {tally}. It refuses others ({refusal}).", Rank.CAVEAT, when)
+    if need == "gqa" and (groups := evidence.declined_groups()):
+        sizes = ", ".join(sorted((group.removeprefix("group=") for group in groups), key=int))
+        reason = next(iter(groups.values()))
+        return Line(f"{start} {tally}. It declines groups of {sizes} heads ({reason}).", Rank.CAVEAT, when)
     return Line(f"{start} {tally}.", Rank.SAFE, when)
 
 

@@ -1,5 +1,6 @@
 """What one row's verdicts say of each need: on how many cases it was right, or why it was never judged."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
@@ -25,9 +26,8 @@ _GOES_WITH = {
     "causal": ("noncausal", "br", "tl"),
     "gqa": ("group",),
     "group": ("gqa",),
-    "d": ("dv",),
 }
-_LONGEST_REASON = 200  # characters
+_LONGEST_REASON = 400  # characters
 
 
 class Tally(NamedTuple):
@@ -81,10 +81,10 @@ class RowEvidence:
         self.calls = calls_in(verdicts)
         self._declines = [verdict for verdict in verdicts if verdict.outcome in DECLINED]
         self._alike = Counter((needs_met_by(case, paged), call) for case, call in self.calls.items())
-        self._declined_cases: dict[tuple[Outcome, str], set[str]] = defaultdict(set)  # by the reason
+        self._declined_cases: dict[str, set[str]] = defaultdict(set)  # by the reason
         for verdict in self._declines:
             if verdict.clause == Clause.COMPLETES and verdict.case not in self.calls:
-                self._declined_cases[verdict.outcome, verdict.message].add(verdict.case)
+                self._declined_cases[verdict.message].add(verdict.case)
         self._shared = {
             why: frozenset.intersection(*(needs_met_by(case, paged) for case in cases))
             for why, cases in self._declined_cases.items()
@@ -115,11 +115,13 @@ class RowEvidence:
         """A reason that is about this need, and not about something else that its cases happen to have."""
         if need in RESULTS:
             return self._why_no_result(need)
-        return self._why(need, DECLINED)
+        return self._why_no_case(need)
 
-    def why_some_refused(self, need: str) -> str | None:
-        """For a need that the library takes only in part, such as some sizes of a group."""
-        return None if need in RESULTS else self._why(need, {Outcome.REFUSED})
+    def declined_groups(self) -> dict[str, str]:
+        """The sizes of a group of heads that it never ran, each as a need, with the reason."""
+        groups = {need for shared in self._shared.values() for need in shared if need.startswith("group=")}
+        reasons = {group: self._why_no_case(group) for group in sorted(groups) if not self.tally(group).judged}
+        return {group: reason for group, reason in reasons.items() if reason}
 
     def _why_no_result(self, need: str) -> str | None:
         of_it = [v for v in self._declines if v.case in self.calls and _ASKED_BY[v.clause] == {need}]
@@ -127,21 +129,21 @@ class RowEvidence:
         reasons = Counter(verdict.message for verdict in plain or of_it)
         return _brief(reasons.most_common(1)[0][0]) if reasons else None
 
-    def _why(self, need: str, outcomes: Iterable[Outcome]) -> str | None:
-        only_with_it = [why for why, shared in self._shared.items() if need in shared and why[0] in outcomes]
-        only_with_it.sort(key=lambda why: (len(why[1]), why))
+    def _why_no_case(self, need: str) -> str | None:
+        only_with_it = [why for why, shared in self._shared.items() if need in shared]
+        only_with_it.sort(key=lambda why: (len(why), why))
         if not only_with_it:
             return None
         key, _, value = need.partition("=")
         own_words = capabilities.FEATURES.get(need) or {"d": f"head dim {value}", "dtype": value}.get(key)
-        for _, message in only_with_it:
+        for message in only_with_it:
             if own_words and message.endswith(f"takes no {own_words}"):
                 return _brief(message)
         # Otherwise it takes a control: a case without the need that was judged, and asks the same in all else.
         controls = {_all_but(need, case) for case in self.calls if need not in needs_met_by(case, self._paged)}
         for why in sorted(only_with_it, key=lambda why: -len(self._declined_cases[why])):
             if any(_all_but(need, case) in controls for case in self._declined_cases[why]):
-                return _brief(why[1])
+                return _brief(why)
         return None
 
 
@@ -161,7 +163,8 @@ def _all_but(need: str, case_id: str) -> Needs:
 
 
 def _brief(message: str) -> str:
-    return abridged(one_line(message), _LONGEST_REASON) or "no reason given"
+    without_its_place = re.sub(r" \(at \S+:\d+\)$", "", one_line(message))
+    return abridged(without_its_place, _LONGEST_REASON) or "no reason given"
 
 
 def largest(sets: Iterable[Needs]) -> tuple[Needs, ...]:

@@ -107,6 +107,15 @@ def test_a_reason_is_given_only_if_it_is_about_the_need(case, message, rank):
     assert ask(own, "gqa")[0] == rank and (message in texts(own, "gqa")[0]) == (rank == Rank.DECLINED)
 
 
+def test_a_group_that_a_kernel_refuses_rules_it_out_for_a_model_that_it_never_ran():
+    refused = verdict(LLAMA, "completes", "refused", message="RuntimeError: no group_size 2 (at f.py:1)")
+    corpus = run(verdict(LLAMA.replace("4/2", "8/2"), "output"), refused)
+    own = answers_of([corpus, model_run("f-right")]).rows[0]
+    assert ask(own, "gqa")[0] == Rank.CAVEAT
+    assert ask(own, model="Tiny")[0] == Rank.DECLINED
+    assert "Full layers, with groups of 2 heads: declined (RuntimeError: no group_size 2)." in texts(own, model="Tiny")
+
+
 def test_bits_that_vary_rule_a_kernel_out_for_a_reader_who_needs_them():
     own = only_row(
         verdict(PLAIN, "output"), verdict(PLAIN, "deterministic"), verdict(PLAIN, "batch-invariant", "varies")
