@@ -9,14 +9,14 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import Assignment, Recipe
 
 
-def tokens_of(lengths: tuple[int, ...], *, requests: tuple[int, ...]) -> Tensor:
+def tokens_of_requests(lengths: tuple[int, ...], *, requests: tuple[int, ...]) -> Tensor:
     """The packed tokens of those requests, in that order."""
     each = torch.arange(sum(lengths)).split(lengths)
     return torch.cat([each[n] for n in requests])
 
 
 def chosen(x: Tensor, lengths: tuple[int, ...], *, requests: tuple[int, ...]) -> Tensor:
-    return x[tokens_of(lengths, requests=requests).to(x.device)]
+    return x[tokens_of_requests(lengths, requests=requests).to(x.device)]
 
 
 def lengths_of(lengths: tuple[int, ...], *, requests: tuple[int, ...]) -> tuple[int, ...]:
@@ -54,7 +54,7 @@ def batch_case(case: Case, requests: tuple[int, ...]) -> Case:
 
 def first_tokens(requests: tuple[int, ...]) -> Assignment:
     """For a script: where the queries of the other batch lie in the first."""
-    return Assignment("tokens", tokens_of, "q_lens", requests=requests)
+    return Assignment("tokens", tokens_of_requests, "q_lens", requests=requests)
 
 
 def last_tokens(q_lens: tuple[int, ...]) -> Tensor:

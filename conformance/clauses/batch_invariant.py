@@ -39,7 +39,7 @@ def _call(caller: Caller) -> Results:
             reasons.append(reason)
             continue
         again = caller.kept(caller.attend(problem.changed(regrouping.batch(problem, requests)), case).results())
-        tokens = regrouping.tokens_of(problem.q_lens, requests=requests)
+        tokens = regrouping.tokens_of_requests(problem.q_lens, requests=requests)
         found |= bitwise.differences(caller.main, again, call=number, tokens=tokens)
     if len(reasons) == len(batches):
         raise Unsupported(reasons[0])

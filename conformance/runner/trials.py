@@ -15,6 +15,7 @@ from attn_conformance.runner.supervisor import Worker, WorkerFailed
 _SANITIZER_SAW_ONE = re.compile(r"SUMMARY: [1-9]")
 _ENDS_ITSELF = re.compile(r"Timeout \(\d+:")  # as faulthandler words it
 _LONGEST = 300  # characters
+_TELLING = 15  # fewer than these could be in any message
 
 
 class Trial(NamedTuple):
@@ -69,4 +70,6 @@ def _is_the_fault(error: str, printed: str, verdict: Verdict) -> bool:
     # A fault on the device is raised by whichever call comes next, and not always as the same exception.
     if verdict.outcome == Outcome.CRASH and "CUDA" in error and not ran_out(error):
         return True
-    return bool(name) and f"{name}:" in verdict.message
+    # Across ranks, a message has the exception's words without its name.
+    words = error.partition(": ")[2].partition(" (at ")[0][:_LONGEST]
+    return bool(error) and (f"{name}:" in verdict.message or (len(words) > _TELLING and words in verdict.message))

@@ -25,7 +25,7 @@ def test_each_starter_is_green_and_is_never_overwritten(cli, layout):
         ({"returns": "out.transpose(1, 2)"}, "the output has shape"),
         ({"returns": "out, lse.mT"}, "the LSE has shape"),
         ({"returns": "out.double()"}, "the output has dtype"),
-        ({"returns": "out.float()"}, "the output has dtype"),  # right on the first cases, which are fp32
+        ({"returns": "out.half() if out.itemsize == 2 else out"}, "the output has dtype"),  # the first cases are fp32
         ({"returns": "out.to('meta')"}, "is on device meta"),
         ({"returns": "None"}, "it returned NoneType"),
         ({"keywords": "scale, casual"}, "did you mean 'causal'?"),

@@ -82,7 +82,7 @@ def test_red_then_known_then_lost_then_fixed(their_pytest, cli):
     ("kernel", "more", "words"),
     [
         ({"returns": "out.double()"}, (), "the output has dtype"),
-        ({"returns": "out.float()"}, (f"--attn-case={EMPTY_TOO}", f"--attn-case={EMPTY_TOO},seed=1"), "has dtype"),
+        ({"returns": "out.half()"}, (f"--attn-case={EMPTY_TOO}", f"--attn-case={EMPTY_TOO},seed=1"), "has dtype"),
         ({"returns": "out.double()"}, ("-x",), "the output has dtype"),
         ({"keywords": "casual"}, (), "did you mean 'causal'?"),
         ({}, ("--attn-clause=lsee",), "did you mean 'lse'?"),

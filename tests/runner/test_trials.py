@@ -66,3 +66,9 @@ def test_a_kernel_that_reads_a_file_beside_it_is_loaded_from_where_it_lies(write
 def test_a_crash_is_shown_by_dying(write_kernel, judge_cases):
     (failure,) = failures(judge_cases(write_kernel("os.abort()", "scale"), [SMALL]))
     assert failure.script and "SIGABRT" in failure.trial
+
+
+def test_the_script_of_a_kernel_on_ranks_shows_its_exception(write_kernel, judge_cases):
+    kernel = write_kernel("raise IndexError('mine')", "scale", "ranks=2, split='contiguous'")
+    (failure,) = failures(judge_cases(kernel, ["q=4,kv=4,h=2,d=16,dtype=fp32"]))
+    assert failure.script and "raised IndexError" in failure.trial
