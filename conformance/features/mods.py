@@ -41,7 +41,9 @@ class ModMeaning(Meaning):
 
     @cached_property
     def _planes(self) -> list[Tensor]:
-        return [torch.tensor(numbers, device=self.part.device) for numbers in (self.part.sequences, self.part.heads)]
+        # A copy that blocks would wait for all the work that the device has queued.
+        numbers = (self.part.sequences, self.part.heads)
+        return [torch.tensor(each).to(self.part.device, non_blocking=True) for each in numbers]
 
     def indices(self, block: Block | None) -> list[Tensor]:
         """b, h, q_idx and kv_idx of a block, or of the first query and key."""

@@ -53,13 +53,20 @@ def _score_mods(device, dtype):
     def below(limit, *shape):
         return torch.randint(limit, shape, generator=generator, dtype=torch.int32).to(device)
 
+    q_rope = noise(B, H, S, 8)
+    k_rope = noise(B, 1, S, 8)
+
+    def unrolled_rope(score, b, h, i, j):
+        return score + 0.25 * sum(q_rope[b, h, i, n] * k_rope[b, 0, j, n] for n in range(8))
+
     return {
         "activation": mods.generate_activation_score_mod(),
         "relu-activation": mods.generate_activation_score_mod(torch.relu),
         "alibi": mods.generate_alibi_bias(H),
         "graphormer-spatial": mods.generate_graphormer_spatial_bias(noise(H, 8), below(8, B, S, S)),
         "graphormer-edge": mods.generate_graphormer_edge_bias(noise(H, 3, 8), below(8, B, S, S, 3), below(4, B, S, S)),
-        "mla-rope": mods.generate_mla_rope_score_mod(noise(B, H, S, 8), noise(B, 1, S, 8), H, 0.25),
+        "mla-rope": mods.generate_mla_rope_score_mod(q_rope, k_rope, H, 0.25),
+        "mla-rope-unrolled": unrolled_rope,  # ours, because Inductor cannot lower the dot product in theirs
         "sandwich": mods.generate_sandwich_bias(H, S, device=device),
         "softcap": mods.generate_tanh_softcap(3),
         "approximate-softcap": mods.generate_tanh_softcap(3, approx=True),
