@@ -22,7 +22,7 @@ def random_bias(device: Any, dtype: Any, *, shape: tuple[int, ...], stream: int,
     return noise(device, None, stream=stream, shape=shape).mul_(2).add_(mean).to(dtype)
 
 
-def hiding(bias: Tensor, kept: Tensor) -> Tensor:
+def hidden_by(bias: Tensor, kept: Tensor) -> Tensor:
     return bias.masked_fill(~kept, -math.inf)
 
 
@@ -41,7 +41,7 @@ def _tensors(case: Fields) -> Recipe:
     yield Assignment("bias", random_bias, "device", "dtype", shape=_shape(case), stream=case.stream(6), mean=mean)
     if case.bias in PATTERNS:
         yield from pattern("kept", case.bias, case, case.stream(7))
-        yield Assignment("bias", hiding, "bias", "kept")
+        yield Assignment("bias", hidden_by, "bias", "kept")
 
 
 FEATURE = Feature(

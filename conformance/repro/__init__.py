@@ -18,7 +18,7 @@ from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.findings import Lead
 from attn_conformance.reports.issue import NOT_STANDALONE, WRITTEN_WITH
 from attn_conformance.reports.text import one_line
-from attn_conformance.repro import program
+from attn_conformance.repro import program, versions
 from attn_conformance.repro.kernel_file import read_kernel_file
 from attn_conformance.repro.other_results import CacheWriter, KeptSetWriter, LearnedWriter
 from attn_conformance.repro.spot_checks import GraphWriter, GuardedWriter, SameBitsWriter, StreamWriter
@@ -35,8 +35,6 @@ _WRITERS = {
     "cache": CacheWriter,
     "kept_set": KeptSetWriter,
 }
-# The library that does the work behind these words, though no script imports it.
-_LIBRARY_BEHIND = {"import jax": "jaxlib", "torch.compile": "triton"}
 
 
 def script(
@@ -76,13 +74,13 @@ def script(
         Writer, backend=backend, source=source, tolerances={}, saved="", hang_seconds=0.0, kernel_file=kernel_file
     )
     before = [*earlier, *replay.earlier(backend, case)]
-    writer.start_with([plain(case=each, lead=Lead(FORWARD_STEP.name), replay=Replay(loss="out")) for each in before])
+    _start_with(writer, [plain(case=each, lead=Lead(FORWARD_STEP.name), replay=Replay(loss="out")) for each in before])
     code = writer.write()
 
     # Users' text goes into comments, below the two lines on which a comment could declare an encoding.
     notes = [backend.name, saved or case.id, *textwrap.wrap(one_line(title), program.WIDTH - 2)]
     header = [f"# {one_line(note)}" for note in notes]
-    header.append(WRITTEN_WITH + one_line(_versions_in(code)))
+    header.append(WRITTEN_WITH + one_line(versions.used_by(code)))
     if kernel_file:
         header += [NOT_STANDALONE + one_line(need) for need in kernel_file.needs]
     return "\n".join([_DOCSTRING, "", *header, "", code])
@@ -95,24 +93,18 @@ def _writer_for(replay: Replay) -> type[Writer]:
     return Writer
 
 
-def _versions_in(code: str) -> str:
-    """Those of the libraries that the code uses, as they are here."""
-    libraries = set(re.findall(r"(?m)^\s*(?:from|import) (\w+)", code))
-    libraries |= {library for words, library in _LIBRARY_BEHIND.items() if words in code}
-    libraries -= {program.PACKAGE, *sys.stdlib_module_names}
-    versions = {library: _version_of(library) for library in sorted(libraries)}
-    if torch.cuda.is_available():
-        versions["CUDA"] = torch.version.cuda
-    return ", ".join(f"{library} {version}" for library, version in versions.items() if version)
+def _start_with(writer: Writer, earlier: list[Writer]) -> None:
+    """Makes their calls first, in its script. Each rebinds the variables that it uses."""
+    for other in earlier:
+        writer.begin()
+        writer.add(f"\n# The fault needs this earlier call in the same process: {other.case.id:.200}")
+        _hand_over(writer, other)
+        other.call_and_take_results()
+        _hand_over(other, writer)
+    if earlier:
+        writer.add("\n# Now the call that goes wrong.")
 
 
-@cache
-def _version_of(library: str) -> str | None:
-    # Through `__dict__`, because a lazy module may import much to answer for an attribute.
-    declared = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
-    if isinstance(declared, str):
-        return str(declared)
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return None
+def _hand_over(giver: Writer, taker: Writer) -> None:
+    for name in ("imports", "definitions", "statements", "kernel_is_loaded", "has_begun"):
+        setattr(taker, name, getattr(giver, name))

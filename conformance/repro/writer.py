@@ -24,7 +24,7 @@ from attn_conformance.cases.sampling import narrowed_loss, sample_rows
 from attn_conformance.clauses.rule import Replay
 from attn_conformance.measure.dropout_masks import as_planes, key_weights
 from attn_conformance.measure.findings import Lead
-from attn_conformance.repro import program, reference, stand_ins
+from attn_conformance.repro import program, reference, stand_ins, versions
 from attn_conformance.repro.kernel_file import KernelFile
 from attn_conformance.repro.program import Code, Expression, Program
 
@@ -83,8 +83,8 @@ class Writer(Program):
         self.saved = saved  # a file whose tensors take the place of the case's
         self.hang_seconds = hang_seconds
         self.kernel_file = kernel_file
-        self._kernel_is_loaded = False
-        self._has_begun = False
+        self.kernel_is_loaded = False
+        self.has_begun = False
 
         # The tensors are drawn for the case that was asked. A step may then call the kernel on a variation of it.
         self.asked = case
@@ -102,27 +102,12 @@ class Writer(Program):
             if self.loss or not _is_gradient(name):
                 self.tolerances[name.removesuffix("_lse")] = tolerance
 
-    def start_with(self, earlier: list["Writer"]) -> None:
-        """Makes their calls first, in this one's script. Each rebinds the variables that it uses."""
-        for other in earlier:
-            self._begin()
-            self.add(f"\n# The fault needs this earlier call in the same process: {other.case.id:.200}")
-            other._go_on_from(self)
-            other._call_and_take_results()
-            self._go_on_from(other)
-        if earlier:
-            self.add("\n# Now the call that goes wrong.")
-
-    def _go_on_from(self, other: "Writer") -> None:
-        for name in ("imports", "definitions", "statements", "_kernel_is_loaded", "_has_begun"):
-            setattr(self, name, getattr(other, name))
-
     def write(self) -> str:
-        self._call_and_take_results()
+        self.call_and_take_results()
         self.assertions()
         return self.text()
 
-    def _call_and_take_results(self) -> None:
+    def call_and_take_results(self) -> None:
         self.inputs()
         if self.layout.merges:
             self._call_merge_op()
@@ -137,11 +122,11 @@ class Writer(Program):
 
     # The inputs
 
-    def _begin(self) -> None:
-        if self._has_begun:
+    def begin(self) -> None:
+        if self.has_begun:
             return
-        self._has_begun = True
-        self._print_versions()
+        self.has_begun = True
+        versions.print_them(self, self.backend.about.library)
         if self.backend.device:
             self.add(f"device = {self.backend.device!r}")
         else:
@@ -153,7 +138,7 @@ class Writer(Program):
 
     def inputs(self, *, changed: bool = True) -> None:
         """Makes the problem's tensors. With `changed`, the step's changes are made to them."""
-        self._begin()
+        self.begin()
         self.add(f"dtype, float32 = {tensors.TORCH_DTYPES[self.case.dtype]}, torch.float32")
         self.constant("q_lens", self.asked.q)
         self.constant("kv_lens", self.asked.kv)
@@ -188,20 +173,6 @@ class Writer(Program):
         self.add(f"extension = {function}(case, random.Random({case.id!r}))")
         self.add(f"arguments = {self.define(own_copies)}(extension.arguments, device)")
         self.add(*(f"{name} = extension.{name}" for name in FUNCTIONS if self.options[name] is not None))
-
-    def _print_versions(self) -> None:
-        library = self.backend.about.library
-        shown = ['"torch"', "torch.__version__"]
-        if library and library.distributions and library.module != library.name:
-            # Several distributions install this module, so only their metadata says which one is there.
-            self.imports.add("from importlib.metadata import distributions")
-            names = [name.replace("_", "-") for name in library.distributions]
-            shown.append(f'{{d.name: d.version for d in distributions() if d.name.replace("_", "-") in {names}}}')
-        elif library and library.name != "torch" and not library.locate:
-            package = library.module.partition(".")[0]
-            self.imports.add(f"import {package}")
-            shown += [f'"{package}"', f"{package}.__version__"]
-        self.add(program.call("print", shown, {}))
 
     def _load_saved(self) -> None:
         self.imports.add("from pathlib import Path")
@@ -318,9 +289,9 @@ class Writer(Program):
 
     def _users_function(self) -> str:
         """The variable that holds it. The first use adds the statements that load it."""
-        if self._kernel_is_loaded:
+        if self.kernel_is_loaded:
             return "attend"
-        self._kernel_is_loaded = True
+        self.kernel_is_loaded = True
         file = self.kernel_file
         if file:
             self.definitions = {"KERNEL_FILE": f"KERNEL_FILE = {file.literal}", **self.definitions}
