@@ -1,13 +1,8 @@
 """Standalone scripts that show one fault with nothing but the library and torch."""
 
-import re
-import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
-from importlib import metadata
-
-import torch
+from functools import partial
 
 from attn_conformance.backends import extending
 from attn_conformance.backends.base import Backend
