@@ -123,6 +123,7 @@ def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), sof
         case = kit.DenseAttentionCase("", backend, mode, heads, kv_heads, page, *lengths, left)
         if runner is None:
             model = kit.TinyModelConfig(**sizes, hidden_size=heads * d, context_len=4096, sliding_window_size=left)
+            model.is_local_attention_model = False  # which means chunks, and which the kit sets for a window
             runner = kit.MockModelRunner(
                 case=case, model_config=model, dtype=q.dtype, device=DEVICE, max_context_len=4096, head_dim=d
             )

@@ -38,7 +38,10 @@ class SglangModel(NamedTuple):
 @cache
 def start_sglang() -> None:
     from sglang.srt.plugins import load_plugins
+    from sglang.srt.utils import device
 
+    # It starts nvidia-smi for each set of arguments, and here nearly every case has its own.
+    device.get_nvgpu_memory_capacity = cache(device.get_nvgpu_memory_capacity)
     load_plugins()
 
 

@@ -38,19 +38,19 @@ class Step:
     """The requests in the order in which an engine schedules them, which is from the fewest queries to the most.
 
     A CUDA graph is captured for a rounder number of requests and tokens, so `padded` adds some that are not there.
-    Every tensor keeps its address from one `load` to the next, as a graph needs.
+    Every tensor keeps its address from one `load` to the next, as a graph needs. No copy to the device waits for it.
     """
 
     def __init__(self, cu_seqlens_q: Tensor, page: int, columns: int, padded: bool) -> None:
         device = cu_seqlens_q.device
         bounds = cu_seqlens_q.tolist()
-        counts = cu_seqlens_q.diff().tolist()
+        counts = torch.tensor(bounds).diff().tolist()
         self.page = page
         self.order = sorted(range(len(counts)), key=counts.__getitem__)
         self.q_lens = [counts[request] for request in self.order]
         self.kv_lens: list[int] = []
         rows = [torch.arange(bounds[request], bounds[request + 1]) for request in self.order]
-        self.rows = torch.cat(rows).to(device)  # where each token of the step lies in the call's Q
+        self.rows = torch.cat(rows).to(device, non_blocking=True)  # where each token of the step lies in the call's Q
 
         self.tokens = graph_size(len(self.rows)) if padded else len(self.rows)
         self.requests = graph_size(len(counts)) if padded else len(counts)
@@ -64,23 +64,23 @@ class Step:
     def load(self, kv_lens: Tensor, block_table: Tensor, *, no_slot: int, no_length: int) -> None:
         """`no_slot` and `no_length` are what the engine pads with."""
         self.kv_lens = kv_lens.cpu()[self.order].tolist()
-        self.set_lengths(self.q_lens + [0] * self.absent, self.kv_lens + [no_length] * self.absent)
         table = block_table.cpu()[self.order]
-        self.table[: len(table), : table.shape[1]] = table
+        self.set_lengths(self.q_lens + [0] * self.absent, self.kv_lens + [no_length] * self.absent)
+        self.table[: len(table), : table.shape[1]].copy_(table, non_blocking=True)
 
         spans = zip(self.q_lens, self.kv_lens, strict=True)
         positions = torch.cat([torch.arange(keys - queries, keys) for queries, keys in spans])
         requests = torch.repeat_interleave(torch.tensor(self.q_lens))
         slots = table[requests, positions // self.page].long() * self.page + positions % self.page
-        self.positions[: len(positions)] = positions
+        self.positions[: len(positions)].copy_(positions, non_blocking=True)
         self.slots.fill_(no_slot)
-        self.slots[: len(slots)] = slots
+        self.slots[: len(slots)].copy_(slots, non_blocking=True)
 
     def set_lengths(self, q_lens: list[int], kv_lens: list[int]) -> None:
         self.starts_on_host = torch.tensor([0, *accumulate(q_lens)], dtype=torch.int32)
-        self.starts.copy_(self.starts_on_host)
+        self.starts.copy_(self.starts_on_host, non_blocking=True)
         self.lengths_on_host = torch.tensor(kv_lens, dtype=torch.int32)
-        self.lengths.copy_(self.lengths_on_host)
+        self.lengths.copy_(self.lengths_on_host, non_blocking=True)
 
     def make_dummy(self) -> None:
         """The batch that vLLM captures: every request is there, with an even share of the tokens and no earlier key."""

@@ -1,5 +1,7 @@
 """Experiments on what an engine's backend makes of a layer's options."""
 
+import signal
+
 import torch
 from bench import far_from, raises, textbook
 
@@ -40,7 +42,25 @@ def sinks_of_many_heads_raise(b):
     return raises(lambda: call(72), ["heads <= 64"])
 
 
+def decode_without_a_positive_scale_wrong(b):
+    """V is all ones, so the output must be too."""
+    q, k, v = b.qkv(1, 70, heads=(16, 1))
+    ones = torch.ones_like(q)
+    seen = [far_from(b.call(q, k, torch.ones_like(v), scale=scale)[0][..., :128], ones) for scale in (0.25, 0.0, -0.25)]
+    assert not seen[0][0]
+    return seen[1][0] or seen[2][0], f"{seen[1][1]} at a scale of 0, and {seen[2][1]} at -0.25"
+
+
+def narrow_cache_write_hangs_sigalrm(b):
+    """Two KV heads of 16 return, and two of 8 do not."""
+    b.call(*b.qkv(70, 70, d=16))[0].cpu()
+    signal.alarm(5)
+    b.call(*b.qkv(70, 70, d=8))[0].cpu()
+    signal.alarm(0)
+    return False, "it returned"
+
+
 def is_right(b):
-    """Not a fault: it shows that a direct call is wired rightly."""
+    """Not a fault: it shows that a direct call is wired rightly. It is not for MLA."""
     wrong = [far_from(b.call(*x, causal=True)[0], textbook(*x, right=0)[0]) for x in (b.qkv(8, 40), b.qkv(1, 40, 3))]
     return not any(far for far, _ in wrong), ", ".join(by for _, by in wrong)
