@@ -159,6 +159,9 @@ class Budget(Terms):
             mean_key = self.size(per_query(block.probs, self.attention.k[:, :, block.keys]))
             shared = (self.q[:, :, block.rows] * mean_key).sqrt_().sum(-1, keepdim=True).square_()
             self.totals["lse"][:, :, block.rows] += self.us * self.s * shared
+        if self.power == 2 and self.stored:  # dequantising can shrink all the keys alike, which acts as another scale
+            mean_logit = torch.einsum("bhqk,bhqk->bhq", block.saved["probs"], block.saved["logits"])[..., None]
+            self.totals["lse"][:, :, block.rows] += self.stored * self.size(mean_logit)
         if self.power == 2 and self.int8:
             self.totals["lse"][:, :, block.rows] += self.int8.of_lse(block)
         return b_out
@@ -299,6 +302,11 @@ class Budget(Terms):
         bound = self.through_logits(block, bound)
         self.totals["dq" + suffix][:, :, rows].add_(per_query(bound, self.k[:, :, keys]), alpha=self.s)
         add_per_key(self.totals["dk" + suffix][:, :, keys], bound, self.q[:, :, rows], self.s)
+        if self.int8:  # dS meets the rounded K and Q
+            size = self.through_logits(block, self.size(dlogits))
+            self.totals["dq" + suffix][:, :, rows].add_(size.sum(3, keepdim=True) * self.int8.of_k, alpha=self.s)
+            of_q = self.int8.of_q.expand_as(self.q[:, :, rows])
+            add_per_key(self.totals["dk" + suffix][:, :, keys], size, of_q, self.s)
         if self.group > 1:
             for meaning in reversed(self.meanings):
                 dlogits = meaning.backward(block, dlogits)

@@ -40,10 +40,10 @@ class Int8Terms:
         self._attention = attention
         self._terms = terms
         self._s = abs(attention.scale) ** terms.power
-        self._of_q = terms.size(errors.of_q)
-        self._of_k = terms.size(errors.of_k).repeat_interleave(group, 1)
+        self.of_q = terms.size(errors.of_q)
+        self.of_k = terms.size(errors.of_k).repeat_interleave(group, 1)
         # The sizes of Q and K once they are rounded.
-        self.q = terms.size(attention.q) + self._of_q
+        self.q = terms.size(attention.q) + self.of_q
         self.k = terms.size(errors.keys[0]).maximum(terms.size(errors.keys[1])) + terms.size(errors.of_k)
         self._sums_of_k = self.k.sum(3)[:, :, None].repeat_interleave(group, 1)
         self.of_p = terms.spread(FP8_ROUNDOFF)
@@ -51,9 +51,9 @@ class Int8Terms:
 
     def of_logits(self, block: Block) -> Tensor:
         sums_of_q = self.q[:, :, block.rows].sum(3, keepdim=True)
-        return self._s * (self._of_q * self._sums_of_k[..., block.keys] + self._of_k * sums_of_q)
+        return self._s * (self.of_q * self._sums_of_k[..., block.keys] + self.of_k * sums_of_q)
 
     def of_lse(self, block: Block) -> Tensor:
         """All the keys of a row meet the same rounded Q, so this share of the error does not average out."""
         mean_key = per_query(block.probs, self._attention.k[:, :, block.keys])
-        return self._s * self._of_q * self._terms.size(mean_key).sum(3, keepdim=True)
+        return self._s * self.of_q * self._terms.size(mean_key).sum(3, keepdim=True)

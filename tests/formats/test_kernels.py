@@ -200,3 +200,15 @@ def test_the_manuals_examples_run(tmp_path):
         (backend,) = discovery.load(str(tmp_path / f"{name}.py"))
         verdicts = run(backend, f"q=3,kv=40,h=4/2,d=64,dtype={dtype},kv_format={name},codes=uneven")
         assert verdicts["output"].outcome == "pass" and not failures(verdicts)
+
+
+@pytest.mark.parametrize(
+    ("feature", "number", "case"),
+    [
+        ("int8_per_token_head", 1, "q=487,kv=487,h=1,d=128,dtype=bf16,causal=br,kv_format=int8_per_token_head"),
+        ("int8", 2, "q=1,kv=1,h=2,d=16,dtype=fp32,b=6,dv=32,seed=1"),
+    ],
+    ids=["keys shrink alike in bf16", "dK holds the rounded Q"],
+)
+def test_errors_that_do_not_average_out_are_allowed(feature, number, case):
+    assert not failures(run(FEATURE_STYLES[feature][number], case))
