@@ -18,6 +18,8 @@ def positions(rank, tokens):
 def passed_on(x):
     """Sends `x` to the next rank, and gives what the one before has sent."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    if ranks == 1:  # gloo cannot send to itself
+        return x
     received = torch.empty_like(x)
     sending = dist.P2POp(dist.isend, x, (rank + 1) % ranks)
     receiving = dist.P2POp(dist.irecv, received, (rank - 1) % ranks)
