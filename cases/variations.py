@@ -99,6 +99,7 @@ def parts(problem: Problem) -> Iterator[Problem]:
 def part_case(case: Case, number: int) -> Case:
     assert case.parts is not None
     off = {f.key: f.default for f in features.ALL if f.last_part_only and number < len(case.parts) - 1}
+    off |= {f.key: f.default for f in features.ALL if f.only_with in off}
     return case.but(kv=(case.parts[number],) * case.batch, parts=None, learned=None, **off)
 
 

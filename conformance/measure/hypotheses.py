@@ -117,7 +117,8 @@ class Fits:
         fitted = [self._fitted_forward(hypothesis) for hypothesis in chain(self._hypotheses(), of_scales)]
         named = _plainest([hypothesis for hypothesis in fitted if hypothesis])
         # A feature's own fault can look like a slip in the tiles by chance, so it has the first claim.
-        return named or self.dropped_tile or self._missing_rescale() or self._padding()
+        # Padding all but hides a short sequence's keys, which a dropped tile would also seem to explain.
+        return named or self._padding() or self.dropped_tile or self._missing_rescale()
 
     @cached_property
     def dropped_tile(self) -> list[Hypothesis]:

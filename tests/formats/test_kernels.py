@@ -178,6 +178,20 @@ def test_padding_is_named_though_smoothing_gives_it_the_weight_of_the_mean_key(a
     assert verdicts["output"].diagnosis == verdicts["mask"].diagnosis == "padding-attended"
 
 
+def test_padding_of_a_short_sequence_is_not_taken_for_a_dropped_tile():
+    def attend(q, k, v, *, cu_seqlens_q, cu_seqlens_k):
+        outs = []
+        for pieces in zip(
+            q.split(cu_seqlens_q.diff().tolist()), *(x.split(cu_seqlens_k.diff().tolist()) for x in (k, v)), strict=True
+        ):
+            padded = (torch.nn.functional.pad(x, (0, 0, 0, 0, 0, -len(x) % 64))[None] for x in pieces[1:])
+            outs.append(reference_attention(pieces[0][None], *padded)[0][0])
+        return torch.cat(outs).to(q.dtype)
+
+    case = "q=201+4+3,kv=84+0+256,h=2,d=64,dtype=fp32,values=peaked"
+    assert run(declared(attend, layout="varlen", precision="int8"), case)["mask"].diagnosis == "padding-attended"
+
+
 ROUNDED_Q = """step = q.float().abs().amax(3, keepdim=True).clamp(min=1e-3) / 127
 return right(((q.float() / step).round() * step).to(q.dtype), k, v, scale=scale)[0]"""
 
@@ -212,3 +226,10 @@ def test_the_manuals_examples_run(tmp_path):
 )
 def test_errors_that_do_not_average_out_are_allowed(feature, number, case):
     assert not failures(run(FEATURE_STYLES[feature][number], case))
+
+
+def test_only_the_last_part_of_a_split_has_sinks_and_their_dtype():
+    verdicts = run(
+        FEATURE_STYLES["nvfp4"][0], "q=2,kv=9,h=2,d=32,dtype=bf16,parts=4+5,sinks=1,sinks_dtype=fp16,kv_format=nvfp4"
+    )
+    assert verdicts["merge"].outcome == "pass"

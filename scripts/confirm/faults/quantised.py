@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from bench import far_from, raises, textbook
+from bench import far_from, textbook
 
 
 def _error(got, want):
@@ -35,12 +35,6 @@ def k_modified(b):
     before = k.clone()
     b.call(q, k, v)
     return far_from(k, before, by=0)
-
-
-def broadcast_k_raises(b):
-    q, k, v = b.qkv(64, 64)
-    b.call(q, k, v)
-    return raises(lambda: b.call(q, k[:, :, :1].expand_as(v), v), ["more than one element of the written-to tensor"])
 
 
 def _empty_before_nan(shape, *, dtype, device):
@@ -110,10 +104,9 @@ def scale_of_0_or_less_wrong_in_fp8(b):
     return errors[0] < 0.1 and errors[1] > 0.5 and math.isnan(errors[2]), words
 
 
-def mean_key_spans_requests(b):
-    q, k, v = b.qkv(128, 128)
-    lengths = ([64, 64], [64, 64])
-    control = _call_on_copies(b, q, k, v, lengths=lengths)[0, :64]
-    k[0, 64:] = math.nan
-    first = _call_on_copies(b, q, k, v, lengths=lengths)[0, :64]
-    return bool(control.isfinite().all() and first.isnan().all()), f"first request's out {first[0, 0, 0]}"
+def fp32_bias_misread(b):
+    inputs = b.qkv(64, 64)
+    bias = torch.randn(1, 2, 64, 64, device=b.device).to(b.dtype)
+    want = textbook(*inputs, extra=lambda ahead: bias)[0]
+    control, seen = (_error(b.call(*inputs, bias=given)[0], want) for given in (bias, bias.float()))
+    return control < 0.02 and not seen < 0.2, f"off by {seen:.0%}, and by {control:.1%} with the same bias in bf16"
