@@ -128,8 +128,9 @@ class _Chooser:
         for key in [key for key in groups if key in self._variants]:
             yield from self._telling(groups.pop(key))
         options = {key: {*self.traits[group[0].case].options} for key, group in groups.items()}
+        sizes = {key: len({each.case for each in group}) for key, group in groups.items()}
         while groups and len(self._variants) < most_variants:
-            key = max(groups, key=lambda key: self._promise(options[key], len(groups[key])))
+            key = max(groups, key=lambda key: self._promise(options[key], sizes[key]))
             chosen = list(self._telling(groups.pop(key)))
             if chosen:
                 self._variants.add(key)

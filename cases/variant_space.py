@@ -48,7 +48,7 @@ class Question:
     @property
     def can_spare_its_options(self) -> bool:
         """They are not what it is about."""
-        return self.aim.any_options or self.needs_a_size
+        return self.aim.any_options or (self.needs_a_size and aims.window_hides not in self.aim.keeps)
 
 
 class Distance(NamedTuple):
@@ -204,6 +204,10 @@ class VariantSpace:
             return None
         if aims.long_keys(origin) and _is_local(draft) and not _is_local(origin):
             return None
+        # A window that looks ahead is narrow, and often wrong in itself. Causal masking would make it look only back.
+        is_as_it_was = (draft.window, draft.causal) == (origin.window, origin.causal)
+        if _looks_ahead(draft) and not is_as_it_was and (draft.causal or not question.case.window):
+            return None
         if self.target.most_variants and _is_slow_to_compile(draft):
             return None
         return self.taken(draft)
@@ -237,6 +241,10 @@ def _chooses_the_path(axis: VariantAxis, case: Case, aim: Aim) -> bool:
     if aims.long_keys not in aim.keeps:
         return False
     return axis.name == "batch" or (axis.name == "heads" and aims.grouped(case))
+
+
+def _looks_ahead(case: Fields) -> bool:
+    return bool(case.window and case.window[1])
 
 
 def _is_local(case: Fields) -> bool:

@@ -70,6 +70,7 @@ _STANDARD: dict[Family, Aim] = {
     edges.flat_values: aims.PLAIN,
     addresses.strides: Aim((addresses.path,)),
     addresses.idle_lanes: Aim((addresses.path, aims.rare_head_dim)),
+    addresses.one_query_tiles: Aim((addresses.fills_a_tile, aims.window_hides)),
     addresses.far_pages: Aim((addresses.path,)),
     variants.mods: Aim(tells_apart=(aims.longest,)),
     formats.stored_formats: Aim((aims.kind_of_format,), tells_apart=(aims.empty_rows, aims.long_keys)),

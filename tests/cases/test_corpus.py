@@ -30,7 +30,7 @@ def test_profiles_nest():
 def test_a_change_to_the_corpus_is_deliberate():
     """Once a revision is released, a new hash needs a new `corpus.REVISION`."""
     ids = [sorted(case.id for case in corpus.select(profile)) for profile in corpus.PROFILES]
-    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "624683e0bb24"
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:12] == "c1cd2b20e65d"
 
 
 def test_the_three_reports_go_by_name():
@@ -117,7 +117,7 @@ NEEDS = {
     "serving-steps": {"causal", "br", "ragged", "gqa"},
 }
 FOR_OTHER_KERNELS = {"stored-formats", "reports", "latent", "fp8", "append", "draft-windows", "low-logits", "mods"}
-FOR_OTHER_KERNELS |= {"strides", "idle-lanes", "far-pages"}
+FOR_OTHER_KERNELS |= {"strides", "idle-lanes", "one-query-tiles", "far-pages"}
 
 
 @pytest.mark.parametrize("align", ["br", "tl"])
