@@ -78,7 +78,9 @@ def faults_of_row(rows: Sequence[Row], deviations: Sequence[Deviation], cards: M
         fault = faults.setdefault(known.identity, RowFault(_brief(known.headline), Mark(known.kind), known, library))
         clauses = [*map(Clause, entry.clauses)]
         fault.clauses.update(clauses)
-        fault.ways.update(product(map(asked_by, clauses), entry.cases or [Selector.parse("")]))
+        # Beside other clauses, `isolation` only says that the results which they judge change from call to call.
+        telling = [clause for clause in clauses if clause != Clause.ISOLATION] or clauses
+        fault.ways.update(product(map(asked_by, telling), entry.cases or [Selector.parse("")]))
 
     for row in rows:
         for cause in row.causes:

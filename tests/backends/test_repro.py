@@ -22,6 +22,7 @@ from attn_conformance.repro.tolerances import widest
 BUILT_IN = {backend.name: backend for source in discovery.BUILT_IN for backend in discovery.built_in(source)}
 LIBRARIES = {"torch", "flash_attn", "flash_attn_interface", "flashinfer", "xformers", "onnx", "onnxruntime", "jax"}
 LIBRARIES |= {"cudnn", "sglang", "vllm", "ring_attention_pytorch", "cloudpickle"}
+LIBRARIES |= {"cutlass", "sageattention", "openvino", "mlx", "numpy"}
 
 NAMED = """
 from attn_conformance import kernel, reference_attention
@@ -42,6 +43,8 @@ SMALL = [case for case in corpus.select("standard") if case.scores < 20_000]
 
 def sample(backend, count, wanted=lambda case: True):
     cases = [case for case in SMALL if not backend.capabilities.why_not(case)]
+    if not cases:  # it takes only a stored format
+        cases = [Case.parse(f"q=3,kv=9,h=2,d=64,dtype=fp32,kv_format={backend.capabilities.kv_formats[0]}")]
     cases = [case for case in cases if case.parts or backend.layout != "states"]
     starts = range(0, len(cases), max(1, len(cases) // count))
     return [*dict.fromkeys(filter(None, (next(filter(wanted, cases[start:]), None) for start in starts)))]

@@ -96,6 +96,8 @@ def check_faults(own, facts, entries):
     for verdict in own.row.verdicts:
         if verdict.outcome in BROKEN and verdict.clause != Clause.DECODE_INVARIANT:
             needs = facts.needs_of(verdict.case) | set(filter(None, ABOUT[verdict.clause].split("+")))
+            if verdict.clause == Clause.ISOLATION:  # which may be of any result
+                needs |= RESULTS.keys()
             asked.add((verdict.known, frozenset(needs)))
     for known, needs in asked:
         rank, lines = ask(own, *needs)
