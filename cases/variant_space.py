@@ -266,7 +266,7 @@ def _width(dims: tuple[int, int]) -> Hashable:
     d, dv = dims
     if d != dv:
         return "two"
-    if d in (64, 128):
+    if d in (32, 64, 128):
         return d
     return "wide" if d > 128 else "narrow"
 

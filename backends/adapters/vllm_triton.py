@@ -219,7 +219,7 @@ def _unified_row(name: str, path: str, segments: int | None, *limits: Any) -> No
     triton_row(
         partial(unified, segments=segments),
         name,
-        _ops("triton_unified_attention", gate_variants=52 if segments else 74),  # a split call takes two kernels
+        _ops("triton_unified_attention", gate_variants=56 if segments else 72),  # a split call takes two kernels
         f"unified_attention, {path}",
         "",
         _unified_limits,

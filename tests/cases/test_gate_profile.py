@@ -51,6 +51,11 @@ def test_a_library_that_is_slow_to_compile_keeps_its_options_meetings_and_its_wi
     assert {case for case in gate if case.d % 64} == {case for case in standard if case.d % 64}
 
 
+@pytest.mark.parametrize("name", ["vllm-triton-unified", "vllm-triton-unified-split", "torch-flex"])
+def test_a_budget_leaves_a_head_dim_that_is_padded(name):
+    assert any(case.d == 72 for case in asked(name, "gate"))
+
+
 def test_long_keys_are_not_hidden_behind_a_window():
     long = [case for case in asked("vllm-triton-unified", "gate") if case.values == "segments"]
     assert len(long) > 10 and not any(case.window or case.chunk or case.alibi for case in long)
