@@ -32,6 +32,7 @@ LIBRARIES = {
     "pytorch": "torch",
     "cudnn": "cudnn-frontend",
     "ring": "ring-attention-pytorch",
+    "sage": "sageattention",
 }
 INTRODUCTION = """\
 # Bugs without an upstream report
