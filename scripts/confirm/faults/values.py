@@ -123,6 +123,7 @@ def lse_omits_sink(b):
 
 def products_overflow(b):
     """Against the kernel for grouped heads, on the same logits."""
+    b.dtype = torch.float16
     q, k, v = b.qkv(1, 8)
     q[..., -1] = 256
     k[..., -1] = 256
