@@ -10,11 +10,13 @@ from attn_conformance.backends import discovery
 from attn_conformance.cases import corpus
 from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.reports import results
+from attn_conformance.reports.choosing.needs import Rank
 from attn_conformance.reports.issue import issue_text
 from attn_conformance.reports.records import BROKEN
 from attn_conformance.settings import Settings
 
 from . import rederiving
+from .browsing import open_view, words
 from .choosing import answers_of
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -62,3 +64,24 @@ def test_every_backend_has_a_published_run_or_is_listed_as_having_none():
 
 def test_the_docs_stay_under_6_mb():
     assert sum(path.stat().st_size for path in DOCS.rglob("*") if path.is_file()) < 6e6
+
+
+def test_the_published_page_answers_for_six_models_and_warns_of_the_window(browser):
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.goto(f"{(DOCS / 'matrix/index.html').as_uri()}#view=choose&needs=model=Phi-3-mini-4k")
+        page.wait_for_selector("body[data-ready]")
+        offered = set(page.get_by_label("Model", exact=True).locator("option[value^=model]").all_inner_texts())
+        assert offered == {header.model.name for path in RUNS if (header := next(results.stream(path))).model}
+        assert offered >= {"Llama-3.1-8B", "Qwen2.5-7B", "Phi-3-mini-4k", "gemma-3-1b", "gpt-oss-20b", "DeepSeek-V3"}
+
+        def choice(rank, name):
+            return words(page.locator(f'[data-rank="{rank:d}"] [data-row^="{name}@"]'))
+
+        assert "A sliding window lets queries see later keys" in choice(Rank.FAULTY, "vllm-fa3-paged-graph")
+        page.get_by_label("Model", exact=True).select_option("Qwen2.5-7B")
+        assert "Unsupported group_size: 7" in choice(Rank.DECLINED, "flashinfer-decode@0.7.8")
+
+        open_view(page, "Findings")
+        titles = page.locator(".finding .diagnosis").all_inner_texts()
+        assert len(titles) == len(set(titles)) and "No feature stands out" not in words(page.locator("#findings"))
