@@ -90,3 +90,11 @@ def test_a_shipped_record_is_of_one_release_of_what_lies_underneath(tmp_path, mo
     monkeypatch.setattr(expectations, "SHIPPED", tmp_path)
     shipped.record([run_of("pass", "9.19.0")])
     assert [Gate(Settings()).rule(run_of("fail/nan", each)).exit_status for each in ("9.19.0", "9.20.0")] == [1, 0]
+
+
+def test_the_readmes_findings_have_their_entries_titles():
+    titles = {entry.known.fault: entry.known.title for entry in expectations.shipped()}
+    rows = [line for line in (ROOT / "README.md").read_text().splitlines() if "](" in line and "`q=" in line]
+    headlines = runpy.run_path(str(ROOT / "scripts/findings_pages.py"))["HEADLINES"]
+    for row, (fault, name, _, cases) in zip(rows, headlines, strict=True):
+        assert f"`{name}`" in row and f"| {titles[fault]} |" in row and cases in row
