@@ -40,6 +40,12 @@ def _scales(change, sides="kv"):
     return {"scales": lambda scales, s: scales | {side: change(scales[side]) for side in sides}}
 
 
+def _ks_for_v(scales, s):
+    """V may have more blocks than K, or fewer."""
+    blocks = torch.arange(scales["v"].shape[2]) % scales["k"].shape[2]
+    return scales | {"v": scales["k"][:, :, blocks]}
+
+
 def _first(axis):
     return lambda x: x.narrow(axis, 0, min(1, x.shape[axis])).expand_as(x)
 
@@ -61,7 +67,7 @@ def _faults_of(name):
         yield fault("first-blocks-scale", "kv-scale-other-block", _scales(_first(2), "v"))
     if name != kv_formats.MLA:
         yield fault("first-heads-scale", "kv-scale-other-head", _scales(_first(1)))
-        yield fault("ks-scale-for-v", "kv-scales-swapped", {"scales": lambda x, s: x | {"v": x["k"]}})
+        yield fault("ks-scale-for-v", "kv-scales-swapped", {"scales": _ks_for_v})
     if name in ("fp8_per_token_head", "mxfp8", kv_formats.MLA):
         yield fault("subnormals-flushed", None, {"codes": _without_subnormals})
     if name != "custom":
