@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from attn_conformance.backends import discovery
+from attn_conformance.backends.adapters.served import sglang_rows
 from attn_conformance.backends.adapters.served.steps import Step
+from attn_conformance.cases import Case
 
 ENGINES = Path(__file__).parents[2] / "build/engines"
 MIXED = "q=3+1,kv=21+4,h=2/1,d=32,dtype=fp16,causal=br,softcap=5"
@@ -57,6 +59,12 @@ def test_a_row_of_an_engine_that_is_not_installed_says_so(judge_cases):
 )
 def test_a_registry_is_read_only_for_a_name_that_it_could_hold(glob, may):
     assert any(discovery.may_register(source, glob) for source in discovery.BUILT_IN) == may
+
+
+def test_a_backend_that_prefills_every_key_again_is_counted_as_needing_their_square():
+    chunk = Case.parse("q=19,kv=65536,h=2,d=32,dtype=bf16,causal=br")
+    assert sglang_rows._row("torch_native", latent=False).scratch_bytes(chunk) > 2**36
+    assert sglang_rows._row("triton", latent=False).scratch_bytes(chunk) == 0
 
 
 def test_a_step_puts_decodes_first_and_pads_as_for_a_graph():

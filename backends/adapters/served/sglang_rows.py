@@ -100,6 +100,12 @@ def _declines(case: Case) -> str | None:
     return "reads a scale of 0 as the default" if case.scale == 0 else None
 
 
+def _scratch_bytes(name: str | None, case: Case) -> int:
+    """Two backends prefill with a query for every key, however few are new. On a CPU one of them is the default."""
+    pads_queries = name in ("torch_native", "flex_attention") or (name is None and _device().type == "cpu")
+    return 24 * case.heads * max(case.kv) ** 2 if pads_queries and max(case.q) > 1 else 0
+
+
 def _choices(latent: bool) -> str:
     model = _usual_model(None, latent)
     usual, page = _settled(model)
@@ -124,6 +130,7 @@ def _row(name: str | None, latent: bool) -> EngineRow:
         name=row_name(PREFIX, name or "auto") + suffix,
         narrow=partial(_narrowed, name, latent),
         always_causal=True,
+        scratch_bytes=partial(_scratch_bytes, name),
     )
 
 
