@@ -152,3 +152,16 @@ def decode_dropout_faults(b):
     assert not raises(lambda: train(2), [""])[0]
     raises(lambda: train(1), [])  # cuDNN may say only that it failed
     return raises(torch.cuda.synchronize, ["illegal memory access"])
+
+
+def narrow_keys_wide_values_fault(b):
+    b.dtype = torch.float16
+    q, k, _ = b.qkv(9, 9, d=16, heads=(14, 2))
+    v = b.qkv(9, 9, d=48)[2]
+    return raises(lambda: b.call(q, k, v, learnable_sink=torch.zeros(14).to(q)), ["illegal memory access"])
+
+
+def mask_past_2_32_faults(b):
+    q, k, v = b.qkv(66000, 66000, heads=(1, 1))
+    mask = torch.ones(66000, 66000, dtype=torch.bool, device=b.device)
+    return raises(lambda: b.call(q, k, v, mask=mask), ["illegal memory access"])

@@ -273,3 +273,17 @@ def noncausal_window_races(b):
     controls = {group: distinct_results((2 * group, 2)) for group in (1, 2, 4, 8, 16)}
     seen = min(racing.values()) > 1 == max(controls.values())
     return seen, f"distinct results in 60 calls, by group: {racing}, and {controls}"
+
+
+def fp8_keys_of_192_wrong(b):
+    import flashinfer
+
+    q, k, _ = b.qkv(37, 48, d=192)
+    v = b.qkv(37, 48)[2]
+    k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
+    space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="fa2")
+    tables = [torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([0, 37], [0, 3], [0, 1, 2], [16])]
+    wrapper.plan(*tables, 2, 2, 192, 16, head_dim_vo=128, q_data_type=q.dtype, kv_data_type=k.dtype)
+    out = wrapper.run(q[0], (k.view(3, 16, 2, 192), v.view(3, 16, 2, 128)))
+    return far_from(out[None], textbook(q, k.float(), v.float())[0])
