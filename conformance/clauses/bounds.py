@@ -86,7 +86,9 @@ class Trials:
         else:
             self._guard_all(spared)
         reason = Reason.WHOLE_WORDS if self.guards.whole_words else None
-        return AtGuards(spared=tuple(spared), unwatched=self.unwatched, reason=reason)
+        own = {*self.names.values(), "scratch"}  # a call with no bias loses nothing by a bias that is not guarded
+        unguarded = tuple(edge for edge in spared if edge[0] in own)
+        return AtGuards(spared=unguarded, unwatched=self.unwatched, reason=reason)
 
     def _with_canaries(self) -> Overrun | None:
         """Calls with canaries alone, which is safe. That also tells which allocations are results."""

@@ -100,6 +100,14 @@ def test_an_overrun_in_the_backward_pass_is_named(write_kernel, judge_cases):
     assert verdict.diagnosis == "reads-past-dout" and verdict.message.startswith("the backward pass reads")
 
 
+def test_an_overread_of_one_option_leaves_the_cases_without_it_judged(write_kernel, judge_cases):
+    call = "return right(q, k, v, scale=scale, causal=causal, bias=bias)"
+    body = f"if bias is not None: {reaching('bias', 'past', 'reads')}\n{call}"
+    cases = [f"{CASES[0]},bias=dense", f"{CASES[1]},bias=dense", CASES[2]]
+    outcomes = judge_cases(write_kernel(body, keywords="scale, causal, bias"), cases).outcomes("bounds")
+    assert [outcomes[case] for case in cases] == ["fail", "unsupported", "pass"]
+
+
 def test_each_fault_costs_workers_once_and_hides_no_other(write_kernel, judge_cases, tmp_path):
     note = "(HERE / f'pid-{os.getpid()}').touch()"
     body = f"{note}\n{reaching('k', 'past', 'reads')}\nif q.shape[1] == 30: {reaching('v', 'past', 'reads')}\n{RIGHT}"
