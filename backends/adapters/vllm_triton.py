@@ -148,6 +148,8 @@ def _splits(case: Case) -> str | None:
     per_block = max(1, 16 // (case.heads // case.kv_heads))
     if longest > 8 or (longest > 1 and not causal_and_left(case.causal, case.window)[0]):
         return "splits KV only for one query a sequence, or up to 8 causal ones"
+    if longest > 1 and (case.extension or "").startswith("image_spans"):
+        return "splits KV beside image spans only for one query a sequence"
     blocks = case.batch * -(-longest // per_block)
     return "splits KV only for small batches" if blocks > 128 // case.kv_heads else None
 
