@@ -29,8 +29,10 @@ def test_a_published_run_is_whole_and_known_and_the_chooser_is_true_to_it(path):
     assert not run.partial and run.header.filters.keys() <= {"model"}
     assert run.header.model or run.header.profile in ("standard", "gate")
     assert run.header.revision <= corpus.REVISION
-    for _, verdicts in run.by_backend():
-        assert len({verdict.case for verdict in verdicts}) >= run.header.cases == run.closing.cases
+    assert run.header.cases == run.closing.cases
+    if run.header.profile != "gate":  # where one fitted case can stand in for several, which then have no verdict
+        for _, verdicts in run.by_backend():
+            assert len({verdict.case for verdict in verdicts}) >= run.header.cases
     gate = Gate(Settings())
     assert not gate.rule(run).verdicts[Standing.NEW]
     failures = [verdict for verdict in run.verdicts if verdict.outcome in BROKEN]
