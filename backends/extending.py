@@ -20,6 +20,7 @@ from attn_conformance.backends.layouts import LAYOUTS
 from attn_conformance.cases import Case
 from attn_conformance.cases.features.mods import extension_name
 from attn_conformance.cases.mod_checks import FUNCTIONS, blaming, evaluated, try_functions
+from attn_conformance.cases.patterns import PATTERNS
 from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.user_input import InputError
 
@@ -28,6 +29,7 @@ Maker = Callable[[Case, Random], Extension | None]
 _CHECKED_AHEAD = 8  # cases of each extension. The others are checked in their turn
 _SEQUENCES_COMPARED = 3
 _ROWS_COMPARED = 16
+_UNHIDES = "a score_mod may make a number of a bias's -inf, so either answer could be right"
 
 
 def by_name(makers: Iterable[Any]) -> dict[str, Maker]:
@@ -75,6 +77,8 @@ def _made(backend: Backend, case: Case) -> Extension | None:
 
 
 def why_not(backend: Backend, case: Case) -> str | None:
+    if case.score_mod and case.bias in PATTERNS:
+        return _UNHIDES
     if not case.extension:
         return "runs only with an extension" if backend.required_arguments else None
     with blaming_extension(case):
@@ -83,6 +87,8 @@ def why_not(backend: Backend, case: Case) -> str | None:
         return f"its extension {case.extension} does not suit the case"
     if made.score_mod and case.dropout:
         return "what dropout keeps cannot be read back under a score_mod"
+    if made.score_mod and case.bias in PATTERNS:
+        return _UNHIDES
     if made.also_visible and case.freed:
         return "its extension may open keys whose pages the window has freed"
     return None

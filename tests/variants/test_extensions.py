@@ -273,3 +273,17 @@ def test_check_kernel_takes_extensions_as_closures():
 
     result = check_kernel(attend, "smoke", fail_fast=True, extensions=[doubled], dtypes="fp32", device="cpu")
     assert not result.ok and "extension=doubled" in str(result)
+
+
+@pytest.mark.parametrize("function", ["score_mod=capped", "extension=capped"])
+def test_no_case_gives_a_score_mod_the_minus_infinity_of_a_bias(function):
+    def capped(case, rng):
+        return Extension({}, score_mod=lambda s, b, h, i, j: s.tanh())
+
+    @kernel(device="cpu", extensions=[capped])
+    def attend(q, k, v, *, scale, bias, score_mod):
+        return reference_attention(q, k, v, scale=scale, bias=bias, score_mod=score_mod)[0]
+
+    backend = discovery.function.declared.pop()
+    assert why_not(backend, Case.parse(f"q=9,kv=9,bias=dense,{function}")) is None
+    assert "-inf" in why_not(backend, Case.parse(f"q=9,kv=9,bias=prefix,{function}"))
