@@ -60,15 +60,13 @@ class Hunt(Struct):
         else:
             self.tried.add(str(item))
 
-    def _screen(self, item: object, runner: Runner, board: Board) -> list[int]:
+    def _screen(self, item: object, runner: Runner, board: Board, faulting: Sequence[int] = ()) -> list[int]:
         """The slips that may change a result of the item."""
-        at_large = [number for number, fate in self.fates.items() if not fate.caught_by]
+        at_large = [number for number, fate in self.fates.items() if not fate.caught_by and number not in faulting]
         board.order(screened=at_large)
         is_trusted = runner.survives(item) and not board.spoilt
-        if board.blamed != NONE:  # the item's own call, with that slip on, ends its process
-            self.fates[board.blamed].caught_by = str(item)
-            self.fates[board.blamed].failure = "a fault on the device"
-            return self._screen(item, runner, board)
+        if board.blamed != NONE:  # only a suspect, since an earlier slip may have written over a table
+            return self._screen(item, runner, board, [*faulting, board.blamed])
         changes = {number: float(board.change[number]) for number in at_large if board.change[number] != UNREACHED}
         for number, change in changes.items():
             fate = self.fates[number]
@@ -76,7 +74,7 @@ class Hunt(Struct):
             if is_trusted and change > fate.change:
                 fate.change = change
                 fate.changed_at = str(item)
-        return [number for number, change in changes.items() if change > _SUSPECT or not is_trusted]
+        return [*faulting, *(number for number, change in changes.items() if change > _SUSPECT or not is_trusted)]
 
     def _judge(self, suspects: list[int], item: object, side: Side, runner: Runner, board: Board) -> None:
         def outcome(number: int) -> object:
