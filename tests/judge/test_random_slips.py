@@ -89,3 +89,21 @@ def test_after_a_death_each_slip_is_tried_alone_and_an_unsteady_item_catches_non
     hunt.run(Scripted(), tmp_path, jobs=1, save=lambda: None)
     assert [fate.caught_by for fate in hunt.fates.values()] == ["", "sound"]
     assert hunt.unsteady == {"unsteady": "wrong"}
+
+
+class Faulting(Scripted):
+    """The device faults under each slip that is screened, though slip 0 does no harm alone."""
+
+    groups = (("sound",),)
+
+    def survives(self, item):
+        screened = self.board.screened.nonzero()[0]
+        if len(screened):
+            self.board.blame(screened[0])
+        return not len(screened)
+
+
+def test_a_slip_that_is_blamed_for_a_fault_is_caught_only_if_it_fails_alone(tmp_path):
+    hunt = Hunt({0: Fate(), 1: Fate()})
+    hunt.run(Faulting(), tmp_path, jobs=1, save=lambda: None)
+    assert [fate.caught_by for fate in hunt.fates.values()] == ["", "sound"]
