@@ -74,4 +74,4 @@ def test_jax_shares_its_shapes_among_workers_and_keeps_what_they_compile(judge_c
 
 def test_every_backend_over_cudnn_shares_its_shapes():
     rows = [row for source in discovery.BUILT_IN for row in discovery.built_in(source) if "cudnn" in row.name]
-    assert len(rows) == 7 and all(row.about.library.compiles_each_shape for row in rows)
+    assert len(rows) == 8 and all(row.about.library.compiles_each_shape for row in rows)
