@@ -285,5 +285,5 @@ def test_no_case_gives_a_score_mod_the_minus_infinity_of_a_bias(function):
         return reference_attention(q, k, v, scale=scale, bias=bias, score_mod=score_mod)[0]
 
     backend = discovery.function.declared.pop()
-    assert why_not(backend, Case.parse(f"q=9,kv=9,bias=dense,{function}")) is None
-    assert "-inf" in why_not(backend, Case.parse(f"q=9,kv=9,bias=prefix,{function}"))
+    assert why_not(backend, Case.parse(f"q=9,kv=9,h=2,d=32,dtype=fp32,bias=dense,{function}")) is None
+    assert "-inf" in why_not(backend, Case.parse(f"q=9,kv=9,h=2,d=32,dtype=fp32,bias=prefix,{function}"))
