@@ -73,7 +73,10 @@ class Symptoms:
     def narrow_scores(self) -> Diagnosis:
         if self.failed(Clause.MASK):  # no rounding changes the keys
             return UNEXPLAINED
-        return narrow_scores.diagnose(self.comparison) or int8_signs.diagnose(self.comparison) or UNEXPLAINED
+        found = narrow_scores.diagnose(self.comparison)
+        if not found and self.failed(*FORWARD):  # an error that the budget allows is no sign of 8 bits
+            found = int8_signs.diagnose(self.comparison)
+        return found or UNEXPLAINED
 
     def sentinel(self, values: Tensor) -> Diagnosis:
         """Names what stands in the LSE of empty rows."""

@@ -3,7 +3,6 @@
 Each usual kind of block is tried. The right one accounts for a share of the error, even beside an fp8 P.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -50,6 +49,14 @@ def _ways(attention: Attention) -> Iterator[Attention]:
     yield from (replace(attention, k=k + mean) for k in _roundings(attention.k - mean))
 
 
+def _freedom(attention: Attention) -> Tensor:
+    """In how many directions each row can be wrong: those of the values that carry its weight."""
+    freedom = attention.q.new_ones(*attention.q.shape[:3], 1)
+    for block in attention.blocks():
+        freedom[:, :, block.rows] = block.probs.sum(3, keepdim=True).square() / block.probs.square().sum(3, True)
+    return freedom.nan_to_num_(1).clamp_(1, attention.v.shape[3])
+
+
 def diagnose(comparison: Comparison) -> Diagnosis | None:
     problem = comparison.problem
     section = comparison.section
@@ -63,12 +70,12 @@ def diagnose(comparison: Comparison) -> Diagnosis | None:
     error = (section.cut("out", comparison.answer.main["out"]) - right).masked_fill_(expected.empty, 0)
     if not _ERRORS[0] < error.norm() / right.norm() < _ERRORS[1]:
         return None
-    # A row's error lies in the span of its values.
-    freedom = float((expected.keys_seen - 1).clamp(0, right.shape[2]).sum())
+    freedom = section.pack("out", [_freedom(expected.attentions[0])])[..., 0]
     for attention in _ways(expected.attentions[0]):
         moved = expected.forward([attention])[0] - right
         agreement = (error * moved).sum()
         is_all_there = 0.6 < agreement / moved.square().sum() < 1.4
-        if is_all_there and agreement / (error.norm() * moved.norm()) * math.sqrt(freedom) > _DEVIATIONS:
+        by_chance = (error.square().sum(2) * moved.square().sum(2) / freedom).sum().sqrt()
+        if is_all_there and agreement > _DEVIATIONS * by_chance:
             return DIAGNOSIS
     return None
