@@ -82,13 +82,14 @@ def faults_of_row(rows: Sequence[Row], deviations: Sequence[Deviation], cards: M
         telling = [clause for clause in clauses if clause != Clause.ISOLATION] or clauses
         fault.ways.update(product(map(asked_by, telling), entry.cases or [Selector.parse("")]))
 
+    by_words = {entry.known: entry for entry in deviations}
     for row in rows:
         for cause in row.causes:
             first = cause.smallest
             if first.outcome not in BROKEN:  # an error is the suite's own
                 continue
             card = cards[id(cause)]
-            entry_of_it = _entry_of(first, deviations)
+            entry_of_it = (first.known and by_words.get(first.known)) or _entry_of(first, deviations)
             own = RowFault(_brief(title_of(first)), mark_of(first), first.known, library)
             fault = faults[entry_of_it.known.identity] if entry_of_it else faults.setdefault(card, own)
             fault.failures += [verdict for part in cause.parts for verdict in part.verdicts]
