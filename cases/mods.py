@@ -83,7 +83,7 @@ def on_grid(mod: Any, *arguments: Tensor, mode: Any = None) -> Tensor:
     return mapped(*arguments)
 
 
-def hidden_by(mask_mod: Any, sequence: int, heads: slice, rows: Tensor, keys: Tensor) -> Tensor:
+def masked_by(mask_mod: Any, sequence: int, heads: slice, rows: Tensor, keys: Tensor) -> Tensor:
     """For a script's reference: [heads, rows, keys] of one sequence."""
     head = torch.arange(heads.start, heads.stop, device=keys.device)
     if not len(rows) or not len(keys):

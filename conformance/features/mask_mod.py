@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_conformance.blocks import Block
-from attn_conformance.cases.mods import hidden_by
+from attn_conformance.cases.mods import masked_by
 from attn_conformance.features.mods import ModMeaning
 
 
@@ -13,7 +13,7 @@ class MaskMod(ModMeaning):
     further_names = ("also_visible",)
     hides = True
     is_sparse = True
-    script_functions = (hidden_by,)
+    script_functions = (masked_by,)
 
     @property
     def widens(self) -> bool:  # type: ignore[override]
@@ -33,10 +33,10 @@ class MaskMod(ModMeaning):
         return torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.part.device) if values is None else values
 
     def script_hidden(self) -> str:
-        return "hidden_by(mask_mod, n, heads, rows, key)" if self.value is not None else ""
+        return "masked_by(mask_mod, n, heads, rows, key)" if self.value is not None else ""
 
     def script_closed(self) -> str:
-        return "hidden_by(also_visible, n, heads, rows, key)" if self.widens else ""
+        return "masked_by(also_visible, n, heads, rows, key)" if self.widens else ""
 
 
 MEANING = MaskMod

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attn_conformance import merge_states, oracle, reference_attention
+from attn_conformance import features, merge_states, oracle, reference_attention
 from attn_conformance.cases import Case, strategies, tensors
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.sections import Section
@@ -175,6 +175,7 @@ def test_the_suites_reference_is_the_plain_definition(case):
     section, want = Section.whole(problem), {}
     for loss, suffix in (("out", ""), ("lse", "_lse")):
         scope = {"itertools": itertools, "math": math, "torch": torch, **problem.variables}
+        scope |= {f.__name__: f for meaning in features.in_use(problem.options) for f in meaning.script_functions}
         exec(plain.source(problem.options, loss), scope)
         want |= {
             n + suffix * (n[0] == "d"): x
