@@ -15,6 +15,7 @@ from attn_conformance.cases.problem import Problem
 from attn_conformance.cases.recipes import follow
 from attn_conformance.clauses import dropout, learned_grad
 from attn_conformance.measure.answer import Answer
+from planted import rows
 from planted.fault import put
 
 
@@ -29,6 +30,8 @@ def in_hand(kernel: Kernel, case: Case, problem: Problem | None = None, loss: st
     given |= {"out": call.out, "lse": call.lse, "align": case.align}
     given |= {name: getattr(kernel, name) for name in ("layout", "lse_base", "precision")}
     given |= {name: untouched.options[name] for name in kernel.keywords}
+    if case.kv_format == "custom":
+        given["kv_format"] = rows.OWN
     if call.backward:
         recipe = [*placing_dout(call.layout, case, 0.0), call.layout.put_lse("dlse_in", "dlse", case)]
         given[f"d{loss}"] = upstream = follow([*call.layout.indices(case), *recipe], problem.variables)[f"d{loss}_in"]

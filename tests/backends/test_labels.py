@@ -18,7 +18,7 @@ HALF = "h=2,d=128,dtype=bf16"
 
 
 def label(name, version, case):
-    backend = BackendInfo(name, "library", version, arch="sm90")
+    backend = BackendInfo(name, "library", version, arch="sm90", entry_point="library.attend")
     failure = Verdict(name, Case.parse(case).id, Clause.OUTPUT, Outcome.FAIL, "unexplained")
     return next((e.known.kind for e in expectations.shipped() if e.applies_to(backend) and e.covers(failure)), None)
 

@@ -43,9 +43,10 @@ EDGES = {
     "a poisoned neighbour": lambda c: c.poison and c.batch > 1,
     "an odd group": lambda c: c.heads // c.kv_heads in (3, 5, 7),
     "an empty part to merge": lambda c: 0 in (c.parts or ()),
+    "lookahead": lambda c: "lookahead" in c.features and max(c.q) > 1,  # one query has no key ahead of it
     **{
         name: lambda c, name=name: name in c.features
-        for name in ("ragged", "gqa", "lookahead", "chunk", "scale", "softcap", "alibi", "sinks", "views", "splits")
+        for name in ("ragged", "gqa", "chunk", "scale", "softcap", "alibi", "sinks", "views", "splits")
     },
 }
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from planted import features
+from planted import features, formats
 from planted.declare import declare
 from planted.harness import answer, failures, run, why_not
 from planted.styles import FEATURE_STYLES, FOR_FEATURES
@@ -24,7 +24,8 @@ OWN_CLAUSES = {"append": Clause.CACHE, "dropout": Clause.DROPOUT, "learned": Cla
 FAULTS = {fault.name: fault for faults in features.FAMILIES.values() for fault in faults}
 
 
-@pytest.mark.parametrize("feature", FEATURE_STYLES)
+# Those of the stored formats and of int8 are in tests/formats, on the cases that aim at them.
+@pytest.mark.parametrize("feature", [name for name in FEATURE_STYLES if name not in formats.SOUND])
 def test_a_correct_kernel_passes_the_features_cases_in_smoke(feature):
     cases = [case for case in corpus.select("smoke") if FOR_FEATURES[feature][0](case)]
     runs = [(c, run(kernel, c)) for kernel in FEATURE_STYLES[feature] for c in cases if not why_not(kernel, c)]

@@ -43,7 +43,7 @@ def test_a_config_can_ask_for_an_fp8_cache_and_the_flag_overrides_it(read, quant
     [
         ("BERT", {"kv_dtype": "fp8"}, "no KV cache"),
         ("GPT-2", {"kv_dtype": "fp8", "dtypes": ["fp32"]}, "not with fp32"),
-        ("GPT-2", {"kv_dtype": "int8"}, "kv-dtype 'int8'"),
+        ("GPT-2", {"kv_dtype": "int3"}, "kv-dtype 'int3'"),
     ],
 )
 def test_a_cache_that_cannot_be_is_refused(name, options, said):

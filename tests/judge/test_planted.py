@@ -35,7 +35,7 @@ def test_the_corpus_catches_and_names_each_fault(family, fault):
 
 
 def test_a_fault_of_size_is_out_of_reach_of_the_small_families():
-    large = {*sizes.FAMILIES, *families.FOR_GPUS, "crossings"}
+    large = {*sizes.FAMILIES, *families.FOR_GPUS, "crossings", "one-query-tiles"}
     small = [case for case, family in corpus.select("standard").items() if family not in large]
     faults = [fault for faults in sizes.FAMILIES.values() for fault in faults]
     assert len(small) > 2800
