@@ -123,7 +123,7 @@ class Retries:
         try:
             reports = [job.attempt(fresh, backend) for job, backend in turns]
         finally:
-            fresh.close(wait=last.info.arch != "cpu")  # until a GPU's memory is free again
+            fresh.close()  # it waits, until the memory is free again
         return reports[-1]
 
 
