@@ -42,6 +42,7 @@ class RankDied(Exception):
 class RankRaised(Exception):
     def __init__(self, rank: int, error: Exception, place: str) -> None:
         super().__init__(f"rank {rank} raised {type(error).__name__}: {error} (at {place})")
+        self.rank = rank
         self.error = error
 
 
@@ -128,7 +129,9 @@ class Group:
             return [answers[rank] for rank in sorted(answers)]
         if len(raised) < len(self.connections) or len({type(each.error) for each in raised}) > 1:
             self.end()
-        first = raised[0]
+        # The earliest kind is the cause. Of the ranks that raised it, the lowest is named, so that runs agree.
+        alike = [each for each in raised if type(each.error) is type(raised[0].error)]
+        first = min(alike, key=lambda each: each.rank)
         raise first.error if type(first.error).__name__ == "Unsupported" else first
 
     def autopsy(self, rank: int) -> str:
