@@ -36,7 +36,7 @@ def answers_for(rows: Sequence[Row], deviations_of: DeviationsOf, cards: Mapping
     cases = [case_of(case) for case in {verdict.case for row in rows for verdict in row.verdicts}]
     needs = [*WORDS, *sorted({f"dtype={case.dtype}" for case in cases})]
     needs += [f"d={d}" for d in sorted({case.d for case in cases})]
-    models = _named({row.run.header.model for row in rows if row.run.header.model})
+    models = _named([row.run.header.model for row in rows if row.run.header.model])
 
     answers = []
     for row in rows:
@@ -44,19 +44,20 @@ def answers_for(rows: Sequence[Row], deviations_of: DeviationsOf, cards: Mapping
         spokesman = next((other for other in same_release if not other.model), same_release[0])
         is_offered = not row.model or row is spokesman
         # Rows are in the order of time, so the latest run of a model stands.
-        model_runs = {other.run.header.model: other for other in same_release if other.model and is_offered}
+        model_runs = {title(own): other for other in same_release if is_offered and (own := other.run.header.model)}
         faults = faults_of_row([*dict.fromkeys([row, *model_runs.values()])], deviations_of(row.info), cards)
         evidence = RowEvidence(row.verdicts, paged=row.info.layout == "paged")
         by_features = [*_of_the_run(row), *feature_lines(evidence, faults, needs)]
         by_model = {}
         for name, model in models.items() if is_offered else ():
-            run = model_runs.get(model)
-            by_model[name] = [*_of_the_run(run), *model_lines(model, run, evidence, faults)]
+            run = model_runs.get(title(model))
+            as_run = (run and run.run.header.model) or model  # two runs of a model can describe it differently
+            by_model[name] = [*_of_the_run(run), *model_lines(as_run, run, evidence, faults)]
         answers.append(RowAnswers(row, is_offered, by_features, by_model, evidence, faults))
     return Answers(needs, models, answers)
 
 
-def _named(models: set[ModelInfo]) -> dict[str, ModelInfo]:
+def _named(models: Sequence[ModelInfo]) -> dict[str, ModelInfo]:
     """A model that was run at several sizes is told apart by them. A comma would part a link's needs."""
     named = {}
     for model in sorted(models, key=lambda model: title(model).lower()):

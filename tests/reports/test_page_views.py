@@ -143,7 +143,7 @@ def test_the_keyboard_reaches_a_finding_and_scrolls_only_its_panel(visit):
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     page.get_by_label("paged KV").press("Space")
-    assert page.url.endswith("#view=choose&needs=page")
+    page.wait_for_url(lambda url: url.endswith("#view=choose&needs=page"))
 
 
 def test_headings_stay_in_view_over_seventy_rows(visit):
