@@ -22,8 +22,8 @@ ENTRY_POINT_GROUP = "attn_conformance.backends"
 # Not asked during an import, since sysconfig's first call makes one of its own.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MODULES = (
-    "pytorch", "flash", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton", "vllm_cuda", "sglang", "sage",
-    "ggml", "openvino", "mlx", "ring",
+    "pytorch", "flex", "flash2", "flash3", "flash4", "flashinfer", "xformers", "ort", "jax", "cudnn", "vllm_triton",
+    "vllm_cuda", "sglang", "sage", "ggml", "openvino", "mlx", "ring",
 )  # fmt: skip
 # The modules whose rows come from an engine's registry, each with how their names start. Only a worker can list them.
 REGISTRIES = {f"{__package__}.adapters.served.{engine}_rows": f"{engine}-backend-" for engine in ("vllm", "sglang")}

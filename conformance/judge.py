@@ -16,11 +16,12 @@ from attn_conformance.clauses.completes import BACKWARD_STEP, FORWARD_STEP, MERG
 from attn_conformance.clauses.rule import Choice
 from attn_conformance.measure import pictures, sizes
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import REFILL, UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.error_places import Spread
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Findings, Lead
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.measure.sections import Section, sections, suspect_rows
 from attn_conformance.measure.sharpness import SMALL_ERROR, Sharpness
 from attn_conformance.reports.clauses import PROPERTIES, SPOT_CHECKS, Clause, Group

@@ -15,8 +15,8 @@ from attn_conformance.backends.host_canaries import HostCanaries
 from attn_conformance.backends.memory import finish_on_device
 from attn_conformance.clauses import sanitizers
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure.compare import Measure
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
+from attn_conformance.measure.misses import Measure
 from attn_conformance.measure.sightings import AtGuards, Edge, Overrun
 from attn_conformance.reports.diagnoses import overrun_id
 from attn_conformance.reports.records import Outcome, Reason

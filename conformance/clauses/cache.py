@@ -10,9 +10,10 @@ from attn_conformance.backends.caller import Caller, as_bits
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure import other_calls
-from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.misses import Measure, Miss, first_of
 from attn_conformance.reports.records import Element
 from attn_conformance.rounding import Arithmetic
 

@@ -15,8 +15,8 @@ from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.cases.recipes import follow
 from attn_conformance.clauses.rule import Choice, Replay, Rule, Stage, Step
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import Measure
 from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.misses import Measure
 from attn_conformance.measure.sections import Section
 
 

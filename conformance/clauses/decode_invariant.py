@@ -6,9 +6,9 @@ from attn_conformance.cases import Case, regrouping
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise
-from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Miss
 
 
 def _is_prefill(case: Case) -> bool:

@@ -4,9 +4,9 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise
-from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Miss
 
 _REPEATS = 2
 _REPEATS_FOR_RACES = 8

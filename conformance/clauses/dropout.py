@@ -16,7 +16,7 @@ from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Choice, Replay, Rule, Step
 from attn_conformance.measure import sharpness
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.dropout_masks import (
     alike,
     as_planes,
@@ -27,6 +27,7 @@ from attn_conformance.measure.dropout_masks import (
     wrong_rate,
 )
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Element

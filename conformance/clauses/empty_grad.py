@@ -2,9 +2,10 @@
 
 from attn_conformance.cases.problem import GRADIENTS
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure.compare import Comparison, Measure, all_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.hypotheses import FORWARD
+from attn_conformance.measure.misses import Measure, all_of
 
 
 def _measure(comparison: Comparison) -> Measure:

@@ -3,9 +3,10 @@
 import math
 
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.reports.clauses import Clause
 
 

@@ -1,9 +1,9 @@
 """`empty-output`: the output of a row with no visible key is exactly 0."""
 
 from attn_conformance.clauses.rule import Rule
-from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms, only
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Miss
 from attn_conformance.reports.clauses import Clause
 
 

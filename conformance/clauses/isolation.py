@@ -16,9 +16,10 @@ from attn_conformance.cases.problem import PER_KEY, Results
 from attn_conformance.clauses import sanitizers
 from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import bitwise, other_calls
-from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import REFILL, UNINITIALISED, Symptoms, unwritten
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
+from attn_conformance.measure.misses import Measure, Miss, first_of
 from attn_conformance.measure.sightings import UnderSanitizer
 from attn_conformance.reports.records import Element
 

@@ -10,11 +10,12 @@ from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure import learned_gradients, other_calls, sizes
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Lead
 from attn_conformance.measure.hypotheses import FORWARD
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Element
 

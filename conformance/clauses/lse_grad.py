@@ -6,9 +6,10 @@ from attn_conformance.backends.caller import Caller
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure import lost_rows, other_calls
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.reports.clauses import Clause
 
 _RESULTS = ("dq_lse", "dk_lse")

@@ -12,11 +12,12 @@ from attn_conformance.cases import Case, variations
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure import pictures, probes, sharpness, sizes
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.expected import Expected, arithmetic_of
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.measure.sections import Section
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.records import Picture

@@ -14,9 +14,10 @@ from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.clauses.completes import MERGE_OP_STEP
 from attn_conformance.clauses.rule import Replay, Rule, Step
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss, all_of, first_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import UNEXPLAINED, UNINITIALISED, Symptoms
 from attn_conformance.measure.findings import Diagnosis, Lead
+from attn_conformance.measure.misses import Measure, Miss, all_of, first_of
 from attn_conformance.oracle import merge_states
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import NONE_IS_ENOUGH

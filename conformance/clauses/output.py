@@ -9,10 +9,11 @@ from attn_conformance.cases.problem import Data
 from attn_conformance.clauses.rule import Rule
 from attn_conformance.measure import sharpness, sizes
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import Symptoms, only
 from attn_conformance.measure.error_places import edge
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.measure.output_rows import OutputRow
 from attn_conformance.measure.row_factors import with_factor_rule
 from attn_conformance.measure.sharpness import Sharpness

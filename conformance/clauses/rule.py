@@ -11,10 +11,11 @@ from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem, Results
 from attn_conformance.cases.recipes import Assignment
 from attn_conformance.measure.answer import Answer
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import UNEXPLAINED, Symptoms
 from attn_conformance.measure.expected import Expected
 from attn_conformance.measure.findings import Diagnosis, Finding, Lead
+from attn_conformance.measure.misses import Measure, Miss
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import Picture, Reason
 

@@ -12,9 +12,10 @@ from attn_conformance.backends.streams import on_side_stream, side_stream
 from attn_conformance.cases.problem import Results
 from attn_conformance.clauses.rule import Replay, Rule, Stage, Step
 from attn_conformance.measure import other_calls
-from attn_conformance.measure.compare import Comparison, Measure, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.diagnosis import Symptoms
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Measure, Miss
 
 _LONGEST_WAIT = 0.1
 _waits = WeakKeyDictionary[Caller, float]()  # a case's two steps share one

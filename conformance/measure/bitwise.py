@@ -16,8 +16,9 @@ from attn_conformance.backends.caller import Caller, as_bits
 from attn_conformance.cases.problem import Results
 from attn_conformance.measure import other_calls
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.findings import Lead
+from attn_conformance.measure.misses import Measure, Miss, first_of
 from attn_conformance.reports.records import Element
 
 

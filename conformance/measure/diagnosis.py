@@ -8,9 +8,10 @@ from torch import Tensor
 
 from attn_conformance.features.meaning import Hypothesis, OtherLse
 from attn_conformance.measure import int8_signs, narrow_scores
-from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.findings import Diagnosis
 from attn_conformance.measure.hypotheses import FORWARD, Fits
+from attn_conformance.measure.misses import Miss
 from attn_conformance.reports.clauses import Clause
 
 UNEXPLAINED = Diagnosis("unexplained", "no single known cause fits")

@@ -16,8 +16,9 @@ from attn_conformance.cases.problem import GRADIENTS, PER_KEY, Results
 from attn_conformance.features.meaning import Hypothesis, OtherLse
 from attn_conformance.measure import probes, tile_slips, wrong_scales
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.misses import Miss
 from attn_conformance.measure.output_rows import OutputRow
 from attn_conformance.measure.sizes import norms
 from attn_conformance.reports.clauses import Clause

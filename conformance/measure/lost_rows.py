@@ -21,8 +21,9 @@ from attn_conformance.attention import Attention
 from attn_conformance.cases.problem import Results
 from attn_conformance.measure import sharpness
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss, all_of, first_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Reference
+from attn_conformance.measure.misses import Measure, Miss, all_of, first_of
 from attn_conformance.measure.sections import Batch
 from attn_conformance.measure.sizes import norms
 from attn_conformance.rounding import Terms

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from attn_conformance.cases.problem import Results
 from attn_conformance.measure.budget import ELEMENT_LIMIT
-from attn_conformance.measure.compare import Comparison, Measure, Miss, first_of
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.findings import Diagnosis
+from attn_conformance.measure.misses import Measure, Miss, first_of
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.reports.clauses import Clause
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attn_conformance.cases.problem import PER_KEY, Problem
-from attn_conformance.measure.compare import Miss
 from attn_conformance.measure.findings import Lead
+from attn_conformance.measure.misses import Miss
 from attn_conformance.measure.sections import Section
 from attn_conformance.reports.records import Picture
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from attn_conformance.cases import variations
 from attn_conformance.cases.encodings import nearest_e4m3
 from attn_conformance.cases.problem import Problem, Results
-from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.misses import Miss
 from attn_conformance.rounding import Arithmetic
 
 STEP = "probes"

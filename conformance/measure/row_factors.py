@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from attn_conformance.measure.compare import Comparison, Measure
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.int8_rows import Int8Row
+from attn_conformance.measure.misses import Measure
 from attn_conformance.measure.sharpness import Sharpness
 from attn_conformance.measure.sizes import norms
 

@@ -14,8 +14,9 @@ from attn_conformance.cases.kv_formats import FORMATS
 from attn_conformance.cases.problem import Problem
 from attn_conformance.features.kv_format import attended
 from attn_conformance.features.meaning import Hypothesis
-from attn_conformance.measure.compare import Comparison, Miss
+from attn_conformance.measure.compare import Comparison
 from attn_conformance.measure.expected import Expected
+from attn_conformance.measure.misses import Miss
 from attn_conformance.measure.sizes import norms
 
 _SMALLEST_ERROR = 0.02  # a wrong scale that moves no row by this much cannot be told from other small faults

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from attn_conformance.backends import discovery
-from attn_conformance.backends.adapters import pytorch
+from attn_conformance.backends.adapters import flex
 from attn_conformance.backends.base import About, Library
 from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import Case, corpus
@@ -114,7 +114,7 @@ def test_the_docs_list_every_name(page, names):
 def test_flex_is_absent_on_a_release_too_old_for_its_adapter(monkeypatch):
     monkeypatch.delattr("torch.nn.attention.flex_attention.AuxRequest", raising=False)
     with pytest.raises(RuntimeError, match=r"needs torch 2\.9"):
-        pytorch.FLEX.check()
+        flex.FLEX.check()
 
 
 def test_a_release_that_lacks_a_module_is_not_called_missing():

@@ -11,7 +11,7 @@ import torch
 
 from attn_conformance import Case, Unsupported
 from attn_conformance.backends import discovery
-from attn_conformance.backends.adapters import flash, ort, pytorch
+from attn_conformance.backends.adapters import flash2, ort_node, pytorch
 from attn_conformance.backends.adapters.engines import engine_table
 from attn_conformance.backends.adapters.sglang import slot_list
 from attn_conformance.backends.adapters.translations import one_mask_for_all_heads
@@ -131,12 +131,12 @@ def provider(kernel, error=None):
 
 def test_an_onnx_cuda_row_answers_only_for_its_own_kernel(monkeypatch, capfd):
     monkeypatch.setenv("ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO", "0")
-    assert ort.only_on(2, provider("EFFICIENT_ATTENTION")) == "its output"
+    assert ort_node.only_on(2, provider("EFFICIENT_ATTENTION")) == "its output"
     with pytest.raises(OSError, match="its own"):
-        ort.only_on(1, provider("FLASH_ATTENTION", OSError("its own")))
+        ort_node.only_on(1, provider("FLASH_ATTENTION", OSError("its own")))
     for run in (provider("MATH"), provider("CUDNN_FLASH_ATTENTION"), provider("MATH", OSError()), provider("")):
         with pytest.raises(Unsupported, match=r"gives this call to|did not say"):
-            ort.only_on(1, run)
+            ort_node.only_on(1, run)
     os.write(1, b"restored")
     assert capfd.readouterr().out == "restored" and os.environ["ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO"] == "1"
 
@@ -151,7 +151,7 @@ def test_an_operator_that_the_provider_lacks_is_unsupported(monkeypatch):
         onnxruntime, "InferenceSession", lambda *given, **more: session(*given[:2], ["AzureExecutionProvider"], **more)
     )
     with pytest.raises(Unsupported, match="has no kernel"):
-        ort.run_node("Attention", dict.fromkeys("qkv", torch.ones(1, 2, 3, 8)), 23, 1)
+        ort_node.run_node("Attention", dict.fromkeys("qkv", torch.ones(1, 2, 3, 8)), 23, 1)
 
 
 def test_no_two_rows_have_one_name():
@@ -200,4 +200,4 @@ def test_flashinfers_fa3_declines_the_head_dims_that_its_source_rejects(name, di
     [(None, 2**17, 1, True), (0.25, 2**17 - 1, 1, True), (0.25, 2**17, 1, False), (0.25, 2**16, 129, False)],
 )
 def test_flash_attn_2_is_not_asked_for_a_matrix_of_scores_that_it_cannot_index(dropout, heads, keys, asks):
-    assert flash.can_ask_for_lse(dropout, heads, 1, keys) == asks
+    assert flash2.can_ask_for_lse(dropout, heads, 1, keys) == asks
