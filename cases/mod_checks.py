@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from attn_conformance.cases.mods import Mod, OnDevice, on_grid
+from attn_conformance.cases.mods import Mod, OnDevice, in_one_dtype, on_grid
 from attn_conformance.cases.user_input import InputError
 
 # The options that are such functions. Only an extension has the last.
@@ -21,7 +21,7 @@ class _Unmapped(OnDevice):
     """With plain numbers for indices, one that is out of range is an exception, and not a fault on the device."""
 
     def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)
+        return func(*in_one_dtype(func, args), **kwargs)
 
 
 @contextmanager
@@ -48,11 +48,15 @@ class _Elementwise(OnDevice):
         value = super().apply(func, args, kwargs)
         if isinstance(value, torch.dtype | torch.device):
             return value
-        shapes = [x.shape for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if func in (Tensor.__getitem__, Tensor.new_ones, Tensor.new_zeros):  # their first shape does not count
-            shapes = shapes[1:]
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if func in (Tensor.__getitem__, Tensor.new_ones, Tensor.new_zeros):  # their first does not count
+            tensors = tensors[1:]
+        shapes = [x.shape for x in tensors]
         if any(len(shape) not in (0, 4) for shape in shapes) or value.shape != torch.broadcast_shapes(*shapes):
             raise TypeError("not elementwise")
+        # A tensor of one number widens another such tensor, and does not widen one with axes.
+        if any(torch.result_type(x, y) != torch.promote_types(x.dtype, y.dtype) for x, y in combinations(tensors, 2)):
+            raise TypeError("not in the same dtype")
         return value
 
 
@@ -70,12 +74,10 @@ def broadcasts(name: str, mod: Mod, *arguments: Tensor) -> bool:
 
 
 def _by_broadcasting(mod: Mod, *arguments: Tensor, mode: OnDevice | None) -> Tensor:
-    device = arguments[-1].device
+    mode = mode or OnDevice(arguments[-1].device)
     scores = [score if score.ndim else score.view(1, 1, 1, 1) for score in arguments[:-4]]
     indices = [index.view([-1 if axis == own else 1 for axis in range(4)]) for own, index in enumerate(arguments[-4:])]
-    with mode or OnDevice(device):
-        value = mod(*scores, *indices)
-    value = torch.as_tensor(value).to(device)
+    value = mode.call(mod, *scores, *indices)
     return value if value.ndim else value.view(1, 1, 1, 1)
 
 
@@ -123,4 +125,4 @@ def _try(name: str, mod: Any, corners: list[tuple[int, int, int, int]], device: 
             with blaming(name, where), _Unmapped(device):
                 mod(*given)
         if any(x._version for x in given):
-            raise InputError(f"{name} changes an argument in place, which FlexAttention forbids; write x = x + y")
+            raise InputError(f"{name} writes into one of its arguments; make a new tensor instead")

@@ -15,26 +15,61 @@ Mod = Callable[..., Any]
 
 
 class OnDevice(TorchFunctionMode):
-    """Brings the tensors that a function has captured to one device, and lets its arguments index them under vmap."""
+    """Brings the tensors that a function has captured to one device, and lets its arguments index them under vmap.
+
+    What the function changes in place is changed in a copy, since `score += bias` must not reach the caller's scores.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
+        self._changed: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a tensor, and what now stands for it
+
+    def call(self, mod: Any, *arguments: Tensor) -> Tensor:
+        self._changed = {}
+        with self:
+            value = mod(*arguments)
+        return torch.as_tensor(self._latest(value)).to(self.device)
+
+    def _latest(self, x: Any) -> Any:
+        return self._changed[id(x)][1] if id(x) in self._changed else x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = {name: self.argument(x) for name, x in (kwargs or {}).items()}
-        return self.apply(func, [self.argument(x) for x in args], keywords)
+        given = [self.argument(x) for x in args]
+        copying = out_of_place(func)
+        if copying is None:
+            return self.apply(func, given, keywords)
+        self._changed[id(args[0])] = (args[0], self.apply(copying, given, keywords).to(given[0].dtype))
+        return args[0]
 
     def argument(self, x: Any) -> Any:
         if type(x) in (tuple, list):
             return type(x)(map(self.argument, x))
-        return self.operand(x) if isinstance(x, Tensor) else within_float32(x)
+        return self.operand(self._latest(x)) if isinstance(x, Tensor) else within_float32(x)
 
     def operand(self, x: Tensor) -> Tensor:
         return x if x.device == self.device else x.to(self.device)
 
     def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return gathered(*args) if func is Tensor.__getitem__ else func(*args, **kwargs)
+        return gathered(*args) if func is Tensor.__getitem__ else func(*in_one_dtype(func, args), **kwargs)
+
+
+def out_of_place(func: Any) -> Any:
+    """`Tensor.add` for `add_`, and `Tensor.__or__` for `__ior__`. None for an operation that changes no tensor."""
+    name = getattr(func, "__name__", "")
+    other = "__" + name.removeprefix("__i") if name.startswith("__i") else name.removesuffix("_")
+    method = getattr(Tensor, other, None)
+    return method if other != name and callable(method) else None
+
+
+def in_one_dtype(func: Any, args: Any) -> Any:
+    """A few operations refuse float32 beside the float64 of a score, where a kernel has float32 for both."""
+    if getattr(func, "__name__", "").strip("_") not in ("lerp", "dot", "matmul", "linear"):
+        return args
+    if not any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in args):
+        return args
+    return [x.double() if isinstance(x, Tensor) else x for x in args]
 
 
 def within_float32(x: Any) -> Any:
@@ -68,12 +103,10 @@ def on_grid(mod: Any, *arguments: Tensor, mode: Any = None) -> Tensor:
     `arguments` end with a list of each of b, h, q_idx and kv_idx. A score before them is one number, or has that shape.
     """
     scores = arguments[:-4]
-    device = arguments[-1].device
+    mode = mode or OnDevice(arguments[-1].device)
 
     def of_one(*own: Tensor) -> Tensor:
-        with mode or OnDevice(device):
-            value = mod(*own)
-        return torch.as_tensor(value).to(device)
+        return mode.call(mod, *own)
 
     mapped = of_one
     for axis in (3, 2, 1, 0):

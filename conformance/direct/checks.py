@@ -5,15 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_conformance.cases.problem import GRADIENTS
+from attn_conformance.cases.problem import GRADIENTS, Problem
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct.hints import hint_for
 from attn_conformance.direct.judging import result_of, undisturbed
 from attn_conformance.direct.keywords import LEARNED_GRADIENTS, Given
 from attn_conformance.direct.problems import read
 from attn_conformance.direct.result import Result, Status
+from attn_conformance.measure.sections import Section
 
 _TINY = 2**14  # elements, of all the tensors together
+_OF_CAPTURED = (
+    "this says nothing of the gradients of the tensors that score_mod has captured;"
+    " reference_attention gives the right ones"
+)
 
 
 def check_attention(
@@ -101,4 +106,11 @@ def check(given: Given) -> Result:
     with undisturbed(problem.q.device):
         result = result_of(problem, answer)
         hint = hint_for(given) if result.status == Status.WRONG else None
+        if has_gradient(given) and _has_captured_parameters(problem):
+            result = result.with_notes(_OF_CAPTURED)
     return result.with_notes(hint) if hint else result
+
+
+def _has_captured_parameters(problem: Problem) -> bool:
+    section = Section.whole(problem)
+    return any(meaning.captured() for batch in section.batches for meaning in section.visibility(batch).meanings)

@@ -38,6 +38,10 @@ def is_the_function(function: Any) -> bool:
     return _MODULE in sys.modules and inspect.unwrap(function) is sys.modules[_MODULE].flex_attention
 
 
+def is_block_mask(value: Any) -> bool:
+    return _MODULE in sys.modules and isinstance(value, sys.modules[_MODULE].BlockMask)
+
+
 def call_under_way() -> FlexCall | None:
     """From within the operator. None if that was not reached through `flex_attention`."""
     arguments = None
@@ -83,8 +87,6 @@ def of_flex(call: FlexCall, returned: tuple[Tensor, ...]) -> Given:
     }
     if arguments["score_mod"] is not flex._identity:
         given["score_mod"] = arguments["score_mod"]
-    if arguments["block_mask"].mask_mod is not flex.noop_mask:
-        given["mask_mod"] = arguments["block_mask"].mask_mod
     options = arguments["kernel_options"]
     if options["OUTPUT_LOGSUMEXP"]:
         is_natural = call.compiler is not None and options.get("BACKEND") == "FLASH"
@@ -95,15 +97,24 @@ def of_flex(call: FlexCall, returned: tuple[Tensor, ...]) -> Given:
     return given
 
 
-def check_flex(given: Given, call: FlexCall) -> tuple[Given, Result]:
+def layout_told_by(block_mask: Any, tensors: Given) -> Given:
+    """A function that takes a block mask most often has FlexAttention's layout, and the mask's lengths show that."""
+    third_axes = tuple(size for name in "qk" for size in getattr(tensors[name], "shape", ())[2:3])
+    return {"layout": "bhsd"} if third_axes == tuple(block_mask.shape[-2:]) else {}
+
+
+def check_under(block_mask: Any, given: Given) -> tuple[Given, Result]:
     """A block mask says twice which keys are seen: by its function, and by its lists of blocks."""
+    has_function = block_mask.mask_mod is not sys.modules[_MODULE].noop_mask
+    if has_function:
+        given = {"mask_mod": block_mask.mask_mod, **given}
     result = check(given)
     if result.status != Status.WRONG:
         return given, result
-    by_lists = {**given, "mask_mod": _as_listed(call.arguments["block_mask"])}
+    by_lists = {**given, "mask_mod": _as_listed(block_mask)}
     if not passes_as(by_lists):
         return given, result
-    if "mask_mod" not in given:  # as from `BlockMask.from_kv_blocks`, so the lists are all that was asked
+    if not has_function:  # as from `BlockMask.from_kv_blocks`, so the lists are all that was asked
         return by_lists, check(by_lists)
     raise InputError(
         "its block mask's lists of blocks disagree with its mask_mod, and the result follows the lists;"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_conformance.backends import function
 from attn_conformance.cases.user_input import InputError
+from attn_conformance.direct.flex_calls import is_block_mask
 from attn_conformance.direct.keywords import CHOICES, INPUTS, RESULTS, Given
 from attn_conformance.direct.library_names import is_idle, is_plain_default
 from attn_conformance.direct.problems import unexpanded
@@ -82,6 +83,7 @@ class FunctionCall(NamedTuple):
     tensors: dict[str, Any]  # q, k, v, out and lse
     arguments: dict[str, Any]  # the others whose names are known, as the function names them
     not_understood: dict[str, Any]  # those that were set, and may change the answer
+    block_mask: Any  # FlexAttention's, under any name; or None
 
 
 class WatchedFunction:
@@ -107,7 +109,11 @@ class WatchedFunction:
             if parameter.kind == parameter.VAR_KEYWORD:
                 arguments |= arguments.pop(name)
 
-        call = FunctionCall(tensors | {"out": out, "lse": lse}, {}, {})
+        block_masks = [name for name, value in arguments.items() if is_block_mask(value) and name not in self._ignored]
+        is_the_only_function = len(block_masks) == 1 and arguments.get("mask_mod") is None
+        block_mask = arguments.pop(block_masks[0]) if is_the_only_function else None
+
+        call = FunctionCall(tensors | {"out": out, "lse": lse}, {}, {}, block_mask)
         for name, value in arguments.items():
             is_buffer = value is out or value is lse  # the caller gave the memory for a result
             if is_buffer or name in self._ignored:

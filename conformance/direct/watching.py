@@ -18,7 +18,7 @@ from torch import Tensor
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.direct import dumps
 from attn_conformance.direct.checks import check
-from attn_conformance.direct.flex_calls import FlexCall, check_flex, is_the_function, of_flex
+from attn_conformance.direct.flex_calls import FlexCall, check_under, is_the_function, layout_told_by, of_flex
 from attn_conformance.direct.hints import passes_as
 from attn_conformance.direct.keywords import Given, check_names
 from attn_conformance.direct.layers import LayerCall, is_transformers_model, layer_spy
@@ -149,7 +149,7 @@ class _Watcher:
             given = {**arguments.read(), **self.keywords}
             return given, replace(check(given), layer=arguments.name)
         if isinstance(arguments, FlexCall):
-            return check_flex({**of_flex(arguments, returned), **self.keywords}, arguments)
+            return check_under(arguments.arguments["block_mask"], {**of_flex(arguments, returned), **self.keywords})
         if self.function:
             call = self.function.read(arguments, returned)
             known: Given = call.tensors  # as much of the call as can be saved if the rest cannot be read
@@ -173,7 +173,10 @@ class _Watcher:
             raise InputError(f"what {' or '.join(names)} means is not known; {advice}")
         translation = Translation(call.tensors | call.arguments, self.keywords)
         given = _with_output_narrowed(translation.given)
-        result = check(given)
+        if call.block_mask is None:
+            result = check(given)
+        else:
+            given, result = check_under(call.block_mask, {**layout_told_by(call.block_mask, given), **given})
         if result.status == Status.WRONG:
             for doubt in translation.doubts:
                 if passes_as({**given, **doubt.changes}):

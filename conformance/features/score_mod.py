@@ -32,7 +32,7 @@ def _recording() -> Iterator[None]:
         yield
 
 
-def _distance(a: Tensor, b: Tensor) -> Tensor:
+def _distance(a: Tensor, b: Tensor | float) -> Tensor:
     """Equal infinities are no distance apart. Any other has a finite square, which a weight of 0 makes 0."""
     return (a - b).float().abs_().nan_to_num_(nan=0).clamp_(max=1e18)
 
@@ -72,6 +72,8 @@ class ScoreMod(ModMeaning):
     # The oracle
 
     def keeps(self, block: Block | None) -> Tensor:
+        if self.traits.compares:  # it may keep a key for a range of scores that no trial would hit
+            return torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.part.device)
         scores = (0,) if self.traits.only_adds else _ANY_SCORES
         return reduce(torch.logical_or, (self._at(block, self._score(score)) != -math.inf for score in scores))
 
@@ -108,6 +110,10 @@ class ScoreMod(ModMeaning):
             block.saved["slope"] = self._slope_at(block, block.saved["score"])
         return block.saved["slope"]
 
+    def _steepness(self, block: Block) -> Tensor:
+        """0 where autograd finds no slope, as beside the unused branch of a `where`. `_jumps` then tells all."""
+        return self._slope(block).abs().nan_to_num_(0, 0)
+
     def backward(self, block: Block, dlogits: Tensor) -> Tensor:
         return dlogits if self.traits.only_adds else dlogits * self._slope(block)
 
@@ -130,7 +136,7 @@ class ScoreMod(ModMeaning):
             return error
         if terms.power == 1:
             block.saved["score error"] = error
-        magnified = terms.size(self._slope(block)).mul_(error)
+        magnified = terms.size(self._steepness(block)).mul_(error)
         if terms.us or not self.traits.is_smooth:
             magnified += terms.size(self._jumps(block))
         return magnified
@@ -144,7 +150,7 @@ class ScoreMod(ModMeaning):
         """The relative change of a weight that the slope does not tell of, as near a kink or a threshold."""
         if "jumps" not in block.saved:
             moves = [_distance(self._at(block, score), block.logits) for score in self._nearby(block)]
-            beyond = torch.maximum(*moves) - 2 * self._slope(block).abs() * block.saved["score error"]
+            beyond = torch.maximum(*moves) - 2 * self._steepness(block) * block.saved["score error"]
             block.saved["jumps"] = self._where_visible(block, beyond.clamp_(0, _LARGEST_JUMP).expm1_())
         return block.saved["jumps"]
 
@@ -162,7 +168,7 @@ class ScoreMod(ModMeaning):
             if self.traits.only_adds:
                 added = block.saved["added"]
                 error = _distance(self._at(block, self._score(0, torch.float32), rounding), added)
-                error = torch.maximum(error, rounding.of_sums * added.abs().float())
+                error = torch.maximum(error, _distance(rounding.of_sums * added, 0))
             else:
                 error = _distance(self._at(block, block.saved["score"].float(), rounding), block.logits)
             block.saved["rounding"] = self._where_visible(block, error)
@@ -185,13 +191,13 @@ class ScoreMod(ModMeaning):
             rounded = self._slope_at(block, block.saved["score"].float(), rounding)
             moves = [_distance(self._slope_at(block, score), slope) for score in self._nearby(block)]
             error = torch.maximum(*moves).add_(_distance(rounded, slope))
-            block.saved["slope error"] = error.add_(slope.abs() + 1, alpha=rounding.of_sums)
+            block.saved["slope error"] = error.add_(self._steepness(block) + 1, alpha=rounding.of_sums)
         return block.saved["slope error"]
 
     def gradient_gain(self, terms: Terms, block: Block) -> Tensor | None:
         if self.traits.only_adds:
             return None
-        return terms.size(self._slope(block).abs() + self._slope_error(terms, block))
+        return terms.size(self._steepness(block) + self._slope_error(terms, block))
 
     def gradient_error(self, terms: Terms, block: Block) -> Tensor | None:
         gain = self.gradient_gain(terms, block)

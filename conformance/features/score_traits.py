@@ -34,6 +34,7 @@ class Traits:
     only_adds: bool = True  # its value is the score plus something that does not depend on the score
     is_smooth: bool = True
     may_hide: bool = False  # it may give -inf
+    compares: bool = False  # it compares the score with something
     learned: list[Tensor] = field(default_factory=list)  # the tensors that it has captured, and that require grad
 
 
@@ -85,6 +86,7 @@ class Tracing(OnDevice):
         from_score = [x for x in operands if id(x) in self._of_score]
         if from_score:
             self._of_score[id(value)] = value
+            self.traits.compares |= value.dtype == torch.bool
             self.traits.is_smooth &= name in _TAME or by_a_number
             keeps_sign = "add" in name or (name != "rsub" and from_score[0] is args[0])
             self.traits.only_adds &= name in _SUMS and len(from_score) == 1 and keeps_sign and not kwargs

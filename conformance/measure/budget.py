@@ -287,7 +287,10 @@ class Budget(Terms):
         if "logits" not in block.saved:
             block.saved["logits"] = block.logits.float().abs_().nan_to_num_(posinf=0.0)
         size = block.saved["logits"]
-        return e.add_(size, alpha=per_product) if self.power == 1 else e.addcmul_(size, size, value=per_product)
+        if self.power == 1:
+            return e.add_(size, alpha=per_product)
+        size = size.clamp(max=1e18)  # so that its square is finite, and a weight of 0 makes that 0
+        return e.addcmul_(size, size, value=per_product)
 
     def through_logits(self, block: Block, bound: Tensor) -> Tensor:
         """From the budget of dS to that of the gradient of the scaled dot product."""

@@ -46,12 +46,17 @@ def arithmetic_of(problem: Problem, precision: str) -> Arithmetic:
     return arithmetic
 
 
-def _require_numbers(attention: Attention, lse: Tensor) -> None:
+def _require_numbers(attention: Attention, right: Results, upstream: Sequence[Tensor | None]) -> None:
     """A kernel cannot be held to NaN that its `score_mod` makes of finite inputs."""
     if attention.visibility.options.get("score_mod") is None or not attention.is_finite:
         return
-    if lse.isnan().any():
+    if right["lse"].isnan().any():
         raise InputError("score_mod gives NaN or +inf for a key that a query sees, so there is no right answer")
+    if "dq" in right and not right["dq"].isfinite().all() and all(x is None or x.isfinite().all() for x in upstream):
+        raise InputError(
+            "the derivative of score_mod is not finite for a key that a query sees, so there is no right gradient;"
+            " both branches of a torch.where need a finite one"
+        )
 
 
 class Expected:
@@ -240,7 +245,7 @@ class Expected:
                 attention.backward(block, None, own_dlse, right["dq_lse"], right["dk_lse"])
             for budget in budgets:
                 budget.add(block, dout=own_dout, dlogits=dlogits, dlse=own_dlse)
-        _require_numbers(attention, lse)
+        _require_numbers(attention, right, (dout, dlse))
         bound = {name: budgets[0].finish(name, x) for name, x in right.items()}
         if arithmetic.us and self.problem.options.get("score_mod") and (lse.nan_to_num(0, 0, 0).abs() > 64).any():
             independent = []  # narrow scores of that size all lose the same bits

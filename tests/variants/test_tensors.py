@@ -28,6 +28,7 @@ SCORE_MODS = {
     "kinked": lambda s, b, h, i, j: torch.log(F.relu(s) + 0.25),
     "hiding": lambda s, b, h, i, j: torch.where((i % 7 > 0) & (j > h), s, -math.inf),
     "lowest": lambda s, b, h, i, j: torch.where(j % 5 < 4, s, torch.finfo(s.dtype).min),
+    "range-of-scores": lambda s, b, h, i, j: torch.where((s > 0.75) & (s < 3), s, -math.inf),
     "no-score": lambda s, b, h, i, j: s * 0 + TABLE[h, j],
 }
 
@@ -92,6 +93,52 @@ def test_a_sound_kernel_passes_and_an_error_of_2_percent_fails(name, dtype):
         assert check_attention(out, *qkv, dout=dout, grads=(None, dk * 1.1, None), **mods).status == "wrong"
 
 
+def test_keys_that_are_padded_with_the_lowest_float_leave_the_budget_sharp():
+    qkv, _ = inputs(torch.bfloat16, grad=False)
+    mods = {"score_mod": lambda s, b, h, i, j: s + torch.where(j < 60, 0, torch.finfo(torch.float32).min)}
+    assert check_attention(dense(*qkv, **mods)[0], *qkv, **mods).verdicts["output"].catches < 0.015
+
+
+def test_a_check_says_that_it_leaves_out_the_gradients_of_captured_tensors():
+    qkv, dout = inputs(torch.float32)
+    for table in (TABLE, TABLE.clone().requires_grad_()):
+        mods = {"score_mod": lambda s, b, h, i, j, table=table: s + table[h, j]}
+        out, _ = dense(*qkv, **mods)
+        result = check_attention(out, *qkv, dout=dout, grads=torch.autograd.grad(out, qkv, dout), **mods)
+        assert result.ok and ("says nothing of the gradients" in str(result)) == table.requires_grad
+
+
+def test_a_derivative_that_is_nan_spoils_only_the_gradients_and_accuses_no_kernel():
+    qkv, dout = inputs(torch.float32)
+    mods = {"score_mod": lambda s, b, h, i, j: torch.where(s > -1, (s + 2).sqrt(), s + 2)}
+    out, _ = dense(*qkv, score_mod=lambda s, *at: torch.where(s > -1, (s + 2).clamp(min=1).sqrt(), s + 2))
+    assert check_attention(out, *qkv, **mods).ok
+    assert check_attention(1.02 * out, *qkv, **mods).status == "wrong"
+    with pytest.raises(ValueError, match="derivative of score_mod is not finite"):
+        check_attention(out, *qkv, dout=dout, grads=torch.autograd.grad(out, qkv, dout), **mods)
+
+
+def test_a_function_may_change_its_arguments_and_its_own_values_in_place():
+    def mask_mod(b, h, i, j):
+        i += SK - SQ
+        kept = j <= i
+        kept |= DOCUMENTS[j] == b
+        return kept
+
+    def score_mod(s, b, h, i, j):
+        s.mul_(2)
+        halved = s / 4
+        halved += TABLE[h, j]
+        return halved
+
+    qkv, dout = inputs(torch.float32)
+    out, lse = dense(
+        *qkv, lambda b, h, i, j: (j <= i + SK - SQ) | (DOCUMENTS[j] == b), lambda s, b, h, i, j: s / 2 + TABLE[h, j]
+    )
+    grads = torch.autograd.grad(out, qkv, dout)
+    assert_attention(out, *qkv, lse=lse, dout=dout, grads=grads, mask_mod=mask_mod, score_mod=score_mod)
+
+
 def test_a_score_on_a_kink_or_a_threshold_may_fall_on_either_side():
     qkv, dout = inputs(torch.float32)
     edge = float((qkv[0][0, 3, 0].double() @ qkv[1][0, 5, 0].double()).detach()) / math.sqrt(D)
@@ -135,6 +182,7 @@ def test_each_sequence_of_a_packed_batch_counts_its_own_queries_and_keys():
         lambda s, b, h, i, j: s + (i - j).sum() / 9 + torch.stack([i, j]).max() / 9,
         lambda s, b, h, i, j: s + TABLE[h, i].max() * TABLE[h, j],
         lambda s, b, h, i, j: s + TABLE[0, i].squeeze() * j,
+        lambda s, b, h, i, j: s + (DOCUMENTS.to(torch.int8)[j] + 120 + torch.tensor(9) > 0) * j,
     ],
 )
 def test_a_function_that_does_not_broadcast_means_what_it_does_for_one_pair(function):
@@ -144,6 +192,12 @@ def test_a_function_that_does_not_broadcast_means_what_it_does_for_one_pair(func
     torch.testing.assert_close(
         reference_attention(q, k, v, score_mod=function), reference_attention(q, k, v, bias=bias)
     )
+
+
+def test_a_score_may_meet_float32_in_an_operation_that_takes_one_dtype():
+    qkv, _ = inputs(torch.float32, grad=False)
+    mods = {"score_mod": lambda s, b, h, i, j: torch.lerp(s, TABLE[h, j], 0.25)}
+    assert_attention(dense(*qkv, **mods)[0], *qkv, **mods)
 
 
 def test_a_long_call_is_evaluated_in_blocks_and_only_where_keys_are_seen():
@@ -184,8 +238,7 @@ def test_a_large_call_whose_blocks_are_only_glanced_at_stays_sharp(name):
         ({"mask_mod": lambda b, h, i, j: DOCUMENTS[:50][i] == 0}, "IndexError at b=0, h=3, q_idx=69"),
         ({"mask_mod": lambda b, h, i, j: i > 3 and j > 3}, "use torch.where, & and |"),
         ({"mask_mod": lambda b, h, i, j: TABLE[h] > 0}, r"one value for a query and a key, not shape \(160,\)"),
-        ({"score_mod": lambda s, b, h, i, j: s.mul_(2)}, "changes an argument in place"),
-        ({"mask_mod": lambda b, h, i, j: b.add_(1) > 0}, "changes an argument in place"),
+        ({"score_mod": lambda s, b, h, i, j: s.copy_(j)}, "writes into one of its arguments"),
         ({"block_mask": None}, "give its function, as mask_mod"),
         ({"score_mod": lambda s, b, h, i, j: s > 0}, "score_mod must give a number"),
         ({"score_mod": lambda s, b, h, i, j: s + torch.rand(())}, "draws random numbers"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from attn_conformance import watch
+from attn_conformance import reference_attention, watch
 from attn_conformance.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -55,6 +55,24 @@ def test_a_compiled_call_is_judged_as_it_is_compiled(whole_model, tmp_path):
     assert [result.status for result in seen] == ["wrong", "right"] and len(graphs) == 1
     torch.testing.assert_close(out, plain * 1.05)
     assert main(["check", str(tmp_path / "bad.safetensors")]) == 1
+
+
+def test_a_watched_function_is_judged_with_the_block_mask_that_it_is_given():
+    def attend(q, k, v, score_mod=None, block_mask=None, heeded=True):
+        mods = {"score_mod": score_mod, "mask_mod": block_mask.mask_mod if heeded else None}
+        return reference_attention(*(x.transpose(1, 2) for x in (q, k, v)), **mods)[0].transpose(1, 2).float()
+
+    def tokens_first(q, k, v, mask):
+        return reference_attention(q, k, v, mask_mod=mask.mask_mod)[0].float()
+
+    with watch(attend, ignore="heeded") as seen:
+        attend(Q, K, V, sloped, BLOCKS)
+        attend(Q, K, V, sloped, BLOCKS, heeded=False)
+    assert [result.status for result in seen] == ["right", "wrong"]
+    assert seen[1].verdicts["output"].diagnosis == "mask-mod-ignored"
+    with watch(tokens_first) as seen:
+        tokens_first(*(x.transpose(1, 2) for x in (Q, K, V)), BLOCKS)
+    assert seen.ok
 
 
 def test_a_call_whose_function_cannot_be_saved_says_so(tmp_path):
