@@ -137,7 +137,7 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
     def place(row: Row) -> tuple[object, ...]:
         info = row.info
         section = row.model.lower(), libraries.index(info.library), archs.index(info.arch)
-        return *section, info.private, info.name, _release_order(row), row.run.header.started
+        return *section, info.private, info.name, _age(row)
 
     return sorted(rows, key=place)
 
@@ -166,8 +166,10 @@ def absent_of(runs: Sequence[Run]) -> dict[str, list[str]]:
 def predecessors(rows: Sequence[Row]) -> list[tuple[Row, Row]]:
     """Each row with the run of its backend that comes before it, on the same device if there is one."""
     pairs = []
-    for position, new in enumerate(rows):
-        earlier = [old for old in reversed(rows[:position]) if _can_be_compared(old, new)]
+    oldest_first = sorted(rows, key=_age)  # the rows of two kernel files lie apart, though they declare one name
+    for new in rows:
+        before = oldest_first[: oldest_first.index(new)]
+        earlier = [old for old in reversed(before) if _can_be_compared(old, new)]
         if earlier:
             pairs.append((next((old for old in earlier if old.info.device == new.info.device), earlier[0]), new))
     return pairs
@@ -182,6 +184,10 @@ def _can_be_compared(old: Row, new: Row) -> bool:
     if (before.command, old.model) != (after.command, new.model):
         return False
     return old.release != new.release or (after.command == "run" and before.selection == after.selection)
+
+
+def _age(row: Row) -> tuple[object, ...]:
+    return _release_order(row), row.run.header.started
 
 
 def _release_order(row: Row) -> tuple[Version, ...]:

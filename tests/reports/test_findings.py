@@ -103,7 +103,7 @@ def test_only_a_check_that_did_not_fail_before_is_a_regression():
 
 def test_a_kernels_runs_go_by_time_whatever_their_digests_look_like():
     def at(hour, digest, outcome):
-        mine = backend("mine", library="mine.py", version=digest)
+        mine = backend("mine", library=f"{digest[0]}.py", version=digest)
         return run(verdict(PLAIN, "output", outcome, backend="mine"), backends=(mine,), started=f"2026-01-02T0{hour}")
 
     for digests in (("90000000", "10000000"), ("1234a567", "abcdef01"), ("5e5e5e5e", "5e5e5e5e")):
