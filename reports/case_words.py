@@ -84,9 +84,11 @@ def options_in_words(case: Case) -> list[str]:
 
 
 def passing_changes(case_id: str, passing: set[str]) -> list[str]:
-    """For each key, the value of the largest passing case that differs from the failing one in that key alone."""
+    """For each key, a passing case that differs from the failing one in that key alone: the largest, or one without."""
     own = _terms(case_id)
+    failing = case_of(case_id)
     changes = {}
+    removals = {}
     for other in sorted(passing, key=size_of):
         differing = [(key, value) for key, value in _terms(other).items() if value != own[key]]
         # Another seed or one more option says nothing of what the fault needs.
@@ -95,9 +97,18 @@ def passing_changes(case_id: str, passing: set[str]) -> list[str]:
         ((key, value),) = differing
         if own[key] and key in _SIZES:
             changes[key] = _size(case_of(other), key)
-        elif own[key] and key in _OPTIONS:
-            changes[key] = _option(case_of(other), key) if value else f"no {_OPTIONS[key][0]}"
+        elif key in _OPTIONS and not value:
+            removals[key] = f"no {_OPTIONS[key][0]}"
+        elif own[key] and key in _OPTIONS and _differs_in_words(case_of(other), failing, key):
+            changes[key] = _option(case_of(other), key)
+    changes |= removals
     return [changes[key] for key in own if key in changes]
+
+
+def _differs_in_words(first: Case, second: Case, key: str) -> bool:
+    """By one change that the words show. A view of another tensor is two changes."""
+    same_tensors = [view == "plain" for view in first.views] == [view == "plain" for view in second.views]
+    return same_tensors and _option(first, key) != _option(second, key)
 
 
 @lru_cache(maxsize=2**16)

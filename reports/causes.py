@@ -55,6 +55,16 @@ class Cause:
         return {verdict.case for verdict in self.verdicts}
 
     @property
+    def first_clauses(self) -> set[Clause]:
+        """Those that it breaks directly, and not through another."""
+        return {verdict.clause for verdict in self.verdicts if not verdict.follows} or {self.smallest.clause}
+
+    @property
+    def example(self) -> Verdict:
+        """The failure that the text of its issue is about: the smallest that has a script."""
+        return next((verdict for verdict in self.verdicts if verdict.script), self.smallest)
+
+    @property
     def clauses(self) -> dict[Clause, int]:
         """The number of cases on which it breaks each."""
         counts = Counter(verdict.clause for verdict in self.verdicts)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from attn_conformance.reports.across_backends import identity, same_faults
 from attn_conformance.reports.case_ids import size_of
 from attn_conformance.reports.causes import Cause, title_of
-from attn_conformance.reports.clauses import Group
 from attn_conformance.reports.marks import Mark, mark_of
 from attn_conformance.reports.records import DIED, Known, Outcome, Verdict
 from attn_conformance.reports.releases import with_library
@@ -92,7 +91,7 @@ class SeenFault:
             return known.trigger
         sure = [verdict for _, cause in self.sightings for verdict in cause.verdicts]
         failed = {verdict.case for verdict in sure}
-        clauses = {v.clause for v in sure if not v.follows} or {self.smallest.clause}
+        clauses = {clause for _, cause in self.sightings for clause in cause.first_clauses}
         passed = {
             verdict.case
             for row, _ in self.sightings
@@ -100,11 +99,7 @@ class SeenFault:
             if bucket.clause in clauses and bucket.smallest.outcome == Outcome.PASS
             for verdict in bucket.verdicts
         } - failed
-        trigger = trigger_of(failed, passed, self.title)
-        # Of the gradients, such a clause also speaks of keys that no query sees.
-        if all(c.declared.group == Group.EMPTY_ROWS and "backward" not in c.declared.needs for c in clauses):
-            trigger = trigger._replace(words=["a query that sees no key", *trigger.words])
-        return str(trigger)
+        return str(trigger_of(failed, passed, self.title, clauses))
 
     @cached_property
     def worst(self) -> Verdict | None:

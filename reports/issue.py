@@ -8,14 +8,15 @@ from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.case_words import in_words, options_in_words, passing_changes
 from attn_conformance.reports.causes import Cause, title_of
 from attn_conformance.reports.error_sizes import error_words
-from attn_conformance.reports.known_words import releases_words, sent_words
+from attn_conformance.reports.known_words import confirming_command, releases_words, sent_words
 from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdict
 from attn_conformance.reports.text import log_text, markdown_text, one_line, web_link
-from attn_conformance.reports.triggers import trigger_of
+from attn_conformance.reports.triggers import EMPTY_ROW, Trigger, trigger_of
 
 # These start the comments in which a script names its libraries, and whatever of the user's it does not hold.
 WRITTEN_WITH = "# Written with: "
 NOT_STANDALONE = "# Not standalone: "
+UNTRIED = "The script repeats the call that failed, and has not been tried in a fresh process."
 
 _ENDINGS = {
     Outcome.CRASH: "the call crashes",
@@ -37,17 +38,18 @@ _TERMS = {
 
 def issue_text(cause: Cause, backend: BackendInfo, header: Header, others: Iterable[Verdict] = ()) -> str:
     """Its first line is the title. `others` are further verdicts of the backend, whose passes narrow the trigger."""
-    verdict = next((each for each in cause.verdicts if each.script), cause.smallest)
+    verdict = cause.example
     check = verdict.backend, verdict.clause, Outcome.PASS
     passing = {other.case for other in others if (other.backend, other.clause, other.outcome) == check}
+    guess = trigger_of(cause.cases, passing - cause.cases, title_of(verdict), cause.first_clauses)
     blocks = [
-        f"# {markdown_text(_title(verdict, backend, cause.cases, passing))}",
+        f"# {markdown_text(_title(verdict, backend, guess))}",
         "## Expected",
         verdict.clause.declared.promise,
         "## Actual",
         *_actual(verdict),
         "## Trigger",
-        *_trigger(verdict, cause.cases, passing),
+        *_trigger(verdict, guess, passing),
     ]
     blocks += [*_terms(blocks), "## Versions", *_versions(verdict, backend, header)]
     blocks += ["## Script", *_script(verdict, backend)]
@@ -65,22 +67,26 @@ def mask_drawing(verdict: Verdict) -> list[str]:
     picture = verdict.picture
     if not (picture and picture.kind == "mask" and picture.shows_a_fault):
         return []
-    return [*map(one_line, (picture.caption, *picture.rows)), _MASK_LEGEND]
+    is_shrunk = (len(picture.rows), len(picture.rows[0])) != tuple(picture.shape)
+    caption = f"{picture.caption}, shrunk to fit" if is_shrunk else picture.caption
+    return [*map(one_line, (caption, *picture.rows)), _MASK_LEGEND]
 
 
 def _diagnosis(verdict: Verdict) -> str:
     return "" if verdict.diagnosis == "unexplained" else verdict.explanation
 
 
-def _title(verdict: Verdict, backend: BackendInfo, failed: set[str], passing: set[str]) -> str:
+def _title(verdict: Verdict, backend: BackendInfo, guess: Trigger) -> str:
     who = backend.entry_point or backend.name
     if verdict.known and verdict.known.title:
         return f"{who}: {verdict.known.title}"
     fault = _symptom(verdict)
     case = case_of(verdict.case)
     # One case singles out no trait, so its own options stand in.
-    words = trigger_of(failed, passing - failed, fault).words or options_in_words(case)[:2]
+    words = guess.words or options_in_words(case)[:2]
     unsaid = [each for each in words if each.removeprefix("a ").partition(" of ")[0] not in fault]
+    if "empty row" in fault or "sees no key" in fault:
+        unsaid = [each for each in unsaid if each != EMPTY_ROW]
     return f"{who}: {fault}, with {' and '.join(unsaid)}" if unsaid else f"{who}: {fault}"
 
 
@@ -109,14 +115,14 @@ def _actual(verdict: Verdict) -> list[str]:
     return blocks
 
 
-def _trigger(verdict: Verdict, failed: set[str], passing: set[str]) -> list[str]:
+def _trigger(verdict: Verdict, guess: Trigger, passing: set[str]) -> list[str]:
     known = verdict.known
     case = case_of(verdict.case)
     blocks = []
     if known and known.trigger:
         blocks.append(markdown_text(known.trigger))
-    elif len(failed) > 1:
-        blocks.append(markdown_text(str(trigger_of(failed, passing - failed, title_of(verdict)))))
+    elif guess.failed > 1:
+        blocks.append(markdown_text(str(guess)))
     if known and (sent := sent_words(known)):
         blocks.append(markdown_text(f"Do models or engines make such a call? {sent}"))
     example = markdown_text(f"The example has {in_words(case)}.")
@@ -127,11 +133,14 @@ def _trigger(verdict: Verdict, failed: set[str], passing: set[str]) -> list[str]
 
 
 def _versions(verdict: Verdict, backend: BackendInfo, header: Header) -> list[str]:
-    version = f"{backend.version}" if backend.built_in else f"sha256 {backend.version}"
+    version = f"{backend.version}" if backend.built_in else f"digest {backend.version}"
     versions = {backend.library: version + (f", commit {backend.commit}" if backend.commit else "")}
     listed = re.search(f"(?m)^{WRITTEN_WITH}(.*)", verdict.script or "")
     libraries = header.machine | dict(re.findall(r"(\w+) ([^,]+)", listed[1] if listed else ""))
-    versions |= {name: version for name, version in libraries.items() if name not in versions}
+    for name, version in libraries.items():
+        is_its_module = version == backend.version and backend.library.startswith(name.replace("_", "-"))
+        if name != backend.library and not is_its_module:
+            versions[name] = version
     more = {"kernel underneath": backend.what_is_underneath, "device": backend.device, "attn-conformance": header.suite}
     if backend.arch != backend.device:
         more["device"] += f" ({backend.arch})"
@@ -148,24 +157,42 @@ def _versions(verdict: Verdict, backend: BackendInfo, header: Header) -> list[st
 
 def _script(verdict: Verdict, backend: BackendInfo) -> list[str]:
     if not verdict.script:
-        command = shlex.join(["attn-conformance", "repro", "--backend", backend.source, "--case", verdict.case])
-        if verdict.trial:
-            return [markdown_text(verdict.trial)]
-        return ["These results hold no script. This command writes one, and tries it:", fenced(one_line(command))]
+        return _in_place_of_a_script(verdict, backend)
     needs = re.findall(f"(?m)^{NOT_STANDALONE}(.*)", verdict.script)
     holds_kernel_file = "\nKERNEL_FILE = " in verdict.script  # whose own imports the script stands in for, or names
     if not holds_kernel_file and not needs and re.search(r"(?m)^\s*(from|import) attn_conformance\b", verdict.script):
         needs = ["it imports attn-conformance, and loads the kernel from its file."]
     return [
-        "Save it as a file and run it with Python. It exits non-zero while the fault is there.",
-        *([markdown_text(verdict.trial)] if verdict.trial else []),
+        "Save it as a file and run it with Python. It is written to exit non-zero while the fault is there.",
         *(f"**The script is not standalone:** {markdown_text(need)}" for need in needs),
+        *_trial(verdict.trial or UNTRIED),
         fenced(verdict.script, "python"),
     ]
 
 
+def _trial(words: str) -> list[str]:
+    """A sentence, and after its colon what the script printed."""
+    sentence, _, printed = words.partition(": ")
+    if not printed:
+        return [markdown_text(sentence)]
+    return [markdown_text(f"{sentence}:"), fenced(log_text(printed))]
+
+
+def _in_place_of_a_script(verdict: Verdict, backend: BackendInfo) -> list[str]:
+    if verdict.trial:
+        blocks = _trial(verdict.trial)
+    else:
+        check = ["--backend", backend.source, "--case", verdict.case, "--clause", verdict.clause]
+        command = shlex.join(["attn-conformance", "repro", *check])
+        blocks = ["These results hold no script. This command writes one, and tries it:", fenced(one_line(command))]
+    if verdict.known and verdict.known.confirm and backend.built_in:
+        blocks.append("In a checkout of attn-conformance, this calls the library directly, and prints what it finds:")
+        blocks.append(fenced(one_line(confirming_command(verdict.known, backend.name))))
+    return blocks
+
+
 def _terms(blocks: list[str]) -> list[str]:
     """Explains those that the text uses."""
-    text = "\n".join(blocks)
+    text = re.sub("`q=.*?`", "", "\n".join(blocks))  # the words for a case's id stand before it
     meanings = [meaning for pattern, meaning in _TERMS.items() if re.search(pattern, text)]
     return [" ".join(meanings)] if meanings else []

@@ -1,5 +1,7 @@
 """What is said of a known deviation. The terminal, the page, an issue's text and the manual all take it from here."""
 
+import shlex
+
 from attn_conformance.reports.records import Known
 from attn_conformance.reports.releases import with_library
 from attn_conformance.reports.text import web_link
@@ -19,6 +21,11 @@ def sent_words(known: Known) -> str:
 def releases_words(known: Known, library: str = "") -> str:
     releases = (("First seen in", known.seen), ("Fixed in", known.fixed))
     return " ".join(f"{words} {with_library(release, library)}." for words, release in releases if release)
+
+
+def confirming_command(known: Known, backends: str) -> str:
+    """Makes its direct call, in a checkout of the suite."""
+    return shlex.join(["python", "scripts/confirm/run.py", f"{backends}={known.confirm}"])
 
 
 def known_facts(known: Known, library: str = "") -> list[tuple[str, str]]:

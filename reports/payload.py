@@ -16,8 +16,8 @@ from attn_conformance.reports.choosing.packing import packed_answers
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.conventions import fixup_words
 from attn_conformance.reports.error_sizes import error_words
-from attn_conformance.reports.findings import TIERS, SeenFault
-from attn_conformance.reports.issue import issue_text
+from attn_conformance.reports.findings import TIERS, SeenFault, Sighting
+from attn_conformance.reports.issue import UNTRIED, issue_text
 from attn_conformance.reports.known_words import known_facts, sent_words
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
 from attn_conformance.reports.records import Known, Verdict
@@ -37,7 +37,7 @@ def pack(rows: Sequence[Row], findings: Sequence[SeenFault], upgrades: Sequence[
     pairs = {(verdict.case, verdict.family) for row in rows for verdict in row.verdicts}
     cases = sorted(pairs, key=lambda pair: (size_of(pair[0]), pair[1]))
     places = {pair: place for place, pair in enumerate(cases)}
-    faults = {id(cause): finding.id for finding in findings for _, cause in finding.sightings}
+    faults = {id(cause): finding for finding in findings for _, cause in finding.sightings}
     data = {
         "looks": {mark: look._asdict() for mark, look in [*LOOKS.items(), ("none", NOT_RUN)]},
         "clauses": {clause: asdict(clause.declared) for clause in Clause},
@@ -94,6 +94,7 @@ def _steps(positions: list[int]) -> list[int]:
 def _row(row: Row) -> dict[str, Any]:
     info = row.info
     own = {"key": row.key, "date": row.date, "labels": row.labels, "model": row.model, "buckets": len(row.buckets)}
+    own |= {"measured": row.measured_error, "onlyMerges": row.only_merges}
     return asdict(info) | own | {"underneath": info.what_is_underneath, "source": info.source}
 
 
@@ -111,7 +112,7 @@ def _in_columns(buckets: list[dict[str, Any]]) -> dict[str, Any]:
     return {"columns": columns, "paragraphs": list(paragraphs), "stepLists": list(step_lists)}
 
 
-def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) -> dict[str, Any]:
+def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, SeenFault]) -> dict[str, Any]:
     verdicts = bucket.verdicts
     first = bucket.smallest
     positions = [places[verdict.case, verdict.family] for verdict in verdicts]
@@ -128,16 +129,16 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, str]) ->
         pictured = next((verdict for verdict in verdicts if verdict.picture and verdict.picture.shows_a_fault), None)
         scripted = next((verdict for verdict in verdicts if verdict.script), None)
         data |= {
-            "fault": faults[id(bucket.cause)],
+            "fault": faults[id(bucket.cause)].id,
             "perhaps": bucket.perhaps,
             "diagnosis": first.diagnosis,
             "others": [] if bucket.perhaps else [c for c in bucket.cause.clauses if c != bucket.clause],
             "known": first.known and _known(first.known, row.info.library),
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
-            "script": scripted and {"text": _script(scripted), "case": scripted.case, "trial": scripted.trial},
+            "script": scripted and _script_and_trial(scripted),
             "unscripted": not scripted and next((verdict.trial for verdict in verdicts if verdict.trial), None),
-            "issue": _issue(row, bucket),
+            "issue": _issue(row, bucket, faults[id(bucket.cause)]),
         }
     elif bucket.mark == Mark.VARIES:
         data |= {"reason": _abridged(first.explanation), "example": (first.case, _abridged(first.message))}
@@ -150,17 +151,25 @@ def _known(known: Known, library: str) -> dict[str, Any]:
     return {"headline": known.headline, "facts": known_facts(known, library), "link": web_link(known.link)}
 
 
-def _issue(row: Row, bucket: Bucket) -> dict[str, str] | None:
+def _issue(row: Row, bucket: Bucket, fault: SeenFault) -> dict[str, str] | None:
     """A cause's issue text, if this is the bucket of the verdict that the text is about."""
     cause = bucket.cause
     if cause is None or bucket.mark == Mark.ERROR:  # the suite's own fault is not for a kernel's maintainers
         return None
-    told = next((verdict for verdict in cause.verdicts if verdict.script), cause.smallest)
-    if not any(verdict is told for verdict in bucket.verdicts):
+    example = cause.example
+    if not any(verdict is example for verdict in bucket.verdicts):
         return None
-    alongside = (verdict for other in row.buckets if other.clause == bucket.clause for verdict in other.verdicts)
+    # A run of a model or of `gate` spares known faults their scripts, which another run of the same code may have.
+    alike = [Sighting(row, cause), *(each for each in fault.sightings if each.row.release == row.release)]
+    row, cause = next((each for each in alike if each.cause.example.script), alike[0])
+    told = cause.example
+    alongside = (verdict for other in row.buckets if other.clause == told.clause for verdict in other.verdicts)
     text = issue_text(cause, row.info, row.run.header, alongside)
     return {"text": text.replace((told.script or "").rstrip(), _script(told).rstrip(), 1), "case": told.case}
+
+
+def _script_and_trial(verdict: Verdict) -> dict[str, str]:
+    return {"text": _script(verdict), "case": verdict.case, "trial": verdict.trial or UNTRIED}
 
 
 def _script(verdict: Verdict) -> str:

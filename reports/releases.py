@@ -1,5 +1,6 @@
 """The release in a known deviation's `seen` or `fixed`: a backend's own, or one of what lies underneath it."""
 
+import re
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -32,4 +33,5 @@ class Release(NamedTuple):
 
 def with_library(release: str, library: str) -> str:
     """As a reader needs it: "0.7.2" becomes "flashinfer 0.7.2", and "cuDNN 9.26" stays."""
-    return release if " " in release else f"{library} {release}".strip()
+    without_major = re.sub(r" \d+$", "", library)  # "flash-attn 3" can have a fault since 2.8
+    return release if " " in release else f"{without_major} {release}".strip()

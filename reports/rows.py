@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
+from statistics import median
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -15,7 +16,7 @@ from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, Bucket, buckets_of, mark_of
 from attn_conformance.reports.phases import title
-from attn_conformance.reports.records import DECLINED, BackendInfo, Header, Reason, Verdict
+from attn_conformance.reports.records import DECLINED, BackendInfo, Header, Outcome, Reason, Verdict
 from attn_conformance.reports.results import Run
 
 
@@ -74,6 +75,12 @@ class Row:
     def only_merges(self) -> bool:
         """A library's merge op is given an LSE, and computes no attention."""
         return any(v.reason == Reason.ONLY_MERGES for v in self.verdicts)
+
+    @cached_property
+    def measured_error(self) -> str:
+        """The RMS error of its passes, for a kernel that rounds to int8. People choose such a kernel by it."""
+        errors = [v.measured for v in self.verdicts if v.measured is not None and v.outcome == Outcome.PASS]
+        return f"median {median(errors):.1%}, worst {max(errors):.1%}" if errors else ""
 
     @cached_property
     def causes(self) -> list[Cause]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from statistics import median
 from textwrap import fill
 
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.matrix import Cell, cells
-from attn_conformance.reports.records import Outcome
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.shapes import is_judged
@@ -45,11 +43,7 @@ def _lines(rows: list[Row]) -> str:
 
 
 def _measured(row: Row) -> list[str]:
-    """For a kernel that rounds to int8, which people choose by its error."""
-    errors = [v.measured for v in row.verdicts if v.measured is not None and v.outcome == Outcome.PASS]
-    if not errors:
-        return []
-    return [f"RMS error where `output` passes: median {median(errors):.1%}, worst {max(errors):.1%}"]
+    return [f"RMS error where `output` passes: {row.measured_error}"] if row.measured_error else []
 
 
 def _unjudged(row: Row) -> list[str]:

@@ -5,9 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from attn_conformance.reports.case_ids import case_of
+from attn_conformance.reports.clauses import Clause, Group
 from attn_conformance.reports.text import plural
 from attn_conformance.reports.traits import WORDS, traits_of
 
+EMPTY_ROW = "a query that sees no key"
 _MOST_NAMED = 3
 # Something is not named if that many cases, picked at random, would share it more often than this.
 _CHANCE = 0.05
@@ -20,20 +22,29 @@ class Trigger(NamedTuple):
 
     def __str__(self) -> str:
         if not self.words:
-            return f"No feature stands out. Seen on {self.failed:,} of {plural(self.alike, 'case')} judged."
+            return self._without_words()
         *others, last = self.words
         listed = f"{', '.join(others)} and {last}" if others else last
         return f"Seen only with {listed}: on {self.failed:,} of {plural(self.alike, 'such case')}."
+
+    def _without_words(self) -> str:
+        judged = plural(self.alike, "case")
+        if self.failed == self.alike:
+            return f"Seen on all that was judged: {judged}."
+        return f"Seen on {self.failed:,} of {judged} judged. No option or shape sets those apart."
 
 
 def traits_shared_by(cases: Collection[str]) -> frozenset[str]:
     return frozenset.intersection(*map(traits_of, cases))
 
 
-def trigger_of(failed: Collection[str], passed: Collection[str], description: str) -> Trigger:
+def trigger_of(
+    failed: Collection[str], passed: Collection[str], description: str, clauses: Collection[Clause]
+) -> Trigger:
     """The few things that every failed case has, and that best set those cases apart from the passed ones.
 
     One that the fault's `description` speaks of is named even if the cases are too few to single it out.
+    `clauses` are those that the fault starts in.
     """
     shared = frozenset.intersection(*map(_words_of, failed))
     if WORDS["no-keys"] in shared:
@@ -49,7 +60,15 @@ def trigger_of(failed: Collection[str], passed: Collection[str], description: st
             break
         named.append(best)
         alike = left
-    return Trigger([words for words in candidates if words in named], len(failed), len(failed) + len(alike))
+    chosen = [words for words in candidates if words in named]
+    if all(map(_needs_an_empty_row, clauses)):
+        chosen.insert(0, EMPTY_ROW)
+    return Trigger(chosen, len(failed), len(failed) + len(alike))
+
+
+def _needs_an_empty_row(clause: Clause) -> bool:
+    """Of the gradients, such a clause also speaks of keys that no query sees."""
+    return clause.declared.group == Group.EMPTY_ROWS and "backward" not in clause.declared.needs
 
 
 @lru_cache(maxsize=2**16)

@@ -14,9 +14,9 @@ from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.causes import Cause, causes_of
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
-from attn_conformance.reports.issue import fenced, issue_text
+from attn_conformance.reports.issue import NOT_STANDALONE, issue_text
 from attn_conformance.reports.records import DIED, Outcome, Verdict
-from attn_conformance.reports.text import log_text, one_line, say
+from attn_conformance.reports.text import one_line, say
 from attn_conformance.runner import messages
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
@@ -79,9 +79,11 @@ def _issue(pool: Pool, failure: Verdict) -> str:
     seen = list[Verdict]()
     least = Gate(Settings()).label(_shrunk(pool, failure, seen), backend)
     pool.close()  # the script needs the device's memory
-    text = issue_text(Cause([replace(least, trial="")]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
+    if least.script and NOT_STANDALONE not in least.script:  # which has been tried with what it needs
+        least = replace(least, trial=_trial(least.script))
+    text = issue_text(Cause([least]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
     origin = "" if least.case == failure.case else f"\nThe case was shrunk from `{failure.case}`.\n"
-    return f"{text}\n{_trial(least.script or '')}\n{origin}"
+    return text + origin
 
 
 def _shrunk(pool: Pool, failure: Verdict, seen: list[Verdict]) -> Verdict:
@@ -128,10 +130,9 @@ def _trial(script: str) -> str:
         except subprocess.TimeoutExpired:
             return f"Run in an empty folder, the script had not ended after {COMPILE_SECONDS:.0f} seconds."
     if not done.returncode:
-        return "**Run in an empty folder, the script passed.** The fault may come and go, or need an earlier call."
+        return "Run in an empty folder, the script passed. The fault may come and go, or need an earlier call."
     ending = f"exit status {done.returncode}" if done.returncode > 0 else f"signal {-done.returncode}"
     printed = (done.stderr or done.stdout).replace(f"{folder}/", "")
-    last_lines = [one_line(line)[:300] for line in printed.splitlines()[-6:]]
-    output = log_text("\n".join(last_lines)).strip()
+    output = "\n".join(one_line(line)[:300] for line in printed.splitlines()[-6:]).strip()
     sentence = f"Run in an empty folder, the script ended with {ending}"
-    return f"{sentence}:\n\n{fenced(output)}" if output else f"{sentence}."
+    return f"{sentence}: {output}" if output else f"{sentence}."

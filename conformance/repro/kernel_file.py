@@ -9,6 +9,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from attn_conformance.backends.discovery import is_installed
+
 _PACKAGE = __name__.partition(".")[0]
 _STOOD_IN_FOR = {"kernel", "Unsupported"}  # by `stand_ins.declared_functions`
 _MOST_CHARACTERS = 200_000
@@ -101,4 +103,4 @@ def _is_the_users_own(package: str) -> bool:
     if spec is None:
         return False
     places = spec.submodule_search_locations or [spec.origin or ""]
-    return any({"site-packages", "dist-packages"}.isdisjoint(Path(place).parts) for place in places)
+    return not all(map(is_installed, places))

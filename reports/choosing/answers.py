@@ -13,6 +13,8 @@ from attn_conformance.reports.phases import title
 from attn_conformance.reports.records import ModelInfo
 from attn_conformance.reports.rows import Row
 
+_ONLY_MERGES = Line("It merges states, and computes no attention.", Rank.DECLINED)
+
 
 @dataclass(frozen=True)
 class RowAnswers:
@@ -53,6 +55,9 @@ def answers_for(rows: Sequence[Row], deviations_of: DeviationsOf, cards: Mapping
             run = model_runs.get(title(model))
             as_run = (run and run.run.header.model) or model  # two runs of a model can describe it differently
             by_model[name] = [*_of_the_run(run), *model_lines(as_run, run, evidence, faults)]
+        if row.only_merges:
+            by_features = [_ONLY_MERGES, *(line for line in by_features if line.fault)]
+            by_model = {name: [_ONLY_MERGES] for name in by_model}
         answers.append(RowAnswers(row, is_offered, by_features, by_model, evidence, faults))
     return Answers(needs, models, answers)
 
@@ -69,7 +74,8 @@ def _named(models: Sequence[ModelInfo]) -> dict[str, ModelInfo]:
 def _of_the_run(row: Row | None) -> list[Line]:
     if row is None:
         return []
-    if row.only_merges:
-        return [Line("It merges states, and computes no attention.", Rank.DECLINED)]
     gaps = [detail for word, detail in row.labels if word in ("partial", "stopped")]
-    return [Line(f"Its run is not whole: {detail}.", Rank.UNTESTED) for detail in gaps]
+    lines = [Line(f"Its run is not whole: {detail}.", Rank.UNTESTED) for detail in gaps]
+    if row.measured_error:
+        lines.append(Line(f"It rounds to int8. RMS error where the output passes: {row.measured_error}.", Rank.SAFE))
+    return lines

@@ -25,7 +25,9 @@ class Support(NamedTuple):
 
 
 def support_of(own: RowAnswers, needs: Sequence[str]) -> dict[str, list[Support]]:
-    """By standing."""
+    """By standing. A merge op has none, since these are needs of attention."""
+    if own.row.only_merges:
+        return {}
     found: dict[str, list[Support]] = {standing: [] for standing in STANDINGS}
     for need in needs:
         if need in PROPERTIES:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from attn_conformance.cases.selector import Selector
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.choosing.evidence import RowEvidence, largest
 from attn_conformance.reports.choosing.faults import RowFault
 from attn_conformance.reports.choosing.needs import OPTIONS, PHASES, PROPERTIES, Line, Needs, Rank, When, words_for
@@ -60,11 +61,21 @@ def feature_lines(evidence: RowEvidence, faults: Sequence[RowFault], needs: Sequ
     for fault in faults:
         when = set()
         for asked, selector in fault.ways:
-            options = selector.required.intersection(OPTIONS)
+            options = OPTIONS.keys() & {term.partition("=")[0] for term in selector.required}
             when.add(When(asked | options, _ruled_out_by(selector, needs)))
         seen = f"Seen on {plural(len({v.case for v in fault.failures}), 'case')}." if fault.failures else MISSED
-        note = fault.note(seen, is_unusual=fault.is_unusual)
-        yield Line(fault.title, fault.rank, in_order(when), fault=note)
+        is_unusual = fault.is_unusual and not _comes_with_its_options(fault, evidence)
+        rank = Rank.SAFE if is_unusual else fault.rank_where_met
+        yield Line(fault.title, rank, in_order(when), fault=fault.note(seen, is_unusual=is_unusual))
+
+
+def _comes_with_its_options(fault: RowFault, evidence: RowEvidence) -> bool:
+    """Whether it spoils most calls that have them. A reader who asks for those meets it, whatever models do."""
+    selectors = [selector for _, selector in fault.ways]
+    if not all(selector.required and selector.required <= OPTIONS.keys() for selector in selectors):
+        return False
+    asking = [case for case in evidence.calls if any(selector.matches(case_of(case)) for selector in selectors)]
+    return 2 * len({verdict.case for verdict in fault.failures}) > len(asking)
 
 
 def in_order(alternatives: set[When]) -> tuple[When, ...]:

@@ -53,9 +53,17 @@ class RowFault:
         return bool(self.failures) and not any(is_everyday(verdict.case) for verdict in self.failures)
 
     @property
+    def lies_in_backward(self) -> bool:
+        """If it spoils only gradients, then its crashes and overruns are of that pass too."""
+        spoilt = [clause for clause in self.clauses - {Clause.ISOLATION} if clause.declared.of_results]
+        return bool(spoilt) and all("backward" in asked_by(clause) for clause in spoilt)
+
+    @property
     def rank(self) -> Rank:
-        if self.is_unusual:
-            return Rank.SAFE
+        return Rank.SAFE if self.is_unusual else self.rank_where_met
+
+    @property
+    def rank_where_met(self) -> Rank:
         leaves_results_right = self.clauses == {Clause.BOUNDS}
         return Rank.CAVEAT if self.mark == Mark.CONVENTION or leaves_results_right else Rank.FAULTY
 
@@ -81,6 +89,9 @@ def faults_of_row(rows: Sequence[Row], deviations: Sequence[Deviation], cards: M
         # Beside other clauses, `isolation` only says that the results which they judge change from call to call.
         telling = [clause for clause in clauses if clause != Clause.ISOLATION] or clauses
         fault.ways.update(product(map(asked_by, telling), entry.cases or [Selector.parse("")]))
+    for fault in faults.values():
+        if fault.lies_in_backward:
+            fault.ways = {(asked | {"backward"}, selector) for asked, selector in fault.ways}
 
     by_words = {entry.known: entry for entry in deviations}
     for row in rows:

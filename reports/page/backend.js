@@ -55,6 +55,7 @@ function relativeFacts({ answers: { relatives, changes } }) {
 }
 
 function supportFacts(row) {
+  if (row.onlyMerges) return el("p", {}, "It merges states, and computes no attention.");
   const isDim = ([need]) => need.startsWith("d=");
   const named = ([, words, title]) => el("span", { title }, words);
   const dim = ([need, , title]) => el("span", { title }, need.slice(2));

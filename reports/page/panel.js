@@ -69,6 +69,7 @@ function rowFacts(row) {
     ["Device", [row.device, row.arch !== row.device && row.arch].filter(Boolean).join(", ")],
     ["Commit", row.commit],
     ["Model", row.model],
+    ["RMS error where the output passes", row.measured],
   ]);
 }
 
@@ -138,7 +139,7 @@ function failureCard(row, view, buckets) {
       bucket.perhaps ? ["Perhaps part of", findingLink(view, row, bucket.fault)] : perhapsFact(buckets),
     ]),
     bucket.picture && drawPicture(bucket.picture, smallest),
-    reproBlock(row, scripts[0], smallest, bucket.unscripted),
+    reproBlock(row, scripts[0], smallest, bucket),
     issueBlock(row, bucket.fault, smallest),
     picks.length > 1 && caseList(bucket),
   );
@@ -157,17 +158,18 @@ function upstream(link) {
   return link && el("a", { href: link, target: "_blank", rel: "noreferrer", title: link }, label);
 }
 
-function reproBlock(row, script, smallest, whyNoScript) {
-  if (!script && whyNoScript) return el("div", { class: "repro muted" }, whyNoScript);
+function reproBlock(row, script, smallest, { clause, unscripted }) {
+  if (!script && unscripted) return el("div", { class: "repro muted" }, unscripted);
   const blocks = [];
   if (script) {
     const text = el("pre", { tabindex: 0 }, script.text);
     const summary = el("summary", {}, "Repro script", script.case !== smallest && [" for ", caseId(script.case)]);
-    const trial = el("div", { class: "muted" }, script.trial || "It has not been tried in a fresh process.");
+    const trial = el("div", { class: "muted" }, script.trial);
     blocks.push(el("div", { class: "repro" }, el("details", {}, summary, trial, text), copyButton("Copy script", text)));
   }
   if (script?.case !== smallest) {
-    const command = caseId(`attn-conformance repro --backend ${shellWord(row.source)} --case ${shellWord(smallest)}`);
+    const check = `--backend ${shellWord(row.source)} --case ${shellWord(smallest)} --clause ${clause}`;
+    const command = caseId(`attn-conformance repro ${check}`);
     blocks.push(el("div", { class: "repro" }, el("p", {}, command), copyButton("Copy command", command)));
   }
   return blocks;

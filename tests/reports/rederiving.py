@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
+from itertools import product
 
 from attn_conformance.cases.selector import terms
 from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.choosing import backend_view
-from attn_conformance.reports.choosing.needs import PHASES, PROPERTIES, RESULTS, Rank, When
+from attn_conformance.reports.choosing.needs import OPTIONS, PHASES, PROPERTIES, RESULTS, Rank, When
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BROKEN, DECLINED
 
@@ -25,6 +26,7 @@ ABOUT = {c: str(c) if c.declared.is_property else "+".join(c.declared.needs) for
 class Facts:
     def __init__(self, row, needs):
         self.passed = defaultdict(set)  # cases, by clause
+        self.broken = defaultdict(set)  # the same
         self.failed = defaultdict(set)  # cases, by result
         self.declined = defaultdict(set)  # cases, by message
         self.family = defaultdict(set)
@@ -36,6 +38,7 @@ class Facts:
             if verdict.outcome == "pass":
                 self.passed[verdict.clause].add(verdict.case)
             elif verdict.outcome in BROKEN or verdict.outcome == "varies":
+                self.broken[verdict.clause].add(verdict.case)
                 self.failed[ABOUT[verdict.clause]].add(verdict.case)
         self.paged = row.info.layout == "paged"
         self.needs = set(needs)
@@ -59,13 +62,17 @@ def numbers_in(text):
 
 
 def check_row(own, answers, entries):
-    facts = Facts(own.row, answers.needs)
     support = backend_view.support_of(own, answers.needs)
+    if own.row.only_merges:
+        assert not support and all(ask(own, model=model)[0] == Rank.DECLINED for model in ("", *answers.models))
+        return
+    facts = Facts(own.row, answers.needs)
     standings = {each.need: standing for standing, supports in support.items() for each in supports}
     for need in answers.needs:
         check_need(own, facts, need, standings.get(need))
     check_faults(own, facts, entries)
     check_combinations(own, facts)
+    check_safe_options(own, facts)
     for clause, counts in backend_view.spot_checks_of(own.row).items():
         assert counts.get("pass", 0) == len(facts.passed[clause])
     for name, model in answers.models.items():
@@ -96,7 +103,7 @@ def check_faults(own, facts, entries):
     for verdict in own.row.verdicts:
         if verdict.outcome in BROKEN and verdict.clause != Clause.DECODE_INVARIANT:
             needs = facts.needs_of(verdict.case) | set(filter(None, ABOUT[verdict.clause].split("+")))
-            if verdict.clause == Clause.ISOLATION:  # which may be of any result
+            if verdict.clause in (Clause.ISOLATION, Clause.BOUNDS, Clause.COMPLETES):  # which may be of any result
                 needs |= RESULTS.keys()
             asked.add((verdict.known, frozenset(needs)))
     for known, needs in asked:
@@ -114,6 +121,14 @@ def check_combinations(own, facts):
         for second in (need for need in common if need < first and not {need, first} <= PHASES.keys()):
             has_both = bool(facts.cases_with[first] & facts.cases_with[second] & right)
             assert has_both == (not any(is_shown(line, {first, second}) for line in lines)), (first, second)
+
+
+def check_safe_options(own, facts):
+    """No option is called safe with a result that is wrong on most of its cases."""
+    for option, result in product(OPTIONS, ("", *RESULTS)):
+        passed = facts.passed[SHOWS_IT_RIGHT[result]] & facts.cases_with[option]
+        if len(passed) < len(facts.broken[SHOWS_IT_RIGHT[result]] & facts.cases_with[option]):
+            assert ask(own, option, *filter(None, [result]))[0] > Rank.SAFE, (option, result)
 
 
 def check_model(own, facts, name, model):

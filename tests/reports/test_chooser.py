@@ -12,7 +12,7 @@ from attn_conformance.reports.records import LayerInfo, ModelInfo, Reason
 
 from .browsing import open_view, words
 from .choosing import answers_of, ask
-from .samples import LLAMA, PLAIN, WINDOW, backend, kernels, run, verdict
+from .samples import LLAMA, LONG_WINDOW, PLAIN, WINDOW, backend, kernels, run, verdict
 
 ENTRIES = expectations.parse(
     Path("known.toml"),
@@ -139,6 +139,39 @@ def test_a_known_fault_is_shown_though_the_run_missed_it():
         line = ask(own, *needs, model=model)[1][-1]
         assert line.text == "It sees later keys" and "No run here met it." in line.fault.detail
     assert "It sees later keys" not in texts(own) + texts(own, "window", "decode")
+
+
+def ranks_under(entry, *verdicts, questions):
+    entries = expectations.parse(Path("known.toml"), f'[[deviation]]\nbackend = "*"\nreason = "Wrong."\n{entry}')
+    labelled = [replace(each, known=entries[0].known) if each.outcome != "pass" else each for each in verdicts]
+    (own,) = answers_of([run(*labelled)], lambda info: entries).rows
+    return [ask(own, *needs.split())[0].name for needs in questions]
+
+
+def test_a_fault_that_no_model_meets_counts_for_a_reader_who_asks_for_its_option():
+    entry = 'clause = "grad"\ncases = "window"\nsent = false'
+    windows = [WINDOW, LONG_WINDOW, f"{WINDOW},seed=1"]
+    for wrong, rank in ((2, "FAULTY"), (1, "SAFE")):
+        verdicts = [verdict(case, "grad", "fail" if n < wrong else "pass") for n, case in enumerate(windows)]
+        verdicts += [verdict(case, "output") for case in windows]
+        assert ranks_under(entry, *verdicts, questions=["window backward", "window"]) == [rank, "SAFE"]
+
+
+def test_a_fault_of_one_function_or_of_backward_is_outside_other_needs():
+    passes = [verdict(f"{PLAIN},score_mod=relative", "output"), verdict(PLAIN, "output"), verdict(PLAIN, "grad")]
+    of_a_function = 'clause = "completes"\ncases = "score_mod=relative"'
+    assert ranks_under(of_a_function, *passes, questions=["", "score_mod"]) == ["SAFE", "FAULTY"]
+    of_backward = 'clause = ["grad", "bounds", "completes"]'
+    assert ranks_under(of_backward, *passes, questions=["", "backward"]) == ["SAFE", "FAULTY"]
+
+
+def test_the_error_of_a_quantised_kernel_is_shown_wherever_it_is_chosen(visit):
+    errors = {PLAIN: 0.011, WINDOW: 0.02, LLAMA: 0.054}
+    verdicts = [verdict(case, "output", measured=error) for case, error in errors.items()]
+    page = visit([run(*verdicts, verdict(LONG_WINDOW, "output", "fail", measured=0.9))], view="view=choose")
+    assert "RMS error where the output passes: median 2.0%, worst 5.4%." in words(page.locator(".choice"))
+    page.locator(".choice .name").click()
+    page.locator("#backend dd", has_text="median 2.0%, worst 5.4%").wait_for()
 
 
 def test_a_partial_run_vouches_for_nothing():

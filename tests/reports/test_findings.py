@@ -62,7 +62,8 @@ def test_a_trigger_names_what_sets_the_failures_apart_and_nothing_by_chance():
     both = cases(6, ",window=3:,softcap=5")
     others = cases(20, ",window=3:") + cases(20, ",softcap=5")
     assert trigger(both[:5], others + both[5:]) == "Seen only with a window and a softcap: on 5 of 6 such cases."
-    assert trigger(both[:1], others) == "No feature stands out. Seen on 1 of 41 cases judged."
+    assert trigger(both[:1], others) == "Seen on 1 of 41 cases judged. No option or shape sets those apart."
+    assert trigger(cases(1), []) == "Seen on all that was judged: 1 case."
 
 
 def test_a_trigger_names_what_the_description_speaks_of_only_if_every_failure_has_it():

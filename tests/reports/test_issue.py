@@ -3,15 +3,17 @@
 import re
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings, strategies
 from markdown_it import MarkdownIt
 
-from attn_conformance.cases import corpus, ids
+from attn_conformance.cases import Case, corpus, ids
 from attn_conformance.reports import case_words
 from attn_conformance.reports.causes import causes_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.issue import NOT_STANDALONE, issue_text
 from attn_conformance.reports.records import Kind, Known, Picture
+from attn_conformance.reports.releases import with_library
 from attn_conformance.reports.text import markdown_text, one_line
 
 from . import samples
@@ -97,6 +99,46 @@ def test_a_known_fault_is_told_in_its_entrys_words_with_the_builds_caveats():
 def test_a_title_without_a_diagnosis_names_the_result_and_the_option():
     text = issue(samples.verdict(f"{samples.PLAIN},softcap=30.0", "grad", "fail", "unexplained"))
     assert re.match(r"# alpha.flash: the gradients are wrong, with a softcap of 30(\.0)?\n", text)
+
+
+def test_a_script_says_whether_it_was_tried_and_what_it_printed():
+    def about_the_script(trial):
+        failure = samples.verdict(samples.PLAIN, "output", "fail", script=samples.SCRIPT, trial=trial)
+        return issue(failure).partition("## Script")[2]
+
+    assert "has not been tried in a fresh process" in about_the_script("")
+    tried = about_the_script("In a fresh process the script fails: AssertionError: out[0, 1]: 2")
+    assert "script fails:\n\n```text\nAssertionError: out[0, 1]: 2\n```" in tried and "not been tried" not in tried
+
+
+def test_a_fault_without_a_script_gives_the_commands_that_show_it():
+    known = Known(Kind.BUG, "Wrong.", confirm="wrong_call")
+    text = issue(samples.verdict(samples.PLAIN, "bounds", "fail", known=known))
+    assert f"repro --backend alpha-flash --case {samples.PLAIN} --clause bounds\n" in text
+    assert "python scripts/confirm/run.py alpha-flash=wrong_call\n" in text
+
+
+def test_the_trigger_of_an_empty_row_is_that_of_its_card():
+    text = issue(*(samples.verdict(case, "empty-output", "fail", "nan") for case in (samples.NO_KEYS, samples.MASKED)))
+    assert "Seen only with a query that sees no key: on 2 of 2" in text
+
+
+@pytest.mark.parametrize(
+    ("failing", "passing", "changes"),
+    [
+        ("bias=everything", ["bias=low"], []),
+        ("softcap=2", ["softcap=30", ""], ["no softcap"]),
+        ("views=inner+plain+plain+plain", ["views=plain+strided+plain+plain"], []),
+        ("views=inner+plain+plain+plain", ["views=strided+plain+plain+plain"], ["Q with a gap after each token"]),
+    ],
+)
+def test_a_change_that_passes_is_one_change_that_the_words_show(failing, passing, changes):
+    failing, *passing = (Case.parse(f"{samples.PLAIN},{option}".strip(",")).id for option in (failing, *passing))
+    assert case_words.passing_changes(failing, set(passing)) == changes
+
+
+def test_a_release_is_named_without_the_major_version_of_its_row():
+    assert with_library("2.8.3", "flash-attn 3") == "flash-attn 2.8.3"
 
 
 def test_every_key_and_view_of_a_case_has_words():

@@ -215,7 +215,15 @@ def test_the_command_for_a_users_kernel_names_its_file(visit):
     mine = backend("mine", library="my kernel.py", path="/home/me/my kernel.py")
     page = visit([run(verdict(PLAIN, "output", "fail", backend="mine"), backends=(mine,))])
     panel = open_cell(page, "mine@1.9@H200", "output")
-    assert f"repro --backend '/home/me/my kernel.py:mine' --case {PLAIN} Copy command" in words(panel)
+    assert f"repro --backend '/home/me/my kernel.py:mine' --case {PLAIN} --clause output Copy command" in words(panel)
+
+
+def test_an_issue_takes_its_script_from_another_run_of_the_same_code(visit):
+    known = Known(Kind.BUG, "Wrong.")
+    scripted = run(verdict(PLAIN, "output", "fail", known=known, script="import torch  # as tried"))
+    spared = run(verdict(WINDOW, "output", "fail", known=known), profile="gate")
+    panel = open_cell(visit([scripted, spared]), f"{ALPHA}@run2", "output")
+    assert "# as tried" in panel.locator(".issue pre").text_content()
 
 
 def test_a_card_says_what_its_entry_says(visit):

@@ -86,4 +86,4 @@ def test_the_published_page_answers_for_six_models_and_warns_of_the_window(brows
 
         open_view(page, "Findings")
         titles = page.locator(".finding .diagnosis").all_inner_texts()
-        assert len(titles) == len(set(titles)) and "No feature stands out" not in words(page.locator("#findings"))
+        assert len(titles) == len(set(titles)) and "No option or shape" not in words(page.locator("#findings"))
