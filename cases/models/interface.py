@@ -2,13 +2,17 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest import mock
 
+from packaging.version import Version
+
+_EARLIEST = "5.4"  # of transformers
 _FIRST_PARAMETERS = ("module", "query", "key", "value", "attention_mask")
 _UNDERSTOOD = {
     *(*_FIRST_PARAMETERS, "scaling", "dropout", "is_causal", "sliding_window", "softcap", "s_aux", "sinks"),
@@ -58,29 +62,52 @@ def _no_mask(**_: Any) -> None:
     """What a model gives an implementation that has registered no mask function."""
 
 
+class _HasEveryName(ChainMap[str, Any]):
+    """A model asks for a mask only if its implementation is in this table. What is registered goes to the real one."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def why_too_old() -> str | None:
+    """Earlier releases look attention functions up, and ask for masks, in other ways."""
+    import transformers
+
+    if Version(transformers.__version__) >= Version(_EARLIEST):
+        return None
+    return f"that needs transformers {_EARLIEST} or later, and {transformers.__version__} is installed"
+
+
 @contextmanager
-def intercepted(
-    *, attention: Callable[[AttentionCall], Any], mask: Callable[..., Any], implementations: Iterable[str] = ()
-) -> Iterator[None]:
+def intercepted(*, attention: Callable[[AttentionCall], Any], mask: Callable[..., Any]) -> Iterator[None]:
     """In this thread, `attention` and `mask` stand in for a model's functions. `mask` gets the function first."""
     from transformers.masking_utils import AttentionMaskInterface
     from transformers.modeling_utils import AttentionInterface
 
-    thread = threading.current_thread()
+    threads = {threading.current_thread()}
+    look_up_attention = AttentionInterface.get_interface
+    look_up_mask = AttentionMaskInterface.__getitem__
+    registered = AttentionMaskInterface._global_mapping
 
     def attend(function: Any, eager: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = AttentionCall(function, eager, args, kwargs)
-        return attention(call) if threading.current_thread() is thread else call.make()
+        return attention(call) if threading.current_thread() in threads else call.make()
 
     def make_mask(function: Any, /, **asked: Any) -> Any:
-        return mask(function, **asked) if threading.current_thread() is thread else function(**asked)
-
-    look_up = AttentionInterface.get_interface
+        return mask(function, **asked) if threading.current_thread() in threads else function(**asked)
 
     def get_interface(self: Any, attn_implementation: str, default: Any) -> Any:
-        return partial(attend, look_up(self, attn_implementation, default), default)
+        return partial(attend, look_up_attention(self, attn_implementation, default), default)
 
-    masks = AttentionMaskInterface._global_mapping
-    watched = {name: partial(make_mask, masks.get(name, _no_mask)) for name in {*masks, *implementations}}
-    with mock.patch.object(AttentionInterface, "get_interface", get_interface), mock.patch.dict(masks, watched):
-        yield
+    def get_mask_function(self: Any, name: str) -> Any:
+        return partial(make_mask, look_up_mask(self, name) if name in registered else _no_mask)
+
+    with (
+        mock.patch.object(AttentionInterface, "get_interface", get_interface),
+        mock.patch.object(AttentionMaskInterface, "__getitem__", get_mask_function),
+        mock.patch.object(AttentionMaskInterface, "_global_mapping", _HasEveryName(registered)),
+    ):
+        try:
+            yield
+        finally:
+            threads.clear()  # a function that was looked up meanwhile may have been kept

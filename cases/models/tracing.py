@@ -181,6 +181,8 @@ def knows(model_type: str) -> bool:
 
 
 def trace(values: Mapping[str, Any], dtype: str, tp: int) -> Model:
+    if reason := interface.why_too_old():
+        raise Untraceable(f"it must be traced; {reason}")
     recorder = _Recorder(dtype)
     try:
         with _quietly(), torch.no_grad(), torch.device("meta"), _Valueless():

@@ -4,6 +4,8 @@ A model asks for a mask in the same terms under every implementation, and each i
 a tensor, a `BlockMask`, only the padding, or nothing. So the right answer is taken from the request.
 """
 
+import sys
+import traceback
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,6 +28,13 @@ class Request:
 
     asked: dict[str, Any]
     made: Any
+    crosses: bool  # whether the keys are another sequence's than the queries
+
+    @classmethod
+    def under_way(cls, asked: dict[str, Any], made: Any) -> "Request":
+        """From within the call. It copies the tensors, since a static cache goes on to advance `q_offset` in place."""
+        copied = {name: x.clone() if isinstance(x, Tensor) else x for name, x in asked.items()}
+        return cls(copied, made, crosses=_is_for_cross_attention())
 
     @property
     def is_causal(self) -> bool:
@@ -44,10 +53,18 @@ class Request:
         asked = self.asked
         keys = sdpa_mask(**asked | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         padding = asked.get("attention_mask")
-        if padding is None or not (self.is_causal or asked["q_length"] == asked["kv_length"]):
+        if padding is None or self.crosses or not (self.is_causal or asked["q_length"] == asked["kv_length"]):
             return keys
         positions = torch.arange(asked["q_length"], device=padding.device) + asked.get("q_offset", 0)
         return keys & padding[:, positions.clamp(max=padding.shape[1] - 1)][:, None, :, None].to(keys)
+
+
+def _is_for_cross_attention() -> bool:
+    """Only the function that calls a mask function is told."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "transformers.masking_utils":
+            return frame.f_locals.get("encoder_hidden_states") is not None
+    return False
 
 
 class Requests:

@@ -43,12 +43,13 @@ class _LayerSpy:
 
     def mask(self, function: Any, /, **asked: Any) -> Any:
         made = function(**asked)
-        (self.requests.within if self._depth else self.requests.ahead).append(Request(asked, made))
+        (self.requests.within if self._depth else self.requests.ahead).append(Request.under_way(asked, made))
         return made
 
     def attention(self, call: interface.AttentionCall) -> Any:
         if self._attending:  # a user's function has handed the call on to another
             return call.make()
+        inputs = [call.arguments[name].detach().clone() for name in ("query", "key", "value")]  # it may write to them
         self._attending = True
         self.outside.close()
         try:
@@ -59,7 +60,7 @@ class _LayerSpy:
         name = self.names.get(call.arguments["module"])
         if name is not None:
             self._calls += 1
-            self.observer(LayerCall(name, lambda: self._read(call, returned[0])))
+            self.observer(LayerCall(name, lambda: self._read(call, *inputs, returned[0])))
         return returned
 
     def model_starts(self, *_: Any) -> None:
@@ -85,15 +86,15 @@ class _LayerSpy:
         self._calls += 1  # so that a layer around this one is not named too
         self.observer(LayerCall(self.names[module], unseen))
 
-    def _read(self, attention: interface.AttentionCall, out: Tensor) -> Given:
+    def _read(self, attention: interface.AttentionCall, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Given:
         call = attention.arguments
         if unknown := sorted(attention.not_understood().difference(self.ignored)):
             advice = f"if that cannot change the answer, pass ignore={unknown}"
             raise InputError(f"what {' or '.join(unknown)} means is not known; {advice}")
-        q, k, v = (call[name].detach() for name in ("query", "key", "value"))
         if torch.is_autocast_enabled(q.device.type):  # which narrows the inputs after we have seen them
             q, k, v, out = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v, out))
-        if out.shape != (len(q), q.shape[2], q.shape[1], v.shape[3]):
+        shape = len(q), q.shape[2], q.shape[1], v.shape[3]
+        if out.shape not in (shape, (*shape[:2], shape[2] * shape[3])):  # the layer merges the heads anyway
             raise InputError(f"it returned an output of shape {tuple(out.shape)}, which is not [B, Sq, H, Dv]")
         visible, bias = visibility(call, self.requests)
         if call.get("position_bias") is not None:
@@ -101,7 +102,7 @@ class _LayerSpy:
             bias = learned if bias is None else bias + learned
 
         # Implementations differ on a row with no keys, and no later layer reads it. NaN there would spread.
-        out = out.detach().transpose(1, 2)
+        out = out.detach().reshape(shape).transpose(1, 2)
         out = out.where(visible.any(-1, keepdim=True) | ~out.isfinite(), 0)
         sinks = interface.sinks_of(call)
         given = {"q": q, "k": k, "v": v, "out": out, "layout": "bhsd", "bias": bias, **_as_keywords(visible, q, k)}
@@ -128,9 +129,10 @@ def _as_keywords(visible: Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
 def layer_spy(model: Any, observer: Callable[[LayerCall], None], ignored: Collection[str]) -> Iterator[None]:
     from transformers import PreTrainedModel
 
+    if reason := interface.why_too_old():
+        raise InputError(f"watch cannot follow this model's layers; {reason}")
     spy = _LayerSpy(model, observer, ignored)
     models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
-    implementations = {each.config._attn_implementation for each in models}
     with ExitStack() as stack, spy.outside:
         for module in models:
             stack.enter_context(module.register_forward_pre_hook(spy.model_starts))
@@ -138,8 +140,6 @@ def layer_spy(model: Any, observer: Callable[[LayerCall], None], ignored: Collec
         for module in filter(interface.is_attention_layer, model.modules()):
             stack.enter_context(module.register_forward_pre_hook(spy.layer_starts))
             stack.enter_context(module.register_forward_hook(spy.layer_ends))
-        stack.enter_context(
-            interface.intercepted(attention=spy.attention, mask=spy.mask, implementations=implementations)
-        )
+        stack.enter_context(interface.intercepted(attention=spy.attention, mask=spy.mask))
         spy.outside.enter_context(eagerly())
         yield

@@ -71,6 +71,15 @@ def test_every_layer_is_right_in_generate_and_nothing_changes(model_type, values
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
+def test_a_static_cache_that_is_filled_in_steps():
+    model = tiny("llama", GQA, "sdpa")
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    with watch(model) as seen:
+        for tokens in TOKENS.split([4, 6, 1], 1):
+            model(tokens, None, None, cache)
+    assert seen.ok and len(seen) == 6
+
+
 def test_an_encoder_a_decoder_and_cross_attention_with_a_bias():
     values = {"d_model": 32, "d_kv": 16, "num_heads": 2, "num_layers": 1, "d_ff": 8, "vocab_size": 32}
     model = tiny("t5", values, "sdpa", transformers.AutoModel)
@@ -92,6 +101,50 @@ def test_a_lost_padding_mask_is_wrong(own, function, mask, cache):
         generated(model, cache_implementation=cache)
     assert [result.status for result in seen] == ["wrong"] * 4
     assert str(seen[0]).startswith("the kernel is wrong in model.layers.0.self_attn on q=11,")
+
+
+@pytest.mark.parametrize("table", ["_global_mapping", "_local_mapping"])
+def test_a_function_that_is_chosen_during_the_watch_gets_the_mask_that_it_would_get_unwatched(own, monkeypatch, table):
+    """transformers passes over a mask function that is only in the local table."""
+    model = tiny("llama", GQA, "sdpa")
+    masks = masking.ALL_MASK_ATTENTION_FUNCTIONS
+    with watch(model) as seen:
+        getattr(masks, table)["own"] = masks["sdpa"]
+        model.set_attn_implementation(own(sdpa, mask=None))
+        watched = model(TOKENS, LEFT_PADDED).logits
+    unwatched = model(TOKENS, LEFT_PADDED).logits
+    del getattr(masks, table)["own"]
+    assert torch.equal(watched, unwatched)
+    assert [result.ok for result in seen] == [table == "_global_mapping"] * 2
+
+
+def test_the_padding_of_the_keys_excuses_no_query_of_cross_attention(own):
+    def unpads_the_queries_too(module, q, k, v, attention_mask, **options):
+        out, _ = sdpa(module, q, k, v, attention_mask, **options)
+        return out if module.is_causal else out * attention_mask[:, 0, 0, :, None, None], None
+
+    values = {"d_model": 32, "vocab_size": 32, "encoder_layers": 1, "decoder_layers": 1}
+    model = tiny("bart", values, own(unpads_the_queries_too), transformers.AutoModel)
+    with watch(model) as seen:
+        model(TOKENS, LEFT_PADDED.flip(1), decoder_input_ids=TOKENS)
+    assert [result.layer for result in seen if not result.ok] == ["decoder.layers.0.encoder_attn"]
+
+
+def test_a_function_may_scale_q_in_place_and_merge_the_heads(own):
+    def frugal(module, q, k, v, attention_mask, scaling, **options):
+        return sdpa(module, q.mul_(scaling), k, v, attention_mask, scaling=1.0, **options)[0].flatten(2), None
+
+    model = tiny("llama", GQA, own(frugal))
+    with watch(model) as seen:
+        model(TOKENS, LEFT_PADDED)
+    assert seen.ok
+
+
+def test_an_old_transformers_is_named(monkeypatch):
+    model = tiny("llama", GQA, "sdpa")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(ValueError, match=r"needs transformers 5\.4 or later, and 4\.57\.1 is"), watch(model):
+        model(TOKENS)
 
 
 def test_only_the_layer_whose_window_is_lost_is_wrong(own):
