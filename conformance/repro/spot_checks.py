@@ -17,8 +17,9 @@ from attn_conformance.backends.caller import same_bits
 from attn_conformance.backends.streams import on_side_stream, through_graph
 from attn_conformance.cases import tensors
 from attn_conformance.repro import program
+from attn_conformance.repro.calls import TAKE_OUT
 from attn_conformance.repro.program import Code
-from attn_conformance.repro.writer import TAKE_OUT, TAKE_OUT_AND_LSE, Writer
+from attn_conformance.repro.writer import TAKE_OUT_AND_LSE, Writer
 
 _REPEATS = 100
 _BUSY_SECONDS = 0.2
