@@ -62,8 +62,9 @@ function matchesTerm(item, term) {
 
 const hyphenated = (text) => text.toLowerCase().replace(/[\s_]+/g, "-");
 const rowNames = (row) => hyphenated(`${row.name}/${row.library}/${row.model}`);
+const releasesOf = (row) => [row.version ?? "", row.underneath_release.split(" ").at(-1)];
 const namesRow = (row, term) =>
-  rowNames(row).includes(hyphenated(term)) || (term.includes(".") && Boolean(row.version?.startsWith(term)));
+  rowNames(row).includes(hyphenated(term)) || (term.includes(".") && releasesOf(row).some((each) => each.startsWith(term)));
 
 // "flash-attn 2" is one name, though "2" alone is in most case ids.
 function joinedNames(words) {
@@ -78,16 +79,18 @@ function joinedNames(words) {
   return terms;
 }
 
+const diagnoses = new Set(data.rows.flatMap((row) => row.buckets.map((bucket) => bucket.diagnosis)));
 const parsedQueries = new Map();
 
 // A word that names no backend and no case is a topic: a clause, a diagnosis, or a word of a fault's title.
+// So is a diagnosis such as `nan`, though some cases have it as a value.
 function parsedQuery(query = "") {
   if (!parsedQueries.has(query)) {
     const terms = joinedNames(searchWords(query));
     const isTopic = (term) =>
       !term.includes("=") &&
       !data.rows.some((row) => namesRow(row, term)) &&
-      !data.cases.some((item) => matchesTerm(item, term));
+      (diagnoses.has(term) || !data.cases.some((item) => matchesTerm(item, term)));
     const topics = terms.filter(isTopic);
     parsedQueries.set(query, { topics, terms: terms.filter((term) => !topics.includes(term)) });
   }
@@ -103,6 +106,7 @@ function searchWords(query) {
   return query
     .toLowerCase()
     .replace(/\s*=\s*/g, "=")
+    .replace(/flash[\s_-]?attention-?/g, "flash-attn ")
     .replace(/b?float\d\d/g, (name) => DTYPE_NAMES[name] ?? name)
     .split(/[\s,]+/)
     .filter(Boolean);

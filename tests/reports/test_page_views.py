@@ -171,15 +171,19 @@ def test_every_view_fits_a_phone_in_both_themes(visit, scheme, ink):
 
 
 def test_search_takes_a_librarys_name_whole_and_finds_topics(visit):
-    rows = [backend(f"flash-attn-{n}", library=f"flash-attn {n}") for n in (2, 3, 4)]
+    rows = [backend(f"flash-attn-{n}", library=f"flash-attn {n}", underneath_release=f"cuDNN 9.{n}") for n in (2, 3, 4)]
     empty = Known(Kind.CONVENTION, "Habit.", title="Empty rows get a sentinel")
     verdicts = [verdict(PLAIN, "output", backend=row.name) for row in rows]
     verdicts += [verdict(PLAIN, "lse", backend="flash-attn-3")]
-    verdicts += [verdict(PLAIN, "empty-lse", "fail", backend="flash-attn-4", known=empty)]
+    verdicts += [verdict(PLAIN, "empty-lse", "fail", "nan", backend="flash-attn-4", known=empty)]
+    verdicts += [verdict(f"{PLAIN},b=2,poison=nan", "output", backend="flash-attn-2")]
     page = visit([run(*verdicts, backends=tuple(rows))])
     for query, found in [
         ("flash-attn 2", "2"),
         ("Flash attn 3 fp32", "3"),
+        ("FlashAttention-3", "3"),
+        ("9.4", "4"),
+        ("NaN", "4"),
         ("lse", "34"),
         ("sentinel", "4"),
         ("zz", ""),
