@@ -9,8 +9,8 @@ from attn_conformance.gate import expectations
 from attn_conformance.reports import results
 from attn_conformance.reports.case_ids import case_of, size_of
 from attn_conformance.reports.issue import fenced
-from attn_conformance.reports.known_words import known_facts
-from attn_conformance.reports.records import BROKEN, Kind, Known
+from attn_conformance.reports.known_words import confirming_command, known_facts
+from attn_conformance.reports.records import BROKEN, Kind
 from attn_conformance.reports.text import markdown_text
 
 ROOT = Path(__file__).parents[1]
@@ -41,7 +41,8 @@ INTRODUCTION = """\
 
 Each [known deviation](backends.md#known-deviations) of the kind `bug` links the report or the fix in its library's
 tracker. This page holds the text of an issue for each one where a search of that tracker found neither. None has been
-filed. Each script exits non-zero while its fault is there. The LSE is the log-sum-exp of a query's logits.
+filed. Each script that is printed here exits non-zero while its fault is there. The LSE is the log-sum-exp of a
+query's logits.
 """
 
 
@@ -72,12 +73,14 @@ def readme() -> str:
     return re.sub(r"(?s)(?<=<!-- findings -->\n).*?(?=<!-- /findings -->)", lambda _: table, text)
 
 
-def section(library: str, known: Known) -> str:
+def section(library: str, entry: expectations.Entry) -> str:
+    known = entry.known
     blocks = [f"## {library}: {markdown_text(known.headline)}"]
     blocks += [f"**{name}.** {markdown_text(said)}" for name, said in known_facts(known, library)]
     path = ROOT / "scripts" / "upstream" / f"{known.fault}.py"
     if not path.exists():
-        blocks.append(f"**Script.** `python scripts/confirm/run.py '*={known.confirm}'` makes that call.")
+        command = confirming_command(known, entry.backends[0])
+        blocks.append(f"**Script.** `{command}` makes that call, and prints `confirmed` while the fault is there.")
         return "\n\n".join(blocks)
     source = path.read_text()
     module = ast.parse(source)
@@ -86,13 +89,13 @@ def section(library: str, known: Known) -> str:
 
 
 def upstream() -> str:
-    unreported: dict[tuple[str, object], Known] = {}
+    unreported: dict[tuple[str, object], expectations.Entry] = {}
     for entry in expectations.shipped():
         if entry.known.kind == Kind.BUG and not entry.known.link:
             library = LIBRARIES.get(entry.path.stem, entry.path.stem)
-            unreported.setdefault((library, entry.known.identity), entry.known)
-    gravest_first = sorted(unreported.items(), key=lambda item: not item[1].sent)
-    return "\n".join([INTRODUCTION, *(section(library, known) + "\n" for (library, _), known in gravest_first)])
+            unreported.setdefault((library, entry.known.identity), entry)
+    gravest_first = sorted(unreported.items(), key=lambda item: not item[1].known.sent)
+    return "\n".join([INTRODUCTION, *(section(library, entry) + "\n" for (library, _), entry in gravest_first)])
 
 
 if __name__ == "__main__":
