@@ -62,6 +62,17 @@ def fenced(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
+def holds_kernel_file(script: str) -> bool:
+    return "\nKERNEL_FILE = " in script
+
+
+def needs_of(script: str) -> list[str]:
+    """A sentence for each thing that keeps it from standing alone."""
+    if holds_kernel_file(script) or not re.search(r"(?m)^\s*(from|import) attn_conformance\b", script):
+        return re.findall(f"(?m)^{NOT_STANDALONE}(.*)", script)
+    return ["it imports attn-conformance, and loads the kernel from its file."]
+
+
 def mask_drawing(verdict: Verdict) -> list[str]:
     """The keys that each query attended to, if a picture shows that they were the wrong ones."""
     picture = verdict.picture
@@ -158,13 +169,9 @@ def _versions(verdict: Verdict, backend: BackendInfo, header: Header) -> list[st
 def _script(verdict: Verdict, backend: BackendInfo) -> list[str]:
     if not verdict.script:
         return _in_place_of_a_script(verdict, backend)
-    needs = re.findall(f"(?m)^{NOT_STANDALONE}(.*)", verdict.script)
-    holds_kernel_file = "\nKERNEL_FILE = " in verdict.script  # whose own imports the script stands in for, or names
-    if not holds_kernel_file and not needs and re.search(r"(?m)^\s*(from|import) attn_conformance\b", verdict.script):
-        needs = ["it imports attn-conformance, and loads the kernel from its file."]
     return [
         "Save it as a file and run it with Python. It is written to exit non-zero while the fault is there.",
-        *(f"**The script is not standalone:** {markdown_text(need)}" for need in needs),
+        *(f"**The script is not standalone:** {markdown_text(need)}" for need in needs_of(verdict.script)),
         *_trial(verdict.trial or UNTRIED),
         fenced(verdict.script, "python"),
     ]

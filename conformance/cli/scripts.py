@@ -14,7 +14,7 @@ from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.gate.ruling import Gate
 from attn_conformance.reports.causes import Cause, causes_of
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
-from attn_conformance.reports.issue import NOT_STANDALONE, issue_text
+from attn_conformance.reports.issue import issue_text, needs_of
 from attn_conformance.reports.records import DIED, Outcome, Verdict
 from attn_conformance.reports.text import one_line, say
 from attn_conformance.runner import messages
@@ -79,7 +79,7 @@ def _issue(pool: Pool, failure: Verdict) -> str:
     seen = list[Verdict]()
     least = Gate(Settings()).label(_shrunk(pool, failure, seen), backend)
     pool.close()  # the script needs the device's memory
-    if least.script and NOT_STANDALONE not in least.script:  # which has been tried with what it needs
+    if least.script and not needs_of(least.script):  # any other has been tried with what it needs
         least = replace(least, trial=_trial(least.script))
     text = issue_text(Cause([least]), backend, Plan.for_fuzzing(0).header(pool.infos), seen)
     origin = "" if least.case == failure.case else f"\nThe case was shrunk from `{failure.case}`.\n"

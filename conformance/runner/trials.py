@@ -9,11 +9,13 @@ from attn_conformance.backends.memory import ran_out
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import DIED, Outcome, Verdict
 from attn_conformance.reports.text import abridged, one_line
+from attn_conformance.repro.running import IN_THE_KERNEL
 from attn_conformance.runner import messages
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
 
 _SANITIZER_SAW_ONE = re.compile(r"SUMMARY: [1-9]")
 _ENDS_ITSELF = re.compile(r"Timeout \(\d+:")  # as faulthandler words it
+_ENDS_WELL = "the process exited with status 0"  # as a kernel that calls exit(0) makes it
 _LONGEST = 300  # characters
 _TELLING = 15  # fewer than these could be in any message
 
@@ -50,7 +52,7 @@ def try_file(worker: Worker, script: Path, verdict: Verdict, source: str) -> Tri
             error = "the call does not return"
             shown = verdict.outcome in (Outcome.TIMEOUT, Outcome.UNSTABLE)
         else:
-            shown = failure.stop.outcome == Outcome.CRASH and _may_die(verdict)
+            shown = failure.stop.outcome == Outcome.CRASH and _may_die(verdict) and _ENDS_WELL not in error
     finally:
         worker.close(wait=False)
     return Trial(shown, abridged(one_line(error), _LONGEST))
@@ -65,11 +67,11 @@ def _is_the_fault(error: str, printed: str, verdict: Verdict) -> bool:
     name = error.partition(":")[0]
     if name == "SystemExit" and "COMPUTE-SANITIZER" in printed:
         return bool(_SANITIZER_SAW_ONE.search(printed))
-    if name == "AssertionError" and verdict.outcome not in DIED:
+    if name == "AssertionError" and verdict.outcome not in DIED and not error.endswith(IN_THE_KERNEL):
         return True
     # A fault on the device is raised by whichever call comes next, and not always as the same exception.
     if verdict.outcome == Outcome.CRASH and "CUDA" in error and not ran_out(error):
         return True
     # Across ranks, a message has the exception's words without its name.
-    words = error.partition(": ")[2].partition(" (at ")[0][:_LONGEST]
+    words = error.removesuffix(IN_THE_KERNEL).partition(": ")[2].partition(" (at ")[0][:_LONGEST]
     return bool(error) and (f"{name}:" in verdict.message or (len(words) > _TELLING and words in verdict.message))

@@ -31,21 +31,25 @@ def test_an_issue_is_for_the_smallest_case_and_its_script_holds_the_kernel(write
     assert issue.startswith("# mine: window ignored") and f"shrunk from `{case}`" in issue
     assert "that case is `q=1,kv=3,h=1,d=16,dtype=fp32,window=0:0`" in issue and "no window" in issue
     assert f"- torch: {torch.__version__}" in issue
-    assert re.search(r"ended with exit status 1:\n\n```text\n(.*\n)*AssertionError", issue)
+    assert "the script fails:\n\n```text\nAssertionError: out[" in issue
     assert str(tmp_path) not in issue
     assert "mine.py needs attn-conformance to be installed, for reference_attention" in issue
     fixed = script_in(issue).replace("causal=causal)", "causal=causal, window=window)")
     exec(fixed, {})
 
 
-def test_a_crash_keeps_its_reason_while_it_shrinks_and_needs_no_reference(write_kernel, capsys, monkeypatch):
-    monkeypatch.setattr(scripts, "_trial", lambda script: "")
+def test_a_crash_keeps_its_reason_while_it_shrinks_and_needs_no_reference(write_kernel, capsys):
     kernel = write_kernel("assert q.shape[3] == 32, 'no such head dim'\nraise OSError('lost')")
     assert main(["repro", "--backend", kernel, "--case", "q=2,kv=1,h=1,d=32,dtype=fp32", "--issue"]) == 0
     script = script_in(capsys.readouterr().out)
     assert "# q=1,kv=1,h=1,d=32" in script and "def reference" not in script
     with pytest.raises(OSError, match="lost"):
         exec(script, {})
+
+
+def test_a_script_that_stands_alone_is_run_in_an_empty_folder():
+    said = scripts._trial("import os\nassert os.listdir() != ['repro.py'], 'alone'")
+    assert re.fullmatch(r"(?s).* ended with exit status 1: Traceback.*File \"repro.py\".*AssertionError: alone", said)
 
 
 def test_no_issue_is_written_against_a_kernel_that_is_right(capsys):

@@ -56,16 +56,23 @@ def test_a_script_that_does_not_show_the_fault_is_not_offered(write_kernel, judg
     assert not printed.out and said in printed.err
 
 
-def test_a_kernel_that_reads_a_file_beside_it_is_loaded_from_where_it_lies(write_kernel, judge_cases, tmp_path):
+@pytest.mark.parametrize("use", ["assert (HERE / 'factor').exists()", "open('factor').close()"])
+def test_a_kernel_that_needs_a_file_is_loaded_from_where_it_lies(write_kernel, judge_cases, tmp_path, monkeypatch, use):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "factor").write_text("2")
-    kernel = write_kernel("return int((HERE / 'factor').read_text()) * right(q, k, v)[0]", "scale")
+    kernel = write_kernel(f"{use}\nreturn 2 * right(q, k, v)[0]", "scale")
     (failure,) = failures(judge_cases(kernel, [SMALL], "--clause=output"))
-    assert "KERNEL_FILE" not in failure.script and "AssertionError" in failure.trial
+    assert "KERNEL_FILE" not in failure.script and "AssertionError: out[" in failure.trial
 
 
 def test_a_crash_is_shown_by_dying(write_kernel, judge_cases):
     (failure,) = failures(judge_cases(write_kernel("os.abort()", "scale"), [SMALL]))
     assert failure.script and "SIGABRT" in failure.trial
+
+
+def test_a_script_that_exits_with_0_shows_no_crash(write_kernel, judge_cases):
+    (failure,) = failures(judge_cases(write_kernel("os._exit(0)", "scale"), [SMALL]))
+    assert failure.script is None and "status 0" in failure.trial
 
 
 def test_the_script_of_a_kernel_on_ranks_shows_its_exception(write_kernel, judge_cases):
