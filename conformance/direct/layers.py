@@ -49,7 +49,7 @@ class _LayerSpy:
     def attention(self, call: interface.AttentionCall) -> Any:
         if self._attending:  # a user's function has handed the call on to another
             return call.make()
-        inputs = [call.arguments[name].detach().clone() for name in ("query", "key", "value")]  # it may write to them
+        q, k, v = (call.arguments[name].detach().clone() for name in ("query", "key", "value"))  # it may write to them
         self._attending = True
         self.outside.close()
         try:
@@ -60,7 +60,7 @@ class _LayerSpy:
         name = self.names.get(call.arguments["module"])
         if name is not None:
             self._calls += 1
-            self.observer(LayerCall(name, lambda: self._read(call, *inputs, returned[0])))
+            self.observer(LayerCall(name, lambda: self._read(call, q, k, v, returned[0])))
         return returned
 
     def model_starts(self, *_: Any) -> None:
