@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from attn_conformance.backends import formats, hardware, needs, storage
 from attn_conformance.backends.base import Backend
-from attn_conformance.backends.extension import own_copies
+from attn_conformance.backends.extension import own_copies, tensors_in
 from attn_conformance.backends.guard_pages import cushioned
 from attn_conformance.backends.layouts import LAYOUTS, Layout
 from attn_conformance.backends.layouts.packed import poisons_the_bias, private
@@ -154,7 +156,7 @@ class Call:
 
     def inputs(self) -> dict[str, Tensor]:
         given = dict(zip("qkv", self.tensors, strict=True)) | self.options
-        return {name: x.detach() for name, x in given.items() if isinstance(x, Tensor)}
+        return {name: x.detach() for name, x in tensors_in(given).items()}
 
     def owned(self) -> dict[str, Tensor]:
         """The tensors that must come back unchanged."""
@@ -164,7 +166,8 @@ class Call:
     def move(self, place: Callable[[str, Tensor], Tensor]) -> None:
         """Gives the kernel what `place` makes of each tensor and its name."""
         self.tensors = [place(name, x) for name, x in zip("qkv", self.tensors, strict=True)]
-        self.options = {name: place(name, x) if isinstance(x, Tensor) else x for name, x in self.options.items()}
+        given = {name: x for name, x in self.options.items() if x is not None}
+        self.options = self.options | {name: tree_map_only(Tensor, partial(place, name), given[name]) for name in given}
 
     def attend(self, seed: bool = True) -> tuple[Tensor, Tensor | None]:
         attend = seeded(self.backend.attend) if seed and self.case.random else self.backend.attend

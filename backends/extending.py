@@ -143,7 +143,7 @@ def _is_equal(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, Tensor | np.ndarray):
         return first.shape == second.shape and bool(((first == second) | (first != first) & (second != second)).all())
-    return not isinstance(first, int | float | str) or repr(first) == repr(second)
+    return not isinstance(first, int | float | str | np.generic) or repr(first) == repr(second)
 
 
 def extended(problem: Problem, backend: Backend, case: Case) -> Problem:

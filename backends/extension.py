@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 
 class Extension(NamedTuple):
@@ -26,3 +26,11 @@ class Extension(NamedTuple):
 def own_copies(arguments: Mapping[str, Any], device: Any) -> dict[str, Any]:
     """The arguments for one call, with a copy of each tensor on the kernel's device."""
     return tree_map_only(Tensor, lambda x: x.detach().to(device, copy=True), dict(arguments))
+
+
+def tensors_in(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Also those inside a tuple, a list or a dict, by names such as `spans[0]`."""
+    tensors: dict[str, Tensor] = {}
+    for name, value in arguments.items():
+        tensors |= {name + keystr(path): x for path, x in tree_leaves_with_path(value) if isinstance(x, Tensor)}
+    return tensors

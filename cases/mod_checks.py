@@ -31,7 +31,7 @@ def blaming(name: str, where: str = "") -> Iterator[None]:
         yield
     except (InputError, torch.OutOfMemoryError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         said = str(error).partition("\n")[0]
         if "vmap" in said and "random" in said:
             raise InputError(f"{name} draws random numbers; draw them first, and let it index them") from None

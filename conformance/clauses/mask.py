@@ -48,15 +48,17 @@ def _measure_weights(comparison: Comparison) -> Measure:
     faintest = probes.faintest(comparison.arithmetic)
     wrong = {}
     rights = {}
+    shows_a_weight = False
     for keys, got in probes.outputs(comparison).items():
-        rights[keys] = probes.right_weights(expected, keys)
+        rights[keys], has_weights = probes.right_weights(expected, keys)
+        shows_a_weight |= bool(has_weights.any())
         leaks = (expected.probe_counts(keys) == 0) & (got != 0)
         lost = (rights[keys] > faintest) & ~(got > 0)
-        bad = (leaks | lost) & ~expected.empty
+        bad = (leaks | lost) & has_weights & ~expected.empty
         if bad.any():
             wrong[keys] = (got, bad)
     if not wrong:
-        return Measure()
+        return Measure(doubt="" if shows_a_weight else "with Q = 0, the score_mod gives no key a weight")
     keys, (got, bad) = next(iter(wrong.items()))
     limit = (got - rights[keys]).abs().nan_to_num_(0, 0, 0) / 2
     miss = comparison.miss("out", bad, got, "show other keys than those asked for", right=rights[keys], limit=limit)
@@ -174,7 +176,7 @@ def _recovered(caller: Caller, lead: Lead, left: int, right: int) -> Picture:
     if probes.are_weighted(problem):
         expected = Expected(Section(replace(problem, sample=None), lead.sequences, lead.kv_heads))
         own_head = head - expected.section.heads().start
-        rights = [probes.right_weights(expected, keys)[top:bottom, own_head] for keys in slices]
+        rights = [probes.right_weights(expected, keys)[0][top:bottom, own_head] for keys in slices]
         too_faint = torch.cat(rights, 1) <= probes.faintest(arithmetic_of(problem, caller.backend.precision))
     return pictures.recovered_mask(problem, lead, torch.cat(weights, 1), top=top, left=left, too_faint=too_faint)
 

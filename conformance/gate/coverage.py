@@ -34,7 +34,8 @@ def of_run(run: Run, unexpected: list[Verdict]) -> Iterator[Remark]:
         if is_miswired(verdict, backends[verdict.backend]):
             miswired.setdefault(verdict.backend, verdict)
     for name, verdict in miswired.items():
-        yield no_verdict(f"{name} cannot be tested: {verdict.message} (on {verdict.case})")
+        where = "" if verdict.case in verdict.message else f" (on {verdict.case})"
+        yield no_verdict(f"{name} cannot be tested: {verdict.message}{where}")
 
     yield from _of_sizes(run.verdicts)
     if run.closing is None:

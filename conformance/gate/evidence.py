@@ -47,6 +47,8 @@ def of_declarations(backend: BackendInfo, verdicts: list[Verdict], *, is_failing
 
 def _how_to_rule_out(term: str) -> str:
     key, _, value = term.partition("=")
+    if key == "extension":
+        return f"leave {value} out of extensions=, or have it return an Extension for some case"
     if value:
         return f"leave it out of {_LISTS.get(key, key)}="
     for feature in features.ALL:

@@ -39,9 +39,10 @@ def are_weighted(problem: Problem) -> bool:
     return problem.options.get("score_mod") is not None
 
 
-def right_weights(expected: Expected, keys: tuple[int, int]) -> Tensor:
-    """The output of a probe."""
-    return expected.of(expected.problem.changed(variations.probe(expected.problem, *keys))).forward()[0]
+def right_weights(expected: Expected, keys: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The output of a probe, and the rows that have one: a score_mod such as a logarithm has no value at 0."""
+    out, lse = expected.of(expected.problem.changed(variations.probe(expected.problem, *keys))).forward()
+    return out, lse.isfinite()
 
 
 def faintest(arithmetic: Arithmetic) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 from attn_conformance.backends import call, extending, formats
 from attn_conformance.backends.base import Backend
-from attn_conformance.backends.extension import own_copies
+from attn_conformance.backends.extension import own_copies, tensors_in
 from attn_conformance.backends.ranks.joining import across_ranks
 from attn_conformance.cases import Case, tensors, variations
 from attn_conformance.cases.kv_formats import CUSTOM
@@ -228,6 +228,8 @@ class CallWriter(Program):
             watched = ["inputs[0]" if self.case.append else "*inputs"]  # a call that appends must change K and V
             watched += [value for value in given.values() if isinstance(value, Code)]
             self.add(f"watched = [{', '.join(watched)}]")
+            if self.case.extension:
+                self.add(f"watched += {self.define(tensors_in)}(arguments).values()")
             self.add("before = [x.detach().clone() for x in watched]")
         if replay.dirty_memory:
             self.add("# This leaves NaN in free memory.")

@@ -23,7 +23,7 @@ class GiveUpRule:
             outcome = Outcome.CRASH if verdict.reason is Reason.OUT_OF_MEMORY else verdict.outcome
             red[outcome] = verdict
         if Outcome.ERROR in red and not self._wired:
-            return f"cannot be tested: {red[Outcome.ERROR].message}"
+            return f"given up after the error on {case}"
         # With one query, or as many as heads, an answer with its axes mixed up can have the right shape.
         if sum(case.q) not in (0, 1, case.heads):
             self._wired = True

@@ -128,6 +128,31 @@ def test_a_slip_is_caught_and_named_and_its_script_shows_it(name, write):
         exec(script, {})
 
 
+def test_a_tensor_inside_an_argument_must_come_back_unchanged(write):
+    more = "def pair(case, rng): return Extension({'pair': (torch.ones(2), torch.ones(3))})"
+    source = write(more=more, extensions="pair", parameters="pair, ends=None, step=None", after="pair[1].add_(1)")
+    backend = loaded(source)
+    case = Case.parse(f"{CAUSAL},extension=pair")
+    problem = problem_for(backend, case)
+    finding = judge(problem, answer(backend, case, problem))["isolation"]
+    assert finding.message == "the call changed its input pair[1]"
+    with contextlib.redirect_stdout(io.StringIO()), pytest.raises(AssertionError, match="changed its inputs"):
+        exec(repro.script(backend, source, case, finding.lead), {})
+
+
+@pytest.mark.parametrize("score_mod", [lambda s, *at: (s * s).log(), lambda s, *at: s + s / s.abs()])
+def test_the_probes_accuse_no_kernel_where_a_score_mod_has_no_value_at_0(score_mod):
+    def own(case, rng):
+        return Extension(score_mod=score_mod)
+
+    @kernel(device="cpu", layout="bhsd", extensions=[own])
+    def attend(q, k, v, *, scale):
+        return score_mod(scale * q @ k.mT).softmax(3) @ v
+
+    verdicts = run(discovery.function.declared.pop(), "q=9,kv=30,h=2,d=16,dtype=fp32,extension=own")
+    assert (verdicts["output"].outcome, verdicts["mask"].outcome) == ("pass", "unjudged")
+
+
 def test_every_diagnosis_of_an_extension_is_planted():
     assert set(features.BY_KEY["extension"].diagnoses) <= {diagnosis for *_, diagnosis in SLIPS.values()}
 
@@ -175,6 +200,8 @@ FAULTY = {
     "1 / 0": "it raised ZeroDivisionError",
     "{'step': 2}": "must return an Extension",
     "Extension(arguments={'step': random.getrandbits(64)})": "gives something else each time",
+    "__import__('sys').exit(0)": "it raised SystemExit",
+    "Extension(arguments={'step': __import__('numpy').int64(random.getrandbits(60))})": "gives something else each",
     "Extension(arguments={'ends': torch.rand(case.batch)})": "gives something else each time",
     "Extension(mask_mod=lambda b, h, i, j, x=torch.rand(2**20): x[j] > 0.5)": "gives something else each time",
     "Extension(arguments={'stride': 2})": "the argument 'stride', which is no keyword of mine",
@@ -200,6 +227,7 @@ def test_a_faulty_extension_gets_one_message_and_exit_2(returned, selection, wri
     assert main(["run", "--backend", source, selection, "--out", str(tmp_path / "out")]) == 2
     printed = "".join(capsys.readouterr())
     assert "mine cannot be tested" in printed and "the extension bad is at fault" in printed
+    assert printed.count("is at fault") == 1
     assert "RED" not in printed and "Traceback" not in printed
 
 
