@@ -76,6 +76,9 @@ def _of_the_run(row: Row | None) -> list[Line]:
         return []
     gaps = [detail for word, detail in row.labels if word in ("partial", "stopped")]
     lines = [Line(f"Its run is not whole: {detail}.", Rank.UNTESTED) for detail in gaps]
+    for word, detail in row.labels:
+        if word == "filtered" or word.startswith("shard"):
+            lines.append(Line(f"Its run is narrowed: {detail}.", Rank.PARTLY if row.model else Rank.CAVEAT))
     if row.measured_error:
         lines.append(Line(f"It rounds to int8. RMS error where the output passes: {row.measured_error}.", Rank.SAFE))
     return lines

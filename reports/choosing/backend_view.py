@@ -62,11 +62,11 @@ def relatives_of(row: Row, answers: Answers) -> dict[str, list[tuple[str, str]]]
         other = each.row
         if other is row or other.info.library != library:
             continue
+        version = "" if other.info.version == row.info.version else f" {other.info.version}"
         if other.info.name == row.info.name and other.model:
-            found["Its runs of models"].append((other.key, other.model))
+            found["Its runs of models"].append((other.key, other.model + (version and f" on{version}")))
         elif other.info.name == row.info.name:
             found["Other runs of it"].append((other.key, other.key.partition("@")[2].replace("@", ", ")))
         elif each.is_offered:
-            version = "" if other.info.version == row.info.version else f" {other.info.version}"
             found[f"Other rows of {library}"].append((other.key, other.info.name + version))
     return dict(sorted(found.items()))

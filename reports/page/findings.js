@@ -85,9 +85,10 @@ function findingCard(finding, seen, view) {
   return node;
 }
 
-// A model's run is named only where no other run of the backend shows the fault.
+// A model's run is named only where no other run of that version shows the fault.
 function backendVersions(all, view) {
-  const seen = all.some(({ row }) => !row.model) ? all.filter(({ row }) => !row.model) : all;
+  const isSpokenFor = (row) => all.some((other) => !other.row.model && other.row.version === row.version);
+  const seen = all.filter(({ row }) => !row.model || !isSpokenFor(row));
   const versions = seen.map(({ row, fault }) => {
     const twins = seen.filter((other) => other.row.version === row.version).length > 1;
     const own = twins || row.model ? row.key.slice(row.name.length + 1).replaceAll("@", " ") : row.version || "details";

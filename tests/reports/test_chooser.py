@@ -179,6 +179,23 @@ def test_a_partial_run_vouches_for_nothing():
     assert ask(own)[0] == Rank.UNTESTED
 
 
+@pytest.mark.parametrize("narrowing", [{"filters": {"family": ["full/decode"]}}, {"shard": (1, 4)}])
+def test_a_narrowed_run_vouches_for_no_whole_model(narrowing):
+    whole = model_run("f-right")
+    one_layer = [each for each in whole.verdicts if each.family.startswith("full")]
+    (own,) = answers_of([replace(whole, header=replace(whole.header, **narrowing), verdicts=one_layer)]).rows
+    assert ask(own, model="Tiny")[0] == Rank.PARTLY
+
+
+def test_a_models_run_of_another_version_is_told_apart(visit):
+    older = run(verdict(PLAIN, "output", "fail", "nan"))
+    newer = run(*older.verdicts, backends=(backend(version="2"),), model=MODEL)
+    page = visit([older, newer], view="view=findings")
+    assert words(page.locator("#findings .backend")) == "alpha-flash 1.9, 2 H200 Tiny"
+    page.goto(page.url.replace("view=findings", "view=backend&backend=alpha-flash@1.9@H200"))
+    page.get_by_role("link", name="Tiny on 2").wait_for()
+
+
 def test_the_page_shows_what_python_answers_with_the_safe_rows_first(visit):
     answers = answers_of(runs(), deviations_of)
     page = visit(runs(), view="view=choose", deviations_of=deviations_of)
