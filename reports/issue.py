@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.case_words import in_words, options_in_words, passing_changes
 from attn_conformance.reports.causes import Cause, title_of
+from attn_conformance.reports.clauses import Group
 from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.known_words import confirming_command, releases_words, sent_words
 from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdict
@@ -112,7 +113,7 @@ def _actual(verdict: Verdict) -> list[str]:
     if said[:2].islower():  # a first word such as dQ keeps its case
         said = said[0].upper() + said[1:]
     blocks = [markdown_text(f"{said}."), fenced(log_text(one_line(verdict.message)))]
-    if verdict.error:
+    if verdict.error and verdict.clause.declared.group != Group.EMPTY_ROWS:  # where the right value is 0
         blocks.append(markdown_text(f"The worst row is {error_words(verdict.error)}."))
     if drawing := mask_drawing(verdict):
         blocks.append(fenced(log_text("\n".join(drawing))))

@@ -40,6 +40,11 @@ def test_an_issue_has_all_that_a_maintainer_needs():
     assert text.endswith(f"```python\n{samples.SCRIPT}```\n") and "not standalone" not in text
 
 
+def test_an_error_is_no_share_of_a_right_value_of_0():
+    for clause, is_said in (("output", True), ("empty-output", False)):
+        assert ("off by 50%" in issue(samples.verdict(samples.MASKED, clause, "fail", error=0.5))) == is_said
+
+
 def test_a_mask_is_drawn_only_if_it_shows_the_fault():
     for keys, drawn in (("#.", False), ("#+", True)):
         verdict = samples.verdict(samples.PLAIN, "mask", "fail", picture=Picture("mask", "keys", (1, 2), (keys,)))
