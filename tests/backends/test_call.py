@@ -8,7 +8,7 @@ from planted.harness import failures, run
 
 from attn_conformance import Case
 from attn_conformance.backends import storage
-from attn_conformance.backends.adapters import flex, pytorch
+from attn_conformance.backends.adapters import flex
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.memory import NAN_BYTE, free_memory_holds
@@ -85,6 +85,6 @@ def test_a_kernel_gets_no_uneven_lengths_that_it_is_not_told(function, lengths, 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_is_given_the_chunks(more, monkeypatch):
     flex_attention = pytest.importorskip("torch.nn.attention.flex_attention").flex_attention
-    monkeypatch.setattr(pytorch, "compiled_flex", lambda: flex_attention)  # uncompiled, it runs on the CPU
+    monkeypatch.setattr(flex, "compiled_flex", lambda: flex_attention)  # uncompiled, it runs on the CPU
     verdicts = run(Kernel(function=flex.flex, device="cpu", layout="bhsd"), f"{more},h=2,d=16,dtype=fp32,chunk=16")
     assert verdicts["mask"].outcome == "pass" and not failures(verdicts)
