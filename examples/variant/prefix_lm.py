@@ -1,7 +1,6 @@
 """Causal attention in which every query also sees the whole of its sequence's prompt."""
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from attn_conformance import Extension, kernel
 
@@ -15,9 +14,12 @@ def prompt(case, rng):
 
 @kernel(layout="bhsd", align="tl", backward=True, dtypes=("fp32", "bf16"), extensions=[prompt])
 def prefix_lm(q, k, v, *, scale, causal, prompt_lens=None):
-    if prompt_lens is None:
-        return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
-    query = torch.arange(q.shape[2], device=q.device)[:, None]
-    key = torch.arange(k.shape[2], device=q.device)
-    kept = (key <= query) | (key < prompt_lens[:, None, None, None])
-    return scaled_dot_product_attention(q, k, v, kept, scale=scale, enable_gqa=True)
+    keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = scale * (q.float() @ keys.mT)
+    if causal:
+        key = torch.arange(k.shape[2], device=q.device)
+        kept = key <= torch.arange(q.shape[2], device=q.device)[:, None]
+        if prompt_lens is not None:
+            kept = kept | (key < prompt_lens[:, None, None, None])
+        scores = scores.masked_fill(~kept, -torch.inf)
+    return (scores.softmax(3) @ values).to(q.dtype)
