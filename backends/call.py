@@ -166,8 +166,7 @@ class Call:
     def move(self, place: Callable[[str, Tensor], Tensor]) -> None:
         """Gives the kernel what `place` makes of each tensor and its name."""
         self.tensors = [place(name, x) for name, x in zip("qkv", self.tensors, strict=True)]
-        given = {name: x for name, x in self.options.items() if x is not None}
-        self.options = self.options | {name: tree_map_only(Tensor, partial(place, name), given[name]) for name in given}
+        self.options = {name: _with_tensors_placed(name, x, place) for name, x in self.options.items()}
 
     def attend(self, seed: bool = True) -> tuple[Tensor, Tensor | None]:
         attend = seeded(self.backend.attend) if seed and self.case.random else self.backend.attend
@@ -227,6 +226,12 @@ class Call:
     def _taken(self, recipe: Recipe, **results: Tensor) -> dict[str, Tensor]:
         taken = follow(recipe, self._variables | results)
         return {name: taken[name] for name in results}
+
+
+def _with_tensors_placed(name: str, value: Any, place: Callable[[str, Tensor], Tensor]) -> Any:
+    if isinstance(value, tuple | list | dict):  # as an extension may give
+        return tree_map_only(Tensor, partial(place, name), value)
+    return place(name, value) if isinstance(value, Tensor) else value
 
 
 def readable(x: Tensor) -> Tensor:

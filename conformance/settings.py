@@ -131,7 +131,7 @@ def seconds(name: str, value: Any) -> float:
     try:
         if 0 < float(value) < math.inf:
             return float(value)
-    except ValueError:
+    except (TypeError, ValueError):
         pass
     raise InputError(f"{name} takes a positive number of seconds, not {value!r}")
 

@@ -103,6 +103,8 @@ def backend_of(candidate: Candidate, demands: Demands) -> Backend:
     domain = StatedDomain(own=own, stated=stated, needs_lse=demands.lse or "lse_base" in demands.options)
     # These are all that can keep a case from a kernel, or excuse it from showing evidence.
     limits = {name: getattr(stated, name) for name in ("capabilities", "declines", "scratch_bytes", "about")}
+    if "extensions" not in demands.options:  # its own may add cases, and may not take the place of any
+        limits["required_arguments"] = ()
     return own.with_options(stated_domain=domain, **limits)
 
 

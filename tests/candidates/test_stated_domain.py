@@ -2,7 +2,7 @@
 
 import pytest
 
-from attn_conformance import Unsupported, check_kernel, kernel, reference_attention
+from attn_conformance import Extension, Unsupported, check_kernel, kernel, reference_attention
 
 SHORT = "q=5,kv=9,h=2,d=32,dtype=fp32"
 LONG = "q=5,kv=70,h=2,d=32,dtype=fp32"
@@ -58,6 +58,19 @@ def test_cases_are_not_fitted_to_what_the_kernel_declines():
 def test_a_kernel_cannot_plead_that_it_would_not_fit():
     wrong = kernel(lambda q, k, v: 2 * right(q, k, v), scratch_bytes=lambda case: 2**60 * (max(case.kv) > 64))
     assert LONG in check_kernel(wrong, cases=[SHORT, LONG], dtypes="fp32").causes[0].cases
+
+
+def test_a_kernel_cannot_put_an_extension_of_its_own_in_place_of_the_task():
+    def first_key(case, rng):
+        return Extension({"keys": 1}, mask_mod=lambda b, h, i, j: j == 0)
+
+    @kernel(extensions=[first_key])
+    def attend(q, k, v, *, keys):
+        return right(q, k[:, :keys], v[:, :keys])
+
+    cases = [SHORT, f"{SHORT},extension=first_key"]
+    assert "inside the stated domain: runs only with an ext" in check_kernel(attend, cases=cases, dtypes="fp32").reason
+    assert check_kernel(attend, cases=cases, dtypes="fp32", extensions=[first_key]).ok
 
 
 def test_the_callers_own_refusals_stand():
