@@ -35,6 +35,17 @@ def new_interpreter(connection: Connection) -> None:
     os.execv(sys.executable, [sys.executable, "-c", "\n".join(program)])
 
 
+def nameless_file() -> Any:
+    """A worker ends by being killed, and would leave a file with a name behind."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    os.set_inheritable(file.fileno(), True)
+    return file
+
+
+def path_of(file: Any) -> str:
+    return f"/proc/self/fd/{file.fileno()}"
+
+
 class RankDied(Exception):
     pass
 
@@ -50,14 +61,15 @@ class Group:
     """A process for each rank. One that fails may leave the others waiting for it, so they are then all ended."""
 
     def __init__(self, function: Any, ranks: int, device_type: str) -> None:
-        self.folder = tempfile.TemporaryDirectory(prefix="attn-ranks-")
+        self.store = nameless_file()
+        self.stacks = [nameless_file() for _ in range(ranks)]
         self.connections: list[Connection] = []
         self.pids: list[int] = []
         self.forgotten: list[int] = []  # the calls that will have no backward pass
         self.calls = 0
         atexit.register(self.end)
-        for rank in range(ranks):
-            self.start(function, rank, ranks, device_type, self.folder.name)
+        for rank, stack in enumerate(self.stacks):
+            self.start(function, rank, ranks, device_type, path_of(self.store), path_of(stack))
         self.answers(torch.device("cpu"))
 
     def start(self, function: Any, *arguments: Any) -> None:
@@ -97,7 +109,8 @@ class Group:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         self.pids = []
-        self.folder.cleanup()
+        for file in (self.store, *self.stacks):
+            file.close()
 
     def ask(self, number: int, shards: list[list[Any]], options: dict[str, Any] | None, device: Any) -> list[Any]:
         """The forward pass of the call with this number, or without `options` its backward pass."""
@@ -145,7 +158,7 @@ class Group:
         """The line of its own code that each rank is at. Those in a collective wait for the one that is not."""
         said = []
         for rank, pid in enumerate(self.pids):
-            stack = Path(self.folder.name, f"stack-{rank}")
+            stack = Path(path_of(self.stacks[rank]))
             if rank in answered:
                 said.append(f"rank {rank} has returned")
                 continue

@@ -21,10 +21,8 @@ class Sharding:
     def __init__(self, ranks: int, split: str, layout: str) -> None:
         self.ranks = ranks
         self.split = split
-        self.axes = (
-            {"bshd": 1, "bhsd": 2, "varlen": 0}[layout],
-            -1,
-        )  # of the tokens: in Q and the output, and in the LSE
+        # Of the tokens: in Q and the output, and in the LSE.
+        self.axes = {"bshd": 1, "bhsd": 2, "varlen": 0}[layout], -1
 
     def positions(self, length: int, like: Tensor) -> list[Tensor]:
         each = (tokens_of(rank, self.ranks, self.split, length) for rank in range(self.ranks))
@@ -67,13 +65,15 @@ class OnRanks(torch.autograd.Function):
         weakref.finalize(ctx, group.forgotten.append, group.calls)
         answers = group.ask(group.calls, shards, options, inputs[0].device)
 
-        for number, x in enumerate(inputs):  # so that a write to an input is seen, as it is without ranks
-            if any(changed[number] is not None for _, changed in answers):
-                now = [
-                    own[number] if new[number] is None else new[number]
-                    for own, (_, new) in zip(shards, answers, strict=True)
-                ]
+        # So that a write to an input is seen, as it is without ranks.
+        changes = [changed for _, changed in answers]
+        for name, x, sent in zip("qkv", inputs, by_input, strict=True):
+            if any(name in changed for changed in changes):
+                now = [changed.get(name, own) for changed, own in zip(changes, sent, strict=True)]
                 x.data.copy_(sharding.joined(now, axis))
+        for changed in changes:
+            for name in changed.keys() & options.keys():
+                options[name].data.copy_(changed[name])
 
         results = [each[:1] if each[1:] == [None] else each for each, _ in answers]
         sharding.check(results, inputs[0])

@@ -27,10 +27,9 @@ def receive(connection: Connection, device: Any) -> Any:
     return torch.load(io.BytesIO(connection.recv_bytes()), map_location=device, weights_only=False)
 
 
-def join_group(rank: int, ranks: int, device_type: str, folder: str) -> torch.device:
+def join_group(rank: int, ranks: int, device_type: str, store: str) -> torch.device:
     """The ranks find each other through a file, and listen only on the loopback interface."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
@@ -38,7 +37,7 @@ def join_group(rank: int, ranks: int, device_type: str, folder: str) -> torch.de
         torch.cuda.set_device(device)
     torch.distributed.init_process_group(
         "nccl" if device_type == "cuda" else "gloo",
-        store=torch.distributed.FileStore(f"{folder}/store", ranks),  # type: ignore[attr-defined, unused-ignore]
+        store=torch.distributed.FileStore(store, ranks),  # type: ignore[attr-defined, unused-ignore]
         rank=rank,
         world_size=ranks,
         timeout=timedelta(days=1),  # whoever started the ranks decides what is a hang
@@ -46,17 +45,19 @@ def join_group(rank: int, ranks: int, device_type: str, folder: str) -> torch.de
     return device
 
 
-def run_forward(function: Any, inputs: list[Tensor], options: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """What the function returned, and each input that it has changed."""
-    before = [x.detach().clone() for x in inputs]
+def copied_bytes(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+
+
+def run_forward(function: Any, inputs: list[Tensor], options: dict[str, Any]) -> tuple[list[Any], dict[str, Tensor]]:
+    """What the function returned, and each of its tensors that it has changed."""
+    given = dict(zip("qkv", inputs, strict=True)) | options
+    before = {name: copied_bytes(x) for name, x in given.items() if isinstance(x, Tensor)}
     with torch.set_grad_enabled(inputs[0].requires_grad):
         returned = function(*inputs, **options)
     results = list(returned) if isinstance(returned, (tuple, list)) else [returned]
-    changed = []
-    for x, old in zip(inputs, before, strict=True):
-        is_same = torch.equal(x.detach().view(torch.uint8), old.view(torch.uint8))
-        changed.append(None if is_same else x.detach())
-    return results, changed
+    changed = [name for name, old in before.items() if not torch.equal(copied_bytes(given[name]), old)]
+    return results, {name: given[name].detach() for name in changed}
 
 
 def run_backward(inputs: list[Tensor], results: list[Any], upstream: list[Tensor | None]) -> list[Tensor]:
@@ -73,11 +74,13 @@ def sendable(x: Any) -> Any:
     return x.detach().clone().requires_grad_(x.requires_grad)
 
 
-def serve_rank(connection: Connection, function: Any, rank: int, ranks: int, device_type: str, folder: str) -> None:
+def serve_rank(
+    connection: Connection, function: Any, rank: int, ranks: int, device_type: str, store: str, stack_file: str
+) -> None:
     """Answers each request with its result, or else with the exception and where it was raised."""
-    stack = Path(folder, f"stack-{rank}").open("a")  # noqa: SIM115
+    stack = Path(stack_file).open("a")  # noqa: SIM115
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
-    device = join_group(rank, ranks, device_type, folder)
+    device = join_group(rank, ranks, device_type, store)
     calls: dict[int, tuple[list[Tensor], list[Any]]] = {}  # those whose backward pass may still be asked for
     send(connection, (None, None))
     while True:

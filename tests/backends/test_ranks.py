@@ -54,7 +54,7 @@ from pathlib import Path
 from attn_conformance import Unsupported, kernel, reference_attention
 
 @kernel(ranks=2, device="cpu", refuses=lambda error: "odd" in str(error))
-def failing(q, k, v):
+def failing(q, k, v, *, mask):
     Path(__file__).with_name(f"{os.getpid()}.pid").touch()
     if torch.distributed.get_rank() == 1:
         match q.shape[1]:
@@ -65,6 +65,7 @@ def failing(q, k, v):
             case 5: raise Unsupported("not that")
             case 6: q.add_(1)
             case 7: q = q[:, 1:]
+            case 8: mask.logical_not_()
     torch.distributed.barrier()
     return torch.zeros_like(q)
 """
@@ -114,19 +115,21 @@ def test_documents_that_cross_three_striped_ranks(tmp_path, judge_cases):
 
 
 def test_a_rank_that_fails_is_named_and_leaves_no_process(tmp_path, judge_cases):
-    cases = [f"q={2 * n},kv={2 * n},h=2,d=32,dtype=fp32" for n in range(1, 8)]
+    cases = [f"q={2 * n},kv={2 * n},h=2,d=32,dtype=fp32" for n in range(1, 9)]
+    cases[-1] += ",mask=random"
     finished = judge_cases(written(tmp_path, FAILING), cases, "--timeout=2", "--clause=completes", "--clause=isolation")
     first = {v.case: v for v in reversed(finished.run.verdicts) if v.outcome != "pass"}
     first |= {v.case: v for v in finished.run.verdicts if v.outcome not in ("pass", "unsupported")}
     said = [f"{first[case].outcome}: {first[case].message}" for case in cases]
     wanted = [
         "crash: rank 1 was killed by SIGABRT",
-        r"timeout: .*rank 0 waits in barrier at mine.py:18; rank 1 is at mine.py:12",
+        r"timeout: .*rank 0 waits in barrier at mine.py:19; rank 1 is at mine.py:12",
         r"raised: rank 1 raised IndexError: mine \(at mine.py:13\)",
         "refused: rank 1 raised ValueError: odd",
         "unsupported: not that",
         "fail: .*changed",
         "error: rank 1's output has shape",
+        "fail: .*changed .*mask",
     ]
     assert [words for words, pattern in zip(said, wanted, strict=True) if not re.match(pattern, words)] == []
     ranks = [psutil.Process(int(path.stem)) for path in tmp_path.glob("*.pid") if psutil.pid_exists(int(path.stem))]
