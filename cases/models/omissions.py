@@ -19,7 +19,8 @@ _TELLTALES = {
 
 def unread_type(config: Config, model_type: str, why: str = "docs/models.md lists those that can") -> InputError:
     features = [feature for key, feature in _TELLTALES.items() if config.values.get(key)]
-    reason = f"it has {features[0]}, which no case can express" if features else why
+    # A hybrid is read for its attention layers, so its other layers need not be the cause.
+    reason = f"it has {features[0]}, which no case can express; {why}" if features else why
     return InputError(f"{config.path}model_type {model_type[:80]!r} cannot be read; {reason}")
 
 

@@ -36,12 +36,18 @@ def _from_disk(path: Path) -> tuple[str, dict[str, Any]]:
     file = path / "config.json" if path.is_dir() else path
     text = read_text(file)
     try:
-        values = json.loads(text)  # Unlike stricter parsers, it takes the Infinity that transformers writes.
+        values = json.loads(text, object_hook=_untagged)  # Unlike stricter parsers, it takes a bare Infinity.
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise InputError(f"{file}: a model's config is a JSON object, in braces")
     return file.parent.resolve().name if file.name == "config.json" else file.stem, values
+
+
+def _untagged(values: dict[str, Any]) -> Any:
+    """transformers writes an infinity bare before release 5, and since then as `{"__float__": "Infinity"}`."""
+    word = values.get("__float__")
+    return float(word) if len(values) == 1 and word in ("Infinity", "-Infinity", "NaN") else values
 
 
 def _built_in(text: str) -> tuple[str, dict[str, Any]]:
