@@ -117,11 +117,11 @@ def _try(name: str, mod: Any, corners: list[tuple[int, int, int, int]], device: 
     if not callable(mod):
         advice = "; pass its .mask_mod" if hasattr(mod, "mask_mod") else ""
         raise InputError(f"{name} must be a function, not {type(mod).__name__}{advice}")
-    scores = [torch.zeros((), dtype=torch.float64, device=device)] if name == "score_mod" else []
     for corner in corners:
         where = " at b={}, h={}, q_idx={}, kv_idx={}".format(*corner)
         with torch.inference_mode(False), torch.no_grad():
-            given = [*(score.clone() for score in scores), *torch.tensor(corner, device=device)]
+            scores = [torch.zeros((), dtype=torch.float64, device=device)] if name == "score_mod" else []
+            given = [*scores, *torch.tensor(corner, device=device)]
             with blaming(name, where), _Unmapped(device):
                 mod(*given)
         if any(x._version for x in given):

@@ -52,7 +52,11 @@ class OnDevice(TorchFunctionMode):
         return x if x.device == self.device else x.to(self.device)
 
     def apply(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return gathered(*args) if func is Tensor.__getitem__ else func(*in_one_dtype(func, args), **kwargs)
+        if func is Tensor.__getitem__:
+            return gathered(*args)
+        if torch.is_grad_enabled():  # autograd cannot save a tensor that was made in inference mode
+            args = [x.clone() if isinstance(x, Tensor) and x.is_inference() else x for x in args]
+        return func(*in_one_dtype(func, args), **kwargs)
 
 
 def out_of_place(func: Any) -> Any:

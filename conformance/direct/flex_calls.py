@@ -62,7 +62,11 @@ def _operator_alone(operator: Any, *arguments: Any) -> Any:
     for tensor in arguments[:3]:  # as `flex_attention` does when it is compiled
         torch._dynamo.mark_static(tensor, -3)
         torch._dynamo.mark_static(tensor, -1)
-    return operator(*arguments)
+    out, *statistics = operator(*arguments)
+    # The CPU's compiler gives the output alone, and fails on a graph that returns what was not asked for.
+    options = arguments[-1]
+    asked = (options["OUTPUT_LOGSUMEXP"], options.get("OUTPUT_MAX"))
+    return out, *(x if asked[place] else out.new_empty(0) for place, x in enumerate(statistics))
 
 
 def run(operator: Any, arguments: tuple[Any, ...], call: FlexCall) -> Any:
@@ -76,13 +80,16 @@ def run(operator: Any, arguments: tuple[Any, ...], call: FlexCall) -> Any:
 def of_flex(call: FlexCall, returned: tuple[Tensor, ...]) -> Given:
     arguments = call.arguments
     flex = sys.modules[_MODULE]
-    q = arguments["query"]
+    out = returned[0]
+    q, k, v = (arguments[name] for name in ("query", "key", "value"))
+    if torch.is_autocast_enabled(out.device.type):  # which narrows the inputs after we have seen them
+        q, k, v = (tensor.to(out.dtype) for tensor in (q, k, v))
     given = {
         "layout": "bhsd",
         "q": q,
-        "k": arguments["key"].expand(len(q), -1, -1, -1),  # one sequence of keys may serve the whole batch
-        "v": arguments["value"].expand(len(q), -1, -1, -1),
-        "out": returned[0],
+        "k": k.expand(len(q), -1, -1, -1),  # one sequence of keys may serve the whole batch
+        "v": v.expand(len(q), -1, -1, -1),
+        "out": out,
         "scale": arguments["scale"],
     }
     if arguments["score_mod"] is not flex._identity:

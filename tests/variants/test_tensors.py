@@ -200,6 +200,14 @@ def test_a_score_may_meet_float32_in_an_operation_that_takes_one_dtype():
     assert_attention(dense(*qkv, **mods)[0], *qkv, **mods)
 
 
+@torch.inference_mode()
+def test_a_check_works_in_inference_mode_on_tensors_that_were_made_there():
+    qkv, _ = inputs(torch.float32, grad=False)
+    gain = torch.tensor(2.0)
+    mods = {"score_mod": lambda s, b, h, i, j: s * gain}
+    assert_attention(dense(*qkv, **mods)[0], *qkv, **mods)
+
+
 def test_a_long_call_is_evaluated_in_blocks_and_only_where_keys_are_seen():
     q, k, v = torch.randn(3, 1, 3000, 1, 8)
     sizes = []

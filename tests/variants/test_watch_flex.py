@@ -6,6 +6,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from attn_conformance import reference_attention, watch
 from attn_conformance.cli import main
+from attn_conformance.direct.flex_calls import is_flex
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 Q, K, V = torch.randn(3, 2, 4, 200, 16, generator=torch.Generator().manual_seed(0))
@@ -42,6 +43,12 @@ def test_an_eager_call_is_judged_with_both_functions():
     assert "calls of flex_attention and scaled_dot_product_attention" in str(seen)
 
 
+def test_a_call_under_autocast_is_judged_on_the_inputs_that_autocast_made():
+    with watch() as seen, torch.autocast("cpu", torch.bfloat16):
+        flex_attention(Q, K, V)
+    assert seen.ok and "dtype=bf16" in seen[0].call
+
+
 @pytest.mark.parametrize("whole_model", [False, True])
 def test_a_compiled_call_is_judged_as_it_is_compiled(whole_model, tmp_path):
     def model(*tensors, **options):
@@ -54,6 +61,8 @@ def test_a_compiled_call_is_judged_as_it_is_compiled(whole_model, tmp_path):
         plain = flex_attention(Q, K, V, sloped, BLOCKS)
     assert [result.status for result in seen] == ["wrong", "right"] and len(graphs) == 1
     torch.testing.assert_close(out, plain * 1.05)
+    (call,) = (node for node in graphs[0].graph.nodes if is_flex(node.target))
+    assert [taken.args[1] for taken in call.users if taken.users] == [0]  # Inductor on the CPU has no other result
     assert main(["check", str(tmp_path / "bad.safetensors")]) == 1
 
 
