@@ -42,6 +42,7 @@ bench:
 	$(PYTHON) benchmarks/speed.py
 
 matrix:
+	$(PYTHON) scripts/relabel_stored.py
 	$(PYTHON) -m attn_conformance report docs/matrix/*.jsonl.xz --out docs/matrix
 	$(PYTHON) scripts/findings_pages.py
 	$(PYTHON) scripts/budget_table.py

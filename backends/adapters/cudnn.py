@@ -12,7 +12,7 @@ from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
 
 CUDNN = Library(
-    "cudnn",
+    "cudnn-frontend",
     "cudnn.sdpa.fwd.torch_op",
     ("nvidia-cudnn-frontend",),
     "pip install nvidia-cudnn-frontend",

@@ -37,7 +37,7 @@ def test_a_published_run_is_whole_and_known_and_the_chooser_is_true_to_it(path):
     assert not gate.rule(run).verdicts[Standing.NEW]
     failures = [verdict for verdict in run.verdicts if verdict.outcome in BROKEN]
     labelled = gate.relabel(replace(run, verdicts=failures)).verdicts
-    assert labelled == failures, "an entry has changed; run scripts/relabel_stored.py and make matrix"
+    assert labelled == failures, "an entry has changed; run make matrix"
     assert not any(verdict.script and verdict.trial.startswith("There is no") for verdict in failures)
 
     answers = answers_of([run], gate.entries_for)
