@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
+from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.causes import Cause
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.joining import faults_of
@@ -79,8 +80,12 @@ class Row:
     @cached_property
     def measured_error(self) -> str:
         """The RMS error of its passes, for a kernel that rounds to int8. People choose such a kernel by it."""
-        errors = [v.measured for v in self.verdicts if v.measured is not None and v.outcome == Outcome.PASS]
-        return f"median {median(errors):.1%}, worst {max(errors):.1%}" if errors else ""
+        errors = {v.case: v.measured for v in self.verdicts if v.measured is not None and v.outcome == Outcome.PASS}
+        if not errors:
+            return ""
+        said = f"median {median(errors.values()):.1%}, worst {max(errors.values()):.1%}"
+        is_stored = any(case_of(case).kv_format for case in errors)
+        return f"{said}, without what the stored format loses" if is_stored else said
 
     @cached_property
     def causes(self) -> list[Cause]:

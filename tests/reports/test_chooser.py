@@ -174,6 +174,11 @@ def test_the_error_of_a_quantised_kernel_is_shown_wherever_it_is_chosen(visit):
     page.locator("#backend dd", has_text="median 2.0%, worst 5.4%").wait_for()
 
 
+def test_the_error_of_a_quantised_cache_says_what_it_leaves_out():
+    own = only_row(verdict(f"{LLAMA},kv_format=q4_0", "output", measured=0.005))
+    assert own.row.measured_error == "median 0.5%, worst 0.5%, without what the stored format loses"
+
+
 def test_a_partial_run_vouches_for_nothing():
     (own,) = answers_of([replace(run(verdict(PLAIN, "output")), closing=None)]).rows
     assert ask(own)[0] == Rank.UNTESTED
