@@ -10,6 +10,7 @@ from attn_conformance.cases.fitting import fit
 from attn_conformance.cases.moves import Lost
 from attn_conformance.measure.answer import Answer
 from attn_conformance.measure.declarations import Options, alternatives, spelt
+from attn_conformance.measure.findings import Findings
 from attn_conformance.reports.case_ids import case_of
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.records import BROKEN, DIED, Outcome, Verdict
@@ -91,37 +92,33 @@ class _Trial:
         self.worker = worker
         self.cases = list(dict.fromkeys(cases))
         self._answers: dict[tuple[object, ...], Answer] = {}
-        self._diagnoses: set[str] = set()
+        self._judged: dict[tuple[object, ...], Findings] = {}
 
     def better_options(self) -> Options:
         """The fewest changes under which no case is wrong, and one is right that was not."""
-        as_declared = {}
-        for case in self.cases:
-            as_declared[case] = self._outcomes(case, {})
-            if Outcome.TIMEOUT in as_declared[case]:  # each further try would take as long
-                return {}
-        if not any(outcomes & _TROUBLE for outcomes in as_declared.values()):
+        troubled = next((case for case in self.cases if self._outcomes(case, {}) & _TROUBLE), None)
+        if troubled is None:
             return {}
         for options in self._candidates():
-            # Its budget is wide enough to hide a small fault, so it is offered only where the errors bear it out.
-            if options.get("precision") == "int8" and not self._shows_int8(options):
+            # Most candidates leave the troubled case as wrong as it was, and then no other is judged.
+            if not self._mends(options, [troubled, *self.cases]):
                 continue
-            if self._mends(options, as_declared):
+            # Its budget is wide enough to hide a small fault, so it is offered only where the errors bear it out.
+            if options.get("precision") != "int8" or self._shows_int8(options):
                 return options
         return {}
 
     def _shows_int8(self, options: Options) -> bool:
         others = {name: value for name, value in options.items() if name != "precision"}
-        self._diagnoses.clear()
-        for case in self.cases:
-            self._outcomes(case, others)
-            if "int8-rounding" in self._diagnoses:
-                return True
-        return False
+        findings = (finding for case in self.cases for finding in self._findings(case, others).values())
+        return any(finding.diagnosis and finding.diagnosis.id == "int8-rounding" for finding in findings)
 
-    def _mends(self, options: Options, as_declared: dict[Case, set[Outcome]]) -> bool:
+    def _mends(self, options: Options, cases: list[Case]) -> bool:
         mended = False
-        for case, before in as_declared.items():
+        for case in cases:
+            before = self._outcomes(case, {})
+            if Outcome.TIMEOUT in before:  # each further try would take as long
+                return False
             after = self._outcomes(case, options)
             if after & {Outcome.FAIL, Outcome.ERROR}:
                 return False
@@ -141,9 +138,19 @@ class _Trial:
         return alternatives(backend.layout, align, backend.lse_base, backend.info.precision)
 
     def _outcomes(self, case: Case, options: Options) -> set[Outcome]:
+        return {finding.outcome for finding in self._findings(case, options).values()}
+
+    def _findings(self, case: Case, options: Options) -> Findings:
+        key = (case, *options.items())
+        if key not in self._judged:
+            self._judged[key] = self._judge(case, options)
+        return self._judged[key]
+
+    def _judge(self, case: Case, options: Options) -> Findings:
         # The precision and the base change how an answer is judged, and not the call, so those answers are reused.
         of_call = {name: value for name, value in options.items() if name in ("align", "layout")}
         job = Job(case.but(align=of_call.get("align", case.align)))
+        job.clauses = tuple(clause for clause in job.clauses if clause in _ORDINARY)
         key = (case, *of_call.values())
         if key not in self._answers:
             self._answers[key] = job.attempt(self.worker, self.backend, of_call).answer
@@ -154,5 +161,4 @@ class _Trial:
             lse_base=options.get("lse_base", answer.lse_base),
         )
         (findings,) = job.judge([Report(answer)])
-        self._diagnoses.update(finding.diagnosis.id for finding in findings.values() if finding.diagnosis)
-        return {findings[clause].outcome for clause in _ORDINARY if clause in findings}
+        return findings
