@@ -60,7 +60,8 @@ def _misweighted_keys(comparison: Comparison, miss: Miss) -> str:
 def _averages_v(comparison: Comparison, measure: Measure) -> Measure:
     """Where logits are so large that the budget says little, the output must still be an average of V."""
     low, high = comparison.expected.value_range
-    live = ~comparison.expected.empty
+    # A score_mod with a threshold can leave a row with no weight, though it is not empty.
+    live = ~comparison.expected.empty & comparison.right["lse"].isfinite()
     got = comparison.got["out"]
     right = comparison.right["out"]
     slack = ELEMENT_LIMIT * _error_of_sum(comparison) * torch.maximum(low.abs(), high.abs())

@@ -72,6 +72,9 @@ class Budget(Terms):
         self.learned: tuple[Meaning, Tensor] | None = None  # an option, and where to add the budget of its gradient
         self._changing_logits = [each for each in self.meanings if type(each).logits is not Meaning.logits]
         self._dots_are_negligible = self._are_dots_negligible(arithmetic)
+        # Only the corpus's own logits are known to keep enough of their digits.
+        has_score_mod = attention.visibility.options.get("score_mod") is not None
+        self._may_lose_rows = arithmetic.lined_up or (power == 1 and (arithmetic.int8 or has_score_mod))
         self.totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in right.items()}
         self.totals["lse"] += self.g(0) * (1 + self.size(right["lse"]).nan_to_num_(posinf=0.0))  # of empty rows
 
@@ -124,7 +127,7 @@ class Budget(Terms):
             grown = torch.minimum(relative.clamp(max=80).expm1_(), 1 / probs)
             relative = torch.maximum(relative, grown)
         reach = None
-        if (self._lined_up or (self.int8 and self.power == 1)) and self._glance is None and b_lse.max() > 1:
+        if self._may_lose_rows and self._glance is None and b_lse.max() > 1:
             # Logits so large that they are off by more than 1 can give any weight to a key that has all but none.
             lost = b_lse > 1
             highest = (block.logits - block.lse).float().add_(relative)

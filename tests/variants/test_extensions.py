@@ -8,10 +8,12 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+from planted.declare import Design, declare
 from planted.harness import answer, failures, run
 
 from attn_conformance import Case, Extension, check_kernel, kernel, reference_attention, repro
 from attn_conformance.backends import discovery
+from attn_conformance.backends.function import Kernel
 from attn_conformance.backends.limits import why_not
 from attn_conformance.cases import corpus, features, strategies
 from attn_conformance.cases.tailoring import Wanted
@@ -151,6 +153,19 @@ def test_the_probes_accuse_no_kernel_where_a_score_mod_has_no_value_at_0(score_m
 
     verdicts = run(discovery.function.declared.pop(), "q=9,kv=30,h=2,d=16,dtype=fp32,extension=own")
     assert (verdicts["output"].outcome, verdicts["mask"].outcome) == ("pass", "unjudged")
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "logits"), [(lambda s, *at: s * s, 100000), (lambda s, *at: torch.where(s > 0, s, -torch.inf), -100)]
+)
+def test_a_score_mod_that_wipes_out_a_cases_logits_accuses_no_kernel(score_mod, logits):
+    def own(case, rng):
+        return Extension({"score_mod": score_mod}, score_mod=score_mod)
+
+    tiled = declare("tiled", Design(keywords="scale causal score_mod")).function
+    backend = Kernel(function=tiled, device="cpu", backward=True, extensions=[own])
+    case = f"q=70,kv=70,h=2,d=32,dtype=fp32,causal=br,values=offset,logits={logits},extension=own"
+    assert not failures(run(backend, case))
 
 
 def test_every_diagnosis_of_an_extension_is_planted():
