@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -213,13 +213,15 @@ def first_columns(x: Tensor, *, count: int) -> Tensor:
 def _encoding(case: Case, target: str, source: str) -> Assignment:
     if case.kv_format == CUSTOM:
         return Assignment(target, own_rows, "own_format", source)
-    return Assignment(target, ENCODINGS[str(case.kv_format)].encode, source)
+    encode = partial(ENCODINGS[str(case.kv_format)].encode)  # a script needs a plain function
+    return Assignment(target, encode.func, source, **encode.keywords)
 
 
 def _decoding(case: Case, target: str, source: str) -> Assignment:
     if case.kv_format == CUSTOM:
         return Assignment(target, own_values, "own_format", source)
-    return Assignment(target, ENCODINGS[str(case.kv_format)].decode, source)
+    decode = partial(ENCODINGS[str(case.kv_format)].decode)
+    return Assignment(target, decode.func, source, **decode.keywords)
 
 
 def encoding(case: Case) -> Recipe:
@@ -270,7 +272,7 @@ def values_of_rows(given: object, rows: Tensor, name: str) -> Tensor:
     format_name = name_of(given)
     if format_name in kv_formats.SIXTEEN_BITS:
         return rows
-    described = f"{name} is {_described(rows)}"
+    described = f"{name} has rows of {rows.shape[-1]:,} in {rows.dtype}"
     if format_name != CUSTOM:
         kind = FORMATS[format_name]
         if rows.itemsize != 1 or not kind.has_rows_of(rows.shape[-1]):

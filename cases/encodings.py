@@ -8,6 +8,7 @@ That rules out dividing by a Python number, which CUDA turns into a product with
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -66,34 +67,20 @@ def from_row_bytes(stored: Tensor, dtype: torch.dtype) -> Tensor:
 # vLLM's caches with a scale for each token and head
 
 
-def quantise_int8(x: Tensor) -> Quantised:
+def quantise_per_token(x: Tensor, *, dtype: torch.dtype) -> Quantised:
+    largest, nearest = (127, nearest_whole) if dtype == torch.int8 else (448, nearest_e4m3)
     blocks = in_blocks(x, x.shape[-1])
-    scales = largest_over(blocks, 127).clamp_(min=1e-6)
-    return nearest_whole(blocks * reciprocal(scales)), scales
+    scales = largest_over(blocks, largest).clamp_(min=1e-6)
+    return nearest(blocks * reciprocal(scales)), scales
 
 
-def encode_int8(x: Tensor) -> Tensor:
-    codes, scales = quantise_int8(x)
-    return torch.cat([as_row_bytes(codes, torch.int8), as_row_bytes(scales, torch.float32)], -1).squeeze(-2)
+def encode_per_token(x: Tensor, *, dtype: torch.dtype) -> Tensor:
+    codes, scales = quantise_per_token(x, dtype=dtype)
+    return torch.cat([as_row_bytes(codes, dtype), as_row_bytes(scales, torch.float32)], -1).squeeze(-2)
 
 
-def decode_int8(rows: Tensor) -> Tensor:
-    return from_row_bytes(rows[..., :-4], torch.int8) * from_row_bytes(rows[..., -4:], torch.float32)
-
-
-def quantise_fp8(x: Tensor) -> Quantised:
-    blocks = in_blocks(x, x.shape[-1])
-    scales = largest_over(blocks, 448).clamp_(min=1e-6)
-    return nearest_e4m3(blocks * reciprocal(scales)), scales
-
-
-def encode_fp8(x: Tensor) -> Tensor:
-    codes, scales = quantise_fp8(x)
-    return torch.cat([as_row_bytes(codes, torch.float8_e4m3fn), as_row_bytes(scales, torch.float32)], -1).squeeze(-2)
-
-
-def decode_fp8(rows: Tensor) -> Tensor:
-    return from_row_bytes(rows[..., :-4], torch.float8_e4m3fn) * from_row_bytes(rows[..., -4:], torch.float32)
+def decode_per_token(rows: Tensor, *, dtype: torch.dtype) -> Tensor:
+    return from_row_bytes(rows[..., :-4], dtype) * from_row_bytes(rows[..., -4:], torch.float32)
 
 
 # The microscaling formats
@@ -233,9 +220,17 @@ class Encoding(NamedTuple):
     quantise: Callable[[Tensor], Quantised] | None = None
 
 
+def _per_token(dtype: torch.dtype) -> Encoding:
+    return Encoding(
+        partial(encode_per_token, dtype=dtype),
+        partial(decode_per_token, dtype=dtype),
+        partial(quantise_per_token, dtype=dtype),
+    )
+
+
 ENCODINGS = {
-    "int8_per_token_head": Encoding(encode_int8, decode_int8, quantise_int8),
-    "fp8_per_token_head": Encoding(encode_fp8, decode_fp8, quantise_fp8),
+    "int8_per_token_head": _per_token(torch.int8),
+    "fp8_per_token_head": _per_token(torch.float8_e4m3fn),
     "mxfp8": Encoding(encode_mxfp8, decode_mxfp8, quantise_mxfp8),
     "nvfp4": Encoding(encode_nvfp4, decode_nvfp4, quantise_nvfp4),
     "fp8_ds_mla": Encoding(encode_mla, decode_mla, quantise_mla),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attn_conformance.cases.user_input import one_of
+from attn_conformance.cases.user_input import InputError, one_of
 
 CUSTOM = "custom"  # in a case id: the kernel's own `KVFormat`
 MLA = "fp8_ds_mla"
@@ -54,6 +54,11 @@ ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16",
 def format_name(given: object, choices: tuple[str, ...] = BUILT_IN) -> str:
     """`q8_0` for `Q8_0`, and `bf16` for `torch.bfloat16`."""
     word = str(given).strip().lower().removeprefix("torch.").replace("-", "_")
+    if word == "fp8":
+        raise InputError(
+            "kv_format 'fp8' could be fp8_per_token_head, mxfp8 or fp8_ds_mla;"
+            " fp8 with one scale for a tensor or a head takes k_scale and v_scale, and no kv_format"
+        )
     return ALIASES.get(word) or one_of("kv_format", word, choices)
 
 

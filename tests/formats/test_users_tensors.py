@@ -62,7 +62,8 @@ def test_a_scale_from_another_head_is_named(stored):
     [
         ({"kv_format": None}, "k has dtype torch.uint8.*say which with kv_format"),
         ({"kv_format": "q8"}, "unknown kv_format 'q8'; did you mean 'q8_0'"),
-        ({"kv_format": "q4_0"}, r"k is torch.uint8 of shape .* the rows of q4_0 are bytes: 18 for each 32 values"),
+        ({"kv_format": "q4_0"}, r"k has rows of 68 in torch.uint8, but the rows of q4_0 are bytes: 18 for each 32"),
+        ({"kv_format": "fp8"}, "could be fp8_per_token_head, .* takes k_scale and v_scale"),
         ({"kv_format": "fp16"}, "k has dtype torch.uint8, which is not what kv_format says"),
         ({"kv_format": 8}, "kv_format takes a name or a KVFormat"),
         ({"kv_format": KVFormat(abs, lambda rows: rows.float())}, "decode to a head dim of 68, but q has shape"),
