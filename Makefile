@@ -24,7 +24,7 @@ lint:
 
 test:
 	$(PYTHON) -m pytest -q -m conformance conformance --attn-backend torch-sdpa-cpu-flash --attn-profile smoke --attn-out build/smoke
-	$(PYTHON) -m pytest -q -n 2 -m "not conformance"
+	$(PYTHON) -m pytest -q -n 2 --dist worksteal -m "not conformance"
 
 generated:
 	$(PYTHON) scripts/draw_generated.py 150 0

@@ -10,6 +10,7 @@ from attn_conformance.reports import results
 
 # With a pytest-xdist worker on each core, threads spin on one another and small operations get many times slower.
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # at the default of 700, collecting is a sixth of the time of a test that reads a run
 
 KERNEL_FILE = """\
 import ctypes, math, os, pathlib, sys, time

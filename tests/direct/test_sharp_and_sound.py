@@ -63,7 +63,7 @@ def _named(fault):
 
 def cases_that_may_show(family, fault):
     """Where the fault's kernel declines a case, it gets those that are fitted to it."""
-    for case, profile in likeliest_first(family).items():
+    for case, profile in likeliest_first(family, fault).items():
         yield from cases_for(fault, case, profile)
 
 

@@ -14,9 +14,23 @@ from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.diagnoses import DIAGNOSES
 from attn_conformance.reports.records import Outcome
 
+# A search takes seconds to reach these. One that has left the corpus, or no longer shows its fault, only loses time.
+FOUND_LATE = {
+    "accumulator-16-bit": "q=2,kv=4099,h=2,d=128,dtype=bf16",
+    "dq-accumulator-16-bit": "q=17,kv=4099,h=2,d=128,dtype=bf16",
+    "fp16-p-through-bf16": "q=17,kv=4099,h=2,d=64,dtype=fp16",
+    "divisor-epsilon": "q=1,kv=9,h=2,d=32,dtype=fp32,parts=0+9",
+}
+
+
+def likeliest_first(family, fault):
+    cases = _in_order(family)
+    late = fault.name in FOUND_LATE and Case.parse(FOUND_LATE[fault.name])
+    return {late: cases[late]} | cases if late in cases else cases
+
 
 @cache
-def likeliest_first(family):
+def _in_order(family):
     """The cases that should catch a family's faults: its own, then the rest of `standard`, each cheapest first."""
     own = set(corpus.family("split-kv" if family == "precision" else family))
     cases = own if family in families.DEEP else corpus.select("standard")
@@ -28,7 +42,7 @@ def likeliest_first(family):
     ("family", "fault"), [pytest.param(family, f, id=f.name) for family, faults in FAMILIES.items() for f in faults]
 )
 def test_the_corpus_catches_and_names_each_fault(family, fault):
-    (record,) = hunt([fault], likeliest_first(family), enough=1)
+    (record,) = hunt([fault], likeliest_first(family, fault), enough=1)
     assert record.example, f"no case breaks {fault.clause} with the diagnosis {fault.diagnosis}: {record.given}"
     assert not record.wrong
     assert not failures(run(fault.mended, record.example))

@@ -4,7 +4,7 @@ import torch
 from attn_gym import masks, mods
 from attn_gym.masks.document_mask import length_to_offsets
 
-B, H, S, D = 2, 4, 256, 64
+B, H, S, D = 2, 2, 256, 64
 
 # Without a rule, eager FlexAttention calls attention-gym's operator once for each score.
 torch.library.register_vmap("approx::tanh", lambda info, dims, x: (torch.ops.approx.tanh(x), dims[0]))
