@@ -1,5 +1,6 @@
 """Tries some slips on each item of a side. An item catches a slip if it does worse with it on than without."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,6 +24,11 @@ class Fate(Struct):
     changed_at: str = ""
     caught_by: str = ""
     failure: str = ""
+    set_aside: bool = False  # a reading of the source shows that no item can catch it
+
+    @property
+    def at_large(self) -> bool:
+        return not (self.caught_by or self.set_aside)
 
 
 class Hunt(Struct):
@@ -32,8 +38,8 @@ class Hunt(Struct):
     unsteady: dict[str, str] = {}  # the items whose outcome differs between two runs with no slip
     seconds: float = 0.0
 
-    def run(self, side: Side, folder: Path, *, jobs: int, save: Callable[[], object]) -> None:
-        """Goes on from where an earlier run was stopped. `save` is called after each item."""
+    def run(self, side: Side, folder: Path, *, jobs: int, save: Callable[[], object], only: str = "") -> None:
+        """Goes on from where an earlier run was stopped. `save` is called after each item that `only` matches."""
         self.items = sum(map(len, side.groups))
         waiting = deque(side.groups)
         start = time.monotonic() - self.seconds
@@ -43,7 +49,7 @@ class Hunt(Struct):
             with side.runner(path) as runner:
                 while group := _next(waiting):
                     for item in group:
-                        if str(item) not in self.tried:
+                        if str(item) not in self.tried and re.search(only, str(item)):
                             self._try(item, side, runner, board)
                             self.seconds = time.monotonic() - start
                             save()
@@ -62,7 +68,7 @@ class Hunt(Struct):
 
     def _screen(self, item: object, runner: Runner, board: Board, faulting: Sequence[int] = ()) -> list[int]:
         """The slips that may change a result of the item."""
-        at_large = [number for number, fate in self.fates.items() if not fate.caught_by and number not in faulting]
+        at_large = [number for number, fate in self.fates.items() if fate.at_large and number not in faulting]
         board.order(screened=at_large)
         is_trusted = runner.survives(item) and not board.spoilt
         if board.blamed != NONE:  # only a suspect, since an earlier slip may have written over a table

@@ -2,10 +2,12 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _OTHER_EQUALITY = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
+# How to move the bound by one the other way than a change of its equality does.
+_AWAY_FROM_EQUALITY = {ast.Lt: ast.Sub, ast.LtE: ast.Add, ast.Gt: ast.Add, ast.GtE: ast.Sub}
 _MINUS_INFINITY = ("float('-inf')", "-float('inf')")
 # What kernels write in its place. Each is far below any ordinary logit.
 _FINITE_STAND_IN = "-50000.0"
@@ -23,17 +25,21 @@ class Place(NamedTuple):
         return f"{self.module.rpartition('.')[2]}:{self.node.lineno} {self.kind}: {self.right} -> {self.wrong}"
 
 
+# Gives the kind and the spelling of each slip in an expression. It is told which names vary at run time.
+Slips = Callable[[ast.expr, set[str]], Iterator[tuple[str, str]]]
+
+
 def jit_functions(tree: ast.Module) -> list[ast.FunctionDef]:
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     return [each for each in functions if any("triton.jit" in ast.unparse(d) for d in each.decorator_list)]
 
 
-def places_in(module: str, tree: ast.Module) -> Iterator[Place]:
+def places_in(module: str, tree: ast.Module, slips_of: Slips) -> Iterator[Place]:
     for function in jit_functions(tree):
         at_run_time = _run_time_names(function)
         for statement in function.body:
             for node in _expressions(statement):
-                for kind, wrong in _slips_of(node, at_run_time):
+                for kind, wrong in slips_of(node, at_run_time):
                     yield Place(module, function.name, kind, node, ast.unparse(node), wrong)
 
 
@@ -75,7 +81,7 @@ def _varies(node: ast.expr, at_run_time: set[str]) -> bool:
     return any(isinstance(name, ast.Name) and name.id in at_run_time for name in ast.walk(node))
 
 
-def _slips_of(node: ast.expr, at_run_time: set[str]) -> Iterator[tuple[str, str]]:
+def _slips_of_bounds(node: ast.expr, at_run_time: set[str]) -> Iterator[tuple[str, str]]:
     source = ast.unparse(node)
     if source in _MINUS_INFINITY:
         yield "finite -inf", _FINITE_STAND_IN
@@ -122,3 +128,25 @@ def _twin_stride(name: str, at_run_time: set[str]) -> str | None:
             if twin != name and twin in at_run_time:
                 return twin
     return None
+
+
+def _slips_of_arithmetic(node: ast.expr, at_run_time: set[str]) -> Iterator[tuple[str, str]]:
+    """None of these is also a slip of bounds."""
+    if not _varies(node, at_run_time):
+        return
+    match node:
+        case ast.Compare(left, [operator], [right]) if type(operator) in _AWAY_FROM_EQUALITY:
+            moved = ast.BinOp(right, _AWAY_FROM_EQUALITY[type(operator)](), ast.Constant(1))
+            yield "off by one", ast.unparse(ast.Compare(left, [operator], [moved]))
+        case ast.BinOp(left, ast.FloorDiv(), right):
+            yield "rounds up", f"tl.cdiv({ast.unparse(left)}, {ast.unparse(right)})"
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right) if _varies(right, at_run_time):
+            yield "drops a term", ast.unparse(left)
+        case ast.BinOp(left, ast.Mult() | ast.Div(), right) if _varies(right, at_run_time) and not _is_stride(right):
+            yield "drops a factor", ast.unparse(left)
+        case ast.Call(function, [_, usual, _]) if ast.unparse(function) == "tl.where":
+            yield "drops a guard", ast.unparse(usual)
+
+
+# A set whose survivors have been studied can give no fresh draw, so a new kind of slip belongs in a new set.
+SETS: dict[str, Slips] = {"bounds": _slips_of_bounds, "arithmetic": _slips_of_arithmetic}

@@ -13,8 +13,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
+from attn_conformance.backends.adapters.engines import INTERPRETED
 from slips.board import code_of
-from slips.places import Place, jit_functions, places_in
+from slips.places import SETS, Place, jit_functions, places_in
+
+_CHOICE = "tl.where(SLIP == {code}, {wrong}, {right})"
+if INTERPRETED:
+    _CHOICE = "slips.switch.interpreted_choice(SLIP, {code}, {wrong}, {right})"
 
 
 class Entry(NamedTuple):
@@ -30,6 +35,7 @@ class Library:
     entries: Mapping[str, Entry]
     backends: Sequence[str]  # the suite's rows for those entries
     kernels: Sequence[str] = ()  # the functions that get slips, if not all
+    slips: str = "bounds"  # which set of them
 
     @property
     def package(self) -> str:
@@ -49,17 +55,19 @@ class Library:
     @cached_property
     def places(self) -> list[Place]:
         """A slip's number is its place in this list."""
-        found = (place for module, tree in self._trees.items() for place in places_in(module, tree))
+        slips_of = SETS[self.slips]
+        found = (place for module, tree in self._trees.items() for place in places_in(module, tree, slips_of))
         return [place for place in found if not self.kernels or place.function in self.kernels]
 
-    def plant(self, folder: Path, tests: Path | None = None) -> None:
+    def plant(self, folder: Path, numbers: Sequence[int], tests: Path | None = None) -> None:
         """`folder` then belongs first on the path. It also gets `tests`, whose own kernels may call the library's."""
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(self.folder, folder / self.package, copy_function=os.symlink, ignore=_caches)
         trees = {folder / _file(module): tree for module, tree in self._trees.items()}
         if tests:
             trees[folder / tests.name] = ast.parse(tests.read_text())
-        planter = _Planter(self.places, {each.name for tree in trees.values() for each in jit_functions(tree)})
+        kernels = {each.name for tree in trees.values() for each in jit_functions(tree)}
+        planter = _Planter({number: self.places[number] for number in numbers}, kernels)
         for path, tree in trees.items():
             for function in jit_functions(tree):
                 planter.visit(function)
@@ -87,7 +95,7 @@ def _caches(_: str, names: list[str]) -> list[str]:
 class _Planter(ast.NodeTransformer):
     """Each expression with a slip becomes a choice between the slip and itself."""
 
-    def __init__(self, places: Sequence[Place], kernels: set[str]) -> None:
+    def __init__(self, places: Mapping[int, Place], kernels: set[str]) -> None:
         self.places = places
         self.kernels = kernels
 
@@ -96,8 +104,8 @@ class _Planter(ast.NodeTransformer):
         node = self.generic_visit(node)
         if isinstance(node, ast.Call) and ast.unparse(node.func) in self.kernels:
             node.keywords.append(ast.keyword("SLIP", ast.Name("SLIP")))
-        for number, place in enumerate(self.places):
+        for number, place in self.places.items():
             if place.node is original:
-                choice = f"tl.where(SLIP == {code_of(number)}, {place.wrong}, {ast.unparse(node)})"
+                choice = _CHOICE.format(code=code_of(number), wrong=place.wrong, right=ast.unparse(node))
                 node = ast.parse(choice, mode="eval").body
         return node

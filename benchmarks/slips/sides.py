@@ -11,6 +11,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, Protocol
 
+from attn_conformance.backends.adapters.engines import INTERPRETED
 from attn_conformance.cases import Case
 from attn_conformance.cases.drafts import cost
 from attn_conformance.cases.revisions import REVISION
@@ -30,8 +31,8 @@ from slips.board import VARIABLE
 from slips.serving_tests import serve
 
 _TIMEOUT = 120.0  # seconds for one item
-_IN_A_GROUP = 8
-_CHEAP = 2**20  # in scores
+_IN_A_GROUP = 1 if INTERPRETED else 8  # a group saves loading its kernels again
+_CHEAP = 0 if INTERPRETED else 2**20  # in scores
 
 
 class Runner(Protocol):
@@ -109,9 +110,9 @@ class Suite:
         return None
 
 
-def _turn(case: Case) -> tuple[bool, int]:
+def _turn(case: Case) -> tuple[float, int]:
     """Mixes the families, and leaves the costly cases for last."""
-    return cost(case) > _CHEAP, zlib.crc32(case.id.encode())
+    return max(cost(case), _CHEAP), zlib.crc32(case.id.encode())
 
 
 class _SuiteRunner(NamedTuple):

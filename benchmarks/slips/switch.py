@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
+from triton import knobs
 from triton.runtime.jit import KernelInterface
 
 from slips.board import NONE, UNREACHED, VARIABLE, Board, code_of, device_is_spoilt
 
 _BOARD = Board(os.environ[VARIABLE])
+_NUMBER_OF = {code_of(number): number for number in range(len(_BOARD.screened))}
 _GAP = 2**16  # elements between two copies of a result
 _MOST_ELEMENTS = 2**26  # of the copies that are held together
 
@@ -38,12 +41,30 @@ class _Launch(NamedTuple):
 _recordings: list[list[_Launch]] = []  # of the call that is being screened, if one is
 
 
+def interpreted_choice(on: int, code: int, wrong: Any, right: Any) -> Any:
+    """The interpreter is slow, so there a call has reached a slip only if the slip gave some value of its own."""
+    number = _NUMBER_OF[code]
+    if _BOARD.screened[number] and _BOARD.change[number] == UNREACHED and np.any(_values(wrong) != _values(right)):
+        _reach(number)
+    return tl.where(True, wrong, right) if _values(on) == code else right
+
+
+def _values(x: Any) -> Any:
+    return x.handle.data if isinstance(x, tl.tensor) else x
+
+
+def _reach(numbers: int | list[int]) -> None:
+    is_new = _BOARD.screened[numbers] & (_BOARD.change[numbers] == UNREACHED)
+    _BOARD.change[numbers] = np.where(is_new, 0, _BOARD.change[numbers])
+
+
 def _launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
     def launch(*arguments: Any, **keywords: Any) -> Any:
         if "SLIP" not in kernel.arg_names:
             return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
         compiled = kernel.run(*arguments, grid=grid, warmup=False, SLIP=code_of(_BOARD.on), **keywords)
-        _BOARD.change[_BOARD.screened & _held_by(compiled) & (_BOARD.change == UNREACHED)] = 0
+        if compiled:
+            _reach(_held_by(compiled))
         if _recordings:
             # Starting the compiled kernel itself takes a tenth of the time.
             start = compiled[(*grid, 1, 1)[:3]] if compiled else partial(kernel.run, grid=grid, warmup=False)
@@ -66,13 +87,10 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 @cache
-def _held_by(compiled: Any) -> np.ndarray:
-    """Code under an option that is off is not compiled. The interpreter compiles nothing, so it may run any slip."""
-    held = np.full_like(_BOARD.screened, compiled is None)
-    if compiled is not None:
-        codes = set(map(int, re.findall(r"constant (700\d{4}) ", compiled.asm["ttir"])))
-        held[[number for number in range(len(held)) if code_of(number) in codes]] = True
-    return held
+def _held_by(compiled: Any) -> list[int]:
+    """Code under an option that is off is not compiled."""
+    codes = map(int, re.findall(r"constant (700\d{4}) ", compiled.asm["ttir"]))
+    return [_NUMBER_OF[code] for code in codes if code in _NUMBER_OF]
 
 
 def screened(entry: Callable[..., Any], *, results: Sequence[str], scratch: Sequence[str]) -> Callable[..., Any]:
@@ -127,6 +145,8 @@ def _finite(x: Tensor) -> Tensor:
 
 def _screen(launches: list[_Launch], results: list[_Result], scratch: list[Tensor], rounding: float) -> None:
     reached = np.flatnonzero(_BOARD.change != UNREACHED).tolist()
+    if not reached:
+        return
     numbers = [*reached, NONE]  # the last try has no slip, and shows whether one has written over an input
     at_a_time = max(1, _MOST_ELEMENTS // results[0].right.numel())
     progress = _progress(results[0].right.device)
@@ -166,6 +186,8 @@ class _Progress:
 
     def reach(self, number: int) -> None:
         self._latest.copy_(self._numbers[number - NONE], non_blocking=True)
+        if knobs.runtime.interpret:  # where a fault ends the process, with no time to blame anything
+            _BOARD.blame(number)
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
