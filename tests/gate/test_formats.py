@@ -104,6 +104,12 @@ def test_terms_with_a_threshold(term, inside, outside):
     assert [*map(Selector.parse(term).matches, cases)] == [True, False]
 
 
+@pytest.mark.parametrize(("queries", "group", "holds"), [(146, 7, True), (16, 24, True), (96, 7, False)])
+def test_a_partly_filled_tile_of_queries_counts_as_one(queries, group, holds):
+    case = Case.parse(f"q={queries},kv=9,h={2 * group}/2,d=16,dtype=fp16")
+    assert Selector.parse("tiles*group>=24").matches(case) == holds
+
+
 def test_every_term_that_accept_could_write_reads_back_as_itself():
     every = set().union(*map(terms, corpus.select("deep")))
     assert [term for term in every if Selector.parse(term).required != {term}] == []
