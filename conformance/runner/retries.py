@@ -1,6 +1,7 @@
 """Second tries in a fresh worker, which tell a kernel's fault from bad luck or from what an earlier case left."""
 
 import re
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 
 from attn_conformance.backends.caller import same_bits
@@ -112,8 +113,10 @@ class Retries:
         return self._alone(turns) if report.starved else report
 
     def _alone(self, turns: list[tuple[Job, Description]]) -> Report:
+        job, backend = turns[-1]
         with self.ahead.paused():
-            self.pool.free_memory(turns[-1][1])
+            wait(job.watched.values())  # a watcher that is ended in mid-trial starts again, and takes the memory
+            self.pool.free_memory(backend)
             return self._in_new_process(turns)
 
     def _in_new_process(self, turns: list[tuple[Job, Description]]) -> Report:
