@@ -7,6 +7,7 @@ from textwrap import fill
 from attn_conformance.reports.clauses import SPOT_CHECKS, Clause
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, TROUBLE, Mark
 from attn_conformance.reports.matrix import Cell, cells
+from attn_conformance.reports.records import Outcome, Reason
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, absent_of, rows_of
 from attn_conformance.reports.shapes import is_judged
@@ -58,8 +59,16 @@ def _spot_checks(row: Row) -> list[str]:
     clauses: dict[str, list[str]] = {word: [] for word in _SPOT_WORDS.values()}
     for clause in SPOT_CHECKS:
         if worst := next((mark for mark in _SPOT_WORDS if (clause, mark) in marks), None):
-            clauses[_SPOT_WORDS[worst]].append(clause)
+            clauses[_SPOT_WORDS[worst]].append(_as_far_as_held(row, clause) if worst == Mark.PASS else clause)
     return [f"{word}: {', '.join(names)}" for word, names in reversed(clauses.items()) if names]
+
+
+def _as_far_as_held(row: Row, clause: Clause) -> str:
+    """Where results cannot be guarded, only a call with empty ones passes, and that vouches for little."""
+    verdicts = [verdict for bucket in row.buckets if bucket.clause == clause for verdict in bucket.verdicts]
+    passed = sum(verdict.outcome == Outcome.PASS for verdict in verdicts)
+    unguarded = sum(verdict.reason is Reason.UNGUARDED for verdict in verdicts)
+    return f"{clause} (on {passed:,} of {passed + unguarded:,} cases)" if unguarded else clause
 
 
 def _tables(rows: list[Row], matrix: list[dict[Clause, Cell]]) -> Iterator[str]:

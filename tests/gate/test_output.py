@@ -10,7 +10,7 @@ from gate.kit import CASES, EMPTY, EMPTY_TOO, MINE, PLAIN, PLUS_INF, write_kerne
 
 from attn_conformance.gate import expectations
 from attn_conformance.reports import results
-from attn_conformance.reports.records import Kind, Known
+from attn_conformance.reports.records import Kind, Known, Reason
 from attn_conformance.reports.text import log_text
 
 from ..reports import samples
@@ -42,6 +42,12 @@ def test_causes_come_first_and_the_matrix_waits_for_verbose(cli):
     assert "gamma is not installed" in short and "alpha-flash: 5 cases judged" in short
     for detail in ("Numbers are cases", f"- `merge` on {samples.MASKED}", "++++#-"):
         assert detail in long and detail not in short
+
+
+def test_bounds_is_said_to_hold_only_where_the_results_were_guarded(cli):
+    unguarded = replace(samples.verdict(PLAIN, "bounds", "unsupported"), reason=Reason.UNGUARDED)
+    results.write(Path("run.jsonl"), samples.run(samples.verdict(EMPTY, "bounds"), unguarded))
+    assert "held: bounds (on 1 of 2 cases)" in cli("report", "run.jsonl").text
 
 
 def test_a_fault_of_a_library_is_one_block_and_each_backend_has_a_line(cli):
