@@ -32,6 +32,14 @@ if q.shape[1] not in state:
     state[q.shape[1]] = (HERE / 'memory').open('w')
     try: fcntl.flock(state[q.shape[1]], fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError: raise MemoryError"""
+# It is still at work when the second try ends, and if started again it would be first to the memory.
+SLOW_WATCHER = """
+import traceback
+if not any(frame.name == '_bounds' for frame in traceback.extract_stack()):
+    time.sleep(0 if state else 0.2)
+elif not (HERE / 'watched').exists():
+    (HERE / 'watched').touch()
+    time.sleep(1)"""
 NEEDS_ITS_ENVIRONMENT = """
 import os
 from attn_conformance import Backend, reference_attention
@@ -105,9 +113,8 @@ def test_running_out_of_memory_after_other_cases_blames_none(write_kernel, judge
 
 
 def test_a_second_try_that_finds_no_memory_is_not_unstable(write_kernel, judge_cases):
-    finished = judge_cases(
-        write_kernel(f"{LEAK}\nout, lse = right(q, k, v, scale=scale)\nreturn out, lse + 1"), CASES[:1]
-    )
+    body = f"{SLOW_WATCHER}{LEAK}\nout, lse = right(q, k, v, scale=scale)\nreturn out, lse + 1"
+    finished = judge_cases(write_kernel(body), CASES[:1])
     assert {clause for clause, _ in finished.failures()} == {"lse"} and finished.outcomes("lse") == {CASES[0]: "fail"}
 
 
