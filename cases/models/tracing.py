@@ -215,5 +215,6 @@ def trace(values: Mapping[str, Any], dtype: str, tp: int) -> Model:
 
     if latent["index_topk"]:
         notes.append("sparse prefill; the cases list keys in decode and for draft tokens, and prefill sees every key")
-    context = getattr(config, "max_position_embeddings", None) or MAX_LENGTH
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+    context = next(filter(None, limits), MAX_LENGTH)
     return Model(values["model_type"], finished(Counter(recorder.layers), forms, tp), context, tuple(notes))

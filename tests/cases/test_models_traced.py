@@ -57,6 +57,10 @@ def test_the_other_layers_of_a_hybrid_are_named(read):
     assert model.layers[0].count == 1 and model.not_covered == ("1 of the 2 layers, which call no attention function",)
 
 
+def test_a_decoder_of_speech_has_the_context_of_its_text(read):
+    assert read({"model_type": "whisper"}).context == 448
+
+
 def test_an_infinity_as_transformers_saves_it(read):
     model = read({"model_type": "falcon_h1", "time_step_limit": [0.0, {"__float__": "Infinity"}]})
     assert [layer.terms for layer in model.layers] == ["h=32/8,d=128,dtype=bf16,causal=br"]
