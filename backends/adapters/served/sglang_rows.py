@@ -101,8 +101,8 @@ def _declines(case: Case) -> str | None:
 
 
 def _scratch_bytes(name: str | None, case: Case) -> int:
-    """Two backends prefill with a query for every key, however few are new. On a CPU one of them is the default."""
-    pads_queries = name in ("torch_native", "flex_attention") or (name is None and _device().type == "cpu")
+    """Two backends prefill with a query for every key, however few are new."""
+    pads_queries = name in ("torch_native", "flex_attention")
     return 24 * case.heads * max(case.kv) ** 2 if pads_queries and max(case.q) > 1 else 0
 
 
