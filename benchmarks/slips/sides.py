@@ -110,7 +110,7 @@ class Suite:
         return None
 
 
-def _turn(case: Case) -> tuple[float, int]:
+def _turn(case: Case) -> tuple[int, int]:
     """Mixes the families, and leaves the costly cases for last."""
     return max(cost(case), _CHEAP), zlib.crc32(case.id.encode())
 
