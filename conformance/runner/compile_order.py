@@ -5,7 +5,7 @@ Nothing is compiled ahead. A worker compiles a variant at its first case, and go
 
 import os
 from collections.abc import Iterator, Mapping
-from itertools import chain, cycle
+from itertools import cycle
 
 import psutil
 
@@ -102,9 +102,9 @@ def _share_variants(pool: Pool, main: Worker, variants: Variants, share: float) 
         return
     jobs = min(round(share * _jobs(main)), len(variants))
     team = [main, *(pool.add_helper(main) for _ in range(jobs - 1))]
-    # The first workers have the variants with the most cases, so they come last for each further one.
-    for worker, (name, served) in zip(chain(team, cycle(reversed(team))), variants, strict=False):
-        pool.assign(worker, name, served)
+    # The first variant is the main worker's, which has already started.
+    for place, (name, served) in enumerate(variants):
+        pool.assign([team[place]] if place < len(team) else team, name, served)
 
 
 def _share_shapes(pool: Pool, agenda: Agenda, source: str, cases: list[Case]) -> None:
@@ -118,7 +118,7 @@ def _share_shapes(pool: Pool, agenda: Agenda, source: str, cases: list[Case]) ->
         jobs = min(_jobs(main, _BYTES_PER_SHARER), _MOST_SHARING, len(shapes) // _SHAPES_PER_JOB)
         team += [pool.add_helper(main) for _ in range(jobs - len(team))]
         for worker, alike in zip(cycle(team), shapes):
-            pool.assign(worker, backend.info.name, alike)
+            pool.assign([worker], backend.info.name, alike)
 
 
 def _by_shape(backend: Description, cases: list[Case]) -> list[list[Case]]:

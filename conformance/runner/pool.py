@@ -12,6 +12,7 @@ from attn_conformance.cases.user_input import InputError, one_of, unknown
 from attn_conformance.reports.records import BackendInfo, Compiled
 from attn_conformance.runner import messages, sanitizer
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.lanes import Lane
 from attn_conformance.runner.process import COMPILE_SECONDS, CORES, Launcher
 from attn_conformance.runner.reserve import JUDGES, Reserve
 from attn_conformance.runner.supervisor import Worker, WorkerFailed
@@ -83,7 +84,8 @@ class Pool:
         self.timeout = timeout
         self._clerks: dict[str, Worker] = {}
         self._blanks: list[Worker] = []
-        self._assigned: dict[tuple[str, Case], Worker] = {}
+        self._lanes: dict[tuple[str, Case], Lane] = {}
+        self._watched_lanes: dict[tuple[Lane, bool], Lane] = {}
         self._choices = [_Choice.parse(pattern.strip()) for pattern in patterns or ["*"]]
         try:
             self.described = self._describe()
@@ -91,7 +93,7 @@ class Pool:
             self.close()
             raise
         self.teams = [tuple(backend.info.name for backend in choice.among(self.usable)) for choice in self._choices]
-        self._sources = {backend.info.name: backend.source for backend in self.usable}
+        self._main_lanes = {backend.info.name: Lane([self.workers[backend.source]]) for backend in self.usable}
         for source, worker in self.workers.items():
             own = [backend.info for backend in self.usable if backend.source == source]
             worker.launcher.prepare = tuple(info.name for info in own)
@@ -149,16 +151,18 @@ class Pool:
         launcher.compiled = self._compiled
         return launcher
 
-    def worker_for(self, name: str, case: Case) -> Worker:
-        return self._assigned.get((name, case)) or self.workers[self._sources[name]]
+    def lane_for(self, name: str, case: Case) -> Lane:
+        return self._lanes.get((name, case)) or self._main_lanes[name]
 
     def add_helper(self, worker: Worker) -> Worker:
         """One more worker for the same backends, which lasts as long as the run."""
         self.helpers.append(Worker(worker.launcher, self.timeout))
         return self.helpers[-1]
 
-    def assign(self, worker: Worker, name: str, cases: Iterable[Case]) -> None:
-        self._assigned.update({(name, case): worker for case in cases})
+    def assign(self, team: Sequence[Worker], name: str, cases: Iterable[Case]) -> None:
+        """All of `cases` go to one of `team`."""
+        lane = Lane(team)
+        self._lanes.update({(name, case): lane for case in cases})
 
     def clerk(self, backend: Description) -> Worker:
         """Gathers evidence, whose calls must neither wait for the cases nor come between them."""
@@ -169,9 +173,15 @@ class Pool:
     def sanitizes(self, backend: Description) -> bool:
         return bool(self.sanitize) and backend.info.arch != "cpu"
 
-    def watcher(self, backend: Description, case: Case) -> Worker:
+    def watched_lane_for(self, backend: Description, case: Case) -> Lane:
+        lane = self.lane_for(backend.info.name, case)
+        key = lane, self.sanitizes(backend)
+        if key not in self._watched_lanes:
+            self._watched_lanes[key] = Lane([self._watcher(backend, own) for own in lane.team])
+        return self._watched_lanes[key]
+
+    def _watcher(self, backend: Description, own: Worker) -> Worker:
         """Calls the kernel under guard pages or a sanitizer. Each worker has one, so variants load side by side."""
-        own = self.worker_for(backend.info.name, case)
         sanitized = self.sanitizes(backend)
         if (own, sanitized) not in self._watchers:
             role = Role(under=self._sanitizer) if sanitized else Role(guards=True)

@@ -92,7 +92,8 @@ class Retries:
         """A case died in a used worker and not in a fresh one. Finds out whether the case before it is the cause."""
         clause, death = next(iter(deaths.items()))
         name, case = earlier
-        worker = self.pool.worker_for(backend.info.name, job.case)
+        worker = self.pool.lane_for(backend.info.name, job.case).worker
+        assert worker is not None
         with self.ahead.paused(distrust=worker):
             worker.stop()
         replayed = self._afresh([(Job(case), self._backends[name]), (job, backend)])

@@ -1,10 +1,12 @@
 """Keeps the workers busy with the coming cases, and has those judged on spare cores, ahead of their turn."""
 
+import sys
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from threading import Lock
 
@@ -32,8 +34,9 @@ from attn_conformance.runner.supervisor import Report, Worker, WorkerFailed
 _CASES_PER_WORKER = 512  # enough to keep it busy while a judge or a watcher starts
 _CASES_AT_A_TIME = 32
 _SLOW_SECONDS = 5.0  # a Triton kernel that is wrong everywhere has failed by then, with the cores to itself
-# Bounds the results that wait to be judged, at about 20 bytes an element. A case past it runs alone.
-_MAX_ELEMENTS = 2**24
+# Bounds the results that wait to be judged, at about 20 bytes an element.
+_ELEMENTS_PER_WORKER = 2**24
+_RUNS_ALONE = 2**26  # elements
 
 
 @dataclass
@@ -180,7 +183,7 @@ class RunAhead:
                 again = [
                     name
                     for name, future in job.attempts.items()
-                    if future.cancelled() or self.pool.worker_for(name, case) is distrust
+                    if future.cancelled() or (distrust and self.pool.lane_for(name, case).worker is distrust)
                 ]
                 if again:
                     self._submit(job, again)
@@ -189,11 +192,12 @@ class RunAhead:
     def _fill(self) -> bool:
         """Whether it started any case."""
         before = len(self._started)
-        most = _CASES_PER_WORKER * (1 + len(self.pool.helpers))
+        workers = 1 + len(self.pool.helpers)
+        most = _CASES_PER_WORKER * workers
         # A few at a time, so that the first verdicts do not wait for the whole window to be made.
         for _ in range(min(_CASES_AT_A_TIME, len(self._coming), most - len(self._started))):
             weight = self._weight(self._coming[0])
-            if self._started and self._elements + weight > _MAX_ELEMENTS:
+            if self._started and self._elements + weight > _ELEMENTS_PER_WORKER * workers:
                 break
             case = self._coming.popleft()
             self._started[case] = self._start(case, self._families[case])
@@ -203,8 +207,8 @@ class RunAhead:
 
     def _weight(self, case: Case) -> int:
         """A case that would crowd a device runs alone, and other large ones send back no results."""
-        if elements(case) > 4 * _MAX_ELEMENTS:
-            return elements(case)
+        if elements(case) > _RUNS_ALONE:
+            return sys.maxsize
         sending = sum(not is_large(case, backend.info.arch != "cpu") for backend in self._takers(case).values())
         return elements(case) * sending
 
@@ -267,8 +271,7 @@ class RunAhead:
             return main.queue.submit(attempt, main, name).result()
 
         for name in names:
-            worker = self.pool.worker_for(name, job.case)
-            job.attempts[name] = worker.queue.submit(run, worker, name)
+            job.attempts[name] = self.pool.lane_for(name, job.case).submit(partial(run, name=name))
             self._watch(job, self._backends[name])
 
     def _watch(self, job: Job, backend: Description) -> None:
@@ -278,9 +281,8 @@ class RunAhead:
             return
         attempt = job.attempts[name]
         watching = self._watching[name]
-        worker = self.pool.watcher(backend, job.case)
 
-        def run() -> Sighting | None:
+        def run(worker: Worker) -> Sighting | None:
             # The case's own call comes first, since it tells which passes return at all.
             stops = attempt.result().answer.stops
             stop = stops.get(FORWARD_STEP.name) or stops.get(BACKWARD_STEP.name)
@@ -291,7 +293,7 @@ class RunAhead:
                     return None
                 return watching.check(worker, job.case, backward=stop is None)
 
-        job.watched[name] = worker.queue.submit(run)
+        job.watched[name] = self.pool.watched_lane_for(backend, job.case).submit(run)
 
     def _have_judged(self, job: Job) -> None:
         attempts = list(job.attempts.values())

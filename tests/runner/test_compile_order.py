@@ -1,7 +1,12 @@
+from collections import Counter
+from threading import Event
+
 import pytest
 
 from attn_conformance.backends import discovery
 from attn_conformance.runner import compile_order, scheduler
+from attn_conformance.runner.lanes import Lane
+from attn_conformance.runner.process import Launcher
 from attn_conformance.runner.supervisor import Worker
 
 SLOW_TO_COMPILE = """
@@ -42,6 +47,28 @@ def test_no_worker_waits_for_the_first_variant_to_compile(judge_cases, tmp_path,
     (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("time.sleep(2)", first_needs_the_second))
     cases = [f"q={q},kv=8,h=2,d={d},dtype=fp32" for q, d in ((3, 16), (4, 16), (5, 16), (3, 32))]
     assert judge_cases(str(tmp_path / "jit.py"), cases).outcomes("output") == dict.fromkeys(cases, "pass")
+
+
+def test_a_worker_that_is_free_takes_the_next_variant(judge_cases, tmp_path, monkeypatch):
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "2")
+    waiting = "while cached.stem == '16' and len([*cached.parent.glob('*.built')]) < 4: time.sleep(0.05)"
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("time.sleep(2)", waiting))
+    cases = [f"q={q},kv=8,h=2,d={d},dtype=fp32" for q, d in ((4, 16), *((3, d) for d in (16, 24, 32, 40, 48)))]
+    assert judge_cases(str(tmp_path / "jit.py"), cases).outcomes("output") == dict.fromkeys(cases, "pass")
+    builders = Counter(path.read_text() for path in tmp_path.glob("*.built"))
+    assert sorted(builders.values()) == [1, 4]
+
+
+def test_a_task_that_no_worker_reached_ends_with_the_pool():
+    team = [Worker(Launcher(""), timeout=1) for _ in range(2)]
+    busy = Event()
+    for worker in team:
+        worker.queue.submit(busy.wait)
+    task = Lane(team).submit(lambda worker: None)
+    for worker in team:
+        worker.close()
+    busy.set()
+    assert task.cancelled()
 
 
 def test_a_variant_that_raises_is_a_wiring_error_and_not_a_red_gate(judge_cases, tmp_path):
