@@ -29,6 +29,7 @@ FLASHINFER = Library(
     "pip install flashinfer-python",
     prebuilt=("flashinfer_jit_cache", "flashinfer_cubin"),
 )
+GATE_MODULES = 7  # a module of the prefill kernel takes minutes of processor time
 
 
 @cache
@@ -351,7 +352,7 @@ def merge_states(outs: Tensor, lses: Tensor) -> Any:
     return out, lse.T
 
 
-def _variant(case: Case) -> Hashable:
+def module_variant(case: Case) -> Hashable:
     windowed = case.window is not None and case.window[0] is not None
     fp8 = bool(case.fp8), case.e5m2
     return case.dtype, case.d, case.dv, windowed, bool(case.softcap), fp8, case.views[1] == case.views[2]
@@ -365,7 +366,7 @@ def _prefill_limits(case: Case) -> str | None:
 
 def _fa2_variant(case: Case) -> Hashable:
     """It refuses other head dims before it compiles anything."""
-    return None if case.d % 64 or case.dv % 64 else _variant(case)
+    return None if case.d % 64 or case.dv % 64 else module_variant(case)
 
 
 def _fa3_limits(case: Case) -> str | None:
@@ -373,7 +374,7 @@ def _fa3_limits(case: Case) -> str | None:
     return "does not compile for a V of head dim 192" if case.dv == 192 else _prefill_limits(case)
 
 
-_is_argument_check = saying(
+is_argument_check = saying(
     "does not support sinks",
     "must be positive multiples of 64",
     "kv_len must be greater than or equal to qo_len",
@@ -384,7 +385,7 @@ _is_argument_check = saying(
 
 
 def _xqa_variant(case: Case) -> Hashable:
-    return _variant(case), case.page, case.heads // case.kv_heads
+    return module_variant(case), case.page, case.heads // case.kv_heads
 
 
 def _xqa_limits(case: Case) -> str | None:
@@ -407,13 +408,15 @@ def _fixed_splits(case: Case) -> dict[str, Any]:
     raise Unsupported("its docs do not promise that a fixed split size works in a CUDA graph")
 
 
-def _row(function: Any, name: str, entry_point: str, layout: str, variant: Any = _variant, **options: Any) -> None:
+def _row(
+    function: Any, name: str, entry_point: str, layout: str, variant: Any = module_variant, **options: Any
+) -> None:
     without_lse = function in (with_sinks, cascade, xqa)
     library = replace(FLASHINFER, written_for=("0.7",)) if without_lse else FLASHINFER
-    if function not in (decode, xqa):  # a module of the prefill kernel takes minutes of processor time
-        library = replace(library, gate_variants=7)
+    if function not in (decode, xqa):
+        library = replace(library, gate_variants=GATE_MODULES)
     about = About(library, entry_point, lse_layout="" if without_lse else "[T, H]")
-    common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": _is_argument_check, "mask_ranks": False}
+    common = {"device": "cuda", "dtypes": HALF, "lse_base": "2", "refuses": is_argument_check, "mask_ranks": False}
     takes_fp8 = "k_scale" in inspect.signature(function).parameters and "fp8" not in options["lacks"]
     kernel(
         function,

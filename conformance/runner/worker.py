@@ -149,6 +149,7 @@ class Server:
         if any(each.info.arch.startswith(("sm", "gfx")) for each in descriptions):
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
+        gc.freeze()  # a full collection takes half a second over what a serving engine imports
         return list(self.backends)
 
     @answer.register

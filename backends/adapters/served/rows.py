@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from attn_conformance.backends.adapters.engines import ON_THE_INTERPRETER, too_slow_to_interpret
+from attn_conformance.backends.adapters.flashinfer import GATE_MODULES, is_argument_check, module_variant
 from attn_conformance.backends.adapters.served.steps import Room, interpreted
 from attn_conformance.backends.adapters.translations import HALF, first_of, mla_shape
 from attn_conformance.backends.base import About
@@ -62,20 +63,52 @@ def _compiled_for(case: Case) -> Hashable:
     return triton_options(case), size_class(case.batch), max(case.q) == 1
 
 
-def engine_row(about: About, *limits: Callable[[Case], str | None], **options: Any) -> EngineRow:
+def _flashinfer_modules(case: Case) -> Hashable:
+    return module_variant(case), bool(case.sinks)
+
+
+def _flashinfer_prefills(case: Case) -> str | None:
+    """Its decoding would be compiled for any head dim, but no request gets that far."""
+    return "FlashInfer prefills only head dims that 64 divides" if case.d % 64 else None
+
+
+class _Kernels(NamedTuple):
+    """What a registry does not say of a backend."""
+
+    variant: Callable[[Case], Hashable] = _compiled_for
+    gate_variants: int | None = None
+    limits: tuple[Callable[[Case], str | None], ...] = ()
+
+
+# By the first word of a row's name that is here.
+_KERNELS = {
+    "flashinfer": _Kernels(_flashinfer_modules, GATE_MODULES, (_flashinfer_prefills,)),
+    "trtllm": _Kernels(gate_variants=24),
+    "flex": _Kernels(gate_variants=24),
+    "fa4": _Kernels(gate_variants=48),
+    "triton": _Kernels(gate_variants=72),
+}
+
+
+def engine_row(about: About, *limits: Callable[[Case], str | None], name: str, **options: Any) -> EngineRow:
     lacks = ["views", "lookahead", *options.pop("lacks", ())]
+    kernels = next((_KERNELS[word] for word in name.split("-") if word in _KERNELS), _Kernels())
     if interpreted():
         about = replace(about, caveat=ON_THE_INTERPRETER)
         options |= {"device": "cpu", "dtypes": "fp16"}
         lacks += ["fp8", "fp8-q"]  # the interpreter rounds wrongly to fp8, and here the engine does the rounding
         limits += (too_slow_to_interpret,)
     else:
-        options |= {"dtypes": HALF, "variant": _compiled_for}
+        library = about.library and replace(about.library, gate_variants=kernels.gate_variants)
+        about = replace(about, library=library)
+        options |= {"dtypes": HALF, "variant": kernels.variant}
     return EngineRow(
+        name=name,
         layout="paged",
         about=about,
         lacks=lacks,
-        declines=first_of(_no_engine_schedules, *limits),
+        declines=first_of(_no_engine_schedules, *kernels.limits, *limits),
+        refuses=is_argument_check,  # any backend may call FlashInfer
         in_graph=lambda case: {"graph": {}},
         **options,
     )

@@ -32,6 +32,7 @@ PREFIX = "sglang-backend-"
 _OF_ONE_MODEL = ("dsa", "dsv4", "qsa", "ernie55", "llada2", "minicpm", "unlimited_ocr")
 # These can be named anywhere, though their kernels are built only for one kind of device.
 _DEVICES = {"aiter": "hip", "wave": "hip", "ascend": "npu", "mlu": "mlu", "intel_xpu": "xpu", "intel_amx": "cpu"}
+_PAGES = (16, 32, 64, 128, 256)
 _USUAL = SglangModel(None, False, heads=32, kv_heads=8, d=128, dtype=torch.float16, page=None, room=LEAST_ROOM)
 _USUAL_LATENT = _USUAL._replace(latent=True, heads=16, kv_heads=1, d=576)
 
@@ -83,13 +84,22 @@ def _check(name: str | None, latent: bool) -> None:
         raise Absent("Triton's interpreter runs only the triton backend, and those that derive from it")
 
 
+def _only_pages(model: SglangModel) -> tuple[int, ...]:
+    """The page sizes that SGLang leaves as they are, if it changes some. Its own choice gets its own pages alone."""
+    usual = _settled(model).page
+    if not usual or (model.backend and usual == 1):
+        return ()
+    asked = _PAGES if model.backend else ()
+    return usual, *(page for page in asked if page != usual and _settled(model._replace(page=page)).page == page)
+
+
 def _narrowed(name: str | None, latent: bool, widest: Capabilities) -> Capabilities:
     model = _usual_model(name, latent)
     domain = only_latent(widest).without("prefill") if latent else widest.without("dv")
     if _why_never(name):
         return domain
-    if (name is None or _settled(model._replace(page=16)).page != 16) and _settled(model).page:
-        domain = replace(domain, page_sizes=(_settled(model).page,))
+    if pages := _only_pages(model):
+        domain = replace(domain, page_sizes=pages)
     takes_sinks = not latent and _settled(model._replace(sinks=True)).backend
     return domain if takes_sinks else domain.without("sinks")
 

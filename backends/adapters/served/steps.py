@@ -1,5 +1,6 @@
 """One step of a serving engine, made from a call in the `paged` layout. Repro scripts copy all of this."""
 
+import gc
 import json
 import os
 import tempfile
@@ -159,6 +160,7 @@ def needing_its_kernels() -> Iterator[None]:
 @contextmanager
 def starting(engine: str) -> Iterator[None]:
     """An engine that will not start with a layer has said that it does not support it."""
+    gc.collect()  # an earlier engine's parts refer to each other, and can hold a gigabyte of workspace
     try:
         yield
     except (AssertionError, NotImplementedError, ValueError) as error:

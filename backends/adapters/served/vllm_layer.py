@@ -269,6 +269,11 @@ def vllm_engine(layer: VllmLayer, device: torch.device) -> VllmEngine:
     return VllmEngine(layer, device)
 
 
+def compiling_each_layer() -> Any:
+    """An engine compiles for one model, and this process meets hundreds. Past a limit, torch.compile would raise."""
+    return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20, specialize_float=True)
+
+
 def dequantised(x: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
     """The layer rounds to fp8 itself. 16 bits are near enough for that to give the case's values back."""
     return x if scale is None else (x.float() * scale).to(dtype)
@@ -331,7 +336,7 @@ def through_vllm(
     if warms_up:
         engine.check_graph(step)
 
-    with set_current_vllm_config(engine.config), needing_its_kernels():
+    with set_current_vllm_config(engine.config), needing_its_kernels(), compiling_each_layer():
         q = dequantised(q, q_scale, dtype)
         k = dequantised(k, k_scale, dtype)
         v = dequantised(v, v_scale, dtype)

@@ -82,13 +82,16 @@ def _choice_for(layer: VllmLayer) -> Any:
 
 @cache
 def _usual_layer(name: str | None, latent: bool) -> VllmLayer:
-    """A plain layer that the backend takes, with the pages that it prefers."""
+    """A plain layer that the backend takes, with the pages that it prefers and a head dim that it has."""
     if name and _backend_class(name).is_mla():
         latent = True
     layer = (_USUAL_LATENT if latent else _USUAL)._replace(backend=name)
     chosen = _backend_class(name) if name else _choice_for(layer._replace(page=None))  # type: ignore[arg-type]
     if isinstance(chosen, str):
         raise Absent(chosen)
+    if not chosen.supports_head_size(layer.d):
+        width = next(iter(chosen.get_supported_head_sizes()), layer.d)
+        layer = layer._replace(d=width, dv=width)
     if not (interpreted() or chosen.supports_dtype(layer.dtype)):
         layer = layer._replace(dtype=torch.bfloat16)
     return layer._replace(page=chosen.get_preferred_block_size(16))
@@ -131,6 +134,8 @@ def _check(name: str | None, latent: bool) -> None:
 def _narrowed(name: str | None, latent: bool, widest: Capabilities) -> Capabilities:
     layer = _usual_layer(name, latent)
     domain = only_latent(widest) if layer.latent else widest
+    if layer.d not in (_USUAL.d, _USUAL_LATENT.d):
+        domain = replace(domain, head_dims=tuple(_choice_for(layer).get_supported_head_sizes()))
     if layer.page != 16:
         domain = replace(domain, page_sizes=(layer.page,))
     others = {
