@@ -209,6 +209,7 @@ def jax_call(implementation, q, k, v, causal=False, scale=None, window=None, bia
 # For each backend: the distribution whose version decides which deviations apply, the device, and the call.
 CALLS = {
     **quantised_calls.CALLS,
+    **layer_calls.CALLS,
     "torch-math": ("torch", "cpu", partial(sdpa, "MATH")),
     "torch-sdpa-cpu-flash": ("torch", "cpu", partial(sdpa, "FLASH_ATTENTION")),
     "torch-auto-cpu-flash": ("torch", "cpu", partial(sdpa, None)),
@@ -285,28 +286,6 @@ CALLS = {
             "sglang-triton-prefill": engine_calls.sglang_prefill,
             "sglang-triton-merge": engine_calls.sglang_merge_of_empty_states,
         }.items()
-    },
-    **{
-        f"vllm-backend-{name}": ("vllm", "cuda", partial(layer_calls.vllm_layer, backend, **options))
-        for name, backend, options in (
-            ("auto", None, {}),
-            ("flash-attn", "FLASH_ATTN", {}),
-            ("flash-attn-diffkv", "FLASH_ATTN_DIFFKV", {}),
-            ("triton-attn", "TRITON_ATTN", {}),
-            ("flex-attention", "FLEX_ATTENTION", {"page": 16}),
-            ("auto-mla", None, {"mla": True, "page": 64}),
-            ("flash-attn-mla", "FLASH_ATTN_MLA", {"mla": True, "page": 64}),
-            ("flashmla", "FLASHMLA", {"mla": True, "page": 64}),
-            ("triton-mla", "TRITON_MLA", {"mla": True, "page": 64}),
-        )
-    },
-    **{
-        f"sglang-backend-{name}": (
-            "sglang",
-            engine_calls.DEVICE,
-            partial(layer_calls.sglang_layer, name.replace("-", "_")),
-        )
-        for name in ("triton", "torch-native", "flex-attention", "fa3")
     },
     **{
         f"ort-{name}{suffix}": (distribution, "cuda" if kernel else "cpu", partial(call, kernel))

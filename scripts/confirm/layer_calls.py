@@ -5,6 +5,7 @@ Each request is served in two steps, as in the engine: one that prefills its ear
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -137,3 +138,81 @@ def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), sof
             attention.init_forward_metadata(step)
             out = layer(*given, step, **more)
     return out.view(q.shape), None
+
+
+def sglang_latent_layer(backend, q, k, v, causal=True, scale=None, unused=0.0, page=1):
+    """One step of decoding. Its prefill needs weights, so the earlier keys are written at once."""
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+    from sglang.srt.model_executor.forward_mode import ForwardMode
+    from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+    from sglang.test.kits.attention_unittest.attention_methods import mla_attention as kit
+
+    q, k, v = as_latent(q, k, v)
+    batch, _, heads, d = q.shape
+    keys = k.shape[1]
+    widths = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    case = kit.MLAAttentionCase("", backend, ForwardMode.DECODE, heads, page, (keys - 1,) * batch)
+    model = kit.TinyMLAModelConfig(num_heads=heads, hidden_size=heads * d, context_len=4096, **widths)
+    runner = kit.MockMLAModelRunner(
+        case=case, model_config=model, dtype=q.dtype, device=DEVICE, max_context_len=4096, **widths
+    )
+    attention = ATTENTION_BACKENDS[backend](runner)
+    step = kit._make_forward_batch(case, runner, max_context_len=4096, device=DEVICE)
+    cache = runner.token_to_kv_pool.get_key_buffer(0)
+    cache[page:] = unused
+    cache[runner.req_to_token_pool.req_to_token[:batch, : keys - 1].long()] = k[:, :-1]
+
+    layer = RadixAttention(heads, d, d**-0.5 if scale is None else scale, 1, 0, v_head_dim=512)
+    (query,) = q.unbind(1)
+    key = k[:, -1].contiguous()
+    value = v[:, -1].contiguous()
+    with forward_context(ForwardContext(attn_backend=attention)):
+        attention.init_forward_metadata(step)
+        if backend in FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
+            out = layer(
+                query[..., :512].contiguous(), value, value, step, q_rope=query[..., 512:], k_rope=key[..., 512:]
+            )
+        else:
+            out = layer(query, key, value, step)
+    return out.view(batch, 1, heads, 512), None
+
+
+def with_head_dim(width, call, q, k, v, scale=None, **options):
+    """For a backend that takes only wide heads. Columns of zeros change no logit."""
+    d = q.shape[3]
+    wide = (torch.nn.functional.pad(x, (0, width - d)) for x in (q, k, v))
+    return call(*wide, scale=d**-0.5 if scale is None else scale, **options)[0][..., :d], None
+
+
+_LATENT = {"mla": True, "page": 64}
+_VLLM = {
+    "auto": partial(vllm_layer, None),
+    "flash-attn": partial(vllm_layer, "FLASH_ATTN"),
+    "flash-attn-diffkv": partial(vllm_layer, "FLASH_ATTN_DIFFKV"),
+    "flashinfer": partial(vllm_layer, "FLASHINFER", page=16),
+    "flex-attention": partial(vllm_layer, "FLEX_ATTENTION", page=16),
+    "triton-attn": partial(vllm_layer, "TRITON_ATTN"),
+    "triton-attn-diffkv": partial(vllm_layer, "TRITON_ATTN_DIFFKV"),
+    "triton-flash-attn": partial(with_head_dim, 256, partial(vllm_layer, "TRITON_FLASH_ATTN")),
+    "auto-mla": partial(vllm_layer, None, **_LATENT),
+    "flash-attn-mla": partial(vllm_layer, "FLASH_ATTN_MLA", **_LATENT),
+    "flashmla": partial(vllm_layer, "FLASHMLA", **_LATENT),
+    "triton-mla": partial(vllm_layer, "TRITON_MLA", **_LATENT),
+}
+_SGLANG = {
+    "auto": partial(sglang_layer, "fa3"),  # its choice on Hopper
+    "auto-mla": partial(sglang_latent_layer, "fa3"),
+    "flashmla": partial(sglang_latent_layer, "flashmla", page=64),
+    "trtllm-mha": partial(sglang_layer, "trtllm_mha", page=64),
+    **{
+        name.replace("_", "-") + suffix: partial(layer, name)
+        for name in ("fa3", "fa4", "flashinfer", "flex_attention", "torch_native", "triton")
+        for suffix, layer in (("", sglang_layer), ("-mla", sglang_latent_layer))
+    },
+}
+CALLS = {
+    **{f"vllm-backend-{name}": ("vllm", "cuda", call) for name, call in _VLLM.items()},
+    **{f"sglang-backend-{name}": ("sglang", DEVICE, call) for name, call in _SGLANG.items()},
+}

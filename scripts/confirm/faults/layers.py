@@ -60,6 +60,13 @@ def narrow_cache_write_hangs_sigalrm(b):
     return False, "it returned"
 
 
+def decodes_rightly(b):
+    """Not a fault: it shows that a direct call of MLA is wired rightly."""
+    q, k, v = b.qkv(1, 70, batch=3, d=64, heads=(16, 1))
+    far, by = far_from(b.call(q, k, v, scale=0.125)[0][..., :64], textbook(q, k, v)[0])
+    return not far, by
+
+
 def is_right(b):
     """Not a fault: it shows that a direct call is wired rightly. It is not for MLA."""
     wrong = [far_from(b.call(*x, causal=True)[0], textbook(*x, right=0)[0]) for x in (b.qkv(8, 40), b.qkv(1, 40, 3))]
