@@ -131,6 +131,7 @@ class _Tester:
     def __init__(self, suite: Suite, item: pytest.Item, resources: ExitStack) -> None:
         forkserver.start()
         from attn_conformance.runner.agenda import draw_up
+        from attn_conformance.runner.compile_order import start_ahead
         from attn_conformance.runner.pool import Pool
         from attn_conformance.runner.session import Session
 
@@ -139,6 +140,8 @@ class _Tester:
         plan = suite.plan
         pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
         pool.require()
+        if not hasattr(suite.config, "workerinput"):
+            start_ahead(pool, plan, failures_first=suite.stops_early)
         self._agenda = draw_up(plan, pool)
         self.session = Session(pool, suite.gate, plan.clauses, plan.named, agenda=self._agenda)
         chosen: list[Any] = [each for each in item.session.items if is_ours(each.path)]

@@ -113,7 +113,8 @@ def _flex_variant(case: Case) -> Hashable:
     # Under 128 queries it takes its decoding kernel, whose tile holds the queries of a whole group.
     sizes += [case.q[0] < 128, case.q[0] < 128 < case.q[0] * case.heads // case.kv_heads]
     options = (case.scale, case.softcap, case.alibi, bool(case.mask), bool(case.bias), bool(case.chunk), case.views)
-    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, case.learned, *sizes, *options
+    of_bias = (case.learned, case.bias_dtype)
+    return case.dtype, case.d, case.dv, case.heads, case.kv_heads, case.batch > 1, *of_bias, *sizes, *options
 
 
 kernel(

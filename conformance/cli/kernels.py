@@ -15,6 +15,7 @@ from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import Verdict
 from attn_conformance.reports.text import one_line, say
 from attn_conformance.runner.agenda import draw_up
+from attn_conformance.runner.compile_order import start_ahead
 from attn_conformance.runner.hints import hints
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
@@ -47,6 +48,7 @@ def run(arguments: Namespace) -> int:
             gate = Gate(settings)
             pool = resources.enter_context(Pool(settings.backend, settings.timeout, settings.sanitize))
             pool.require()
+            start_ahead(pool, plan, failures_first=settings.fail_fast)
             agenda = draw_up(plan, pool)
             header = plan.header(pool.infos, teams=pool.teams)
             recorder = resources.enter_context(

@@ -13,6 +13,7 @@ from attn_conformance.cases import Case, corpus
 from attn_conformance.runner import messages
 from attn_conformance.runner.agenda import Agenda
 from attn_conformance.runner.describe import Description
+from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.process import CORES
 from attn_conformance.runner.resources import elements, is_large
@@ -29,6 +30,16 @@ _FIRST_PASS = 2**18
 
 # The cases that each variant serves, smallest first, with the name of its backend.
 Variants = list[tuple[str, list[Case]]]
+
+
+def start_ahead(pool: Pool, plan: Plan, *, failures_first: bool) -> None:
+    """Has the helpers' processes load their library while a whole profile is fitted, which takes about as long."""
+    if failures_first or not plan.profile or plan.filters:
+        return
+    sources = {backend.source for backend in pool.usable if backend.compiles}
+    for source in sources:
+        main = pool.workers[source]
+        main.launcher.stock(_jobs(main) // len(sources) - 1)
 
 
 def schedule(pool: Pool, agenda: Agenda, cases: Mapping[Case, str], *, failures_first: bool) -> dict[Case, str]:
@@ -56,8 +67,7 @@ def schedule(pool: Pool, agenda: Agenda, cases: Mapping[Case, str], *, failures_
                 first_pass |= dict.fromkeys(_first_cases(variants[place][1]))
 
     if not failures_first:  # where the first failure would end the run, the first variant gets the cores to itself
-        for helper in pool.helpers:
-            helper.queue.submit(helper.start)
+        pool.start_helpers()
     rest = sorted(cases, key=lambda case: not is_likely(case)) if failures_first else cases
     return {case: cases[case] for case in (*first_pass, *rest)}
 

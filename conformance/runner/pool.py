@@ -76,6 +76,7 @@ class Pool:
         self._watchers: dict[tuple[Worker, bool], Worker] = {}
         self.workers: dict[str, Worker] = {}  # by source
         self.helpers: list[Worker] = []
+        self.helpers_started = False
         self._compiled: list[Compiled] = []
         self._reserve = reserve
         self._patience = patience
@@ -158,6 +159,11 @@ class Pool:
         """One more worker for the same backends, which lasts as long as the run."""
         self.helpers.append(Worker(worker.launcher, self.timeout))
         return self.helpers[-1]
+
+    def start_helpers(self) -> None:
+        self.helpers_started = True
+        for helper in self.helpers:
+            helper.queue.submit(helper.start)
 
     def assign(self, team: Sequence[Worker], name: str, cases: Iterable[Case]) -> None:
         """All of `cases` go to one of `team`."""

@@ -132,10 +132,10 @@ class Launcher:
         blank = self._blanks.take(self) if self._blanks else None
         return blank or Process(self)
 
-    def stock(self) -> None:
+    def stock(self, least: int = 0) -> None:
         """Setting up CUDA and a library is slow, and crashes come in runs, so after one the next start ahead."""
         with self._lock:
-            while len(self._ready) < self.spares and not self.closed:
+            while len(self._ready) < max(least, self.spares) and not self.closed:
                 self._ready.append(self._new())
 
     def close(self) -> None:

@@ -151,7 +151,8 @@ class RunAhead:
 
     def _fill_while_compiling(self, job: Job) -> None:
         """Or the workers whose first cases are not yet in the window would wait for this one's compiler."""
-        if self.pool.helpers and wait(job.attempts.values(), _SLOW_SECONDS).not_done:
+        patience = 0 if self.pool.helpers_started else _SLOW_SECONDS
+        if self.pool.helpers and wait(job.attempts.values(), patience).not_done:
             while self._fill():
                 pass
 

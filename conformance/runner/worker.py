@@ -145,11 +145,10 @@ class Server:
         backends = discovery.load(self.source) if self.source else []
         self.backends = {backend.name: backend for backend in backends}
         # Describing imports the library, in the environment that its adapter asks for.
-        descriptions = [describe(self.backends[name], self.source) for name in request.prepare]
+        descriptions = [self._described(name) for name in request.prepare]
         if any(each.info.arch.startswith(("sm", "gfx")) for each in descriptions):
             with contextlib.suppress(RuntimeError):  # the first call meets it again, and is the one to report it
                 finish_on_device()
-        gc.freeze()  # a full collection takes half a second over what a serving engine imports
         return list(self.backends)
 
     @answer.register
@@ -166,8 +165,13 @@ class Server:
     @answer.register
     def _describe(self, request: messages.Describe) -> Description:
         backend = self.backends[request.name]
-        described = describe(backend, self.source)
+        described = self._described(request.name)
         return replace(described, info=replace(described.info, declares=declarations(backend, backend.capabilities)))
+
+    def _described(self, name: str) -> Description:
+        described = describe(self.backends[name], self.source)
+        gc.freeze()  # a full collection takes half a second over what a serving engine imports
+        return described
 
     @answer.register
     def _fit_to(self, request: messages.FitTo) -> None:

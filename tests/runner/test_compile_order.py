@@ -6,8 +6,11 @@ import pytest
 from attn_conformance.backends import discovery
 from attn_conformance.runner import compile_order, scheduler
 from attn_conformance.runner.lanes import Lane
+from attn_conformance.runner.plan import Plan
+from attn_conformance.runner.pool import Pool
 from attn_conformance.runner.process import Launcher
 from attn_conformance.runner.supervisor import Worker
+from attn_conformance.settings import Settings
 
 SLOW_TO_COMPILE = """
 import os, pathlib, time
@@ -39,14 +42,27 @@ def test_variants_compile_side_by_side_and_that_is_no_hang(judge_cases, tmp_path
     assert len(builders) == 3 and len(set(builders)) > 1
 
 
-def test_no_worker_waits_for_the_first_variant_to_compile(judge_cases, tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [(), ("--fail-fast",)])
+def test_no_worker_waits_for_the_first_variant_to_compile(judge_cases, tmp_path, monkeypatch, options):
     monkeypatch.setenv(compile_order.JOBS_VARIABLE, "2")
     monkeypatch.setattr(scheduler, "_CASES_AT_A_TIME", 1)
-    monkeypatch.setattr(scheduler, "_SLOW_SECONDS", 0.1)
+    monkeypatch.setattr(scheduler, "_SLOW_SECONDS", 0.1 if options else 600)
     first_needs_the_second = "while cached.stem == '16' and not cached.with_stem('32').exists(): time.sleep(0.05)"
     (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("time.sleep(2)", first_needs_the_second))
     cases = [f"q={q},kv=8,h=2,d={d},dtype=fp32" for q, d in ((3, 16), (4, 16), (5, 16), (3, 32))]
-    assert judge_cases(str(tmp_path / "jit.py"), cases).outcomes("output") == dict.fromkeys(cases, "pass")
+    assert judge_cases(str(tmp_path / "jit.py"), cases, *options).outcomes("output") == dict.fromkeys(cases, "pass")
+
+
+@pytest.mark.parametrize(
+    ("given", "failures_first", "ahead"), [({}, False, 2), ({}, True, 0), ({"family": ["windows"]}, False, 0)]
+)
+def test_helpers_load_while_a_whole_profile_is_fitted(tmp_path, monkeypatch, given, failures_first, ahead):
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "3")
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE)
+    with Pool([str(tmp_path / "jit.py")], timeout=10) as pool:
+        compile_order.start_ahead(pool, Plan.of(Settings(profile="smoke", **given)), failures_first=failures_first)
+        (main,) = pool.workers.values()
+        assert len(main.launcher._ready) == ahead
 
 
 def test_a_worker_that_is_free_takes_the_next_variant(judge_cases, tmp_path, monkeypatch):
