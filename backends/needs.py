@@ -49,6 +49,10 @@ def _wide_with_dropout(case: Case) -> bool:
     return case.d > 192 and bool(case.dropout)
 
 
+def _sinks_in_fp8(case: Case) -> bool:
+    return bool(case.sinks and case.fp8)
+
+
 def _past_blackwells_head_dims(case: Case) -> bool:
     return max(case.d, case.dv) > 128 and (case.d, case.dv) not in ((192, 128), (256, 256))
 
@@ -79,6 +83,7 @@ NEEDS = (
     Need("ort-*-cuda-efficient", _from(53)),
     Need("vllm-fa3-* vllm-flashmla", _among(9)),
     Need("vllm-flashmla-sparse", _among(9, 10)),
+    Need("sglang-backend-fa4-mla", _among(10, 11)),  # SGLang starts with it anywhere
     # Kinds of case.
     Need(
         f"torch-*-efficient flashinfer-* xformers-* vllm-cuda-merge {_TRITON} {_LAYERS}",
@@ -89,6 +94,7 @@ NEEDS = (
     # AMD's fp8 is another format on most of its GPUs.
     Need("vllm-triton-*", _from(89), "fp8", _uses("fp8")),
     Need("vllm-backend-*", _from(50), "fp8", _uses("fp8")),
+    Need("vllm-backend-flashinfer", _from(100), "sinks with an fp8 cache", _sinks_in_fp8),  # they do not compile
     Need("flash-attn-3*", _among(9), "fp8", _uses("fp8")),
     Need("flash-attn-3*", _among(9), "a V with a head dim of its own", _uses("dv")),
     Need("flash-attn-4*", _among(9, 10, 11, 12), "a score_mod", _uses("score_mod")),

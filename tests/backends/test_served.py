@@ -31,14 +31,18 @@ def test_the_triton_backends_are_right_and_a_plug_in_with_a_fault_in_its_metadat
     (record / "entry_points.txt").write_text(ENTRY_POINTS)
     rows = ["vllm-backend-triton-attn", "vllm-backend-one-step", "vllm-backend-custom"]
     rows += ["sglang-backend-triton", "sglang-backend-custom"]
-    command = [sys.executable, "-c", f"import plug_in; plug_in.judge({rows}, {[MIXED, WINDOW, NEW_PAGE]})"]
+    # This backend keeps V's head dim on its class, and the third case gets the first one's engine again.
+    wide = NEW_PAGE.replace("d=32", "d=64")
+    back_again = [wide, NEW_PAGE, wide]
+    runs = [(rows, [MIXED, WINDOW, NEW_PAGE]), (["vllm-backend-triton-attn-diffkv"], back_again)]
+    command = [sys.executable, "-c", f"import plug_in\nfor run in {runs}: plug_in.judge(*run)"]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ENGINES), str(tmp_path)]))
     environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "1", "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     outcomes = re.findall(r"(?m)^judged (\S+) (\S+) (\S+)$", done.stdout)
-    assert len(outcomes) == 3 * len(rows)
+    assert len(outcomes) == 3 * (len(rows) + 1)
     assert {each for each in outcomes if each[2] != "pass"} == {
         ("vllm-backend-custom", NEW_PAGE, "fail"),
         ("sglang-backend-custom", MIXED, "fail"),

@@ -111,6 +111,12 @@ def vllm_config(layer: VllmLayer) -> Any:
         )
 
 
+def announce_head_dim(layer: VllmLayer, config: Any) -> None:
+    """Some backends keep V's head dim on their class, where this process's other layers have put theirs."""
+    if layer.backend and hasattr(chosen := config.attention_config.backend.get_class(), "set_head_size_v"):
+        chosen.set_head_size_v(layer.dv)
+
+
 def attention_module(layer: VllmLayer, config: Any) -> Any:
     """As a model's code makes it."""
     from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
@@ -125,8 +131,6 @@ def attention_module(layer: VllmLayer, config: Any) -> Any:
         return ChunkedLocalAttention(layer.heads, layer.d, layer.scale, layer.chunk, **common)
     if layer.sinks:
         common["sinks"] = torch.tensor(layer.sinks)
-    if layer.backend and hasattr(chosen := config.attention_config.backend.get_class(), "set_head_size_v"):
-        chosen.set_head_size_v(layer.dv)
     common |= {"logits_soft_cap": layer.softcap, "per_layer_sliding_window": layer.window, "head_size_v": layer.dv}
     return Attention(layer.heads, layer.d, layer.scale, **common)
 
@@ -154,6 +158,7 @@ class VllmEngine:
         self.layer = layer
         with starting("vLLM"):
             self.config = vllm_config(layer)
+            announce_head_dim(layer, self.config)
             with set_current_vllm_config(self.config):
                 with set_default_torch_dtype(layer.dtype), device:
                     self.module = attention_module(layer, self.config)
@@ -332,6 +337,7 @@ def through_vllm(
         state["step"] = Step(cu_seqlens_q, layer.page, state["engine"].columns, padded=graph is not None)
     engine = state["engine"]
     step = state["step"]
+    announce_head_dim(engine.layer, engine.config)
     warms_up = first and graph is not None
     if warms_up:
         engine.check_graph(step)
