@@ -1,6 +1,7 @@
 """Tries some slips on each item of a side. An item catches a slip if it does worse with it on than without."""
 
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -78,7 +79,7 @@ class Hunt(Struct):
             fate = self.fates[number]
             fate.reached = True
             if is_trusted and change > fate.change:
-                fate.change = change
+                fate.change = min(change, sys.float_info.max)  # JSON has no infinity
                 fate.changed_at = str(item)
         return [*faulting, *(number for number, change in changes.items() if change > _SUSPECT or not is_trusted)]
 
