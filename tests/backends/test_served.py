@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from attn_conformance.backends import discovery
-from attn_conformance.backends.adapters.served import sglang_rows
+from attn_conformance.backends.adapters.served import sglang_rows, vllm_rows
 from attn_conformance.backends.adapters.served.steps import Step
 from attn_conformance.cases import Case
 
@@ -86,3 +86,14 @@ def test_a_step_puts_decodes_first_and_pads_as_for_a_graph():
 
     step.make_dummy()
     assert step.starts.tolist() == [0, 2, 4, 6, 8] and step.lengths.tolist() == [2, 2, 2, 2]
+
+
+def test_a_case_that_is_known_to_hang_is_not_given_the_time_to_compile():
+    row = vllm_rows.CHOICES[0]
+    narrow = Case.parse("q=70,kv=70,h=2,d=8,dtype=fp16,causal=br")
+    assert row.variant(narrow) is None and row.variant(narrow.but(d=16, dv=16)) is not None
+
+
+def test_each_kind_of_row_compiles_no_more_than_gate_has_time_for():
+    names = ("FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "TRITON_FLASHINFER", "FLASH_ATTN")
+    assert [vllm_rows._row(name).about.library.gate_variants for name in names] == [7, 24, 72, 72, None]

@@ -90,7 +90,14 @@ _KERNELS = {
 }
 
 
-def engine_row(about: About, *limits: Callable[[Case], str | None], name: str, **options: Any) -> EngineRow:
+def engine_row(
+    about: About,
+    *limits: Callable[[Case], str | None],
+    name: str,
+    hangs: Callable[[Case], bool] = lambda case: False,
+    **options: Any,
+) -> EngineRow:
+    """A case that `hangs` has no variant, or its first call would get the half hour that compiling does."""
     lacks = ["views", "lookahead", *options.pop("lacks", ())]
     kernels = next((_KERNELS[word] for word in name.split("-") if word in _KERNELS), _Kernels())
     if interpreted():
@@ -101,7 +108,7 @@ def engine_row(about: About, *limits: Callable[[Case], str | None], name: str, *
     else:
         library = about.library and replace(about.library, gate_variants=kernels.gate_variants)
         about = replace(about, library=library)
-        options |= {"dtypes": HALF, "variant": kernels.variant}
+        options |= {"dtypes": HALF, "variant": lambda case: None if hangs(case) else kernels.variant(case)}
     return EngineRow(
         name=name,
         layout="paged",

@@ -214,6 +214,7 @@ def _row(name: str | None, latent: bool = False) -> EngineRow:
         function=partial(through_vllm, backend=name),
         name=row_name(PREFIX, name or ("auto-mla" if latent else "auto")),
         narrow=partial(_narrowed, name, latent),
+        hangs=lambda case: name in (None, "FLASH_ATTN") and case.kv_heads * case.d < 32,  # vllm-narrow-cache-write
         conflicts=(
             # No model's code puts these together.
             *(("chunk", other) for other in ("window", "softcap", "sinks", "noncausal", "dv")),
