@@ -1,7 +1,8 @@
 """Stores a run under docs/matrix/, labelled with today's known deviations and without local paths.
 
 It takes the place of each stored row of the same backend, version, architecture and model. The shipped deviations
-are held to it from then on, as after scripts/record_shipped.py.
+are held to it from then on, as after scripts/record_shipped.py. A file that has the name already keeps its other rows,
+and rows that share a file take a fraction of the room.
 """
 
 import argparse
@@ -51,6 +52,26 @@ def drop_superseded(new: results.Run) -> None:
             path.unlink()
 
 
+def occasion(header: Header) -> tuple[object, ...]:
+    """What the rows of one file must share, since the page says it of each."""
+    return header.selection, header.machine, header.started[:10]
+
+
+def can_share(stored: Header, new: Header) -> bool:
+    rows = {row_of(backend, new) for backend in new.backends}
+    kept = {backend.name for backend in stored.backends if row_of(backend, stored) not in rows}
+    names = {backend.name for backend in new.backends}
+    return not kept or (occasion(stored) == occasion(new) and kept.isdisjoint(names))
+
+
+def joined(old: results.Run, new: results.Run) -> results.Run:
+    assert old.closing and new.closing
+    header = replace(old.header, backends=old.header.backends + new.header.backends)
+    finished = max(old.closing.finished, new.closing.finished)
+    closing = replace(old.closing, finished=finished, compiled=(old.closing.compiled + new.closing.compiled).rounded())
+    return results.Run(header, old.verdicts + new.verdicts, closing, old.path)
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("name", help="of the stored file, without .jsonl.xz")
 parser.add_argument("results", nargs="+", help="one run, or its shards")
@@ -60,10 +81,15 @@ arguments = parser.parse_args()
 (run,) = combine([*map(results.read, arguments.results)])
 if not run.is_whole:
     parser.error(f"the run is partial: {run.why_not_whole}")
+target = MATRIX / f"{arguments.name}.jsonl.xz"
+if target.exists() and not can_share(next(results.stream(target)), run.header):
+    parser.error(f"{target} holds other rows of another selection, machine or day; choose another name")
 shipped.record([run])
 run = Gate(Settings()).relabel(run)
 backends = (replace(b, path=None, warnings=(*b.warnings, *arguments.note)) for b in run.header.backends)
 run.header = replace(run.header, backends=tuple(backends))
 run.verdicts = [*map(as_published, run.verdicts)]
 drop_superseded(run)
-results.write(MATRIX / f"{arguments.name}.jsonl.xz", run, packed=True)
+if target.exists():
+    run = joined(results.read(target), run)
+results.write(target, run, packed=True)
