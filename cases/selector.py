@@ -19,6 +19,8 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q<kv": lambda case: any(q < kv for q, kv in zip(case.q, case.kv, strict=True)),
     "q*group>=1024": lambda case: max(case.q) * case.heads >= 1024 * case.kv_heads,
     "tiles*group>=24": lambda case: -(-max(case.q) // 32) * case.heads >= 24 * case.kv_heads,
+    "kv_heads*d<32": lambda case: case.kv_heads * case.d < 32,
+    "heads*d>8192": lambda case: case.heads * case.d > 8192,
     "odd-group": lambda case: (case.heads // case.kv_heads).bit_count() > 1,
     "kv%128=64": lambda case: any(kv % 128 == 64 for kv in case.kv),
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),

@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--view", default="", help="what follows # in a link to the view, such as library=torch")
     parser.add_argument("--width", type=int, default=1440)
     parser.add_argument("--height", type=int, default=900)
-    parser.add_argument("--scale", type=float, default=1.5, help="image pixels to a CSS pixel")
+    parser.add_argument("--scale", type=float, default=1, help="image pixels to a CSS pixel")
     parser.add_argument("--dark", action="store_true")
     parser.add_argument("--matrix", action="store_true", help="the matrix down to its last row, not the findings")
     args = parser.parse_args()

@@ -72,6 +72,8 @@ def vllm_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), unuse
     with set_current_vllm_config(config):
         with set_default_torch_dtype(q.dtype), q.device:
             more |= {"cache_config": config.cache_config, "prefix": NAME}
+            if "softcap" in more:
+                more["logits_soft_cap"] = more.pop("softcap")
             if mla:
                 layer = MLAAttention(heads, scale, 128, 64, 128, None, 512, torch.nn.Linear(512, 256 * heads), **more)
             elif "chunk" in more:
@@ -117,6 +119,7 @@ def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), sof
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": d}
     scale = d**-0.5 if scale is None else scale
     layer = RadixAttention(**sizes, scaling=scale, layer_id=0, logit_cap=softcap, sliding_window_size=window[0])
+    prefills = more.pop("prefills", True)  # or the earlier keys are only written to the cache
     runner = None
     for start, stop in ((0, keys - queries), (keys - queries, keys))[keys == queries :]:
         mode = ForwardMode.DECODE if start and queries == 1 else ForwardMode.EXTEND
@@ -132,6 +135,10 @@ def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), sof
                 cache[page:] = unused
             attention = ATTENTION_BACKENDS[backend](runner)
         step = kit._make_forward_batch(case, runner, max_context_len=4096, device=DEVICE)
+        if stop < keys and not prefills:
+            for cache, x in zip(runner.token_to_kv_pool.get_kv_buffer(0), (k, v), strict=True):
+                cache[step.out_cache_loc] = x[:, :stop].flatten(0, 1)
+            continue
         step_q = q if stop == keys else q.new_zeros(batch, stop, heads, d)
         given = (x.flatten(0, 1).flatten(1).contiguous() for x in (step_q, k[:, start:stop], v[:, start:stop]))
         with forward_context(ForwardContext(attn_backend=attention)):
@@ -147,14 +154,17 @@ def sglang_latent_layer(backend, q, k, v, causal=True, scale=None, unused=0.0, p
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
     from sglang.srt.model_executor.forward_mode import ForwardMode
     from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+    from sglang.srt.runtime_context import get_parallel
     from sglang.test.kits.attention_unittest.attention_methods import mla_attention as kit
 
+    get_parallel().override_permanently(attn_dcp_rank=0)
     q, k, v = as_latent(q, k, v)
     batch, _, heads, d = q.shape
     keys = k.shape[1]
     widths = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
     case = kit.MLAAttentionCase("", backend, ForwardMode.DECODE, heads, page, (keys - 1,) * batch)
     model = kit.TinyMLAModelConfig(num_heads=heads, hidden_size=heads * d, context_len=4096, **widths)
+    model.scaling = d**-0.5 if scale is None else scale
     runner = kit.MockMLAModelRunner(
         case=case, model_config=model, dtype=q.dtype, device=DEVICE, max_context_len=4096, **widths
     )
@@ -164,7 +174,7 @@ def sglang_latent_layer(backend, q, k, v, causal=True, scale=None, unused=0.0, p
     cache[page:] = unused
     cache[runner.req_to_token_pool.req_to_token[:batch, : keys - 1].long()] = k[:, :-1]
 
-    layer = RadixAttention(heads, d, d**-0.5 if scale is None else scale, 1, 0, v_head_dim=512)
+    layer = RadixAttention(heads, d, model.scaling, 1, 0, v_head_dim=512)
     (query,) = q.unbind(1)
     key = k[:, -1].contiguous()
     value = v[:, -1].contiguous()
@@ -211,6 +221,7 @@ _SGLANG = {
         for name in ("fa3", "fa4", "flashinfer", "flex_attention", "torch_native", "triton")
         for suffix, layer in (("", sglang_layer), ("-mla", sglang_latent_layer))
     },
+    "fa3": partial(sglang_layer, "fa3", page=256),  # as large as a tile of keys
 }
 CALLS = {
     **{f"vllm-backend-{name}": ("vllm", "cuda", call) for name, call in _VLLM.items()},

@@ -104,9 +104,13 @@ def test_terms_with_a_threshold(term, inside, outside):
     assert [*map(Selector.parse(term).matches, cases)] == [True, False]
 
 
-@pytest.mark.parametrize(("shape", "holds"), [("h=8/2,d=8", True), ("h=2,d=16", False), ("h=8/1,d=16", True)])
-def test_a_narrow_token_is_counted_over_the_kv_heads(shape, holds):
-    assert Selector.parse("kv_heads*d<32").matches(Case.parse(f"q=1,kv=9,{shape},dtype=fp16")) == holds
+@pytest.mark.parametrize(
+    ("term", "inside", "outside"),
+    [("kv_heads*d<32", "h=8/2,d=8", "h=2,d=16"), ("heads*d>8192", "h=65/1,d=128", "h=64,d=128")],
+)
+def test_terms_for_the_width_of_a_token(term, inside, outside):
+    cases = (Case.parse(f"q=1,kv=9,{shape},dtype=fp16") for shape in (inside, outside))
+    assert [*map(Selector.parse(term).matches, cases)] == [True, False]
 
 
 @pytest.mark.parametrize(("queries", "group", "holds"), [(146, 7, True), (16, 24, True), (96, 7, False)])

@@ -33,6 +33,7 @@ class SglangModel(NamedTuple):
     room: Room
     window: int | None = None  # the keys before the query's own: a model's `sliding_window`, less one
     sinks: bool = False
+    scale: float | None = None  # of MLA, where a backend may take it from the model's config and not from the layer
 
 
 @cache
@@ -68,7 +69,10 @@ def server_arguments(model: SglangModel, device: torch.device) -> tuple[Any, Any
         )
         arguments.resolve_once()
         publish(arguments, role="scheduler")
-        return arguments, ModelConfig.from_server_args(arguments)
+        config = ModelConfig.from_server_args(arguments)
+    if model.scale is not None:
+        config.scaling = model.scale
+    return arguments, config
 
 
 def cache_pool(model: SglangModel, page: int, device: str) -> Any:
@@ -252,9 +256,10 @@ def through_sglang(
     state = {} if graph is None else graph
     first = not state
     if first:
+        latent = k.shape[3] != v.shape[3]
         model = SglangModel(
             backend=backend,
-            latent=k.shape[3] != v.shape[3],
+            latent=latent,
             heads=q.shape[1],
             kv_heads=k.shape[2],
             d=k.shape[3],
@@ -263,6 +268,7 @@ def through_sglang(
             room=room_for(q, k, block_table),
             window=window and window[0],
             sinks=sinks is not None,
+            scale=float(scale) if latent else None,
         )
         state["engine"] = sglang_engine(model, q.device)
         state["step"] = Step(cu_seqlens_q, k.shape[1], block_table.shape[1], padded=graph is not None)

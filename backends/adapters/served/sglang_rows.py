@@ -32,6 +32,7 @@ PREFIX = "sglang-backend-"
 _OF_ONE_MODEL = ("dsa", "dsv4", "qsa", "ernie55", "llada2", "minicpm", "unlimited_ocr")
 # These can be named anywhere, though their kernels are built only for one kind of device.
 _DEVICES = {"aiter": "hip", "wave": "hip", "ascend": "npu", "mlu": "mlu", "intel_xpu": "xpu", "intel_amx": "cpu"}
+_MOST_ONE_BY_ONE = 64  # requests
 _PAGES = (16, 32, 64, 128, 256)
 _USUAL = SglangModel(None, False, heads=32, kv_heads=8, d=128, dtype=torch.float16, page=None, room=LEAST_ROOM)
 _USUAL_LATENT = _USUAL._replace(latent=True, heads=16, kv_heads=1, d=576)
@@ -104,7 +105,9 @@ def _narrowed(name: str | None, latent: bool, widest: Capabilities) -> Capabilit
     return domain if takes_sinks else domain.without("sinks")
 
 
-def _declines(case: Case) -> str | None:
+def _declines(name: str | None, case: Case) -> str | None:
+    if name == "flex_attention" and case.batch > _MOST_ONE_BY_ONE:
+        return "it makes a block mask and a call for each request, so this batch would take minutes"
     if case.window and case.window[0] == 0:
         return "reads a window size of 0 as no window"
     return "reads a scale of 0 as the default" if case.scale == 0 else None
@@ -135,7 +138,7 @@ def _row(name: str | None, latent: bool) -> EngineRow:
     suffix = "-mla" if latent and "mla" not in (name or "") else ""
     return engine_row(
         about,
-        _declines,
+        partial(_declines, name),
         function=partial(through_sglang, backend=name),
         name=row_name(PREFIX, name or "auto") + suffix,
         narrow=partial(_narrowed, name, latent),

@@ -214,6 +214,15 @@ class VllmEngine:
             for_cudagraph_capture=for_capture,
         )
 
+    def check_queries(self) -> None:
+        """A backend may round Q by itself, for some requests, which no case with an fp8 cache allows."""
+        builder = self.groups[0][0].get_metadata_builder()
+        if (
+            getattr(builder, "q_data_type_prefill", self.layer.dtype) != self.layer.dtype
+            and not self.module.query_quant
+        ):
+            raise Unsupported("with an fp8 cache, its kernels round Q to fp8 by themselves")
+
     def check_graph(self, step: Step) -> None:
         if self.graphs == "NEVER":
             raise Unsupported("vLLM keeps this backend out of its CUDA graphs")
@@ -338,6 +347,7 @@ def through_vllm(
     engine = state["engine"]
     step = state["step"]
     announce_head_dim(engine.layer, engine.config)
+    engine.check_queries()
     warms_up = first and graph is not None
     if warms_up:
         engine.check_graph(step)
