@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[1]
 # The README's findings: a fault, a public entry point that has it, its release, and the cases to take the example from.
 HEADLINES = [
     ("vllm-fa3-window", "vllm-fa3-varlen", "0.35", ""),
+    ("vllm-flashinfer-softcap", "vllm-backend-flashinfer", "0.35", "decode"),
+    ("sglang-merge-base", "sglang-backend-flashinfer", "1.0", "d=128"),
     ("ort-sink-each-split", "ort-gqa-cuda-flash", "1.32", ""),
     ("cudnn-strided-q", "cudnn-ragged", "1.35", "views=packed+plain+plain+plain"),
     ("unused-slots-leak", "flash-attn-3-kvcache", "3.0", ""),

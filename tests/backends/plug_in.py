@@ -75,3 +75,13 @@ def judge(rows, cases):
             call.attend()
             (findings,) = judge_all(problem, [Answer(call.results(), {}, {})], [Clause.OUTPUT])
             print("judged", row.name, case, findings[Clause.OUTPUT].outcome)
+
+
+def print_scale_of_mla(scale):
+    import torch
+
+    from attn_conformance.backends.adapters.served.sglang_layer import server_arguments
+    from attn_conformance.backends.adapters.served.sglang_rows import _USUAL_LATENT
+
+    _, config = server_arguments(_USUAL_LATENT._replace(backend="triton", scale=scale), torch.device("cpu"))
+    print("the model's config has a scale of", config.scaling)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import torch
 from attn_conformance.backends import discovery
 from attn_conformance.backends.adapters.served import sglang_rows, vllm_rows
 from attn_conformance.backends.adapters.served.steps import Step
+from attn_conformance.backends.adapters.served.vllm_layer import VllmEngine
+from attn_conformance.backends.base import Unsupported
 from attn_conformance.cases import Case
 
 ENGINES = Path(__file__).parents[2] / "build/engines"
@@ -35,12 +38,14 @@ def test_the_triton_backends_are_right_and_a_plug_in_with_a_fault_in_its_metadat
     wide = NEW_PAGE.replace("d=32", "d=64")
     back_again = [wide, NEW_PAGE, wide]
     runs = [(rows, [MIXED, WINDOW, NEW_PAGE]), (["vllm-backend-triton-attn-diffkv"], back_again)]
-    command = [sys.executable, "-c", f"import plug_in\nfor run in {runs}: plug_in.judge(*run)"]
+    program = f"import plug_in\nfor run in {runs}: plug_in.judge(*run)\nplug_in.print_scale_of_mla(0.25)"
+    command = [sys.executable, "-c", program]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ENGINES), str(tmp_path)]))
     environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "1", "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
+    assert "the model's config has a scale of 0.25" in done.stdout  # from which FlashInfer's MLA backend takes it
     outcomes = re.findall(r"(?m)^judged (\S+) (\S+) (\S+)$", done.stdout)
     assert len(outcomes) == 3 * (len(rows) + 1)
     assert {each for each in outcomes if each[2] != "pass"} == {
@@ -97,3 +102,16 @@ def test_a_case_that_is_known_to_hang_is_not_given_the_time_to_compile():
 def test_each_kind_of_row_compiles_no_more_than_gate_has_time_for():
     names = ("FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "TRITON_FLASHINFER", "FLASH_ATTN")
     assert [vllm_rows._row(name).about.library.gate_variants for name in names] == [7, 24, 72, 72, None]
+
+
+def test_a_backend_that_rounds_q_unasked_is_declined_and_not_accused():
+    builder = SimpleNamespace(q_data_type_prefill=torch.float8_e4m3fn)
+    engine = SimpleNamespace(
+        groups=[[SimpleNamespace(get_metadata_builder=lambda: builder)]],
+        layer=vllm_rows._USUAL,
+        module=SimpleNamespace(query_quant=object()),
+    )
+    VllmEngine.check_queries(engine)
+    engine.module.query_quant = None
+    with pytest.raises(Unsupported, match="round Q to fp8"):
+        VllmEngine.check_queries(engine)

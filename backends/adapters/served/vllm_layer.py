@@ -217,10 +217,8 @@ class VllmEngine:
     def check_queries(self) -> None:
         """A backend may round Q by itself, for some requests, which no case with an fp8 cache allows."""
         builder = self.groups[0][0].get_metadata_builder()
-        if (
-            getattr(builder, "q_data_type_prefill", self.layer.dtype) != self.layer.dtype
-            and not self.module.query_quant
-        ):
+        dtype_of_q = getattr(builder, "q_data_type_prefill", self.layer.dtype)
+        if dtype_of_q != self.layer.dtype and self.module.query_quant is None:
             raise Unsupported("with an fp8 cache, its kernels round Q to fp8 by themselves")
 
     def check_graph(self, step: Step) -> None:
