@@ -18,6 +18,7 @@ from attn_conformance.reports.records import BackendInfo, Header, Outcome, Verdi
 from attn_conformance.settings import Settings
 
 MATRIX = Path("docs/matrix")
+FOLDERS = re.compile(r"((?<![\w:/])|(?<=-[IL]))(/[\w.+-]+){2,}/")  # also in a compiler's options
 
 
 def row_of(backend: BackendInfo, header: Header) -> tuple[object, ...]:
@@ -26,7 +27,7 @@ def row_of(backend: BackendInfo, header: Header) -> tuple[object, ...]:
 
 def as_published(verdict: Verdict) -> Verdict:
     """Without local paths, and without the digits that the page does not show, which would be most of the file."""
-    message, trial = (re.sub(r"(?<![\w:/])(/[\w.+-]+){2,}/", "", text) for text in (verdict.message, verdict.trial))
+    message, trial = (FOLDERS.sub("", text) for text in (verdict.message, verdict.trial))
     verdict = replace(verdict, message=message, trial=trial, seconds=0.0)
     if verdict.outcome != Outcome.PASS:
         return verdict

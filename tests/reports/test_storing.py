@@ -24,9 +24,9 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setattr(shipped, "record", lambda runs: [])
     STORED.parent.mkdir(parents=True)
 
-    def store(name, ratio, **differences):
+    def store(name, ratio, message="", **differences):
         header = Header("1", 4, NOON, (BackendInfo(name, "library"),), profile="gate", cases=1)
-        verdicts = [Verdict(name, CASE, Clause.OUTPUT, Outcome.PASS, ratio=ratio)]
+        verdicts = [Verdict(name, CASE, Clause.OUTPUT, Outcome.PASS, ratio=ratio, message=message)]
         results.write(Path("run.jsonl"), results.Run(replace(header, **differences), verdicts, Closing(NOON, 1), None))
         monkeypatch.setattr(sys, "argv", [str(SCRIPT), "rows", "run.jsonl"])
         runpy.run_path(str(SCRIPT))
@@ -51,3 +51,8 @@ def test_a_row_of_another_occasion_is_refused_and_nothing_is_lost(store, differe
     with pytest.raises(SystemExit):
         store("b", 0.2, **differences)
     assert stored_ratios() == {"a": 0.1}
+
+
+def test_no_local_folder_is_published(store):
+    store("a", 0.1, "nvcc -I/home/me/include -c /home/me/a.cu; see https://example.org/a/b")
+    assert results.read(STORED).verdicts[0].message == "nvcc -Iinclude -c a.cu; see https://example.org/a/b"
