@@ -37,11 +37,14 @@ def as_published(verdict: Verdict) -> Verdict:
     return replace(verdict, ratio=ratio, catches=catches, measured=measured)
 
 
+def superseded_in(stored: Header, new: Header) -> set[str]:
+    rows = {row_of(backend, new) for backend in new.backends}
+    return {backend.name for backend in stored.backends if row_of(backend, stored) in rows}
+
+
 def drop_superseded(new: results.Run) -> None:
-    rows = {row_of(backend, new.header) for backend in new.header.backends}
     for path in MATRIX.glob("*.jsonl.xz"):
-        header = next(results.stream(path))
-        superseded = {backend.name for backend in header.backends if row_of(backend, header) in rows}
+        superseded = superseded_in(next(results.stream(path)), new.header)
         if not superseded:
             continue
         old = results.read(path)
@@ -59,8 +62,7 @@ def occasion(header: Header) -> tuple[object, ...]:
 
 
 def can_share(stored: Header, new: Header) -> bool:
-    rows = {row_of(backend, new) for backend in new.backends}
-    kept = {backend.name for backend in stored.backends if row_of(backend, stored) not in rows}
+    kept = {backend.name for backend in stored.backends} - superseded_in(stored, new)
     names = {backend.name for backend in new.backends}
     return not kept or (occasion(stored) == occasion(new) and kept.isdisjoint(names))
 

@@ -104,7 +104,9 @@ def vllm_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), unuse
     return out.view(q.shape), None
 
 
-def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), softcap=0.0, unused=0.0, page=1, **more):
+def sglang_layer(
+    backend, q, k, v, causal=True, scale=None, window=(-1, -1), softcap=0.0, unused=0.0, page=1, prefills=True, **more
+):
     """On the model runner of SGLang's own tests. Its models give a layer `sliding_window - 1` as its window."""
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
     from sglang.srt.layers.radix_attention import RadixAttention
@@ -119,7 +121,6 @@ def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), sof
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": d}
     scale = d**-0.5 if scale is None else scale
     layer = RadixAttention(**sizes, scaling=scale, layer_id=0, logit_cap=softcap, sliding_window_size=window[0])
-    prefills = more.pop("prefills", True)  # or the earlier keys are only written to the cache
     runner = None
     for start, stop in ((0, keys - queries), (keys - queries, keys))[keys == queries :]:
         mode = ForwardMode.DECODE if start and queries == 1 else ForwardMode.EXTEND
@@ -135,7 +136,7 @@ def sglang_layer(backend, q, k, v, causal=True, scale=None, window=(-1, -1), sof
                 cache[page:] = unused
             attention = ATTENTION_BACKENDS[backend](runner)
         step = kit._make_forward_batch(case, runner, max_context_len=4096, device=DEVICE)
-        if stop < keys and not prefills:
+        if stop < keys and not prefills:  # the earlier keys are then only written to the cache
             for cache, x in zip(runner.token_to_kv_pool.get_kv_buffer(0), (k, v), strict=True):
                 cache[step.out_cache_loc] = x[:, :stop].flatten(0, 1)
             continue
@@ -214,14 +215,15 @@ _VLLM = {
 _SGLANG = {
     "auto": partial(sglang_layer, "fa3"),  # its choice on Hopper
     "auto-mla": partial(sglang_latent_layer, "fa3"),
+    "fa3": partial(sglang_layer, "fa3", page=256),  # as large as a tile of keys
+    "fa3-mla": partial(sglang_latent_layer, "fa3"),
     "flashmla": partial(sglang_latent_layer, "flashmla", page=64),
     "trtllm-mha": partial(sglang_layer, "trtllm_mha", page=64),
     **{
         name.replace("_", "-") + suffix: partial(layer, name)
-        for name in ("fa3", "fa4", "flashinfer", "flex_attention", "torch_native", "triton")
+        for name in ("fa4", "flashinfer", "flex_attention", "torch_native", "triton")
         for suffix, layer in (("", sglang_layer), ("-mla", sglang_latent_layer))
     },
-    "fa3": partial(sglang_layer, "fa3", page=256),  # as large as a tile of keys
 }
 CALLS = {
     **{f"vllm-backend-{name}": ("vllm", "cuda", call) for name, call in _VLLM.items()},

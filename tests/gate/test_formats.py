@@ -97,19 +97,15 @@ def test_selectors(text, selected):
 
 @pytest.mark.parametrize(
     ("term", "inside", "outside"),
-    [("kv%128=64", "kv=5+192", "kv=128+65"), ("logits<-88", "kv=5+9,logits=-89", "kv=5+9,logits=-88")],
+    [
+        ("kv%128=64", "q=1+1,kv=5+192,h=2,d=16", "q=1+1,kv=128+65,h=2,d=16"),
+        ("logits<-88", "q=1+1,kv=5+9,h=2,d=16,logits=-89", "q=1+1,kv=5+9,h=2,d=16,logits=-88"),
+        ("kv_heads*d<32", "q=1,kv=9,h=8/2,d=8", "q=1,kv=9,h=2,d=16"),
+        ("heads*d>8192", "q=1,kv=9,h=65/1,d=128", "q=1,kv=9,h=64,d=128"),
+    ],
 )
 def test_terms_with_a_threshold(term, inside, outside):
-    cases = (Case.parse(f"q=1+1,h=2,d=16,dtype=fp16,{rest}") for rest in (inside, outside))
-    assert [*map(Selector.parse(term).matches, cases)] == [True, False]
-
-
-@pytest.mark.parametrize(
-    ("term", "inside", "outside"),
-    [("kv_heads*d<32", "h=8/2,d=8", "h=2,d=16"), ("heads*d>8192", "h=65/1,d=128", "h=64,d=128")],
-)
-def test_terms_for_the_width_of_a_token(term, inside, outside):
-    cases = (Case.parse(f"q=1,kv=9,{shape},dtype=fp16") for shape in (inside, outside))
+    cases = (Case.parse(f"{rest},dtype=fp16") for rest in (inside, outside))
     assert [*map(Selector.parse(term).matches, cases)] == [True, False]
 
 
