@@ -61,7 +61,9 @@ def test_generated_source():
         assert is_ok(scope["attend"]) == (factor == 1)
 
 
-def test_a_module_is_judged_as_it_is_in_memory(write):
+def test_a_module_is_judged_as_it_is_in_memory(write, tmp_path, monkeypatch):
+    # Or a reload within the second would take the bytecode that a worker left, and change nothing in memory.
+    monkeypatch.setattr(sys, "pycache_prefix", str(tmp_path / "empty"))
     write()
     mine = importlib.import_module("mine")
     first = mine.attend
