@@ -58,6 +58,7 @@ def _past_blackwells_head_dims(case: Case) -> bool:
 
 
 _ANY = Gpus("any GPU", lambda sm: True, amd=True)
+_NOT_HOPPER = Gpus("another GPU than sm9x", lambda sm: sm // 10 != 9)
 _MUCH_SHARED_MEMORY = Gpus("sm80, sm9x or sm10x", lambda sm: sm == 80 or sm // 10 in (9, 10), amd=True)
 _TORCH_FLASH = "torch-sdpa-flash torch-auto-flash torch-cuda-flash torch-varlen"
 _TRITON = "vllm-triton-* sglang-triton-* torch-flex"
@@ -94,7 +95,7 @@ NEEDS = (
     # AMD's fp8 is another format on most of its GPUs.
     Need("vllm-triton-*", _from(89), "fp8", _uses("fp8")),
     Need("vllm-backend-*", _from(50), "fp8", _uses("fp8")),
-    Need("vllm-backend-flashinfer", _from(100), "sinks with an fp8 cache", _sinks_in_fp8),  # they do not compile
+    Need("vllm-backend-flashinfer", _NOT_HOPPER, "sinks with an fp8 cache", _sinks_in_fp8),  # they do not compile
     Need("flash-attn-3*", _among(9), "fp8", _uses("fp8")),
     Need("flash-attn-3*", _among(9), "a V with a head dim of its own", _uses("dv")),
     Need("flash-attn-4*", _among(9, 10, 11, 12), "a score_mod", _uses("score_mod")),

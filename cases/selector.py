@@ -11,16 +11,31 @@ from attn_conformance.cases.features.views import ODD_VIEWS
 from attn_conformance.cases.syntax import spell, spell_runs
 from attn_conformance.cases.user_input import one_of
 
+
+def _most_queries_in_a_chunk(case: Case) -> int:
+    """Of one sequence, whose queries are its last tokens. Without chunks, a sequence is one chunk."""
+    if not case.chunk:
+        return max(case.q)
+    most = 0
+    for queries, keys in zip(case.q, case.kv, strict=True):
+        in_the_first = min(queries, (queries - keys) % case.chunk)
+        in_the_second = min(queries - in_the_first, case.chunk)
+        most = max(most, in_the_first, in_the_second)
+    return most
+
+
 _SHAPES: dict[str, Callable[[Case], bool]] = {
     "q>kv": lambda case: any(q > kv for q, kv in zip(case.q, case.kv, strict=True)),
     "q>=64": lambda case: max(case.q) >= 64,
     "q>128": lambda case: max(case.q) > 128,
     "q>kv>=64": lambda case: any(q > kv >= 64 for q, kv in zip(case.q, case.kv, strict=True)),
+    "q/chunk<=8": lambda case: _most_queries_in_a_chunk(case) <= 8,
     "q<kv": lambda case: any(q < kv for q, kv in zip(case.q, case.kv, strict=True)),
     "q*group>=1024": lambda case: max(case.q) * case.heads >= 1024 * case.kv_heads,
     "tiles*group>=24": lambda case: -(-max(case.q) // 32) * case.heads >= 24 * case.kv_heads,
     "kv_heads*d<32": lambda case: case.kv_heads * case.d < 32,
     "heads*d>8192": lambda case: case.heads * case.d > 8192,
+    "group>16": lambda case: case.heads > 16 * case.kv_heads,
     "odd-group": lambda case: (case.heads // case.kv_heads).bit_count() > 1,
     "kv%128=64": lambda case: any(kv % 128 == 64 for kv in case.kv),
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),

@@ -41,6 +41,7 @@ class Settings:
     no_known: bool = _option("treat known deviations as failures too")
     strict: bool = _option("fail when a known deviation has been fixed, or a failure is pending")
     fail_fast: bool = _option("stop at the first case that is red, and start with the likeliest")
+    all_scripts: bool = _option("give known deviations a repro script in a run of gate or of a model too")
     out: str = _option("the folder for results.jsonl and index.html (default: attn-results)", "DIR", "attn-results")
     junit: str | None = _option("also write JUnit XML", "FILE")
     summary: str | None = _option("append a Markdown summary, as for $GITHUB_STEP_SUMMARY", "FILE")

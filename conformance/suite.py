@@ -25,7 +25,7 @@ from attn_conformance.reports.text import log_text, one_line
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.progress import Progress
-from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts, now
+from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts, now, unscripted_cases
 from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
@@ -155,9 +155,10 @@ class _Tester:
         takers = self._agenda.fitted_takers() if settings.resume else {}
         # This is large, so only the first report carries it. Those of one xdist worker arrive in order.
         self._unsent = {"takers": {case: sorted(names) for case, names in takers.items()}}
-        if settings.resume:
-            for verdict in finished_verdicts(Path(settings.out), header, takers):
-                self._resumed[verdict.case].append(verdict)
+        kept = finished_verdicts(Path(settings.out), header, takers) if settings.resume else []
+        for verdict in kept:
+            self._resumed[verdict.case].append(verdict)
+        self._unscripted = unscripted_cases(Path(settings.out), kept)
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))
         self._miswired: set[str] = set()
@@ -201,6 +202,8 @@ class _Tester:
         for each, family in planned.items():
             if each.id in self._resumed:
                 resumed += self._resumed[each.id]
+                if each.id in self._unscripted:  # its verdicts stand, since a failure may not come back
+                    session.judge(each, family)
             elif len(session.abandoned) < len(session.backends):
                 with Progress(self._log) as progress:
                     progress("case", 0, 1, f"{each.id:.100}")

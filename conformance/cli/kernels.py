@@ -58,7 +58,13 @@ def run(arguments: Namespace) -> int:
         try:
             with Progress() as progress:
                 closing = run_plan(
-                    session, plan, recorder.add, fail_fast=settings.fail_fast, done=recorder.done, progress=progress
+                    session,
+                    plan,
+                    recorder.add,
+                    fail_fast=settings.fail_fast,
+                    done=recorder.done,
+                    unscripted=recorder.unscripted,
+                    progress=progress,
                 )
             recorder.finish(closing)
         except KeyboardInterrupt:

@@ -35,11 +35,12 @@ class Plan:
     shard: tuple[int, int] | None = None
     model: ModelInfo | None = None
     sanitize: str | None = None
+    all_scripts: bool = False
 
     @property
     def scripts_known_faults(self) -> bool:
         """Each script takes a new process. A pull request's gate and a model's run have no time for old news."""
-        return self.profile != corpus.GATE and self.model is None
+        return self.all_scripts or (self.profile != corpus.GATE and self.model is None)
 
     @classmethod
     def of(cls, settings: Settings) -> "Plan":
@@ -84,6 +85,7 @@ class Plan:
             shard=shard,
             model=model,
             sanitize=settings.sanitize,
+            all_scripts=settings.all_scripts,
         )
 
     @classmethod

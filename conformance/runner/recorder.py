@@ -14,6 +14,7 @@ from attn_conformance.reports import results
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import DECLINED, Closing, Header, Verdict
 from attn_conformance.reports.text import plural
+from attn_conformance.runner.smallest import awaiting_scripts
 
 
 def now() -> str:
@@ -39,6 +40,13 @@ def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str
     if earlier.closing is None and backends:
         backends.popitem()  # the last case may have been cut short
     return [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
+
+
+def unscripted_cases(folder: Path, kept: list[Verdict]) -> set[str]:
+    """Of the cases that an earlier attempt finished, those that must run again to give a failure its script."""
+    if not kept or results.read(folder).is_whole:
+        return set()
+    return awaiting_scripts(kept)
 
 
 def _kept_note(cases: int, header: Header, *, is_whole: bool) -> str:
@@ -70,6 +78,7 @@ class Recorder:
             resources.enter_context(held(folder))
             kept = finished_verdicts(folder, header, takers) if resume else []
             self.done = {verdict.case for verdict in kept}
+            self.unscripted = unscripted_cases(folder, kept)
             if kept:
                 earlier = results.read(self.path)
                 header = replace(header, started=earlier.header.started)

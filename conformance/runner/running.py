@@ -16,11 +16,15 @@ def run_plan(
     *,
     fail_fast: bool = False,
     done: Container[str] = (),
+    unscripted: Container[str] = (),
     progress: Callable[[str, int, int, str], object] = lambda stage, done, total, note: None,
 ) -> Closing:
-    """Gives `record` the verdicts of each case. The cases whose ids are in `done` are left out."""
+    """Gives `record` the verdicts of each case. The cases whose ids are in `done` keep the verdicts that they have.
+
+    Of those, the ones in `unscripted` run again for their scripts alone, since a failure may not come back.
+    """
     planned = session.agenda.with_stand_ins(plan.cases.items())
-    todo = {case: family for case, family in planned.items() if case.id not in done}
+    todo = {case: family for case, family in planned.items() if case.id not in done or case.id in unscripted}
     todo = schedule(session.pool, session.agenda, todo, failures_first=fail_fast)
     session.announce(todo)
     stopwatch = Stopwatch()
@@ -29,6 +33,8 @@ def run_plan(
             break
         progress("cases", number, len(todo), f"at {case.id:.100}")
         verdicts = stopwatch.stamp(session.judge(case, family))
+        if case.id in done:
+            continue
         record(verdicts)
         if fail_fast and session.gate.sort(verdicts, session.pool.infos, plan.clauses).red:
             session.stop_running_ahead()

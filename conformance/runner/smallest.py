@@ -22,6 +22,18 @@ class Smallest:
         return kept
 
 
+def awaiting_scripts(verdicts: Iterable[Verdict]) -> set[str]:
+    """The id of the smallest case of each kind of failure whose script has not been tried."""
+    failures = [verdict for verdict in verdicts if verdict.outcome in BROKEN]
+    tried = {verdict.failure_kind for verdict in failures if verdict.trial}
+    smallest = Smallest()
+    awaiting = {}
+    for verdict in failures:
+        if verdict.failure_kind not in tried and smallest.offer(verdict, Case.parse(verdict.case)):
+            awaiting[verdict.failure_kind] = verdict.case
+    return set(awaiting.values())
+
+
 def as_if_in_turn(verdicts: Iterable[Verdict], ids: Iterable[str]) -> Iterator[Verdict]:
     """The verdicts of several processes as one would have written them: in order, and with no more evidence."""
     places = {case_id: place for place, case_id in enumerate(ids)}

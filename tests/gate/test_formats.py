@@ -101,6 +101,9 @@ def test_selectors(text, selected):
         ("kv%128=64", "q=1+1,kv=5+192,h=2,d=16", "q=1+1,kv=128+65,h=2,d=16"),
         ("logits<-88", "q=1+1,kv=5+9,h=2,d=16,logits=-89", "q=1+1,kv=5+9,h=2,d=16,logits=-88"),
         ("kv_heads*d<32", "q=1,kv=9,h=8/2,d=8", "q=1,kv=9,h=2,d=16"),
+        ("group>16", "q=1,kv=9,h=34/2,d=8", "q=1,kv=9,h=32/2,d=8"),
+        ("q/chunk<=8", "q=16,kv=72,h=2,d=8,causal=br,chunk=64", "q=16,kv=73,h=2,d=8,causal=br,chunk=64"),
+        ("q/chunk<=8", "q=40,kv=70,h=2,d=8,causal=br,chunk=8", "q=1+9,kv=5+64,h=2,d=8,causal=br,chunk=64"),
         ("heads*d>8192", "q=1,kv=9,h=65/1,d=128", "q=1,kv=9,h=64,d=128"),
     ],
 )

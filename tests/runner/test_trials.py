@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from attn_conformance.cli import main
+from attn_conformance.runner.plan import Plan
+from attn_conformance.settings import Settings
 
 SMALL = "q=3,kv=7,h=2,d=16,dtype=fp32"
 OTHER = "q=4,kv=9,h=2,d=16,dtype=fp32"
@@ -23,6 +25,26 @@ def test_only_the_smallest_case_gets_a_script_and_says_how_it_ended(write_kernel
     assert (larger.script, larger.trial) == (None, "")
     assert smallest.case in smallest.script
     assert smallest.trial.startswith("In a fresh process the script fails: AssertionError: out[")
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_resuming_scripts_an_earlier_failure_and_never_loses_it(write_kernel, judge_cases, tmp_path, comes_back):
+    kernel = write_kernel("return (1 + (q.shape[1] < 5 and not (HERE / 'well').exists())) * right(q, k, v)[0]", "scale")
+    cases = [OTHER, SMALL, "q=5,kv=9,h=2,d=16,dtype=fp32"]
+    judge_cases(kernel, cases, "--clause=output")
+    path = tmp_path / "out" / "results.jsonl"
+    header_and_cases = path.read_text().splitlines(keepends=True)[:4]
+    path.write_text("".join(header_and_cases))
+    if not comes_back:
+        (tmp_path / "well").touch()
+    larger, smallest = failures(judge_cases(kernel, cases, "--clause=output", "--resume"))
+    assert (larger.case, smallest.case) == (OTHER, SMALL)
+    assert not larger.script and bool(smallest.script) == comes_back
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_gate_scripts_a_known_deviation_only_when_asked(asked):
+    assert Plan.of(Settings(profile="gate", all_scripts=asked)).scripts_known_faults == asked
 
 
 def test_a_script_makes_the_earlier_call_that_its_fault_needs(write_kernel, judge_cases, tmp_path):
