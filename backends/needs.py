@@ -53,6 +53,11 @@ def _sinks_in_fp8(case: Case) -> bool:
     return bool(case.sinks and case.fp8)
 
 
+def _three_tiles_of_heads(case: Case) -> bool:
+    """XQA's source for Hopper asserts that a group fills one tile of 8 heads, or an even number of them."""
+    return 16 < case.heads // case.kv_heads <= 24
+
+
 def _past_blackwells_head_dims(case: Case) -> bool:
     return max(case.d, case.dv) > 128 and (case.d, case.dv) not in ((192, 128), (256, 256))
 
@@ -96,6 +101,7 @@ NEEDS = (
     Need("vllm-triton-*", _from(89), "fp8", _uses("fp8")),
     Need("vllm-backend-*", _from(50), "fp8", _uses("fp8")),
     Need("vllm-backend-flashinfer", _NOT_HOPPER, "sinks with an fp8 cache", _sinks_in_fp8),  # they do not compile
+    Need("flashinfer-xqa", _NOT_HOPPER, "a group of 17 to 24 heads", _three_tiles_of_heads),
     Need("flash-attn-3*", _among(9), "fp8", _uses("fp8")),
     Need("flash-attn-3*", _among(9), "a V with a head dim of its own", _uses("dv")),
     Need("flash-attn-4*", _among(9, 10, 11, 12), "a score_mod", _uses("score_mod")),

@@ -88,6 +88,7 @@ def test_where_a_row_is_present(name, arches, state):
     [
         ("vllm-triton-unified", f"{PLAIN},causal=br,fp8=kv", "sm89 sm90 sm100 sm120"),
         ("vllm-triton-unified", PLAIN.replace("fp16", "bf16"), "sm80 sm89 sm90 sm100 sm120 gfx90a"),
+        ("flashinfer-xqa", "q=1,kv=70,h=40/2,d=128,dtype=bf16", "sm100 sm120"),
         ("flash-attn-3", f"{PLAIN},fp8=qkv", "sm90"),
         ("flash-attn-3", "q=16,kv=16,h=2,d=192,dv=128,dtype=fp16", "sm90"),
         ("flash-attn-4", "q=16,kv=16,h=2,d=160,dtype=fp16", "sm80 sm89 sm90 sm120"),
