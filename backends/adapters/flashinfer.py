@@ -379,6 +379,7 @@ is_argument_check = saying(
     "must be positive multiples of 64",
     "kv_len must be greater than or equal to qo_len",
     "Unsupported group_size",
+    "Buffer overflow when allocating memory",  # the caller chooses the size of the workspace
     "Invalid head_dim|requires head_group_ratio",
     "k/v strides differs|must have identical strides|K and V must have same",
 )

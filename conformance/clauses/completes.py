@@ -51,6 +51,8 @@ def _backward(caller: Caller) -> Results:
 
 def _merge_op(caller: Caller) -> Results:
     """Gives a library's merge op the right state of each part, and returns its answer as the one state left."""
+    if caller.problem.sample:
+        raise Unsupported("the states of so large a case are known only for a sample of its rows")
     states = [Expected(Section.whole(part)).forward() for part in variations.parts(caller.problem)]
     outs = torch.stack([out for out, _ in states])
     lses = torch.stack([lse for _, lse in states])

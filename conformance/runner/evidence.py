@@ -33,6 +33,12 @@ class _Failure(NamedTuple):
     calls_before: int  # of its backend
 
 
+def _traits(case: Case) -> set[object]:
+    """The terms of its id, with each tensor's view apart, since a cache may be keyed by some tensors' strides alone."""
+    terms = {term for term in case.id.split(",") if not term.startswith("views=")}
+    return {*terms, *enumerate(case.views)}
+
+
 class Evidence:
     def __init__(self, pool: Pool, standalone: bool) -> None:
         self.pool = pool
@@ -90,8 +96,8 @@ class Evidence:
     def _earlier_calls(self, failure: _Failure) -> Iterator[tuple[Case, ...]]:
         """What a fault may need, the likeliest first: a call that a cache takes for this one, or the last call."""
         before = self._calls[failure.verdict.backend][: failure.calls_before]
-        terms = set(failure.case.id.split(","))
-        likest = sorted(before, key=lambda case: len(terms.symmetric_difference(case.id.split(","))))
+        own = _traits(failure.case)
+        likest = sorted(before, key=lambda case: len(own ^ _traits(case)))
         for case in dict.fromkeys([*likest[:_LIKEST_TRIED], *before[-1:], failure.case, *before[:1]]):
             if not crowds(case):
                 yield (case,)

@@ -52,7 +52,9 @@ def try_file(worker: Worker, script: Path, verdict: Verdict, source: str) -> Tri
             error = "the call does not return"
             shown = verdict.outcome in (Outcome.TIMEOUT, Outcome.UNSTABLE)
         else:
-            shown = failure.stop.outcome == Outcome.CRASH and _may_die(verdict) and _ENDS_WELL not in error
+            died = failure.stop.outcome == Outcome.CRASH and _ENDS_WELL not in error
+            is_starved = ran_out(error) and not ran_out(verdict.message)
+            shown = died and _may_die(verdict) and not is_starved
     finally:
         worker.close(wait=False)
     return Trial(shown, abridged(one_line(error), _LONGEST))

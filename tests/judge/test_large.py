@@ -10,8 +10,12 @@ from planted.harness import answer
 from planted.styles import STYLES
 
 from attn_conformance import Case
+from attn_conformance.backends.base import Unsupported
+from attn_conformance.backends.caller import Caller
+from attn_conformance.backends.function import Kernel
 from attn_conformance.cases import tensors
 from attn_conformance.cases.sampling import sample_rows, sampled
+from attn_conformance.clauses.completes import MERGE_OP_STEP
 from attn_conformance.judge import judge
 from attn_conformance.measure import expected, sections
 from attn_conformance.runner import resources
@@ -175,3 +179,10 @@ def test_a_case_that_does_not_fit_is_declined_with_both_figures(write_kernel, ju
     assert (
         "does not fit the device: it needs about" in finished.printed and "GiB, and the device has" in finished.printed
     )
+
+
+def test_a_merge_op_is_not_given_the_states_of_a_sample():
+    case = Case.parse("q=700,kv=80,h=2,d=16,dtype=fp32,parts=30+50")
+    merge_op = Kernel(function=lambda outs, lses: (outs[0], lses[0].T), name="merge", layout="states")
+    with pytest.raises(Unsupported, match="sample"):
+        MERGE_OP_STEP.run(Caller(merge_op, case, sampled(tensors.build(case), 48)))

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.cli import main
 from attn_conformance.runner.plan import Plan
 from attn_conformance.settings import Settings
@@ -55,6 +56,15 @@ def test_a_script_makes_the_earlier_call_that_its_fault_needs(write_kernel, judg
     assert done.returncode == 1 and "AssertionError: out[" in done.stderr
 
 
+def test_the_earlier_call_is_one_that_differs_in_the_same_tensor(write_kernel, judge_cases):
+    plan = "state.setdefault((q.stride(), k.stride()), v.stride())"
+    kernel = write_kernel(f"return right(q, k, v)[0] + ({plan} != v.stride())", "scale")
+    views = ["padded+plain+plain", "plain+padded+plain", "plain+plain+padded", "strided+plain+plain"]
+    cases = [f"{SMALL},views={each}+plain" for each in (*views, "plain+plain+strided")]
+    (failure,) = failures(judge_cases(kernel, cases, "--clause=output"))
+    assert f"earlier call in the same process: {cases[2]}\n" in failure.script
+
+
 def test_the_script_of_a_dirty_workspace_makes_the_larger_call(write_kernel, judge_cases):
     body = """
     state["most"] = max(state.get("most", 0), k.shape[1])
@@ -92,9 +102,29 @@ def test_a_crash_is_shown_by_dying(write_kernel, judge_cases):
     assert failure.script and "SIGABRT" in failure.trial
 
 
-def test_a_script_that_exits_with_0_shows_no_crash(write_kernel, judge_cases):
-    (failure,) = failures(judge_cases(write_kernel("os._exit(0)", "scale"), [SMALL]))
-    assert failure.script is None and "status 0" in failure.trial
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("os._exit(0)", "status 0"),
+        ("os.kill(os.getpid(), 9) if sys.argv[0].endswith('repro.py') else os.abort()", "SIGKILL"),
+    ],
+    ids=["exits with 0", "is killed as when memory runs out"],
+)
+def test_a_script_that_ends_in_another_way_shows_no_crash(write_kernel, judge_cases, body, said):
+    (failure,) = failures(judge_cases(write_kernel(body, "scale"), [SMALL]))
+    assert failure.script is None and said in failure.trial
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
+        "CUBLAS failure 3: the resource allocation failed ; GPU=0 ; expr=cublasCreate(&cublas_handle_);",
+        "CUDNN failure 4000: CUDNN_STATUS_INTERNAL_ERROR ; GPU=0 ; expr=cudnnCreate(&cudnn_handle_);",
+    ],
+)
+def test_a_device_with_no_room_for_a_handle_has_run_out_of_memory(message):
+    assert ran_out(message) and not ran_out("CUDNN failure 4000: CUDNN_STATUS_INTERNAL_ERROR")
 
 
 def test_the_script_of_a_kernel_on_ranks_shows_its_exception(write_kernel, judge_cases):
