@@ -166,6 +166,17 @@ def xformers_padded(q, k, v, causal=False, scale=None):
     return xformers_packed(q, *(F.pad(x, (0, 0, 0, 0, 0, 256 - x.shape[1])) for x in (k, v)), bias, scale)
 
 
+def xformers_split_k(q, k, v, window):
+    from xformers.ops import fmha
+
+    lengths = [q.shape[1]] * len(q), k.shape[1], [k.shape[1]] * len(k)
+    bias = fmha.attn_bias.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(*lengths, *window)
+    queries = q.flatten(0, 1).unflatten(1, (k.shape[2], -1))[None]
+    keys, values = (x.flatten(0, 1)[None, :, :, None].expand(-1, -1, -1, queries.shape[3], -1) for x in (k, v))
+    out = fmha.memory_efficient_attention_forward(queries, keys, values, bias, op=fmha.triton_splitk.FwOp)
+    return out.reshape(q.shape), None
+
+
 def xformers_gappy(q, k, v, causal=False, scale=None, lengths=None):
     from xformers.ops.fmha import attn_bias as masks
 
@@ -254,6 +265,7 @@ CALLS = {
     "xformers-flash": ("xformers", "cuda", partial(xformers_call, "flash", None)),
     "xformers-flash-varlen": ("xformers", "cuda", partial(xformers_call, "flash", "varlen")),
     "xformers-flash-padded": ("xformers", "cuda", xformers_padded),
+    "xformers-splitk-padded": ("xformers", "cuda", xformers_split_k),
     "xformers-flash-gappy": ("xformers", "cuda", xformers_gappy),
     **{
         f"cudnn-{entry}": ("nvidia-cudnn-frontend", "cuda", partial(cudnn_frontend, entry))

@@ -165,3 +165,36 @@ def mask_past_2_32_faults(b):
     q, k, v = b.qkv(66000, 66000, heads=(1, 1))
     mask = torch.ones(66000, 66000, dtype=torch.bool, device=b.device)
     return raises(lambda: b.call(q, k, v, mask=mask), ["illegal memory access"])
+
+
+def bias_past_2_32_misread(b):
+    """The last query may see only the first key. Its row of the bias starts past 2^32 elements in the larger call."""
+
+    def compared(length):
+        q, k, v = b.qkv(length, length, d=64, heads=(1, 1))
+        bias = q.new_zeros(1, 1, length, length)
+        bias[..., -1, 1:] = -math.inf
+        return far_from(b.call(q, k, v, bias=bias)[0][:, -1], v[:, 0].double())
+
+    control_wrong, control_gap = compared(64000)
+    wrong, gap = compared(66000)
+    return wrong and not control_wrong, f"{gap}, and with 64,000 tokens {control_gap}"
+
+
+def unaligned_lone_query_faults(b):
+    q, k, v = b.qkv(1, 37)
+    b.call(q, k, v)
+    return raises(lambda: b.call(_offset_by_one(q), k, v), ["misaligned address"])
+
+
+def other_queries_leak_into_dk(b):
+    def dk(in_the_second):
+        q, k, v = b.qkv(37, 37, batch=2, d=64)
+        q[1] = in_the_second
+        out = b.call(*(x.requires_grad_() for x in (q, k, v)))[0]
+        assert out[0].isfinite().all()
+        return torch.autograd.grad(out, k, torch.ones_like(out))[0][0]
+
+    assert dk(1.0).isfinite().all()
+    leaked = dk(math.nan)
+    return bool(leaked.isnan().any()), f"first request's dK {leaked.flatten()[0]}"

@@ -275,15 +275,54 @@ def noncausal_window_races(b):
     return seen, f"distinct results in 60 calls, by group: {racing}, and {controls}"
 
 
-def fp8_keys_of_192_wrong(b):
+def fp8_keys_of_192_wrong(b, **plan):
     import flashinfer
 
     q, k, _ = b.qkv(37, 48, d=192)
     v = b.qkv(37, 48)[2]
     k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
     space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend="fa2")
+    layout = "HND" if "hnd" in b.name else "NHD"
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+        space, layout, backend="auto" if "auto" in b.name else "fa2"
+    )
+    if "fixed" in b.name:
+        plan["fixed_split_size"] = 128
     tables = [torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([0, 37], [0, 3], [0, 1, 2], [16])]
-    wrapper.plan(*tables, 2, 2, 192, 16, head_dim_vo=128, q_data_type=q.dtype, kv_data_type=k.dtype)
-    out = wrapper.run(q[0], (k.view(3, 16, 2, 192), v.view(3, 16, 2, 128)))
-    return far_from(out[None], textbook(q, k.float(), v.float())[0])
+    wrapper.plan(*tables, 2, 2, 192, 16, head_dim_vo=128, q_data_type=q.dtype, kv_data_type=k.dtype, **plan)
+    cache = k.view(3, 16, 2, 192), v.view(3, 16, 2, 128)
+    if layout == "HND":
+        cache = tuple(x.transpose(1, 2).contiguous() for x in cache)
+    return far_from(wrapper.run(q[0], cache)[None], textbook(q, k.float(), v.float())[0])
+
+
+def capped_fp8_keys_of_192_wrong(b):
+    """In the module that `gate` asks for, with a window and a softcap that change nothing here."""
+    return fp8_keys_of_192_wrong(b, window_left=127, logits_soft_cap=100.0)
+
+
+def lone_query_scale_of_0_or_less_nan(b):
+    inputs = b.qkv(1, 70)
+    control, *seen = (b.call(*inputs, scale=scale)[0].isnan().sum().item() for scale in (0.25, -0.25, 0.0))
+    return min(seen) > 0 == control, f"{seen} NaN at scales of -0.25 and 0, and {control} at 0.25"
+
+
+def half_sinks_misread(b):
+    inputs = b.qkv(1, 20)
+    want = _with_sink(inputs, 5)
+    sinks = torch.tensor([5.0, 5.0, -30.0, -30.0], device=b.device)  # so that a read past two sinks has its own memory
+    assert not far_from(b.call(*inputs, sinks=sinks[:2])[0], want, by=0.02)[0]
+    return far_from(b.call(*inputs, sinks=sinks.to(b.dtype)[:2])[0], want)
+
+
+def open_window_wrong_in_a_batch_or_group(b):
+    """Against one sequence without grouped heads."""
+
+    def compared(**sizes):
+        inputs = b.qkv(5, 9, d=64, **sizes)
+        return far_from(b.call(*inputs, window=(2, 2))[0], textbook(*inputs, 2, 2)[0])
+
+    alone = compared()
+    batch = compared(batch=2)
+    group = compared(heads=(4, 1))
+    return batch[0] and group[0] and not alone[0], f"{batch[1]} in a batch, {group[1]} in a group, {alone[1]} alone"
