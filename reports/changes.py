@@ -94,6 +94,12 @@ def tally(shifts: list[Shift]) -> str:
 
 def upgrade_of(old: Row, new: Row) -> Upgrade:
     diff = compare(old.alone, new.alone)
+    before = old.run.header.profile
+    after = new.run.header.profile
+    if before and after and before != after:
+        ran = {verdict.case for verdict in new.verdicts}
+        diff.changes = [change for change in diff.changes if change.verdict.case in ran]
+        diff.notes.append(f"The profile went from {before} to {after}, so a fix shows only on a case that both ran.")
     return Upgrade(old, new, _shifts(diff, old.verdicts, old.causes, new.causes), diff.widened + diff.notes)
 
 

@@ -45,14 +45,14 @@ def pack(rows: Sequence[Row], findings: Sequence[SeenFault], upgrades: Sequence[
         "tiers": TIERS,
         "sorts": [sort._asdict() for sort in SORTS],
         "answers": packed_answers(answers, upgrades),
-        "cases": [(case, family or "other", case_of(case).dtype, sorted(traits_of(case))) for case, family in cases],
+        "cases": _in_columns([_case(case, family) for case, family in cases]),
         "rows": [_row(row) for row in rows],
-        "buckets": _in_columns([_bucket(row, bucket, places, faults) for row in rows for bucket in row.buckets]),
+        "buckets": _packed_buckets([_bucket(row, bucket, places, faults) for row in rows for bucket in row.buckets]),
         "findings": [_finding(finding) for finding in findings],
         "upgrades": [_upgrade(upgrade, places) for upgrade in upgrades],
     }
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
-    return base64.b64encode(zlib.compress(text.encode())).decode()
+    return base64.b64encode(zlib.compress(text.encode(), level=9)).decode()
 
 
 def _finding(finding: SeenFault) -> dict[str, Any]:
@@ -98,18 +98,42 @@ def _row(row: Row) -> dict[str, Any]:
     return asdict(info) | own | {"underneath": info.what_is_underneath, "source": info.source}
 
 
-def _in_columns(buckets: list[dict[str, Any]]) -> dict[str, Any]:
-    """Deflate looks back only 32 KB. So like values are put side by side, and long ones that recur are held once."""
-    paragraphs: dict[str, int] = {}
-    step_lists: dict[tuple[int, ...], int] = {}
+def _case(case: str, family: str) -> dict[str, Any]:
+    return {"id": case, "family": family or "other", "dtype": case_of(case).dtype, "traits": sorted(traits_of(case))}
+
+
+def _packed_buckets(buckets: list[dict[str, Any]]) -> dict[str, Any]:
+    """Details and the paragraphs of texts recur across buckets, so each bucket keeps only how many are its own."""
+    pieces = []
     for bucket in buckets:
-        bucket["steps"] = step_lists.setdefault(tuple(bucket["steps"]), len(step_lists))
+        if "details" in bucket:
+            pieces += bucket["details"]
+            bucket["details"] = len(bucket["details"])
         for document in filter(None, (bucket.get("script"), bucket.get("issue"))):
-            pieces = document["text"].split("\n\n")
-            document["text"] = [paragraphs.setdefault(piece, len(paragraphs)) for piece in pieces]
-    names = dict.fromkeys(name for bucket in buckets for name in bucket)
-    columns = {name: [bucket.get(name) for bucket in buckets] for name in names}
-    return {"columns": columns, "paragraphs": list(paragraphs), "stepLists": list(step_lists)}
+            paragraphs = document["text"].split("\n\n")
+            pieces += paragraphs
+            document["text"] = len(paragraphs)
+    return {"columns": _in_columns(buckets), "pieces": _each_once(pieces)}
+
+
+def _in_columns(records: list[dict[str, Any]]) -> dict[str, Any]:
+    """Deflate looks back only 32 KB. So like values are put side by side, and those that recur are held once."""
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: _each_once([record.get(name) for record in records]) for name in names}
+
+
+def _each_once(values: list[Any]) -> dict[str, list[Any]]:
+    """The distinct values, and a pick for each of `values`: 0 for the next new one, and n for the nth again."""
+    numbers: dict[str, int] = {}
+    distinct = []
+    picks = []
+    for value in values:
+        key = repr(value)
+        picks.append(numbers.get(key, 0))
+        if key not in numbers:
+            distinct.append(value)
+            numbers[key] = len(distinct)
+    return {"distinct": distinct, "picks": picks}
 
 
 def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, SeenFault]) -> dict[str, Any]:

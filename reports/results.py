@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -234,7 +234,8 @@ def _reason_in(message: str, declined: bool) -> Reason | None:
 def _open(path: Path, mode: str) -> IO[str]:
     encoding = "utf-8"
     if path.suffix in (".gz", ".xz"):
-        opener: Any = gzip.open if path.suffix == ".gz" else lzma.open
+        preset = None if mode == "r" else lzma.PRESET_DEFAULT | lzma.PRESET_EXTREME  # a tenth smaller
+        opener: Any = gzip.open if path.suffix == ".gz" else partial(lzma.open, preset=preset)
         return opener(path, f"{mode}t", encoding="utf-8-sig" if mode == "r" else encoding)
     if mode == "r":
         with path.open("rb") as file:

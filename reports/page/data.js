@@ -14,11 +14,11 @@ async function unpack(text) {
   const bytes = Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   const packed = await new Response(stream).json();
-  packed.cases = packed.cases.map(([id, family, dtype, traits]) => {
-    const fields = id.split(",");
-    return { id, family, dtype, fields, traits, terms: new Set([...traits, ...fields]) };
+  packed.cases = fromColumns(packed.cases).map((item) => {
+    const fields = item.id.split(",");
+    return { ...item, fields, terms: new Set([...item.traits, ...fields]) };
   });
-  const buckets = fromColumns(packed.buckets);
+  const buckets = unpackBuckets(packed.buckets);
   let start = 0;
   for (const row of packed.rows) row.buckets = buckets.slice(start, (start += row.buckets));
   packed.rows.forEach((row, position) => (row.answers = packed.answers.rows[position]));
@@ -31,17 +31,35 @@ function placesOf(steps) {
   return Int32Array.from(steps, (step) => (place += step));
 }
 
-function fromColumns({ columns, paragraphs, stepLists }) {
-  const caseLists = stepLists.map(placesOf);
-  const fields = Object.entries(columns);
-  return (columns.steps ?? []).map((list, i) => {
-    const bucket = { cases: caseLists[list] };
-    for (const [name, values] of fields) if (values[i] !== null) bucket[name] = values[i];
-    for (const each of [bucket.script, bucket.issue].filter(Boolean)) {
-      each.text = each.text.map((number) => paragraphs[number]).join("\n\n");
+function everyValue({ distinct, picks }) {
+  let next = 0;
+  return picks.map((pick) => distinct[pick ? pick - 1 : next++]);
+}
+
+function fromColumns(columns) {
+  const records = [];
+  for (const [name, column] of Object.entries(columns)) {
+    everyValue(column).forEach((value, i) => {
+      records[i] ??= {};
+      if (value !== null) records[i][name] = value;
+    });
+  }
+  return records;
+}
+
+function unpackBuckets(packed) {
+  const pieces = everyValue(packed.pieces);
+  let start = 0;
+  const take = (count) => pieces.slice(start, (start += count));
+  const buckets = fromColumns(packed.columns);
+  for (const bucket of buckets) {
+    bucket.cases = placesOf(bucket.steps);
+    if ("details" in bucket) bucket.details = take(bucket.details);
+    for (const name of ["script", "issue"]) {
+      if (bucket[name]) bucket[name] = { ...bucket[name], text: take(bucket[name].text).join("\n\n") };
     }
-    return bucket;
-  });
+  }
+  return buckets;
 }
 
 // `kv=1` is a whole field (or one length of a ragged batch), so it does not find kv=128. Other words match anywhere.

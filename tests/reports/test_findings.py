@@ -102,6 +102,15 @@ def test_only_a_check_that_did_not_fail_before_is_a_regression():
     assert upgrade.summary.startswith("1 regression, 1 fix, ")
 
 
+def test_a_case_that_another_profile_leaves_out_is_no_loss_of_the_release():
+    old = run(verdict(PLAIN, "output", "fail"), verdict(WINDOW, "output"), profile="standard")
+    for profile, summary in (("gate", "1 fix"), ("standard", "1 fix, 1 loss of coverage")):
+        new = run(verdict(PLAIN, "output"), backends=(backend(version="2"),), profile=profile)
+        upgrade = upgrade_of(*rows_of([old, new]))
+        assert upgrade.summary == f"0 regressions, {summary}"
+        assert any("standard to gate" in note for note in upgrade.notes) == (profile == "gate")
+
+
 def test_a_kernels_runs_go_by_time_whatever_their_digests_look_like():
     def at(hour, digest, outcome):
         mine = backend("mine", library=f"{digest[0]}.py", version=digest)
