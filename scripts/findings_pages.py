@@ -10,7 +10,7 @@ from attn_conformance.reports import results
 from attn_conformance.reports.case_ids import case_of, size_of
 from attn_conformance.reports.issue import fenced
 from attn_conformance.reports.known_words import confirming_command, known_facts
-from attn_conformance.reports.records import BROKEN, Kind
+from attn_conformance.reports.records import Kind
 from attn_conformance.reports.text import markdown_text
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +24,7 @@ HEADLINES = [
     ("unused-slots-leak", "flash-attn-3-kvcache", "3.0", ""),
     ("flashinfer-open-window", "flashinfer-paged-fa2", "0.7", ""),
     ("empty-lse-plus-inf", "flash-attn-2", "2.8", ""),
-    ("cudnn-reused-plan", "torch-sdpa-cudnn", "2.11", ""),
+    ("cudnn-reused-plan", "torch-sdpa-cudnn", "2.11", "d=64"),
     ("jax-lone-window", "jax-cudnn", "0.11", ""),
 ]
 # By the file of the entry. Any other file's name is its library's.
@@ -56,15 +56,14 @@ def readme_row(fault: str, name: str, release: str, cases: str) -> str:
         for backend in header.backends
         if backend.name == name and (backend.version or "").startswith(release) and not header.model
     )
-    entries = [entry for entry in expectations.shipped() if entry.known.fault == fault and entry.applies_to(backend)]
-    failures = (v for v in results.read(path).verdicts if v.backend == name and v.outcome in BROKEN)
+    labelled = (v for v in results.read(path).verdicts if v.backend == name and v.known and v.known.fault == fault)
     wanted = Selector.parse(cases)
-    found = (v.case for v in failures if entries[0].covers(v) and wanted.matches(case_of(v.case)))
-    known = entries[0].known
+    smallest = min((v for v in labelled if wanted.matches(case_of(v.case))), key=lambda v: size_of(v.case))
+    known = smallest.known
     link = known.link or (known.kind == Kind.BUG and "docs/upstream.md")
     kind = f"[{known.kind}]({link})" if link else known.kind
     on = f" on {backend.underneath_release}" if backend.underneath == "cuDNN" else ""
-    return f"| `{name}` {backend.version}{on} | {markdown_text(known.title)} | {kind} | `{min(found, key=size_of)}` |"
+    return f"| `{name}` {backend.version}{on} | {markdown_text(known.title)} | {kind} | `{smallest.case}` |"
 
 
 def readme() -> str:

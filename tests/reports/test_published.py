@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from attn_conformance.backends import discovery
+from attn_conformance.backends.memory import ran_out
 from attn_conformance.cases import corpus
 from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.reports import results
@@ -38,7 +39,8 @@ def test_a_published_run_is_whole_and_known_and_the_chooser_is_true_to_it(path):
     failures = [verdict for verdict in run.verdicts if verdict.outcome in BROKEN]
     labelled = gate.relabel(replace(run, verdicts=failures)).verdicts
     assert labelled == failures, "an entry has changed; run make matrix"
-    assert not any(verdict.script and verdict.trial.startswith("There is no") for verdict in failures)
+    endings = {verdict.trial for verdict in failures if verdict.script}
+    assert all(each.startswith("In a fresh process the script fails: ") and not ran_out(each) for each in endings)
 
     answers = answers_of([run], gate.entries_for)
     for own in answers.rows:
