@@ -16,7 +16,7 @@ _MOST_SEGMENTS = 64  # each is looked at before every call
 _OUT_OF_MEMORY = re.compile(
     "out of memory|MemoryError|can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED|ALLOC_FAILED|SIGKILL"
     # What CUDA, cuBLAS and cuDNN say when there is no room for a context or a handle.
-    "|busy or unavailable|resource allocation failed|expr=cudnnCreate"
+    r"|busy or unavailable|resource allocation failed|INTERNAL_ERROR.*expr=cudnnCreate\("
 )
 _M_PERTURB = -6
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)  # only glibc has it

@@ -34,7 +34,7 @@ def parse(text: str) -> dict[str, Any]:
     """The fields that an id stands for. Spaces, letter case and key order do not matter."""
     fields: dict[str, Any] = {}
     tidy = text.strip(" \t\r\n\xa0\ufeff").lower()
-    tidy = re.sub(r"\s*([,=+/:])\s*", r"\1", tidy)
+    tidy = re.sub(r"\s+(?=[,=+/:])|(?<=[,=+/:])\s+", "", tidy)
     for term in filter(None, tidy.split(",")):
         word, equals, value = term.partition("=")
         key = one_of("key", word, KEYS)

@@ -17,8 +17,11 @@ def unknown(what: str, word: object, choices: Iterable[str]) -> InputError:
 
 def one_of(what: str, word: object, choices: Iterable[str]) -> str:
     """The choice that `word` spells, whatever its letter case and outer spaces."""
+    if type(word) is str and isinstance(choices, dict) and word in choices:  # as for each key of each case's id
+        return word
     valid = list(map(str, choices))
+    spelt = str(word).strip().lower()
     for choice in valid:
-        if choice.lower() == str(word).strip().lower():
+        if choice.lower() == spelt:
             return choice
     raise unknown(what, word, valid)

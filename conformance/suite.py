@@ -25,7 +25,7 @@ from attn_conformance.reports.text import log_text, one_line
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.progress import Progress
-from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts, now, unscripted_cases
+from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts, now, unscripted_failures
 from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
@@ -158,7 +158,8 @@ class _Tester:
         kept = finished_verdicts(Path(settings.out), header, takers) if settings.resume else []
         for verdict in kept:
             self._resumed[verdict.case].append(verdict)
-        self._unscripted = unscripted_cases(Path(settings.out), kept)
+        self._unscripted = unscripted_failures(Path(settings.out), kept)
+        self._own_unscripted: list[Verdict] = []  # of the tests that this process has had
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))
         self._miswired: set[str] = set()
@@ -202,16 +203,17 @@ class _Tester:
         for each, family in planned.items():
             if each.id in self._resumed:
                 resumed += self._resumed[each.id]
-                if each.id in self._unscripted:  # its verdicts stand, since a failure may not come back
-                    session.judge(each, family)
             elif len(session.abandoned) < len(session.backends):
                 with Progress(self._log) as progress:
                     progress("case", 0, 1, f"{each.id:.100}")
                     new += stopwatch.stamp(session.judge(each, family))
         verdicts = resumed + new
+        self._own_unscripted += [verdict for verdict in self._unscripted if verdict in resumed]
         may_stop = self.suite.stops_early and bool(self._ruling(verdicts).red)
         if may_stop or item.stash[IS_LAST]:
             new += session.scripts(of_known=self.suite.plan.scripts_known_faults, stopped=may_stop)
+        if item.stash[IS_LAST] and not may_stop:
+            new += session.recall(self._own_unscripted, of_known=self.suite.plan.scripts_known_faults)
         self._send(item, new, cases=1 if case else 0, ids=[each.id for each in planned])
         self._assert_green(item, verdicts)
         if all(verdict.outcome in DECLINED for verdict in verdicts):

@@ -11,13 +11,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from attn_conformance.cases import Case
 from attn_conformance.cases.corpus import GATE
 from attn_conformance.cases.files import read_text
 from attn_conformance.cases.user_input import InputError, one_of
 from attn_conformance.gate.expectations import load_toml
 from attn_conformance.reports.baseline import Baseline, Held
-from attn_conformance.reports.case_ids import corpus_ids
+from attn_conformance.reports.case_ids import case_of, corpus_ids
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.diagnoses import READS_PAST_INDICES
 from attn_conformance.reports.error_sizes import ErrorSize
@@ -136,7 +135,7 @@ def _keys(words: str, locked: Locked) -> Iterator[str]:
     """Each word is a key, or the id of a case outside the corpus, which is noted."""
     for word in words.split():
         if "=" in word:
-            case = Case.parse(word).id
+            case = case_of(word).id
             locked.ids[case_key(case)] = case
             yield case_key(case)
         else:

@@ -42,10 +42,10 @@ def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str
     return [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
 
 
-def unscripted_cases(folder: Path, kept: list[Verdict]) -> set[str]:
-    """Of the cases that an earlier attempt finished, those that must run again to give a failure its script."""
+def unscripted_failures(folder: Path, kept: list[Verdict]) -> list[Verdict]:
+    """Of the verdicts that are kept from an earlier attempt, those that it had yet to give a script."""
     if not kept or results.read(folder).is_whole:
-        return set()
+        return []
     return awaiting_scripts(kept)
 
 
@@ -78,7 +78,7 @@ class Recorder:
             resources.enter_context(held(folder))
             kept = finished_verdicts(folder, header, takers) if resume else []
             self.done = {verdict.case for verdict in kept}
-            self.unscripted = unscripted_cases(folder, kept)
+            self.unscripted = unscripted_failures(folder, kept)
             if kept:
                 earlier = results.read(self.path)
                 header = replace(header, started=earlier.header.started)

@@ -1,6 +1,6 @@
 """Judges one case on the backends that are given it: the path that the CLI, pytest and the fuzzer share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from attn_conformance.cases import Case
@@ -26,6 +26,10 @@ from attn_conformance.runner.spot_checks import SpotChecks
 from attn_conformance.runner.supervisor import Report
 
 _UNFILTERED = DIED | {Outcome.ERROR}
+
+
+def _is_news(verdict: Verdict) -> bool:
+    return not verdict.known or harms_the_model(verdict, verdict.known)
 
 
 class Session:
@@ -59,6 +63,20 @@ class Session:
     def stop_running_ahead(self) -> None:
         self._ahead.cancel()
 
+    def recall(self, failures: Iterable[Verdict], *, of_known: bool = True) -> list[Verdict]:
+        """The failures of an earlier attempt, with scripts. Their cases run again, but they keep their outcomes.
+
+        It comes after `scripts`, which would give the second run's own verdicts.
+        """
+        scripted = []
+        kept = {(failure.case, failure.failure_kind): failure for failure in failures if of_known or _is_news(failure)}
+        for case, family, name in dict.fromkeys((each.case, each.family, each.backend) for each in kept.values()):
+            self.judge(Case.parse(case), family, only=name)
+        for again in self._evidence.scripts(lambda verdict: (verdict.case, verdict.failure_kind) in kept):
+            failure = kept[again.case, again.failure_kind]
+            scripted.append(replace(failure, script=again.script, trial=again.trial))
+        return scripted
+
     def scripts(self, *, of_known: bool = True, stopped: bool = False) -> list[Verdict]:
         """Verdicts that take the place of earlier ones, to give the smallest case of each kind of failure a script.
 
@@ -67,7 +85,7 @@ class Session:
         """
 
         def is_wanted(verdict: Verdict) -> bool:
-            is_news = not verdict.known or harms_the_model(verdict, verdict.known)
+            is_news = _is_news(verdict)
             if stopped and (not is_news or verdict.follows in (self.clauses or list(Clause))):
                 return False
             return self._is_wanted(verdict) and (of_known or is_news)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from attn_conformance.cases import Case
-from attn_conformance.reports.records import BROKEN, Verdict
+from attn_conformance.reports.records import BROKEN, Outcome, Verdict
 
 
 class Smallest:
@@ -22,16 +22,16 @@ class Smallest:
         return kept
 
 
-def awaiting_scripts(verdicts: Iterable[Verdict]) -> set[str]:
-    """The id of the smallest case of each kind of failure whose script has not been tried."""
-    failures = [verdict for verdict in verdicts if verdict.outcome in BROKEN]
+def awaiting_scripts(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """The smallest failure of each kind whose script has not been tried. A hang is not waited for again."""
+    failures = [verdict for verdict in verdicts if verdict.outcome in BROKEN and verdict.outcome != Outcome.TIMEOUT]
     tried = {verdict.failure_kind for verdict in failures if verdict.trial}
     smallest = Smallest()
     awaiting = {}
     for verdict in failures:
         if verdict.failure_kind not in tried and smallest.offer(verdict, Case.parse(verdict.case)):
-            awaiting[verdict.failure_kind] = verdict.case
-    return set(awaiting.values())
+            awaiting[verdict.failure_kind] = verdict
+    return list(awaiting.values())
 
 
 def as_if_in_turn(verdicts: Iterable[Verdict], ids: Iterable[str]) -> Iterator[Verdict]:

@@ -52,12 +52,11 @@ def try_file(worker: Worker, script: Path, verdict: Verdict, source: str) -> Tri
             error = "the call does not return"
             shown = verdict.outcome in (Outcome.TIMEOUT, Outcome.UNSTABLE)
         else:
-            died = failure.stop.outcome == Outcome.CRASH and _ENDS_WELL not in error
-            is_starved = ran_out(error) and not ran_out(verdict.message)
-            shown = died and _may_die(verdict) and not is_starved
+            shown = failure.stop.outcome == Outcome.CRASH and _may_die(verdict) and _ENDS_WELL not in error
     finally:
         worker.close(wait=False)
-    return Trial(shown, abridged(one_line(error), _LONGEST))
+    is_starved = ran_out(error) and not ran_out(verdict.message)
+    return Trial(shown and not is_starved, abridged(one_line(error), _LONGEST))
 
 
 def _may_die(verdict: Verdict) -> bool:
@@ -72,7 +71,7 @@ def _is_the_fault(error: str, printed: str, verdict: Verdict) -> bool:
     if name == "AssertionError" and verdict.outcome not in DIED and not error.endswith(IN_THE_KERNEL):
         return True
     # A fault on the device is raised by whichever call comes next, and not always as the same exception.
-    if verdict.outcome == Outcome.CRASH and "CUDA" in error and not ran_out(error):
+    if verdict.outcome == Outcome.CRASH and "CUDA" in error:
         return True
     # Across ranks, a message has the exception's words without its name.
     words = error.removesuffix(IN_THE_KERNEL).partition(": ")[2].partition(" (at ")[0][:_LONGEST]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -28,19 +29,20 @@ def test_only_the_smallest_case_gets_a_script_and_says_how_it_ended(write_kernel
     assert smallest.trial.startswith("In a fresh process the script fails: AssertionError: out[")
 
 
-@pytest.mark.parametrize("comes_back", [True, False])
-def test_resuming_scripts_an_earlier_failure_and_never_loses_it(write_kernel, judge_cases, tmp_path, comes_back):
-    kernel = write_kernel("return (1 + (q.shape[1] < 5 and not (HERE / 'well').exists())) * right(q, k, v)[0]", "scale")
+@pytest.mark.parametrize("factor", ["2", "1", "nan"], ids=["fails again", "passes now", "fails in another way"])
+def test_resuming_scripts_an_earlier_failure_and_never_changes_it(write_kernel, judge_cases, tmp_path, factor):
+    body = "return (float((HERE / 'factor').read_text()) if q.shape[1] < 5 else 1) * right(q, k, v)[0]"
+    kernel = write_kernel(body, "scale")
+    (tmp_path / "factor").write_text("2")
     cases = [OTHER, SMALL, "q=5,kv=9,h=2,d=16,dtype=fp32"]
-    judge_cases(kernel, cases, "--clause=output")
+    _, before = failures(judge_cases(kernel, cases, "--clause=output"))
     path = tmp_path / "out" / "results.jsonl"
     header_and_cases = path.read_text().splitlines(keepends=True)[:4]
     path.write_text("".join(header_and_cases))
-    if not comes_back:
-        (tmp_path / "well").touch()
+    (tmp_path / "factor").write_text(factor)
     larger, smallest = failures(judge_cases(kernel, cases, "--clause=output", "--resume"))
-    assert (larger.case, smallest.case) == (OTHER, SMALL)
-    assert not larger.script and bool(smallest.script) == comes_back
+    assert larger.case == OTHER and not larger.script
+    assert smallest == (before if factor == "2" else replace(before, script=None, trial=""))
 
 
 @pytest.mark.parametrize("asked", [False, True])
