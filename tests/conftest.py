@@ -7,6 +7,7 @@ import torch
 
 from attn_conformance.cli import main
 from attn_conformance.reports import results
+from attn_conformance.runner import hints
 
 # With a pytest-xdist worker on each core, threads spin on one another and small operations get many times slower.
 torch.set_num_threads(1)
@@ -32,6 +33,13 @@ def attend(q, k, v, *, {keywords}):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks torch, transformers and every test
+
+
+@pytest.fixture(autouse=True)
+def _hints_only_where_marked(request, monkeypatch):
+    """The search for a better declaration takes longer than the few cases of most red runs here."""
+    if not request.node.get_closest_marker("hints"):
+        monkeypatch.setattr(hints._Trial, "better_options", lambda self: {})
 
 
 @dataclass

@@ -102,6 +102,7 @@ def test_no_verdict_is_not_ok():
         assert_kernel(lambda q, k, v: q[..., :1], cases=PLAIN)
 
 
+@pytest.mark.hints
 def test_a_wrong_option_gets_its_hint():
     def top_left(q, k, v, *, causal):
         return reference_attention(q, k, v, causal=causal, align="tl")[0].float()

@@ -196,6 +196,7 @@ ROUNDED_Q = """step = q.float().abs().amax(3, keepdim=True).clamp(min=1e-3) / 12
 return right(((q.float() / step).round() * step).to(q.dtype), k, v, scale=scale)[0]"""
 
 
+@pytest.mark.hints
 def test_a_run_suggests_int8_and_then_gives_the_error(write_kernel, judge_cases):
     cases = ["q=20,kv=70,h=2,d=64,dtype=fp16"]
     undeclared = judge_cases(write_kernel(ROUNDED_Q, "scale"), cases)

@@ -75,6 +75,7 @@ def test_a_file_that_does_not_load_gets_one_line(cli, source, words):
         ({"returns": "out * 1.5"}, None),
     ],
 )
+@pytest.mark.hints
 def test_a_convention_is_met_with_the_option_to_set(cli, kernel, hint):
     status, text = cli("run", write_kernel(**kernel, options="dtypes='fp32'"), *CASES)
     assert status == 1

@@ -147,6 +147,7 @@ def test_an_unexplained_failure_says_where_the_errors_lie():
     )
 
 
+@pytest.mark.hints
 def test_two_wrong_declarations_get_a_hint_from_a_kernel_that_takes_few_shapes(write_kernel, judge_cases):
     body = """
     assert q.shape[1] in (4, 8)

@@ -69,6 +69,7 @@ class Needy(Backend):
         ("raise MemoryError", "raised", "MemoryError"),
     ],
 )
+@pytest.mark.hints
 def test_only_the_guilty_case_is_blamed(write_kernel, judge_cases, misdeed, outcome, said):
     finished = judge_cases(write_kernel(f"if q.shape[1] == 4: {misdeed}\n{RIGHT}"), CASES, "--timeout=1.5")
     assert list(finished.outcomes("completes").values()) == ["pass", outcome, "pass", "pass"]
