@@ -157,6 +157,7 @@ def test_two_wrong_declarations_get_a_hint_from_a_kernel_that_takes_few_shapes(w
     assert 'passes them with lse_base="2" and align="tl"' in printed
 
 
+@pytest.mark.hints
 def test_eager_attention_gets_a_hint_of_its_precision(write_kernel, judge_cases):
     body = "return (q @ k.mT * scale).softmax(-1, dtype=torch.float32).to(q.dtype) @ v"
     kernel = write_kernel(body, "scale", "layout='bhsd', dtypes='bf16'")
