@@ -1,7 +1,8 @@
 """`Caller`: makes the calls of one backend on one case. The clauses say which calls those are."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from attn_conformance.cases import Case
 from attn_conformance.cases.problem import Problem, Results
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LOOK_SECONDS = 0.5
+_MOST_LOOKS = 1200  # a device that has not got through a delay in ten minutes is hung
 
 
 def as_bits(x: Tensor) -> Tensor:
@@ -49,6 +52,7 @@ class Caller:
         self.main: Results = {}  # all that it has given
         self.further: dict[str, Results] = {}  # what each other step has given
         self.announce_wait: Callable[[str | None], object] = lambda why: None
+        self.announce_delay: Callable[[], object] = lambda: None
 
     def note(self, step: str, results: Results, main: bool) -> None:
         file_results(self.main, self.further, step=step, results=results, is_main=main)
@@ -64,6 +68,27 @@ class Caller:
             yield
         finally:
             self.announce_wait(None)
+
+    @contextmanager
+    def untimed_until(self, delay_is_over: Callable[[], bool]) -> Iterator[None]:
+        """Around a call that waits behind a delay of our own making, which must not earn the kernel a `timeout`."""
+        returned = threading.Event()
+
+        def watch() -> None:
+            with suppress(RuntimeError):  # a fault on the device, which the call meets too
+                for _ in range(_MOST_LOOKS):
+                    if returned.wait(_LOOK_SECONDS):
+                        return
+                    if not delay_is_over():
+                        self.announce_delay()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            returned.set()
+            watcher.join()
 
     def require_gpu(self) -> None:
         if self.device.type != "cuda":

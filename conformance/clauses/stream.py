@@ -1,10 +1,13 @@
 """`stream`: called on a side stream, the kernel does its work there, forward and backward."""
 
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from attn_conformance.backends.call import Call
 from attn_conformance.backends.caller import Caller
@@ -36,11 +39,24 @@ def _launch_seconds(caller: Caller) -> float:
     return min(_LONGEST_WAIT, 2 * seconds + 5e-4)
 
 
+def _delayed(caller: Caller, busy: str, call: Callable[[], Any], inputs: list[Tensor]) -> list[Any]:
+    """The delay is counted in the GPU's clock cycles, and can last minutes on one that other processes share."""
+    busy_stream = side_stream() if busy == "side" else torch.cuda.default_stream()
+    delay_ended = torch.cuda.Event()
+
+    def mark_and_call() -> Any:
+        delay_ended.record(busy_stream)
+        return call()
+
+    with caller.untimed_until(delay_ended.query):
+        return on_side_stream(mark_and_call, inputs, busy=busy, seconds=_waits[caller])
+
+
 def _call(caller: Caller, busy: str) -> Results:
     caller.require_gpu()
     if caller not in _waits:
         _waits[caller] = _launch_seconds(caller)
-    delayed = partial(on_side_stream, busy=busy, seconds=_waits[caller])
+    delayed = partial(_delayed, caller, busy)
     call = Call(caller.backend, caller.case, caller.problem)
     with caller.free_memory():
         call.out, call.lse = delayed(call.attend, call.tensors)

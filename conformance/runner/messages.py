@@ -205,6 +205,10 @@ class MayWait(Struct):
     why: str | None
 
 
+class StillDelayed(Struct):
+    """The call waits behind a delay that a check made, so its time limit starts anew."""
+
+
 class GuardsSet(Struct):
     """The next call has guards."""
 
@@ -219,7 +223,7 @@ class Failed(Struct):
     message: str
 
 
-Note = Began | Gave | Stopped | Judged | FitFound | HasCompiled | MayWait | GuardsSet | Done | Failed
+Note = Began | Gave | Stopped | Judged | FitFound | HasCompiled | MayWait | StillDelayed | GuardsSet | Done | Failed
 # The steps of `Began` that are no kernel's.
 JUDGING = "judging"
 FITTING = "fitting"

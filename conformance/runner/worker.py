@@ -316,6 +316,7 @@ class Server:
         caller = Caller(backend, case, request.problem or problem_for(backend, case))
         clauses = clauses_of(caller.problem, case, request.clauses)
         caller.announce_wait = lambda why: self.send(messages.MayWait(why))
+        caller.announce_delay = lambda: self.send(messages.StillDelayed())
         stops = dict[str, Stop]()
         for step in steps_for(caller, clauses):
             if step.name in request.fatal:
