@@ -212,10 +212,18 @@ def _origin(module: str) -> Path | None:
     return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
+def _is_of_a_checkout(file: Path) -> bool:
+    """An installed copy is not, even if its environment, or the `--target` of pip, lies inside one."""
+    for folder in file.parents:
+        if (folder / ".git").exists():
+            return True
+        if any(folder.glob("*.dist-info")):
+            return False
+    return False
+
+
 def _git(file: Path, what: str) -> str | None:
-    if {"site-packages", "dist-packages"} & set(file.parts):  # a virtual environment inside some other checkout
-        return None
-    if not any((folder / ".git").exists() for folder in file.parents):
+    if not _is_of_a_checkout(file):
         return None
     try:
         found = subprocess.run(["git", "-C", file.parent, "rev-parse", what], capture_output=True, text=True)
