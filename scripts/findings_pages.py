@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 from attn_conformance.cases.selector import Selector
@@ -10,7 +11,7 @@ from attn_conformance.reports import results
 from attn_conformance.reports.case_ids import case_of, size_of
 from attn_conformance.reports.issue import fenced
 from attn_conformance.reports.known_words import confirming_command, known_facts
-from attn_conformance.reports.records import Kind
+from attn_conformance.reports.records import Header, Kind
 from attn_conformance.reports.text import markdown_text
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +25,7 @@ HEADLINES = [
     ("unused-slots-leak", "flash-attn-3-kvcache", "3.0", ""),
     ("flashinfer-open-window", "flashinfer-paged-fa2", "0.7", ""),
     ("empty-lse-plus-inf", "flash-attn-2", "2.8", ""),
-    ("cudnn-reused-plan", "torch-sdpa-cudnn", "2.11", "d=64"),
+    ("cudnn-reused-plan", "torch-sdpa-cudnn", "2.11", "views=plain+plain+plain+packed"),
     ("jax-lone-window", "jax-cudnn", "0.11", ""),
 ]
 # By the file of the entry. Any other file's name is its library's.
@@ -48,11 +49,15 @@ query's logits.
 """
 
 
+@cache
+def published_headers() -> dict[Path, Header]:
+    return {path: next(results.stream(path)) for path in sorted(ROOT.glob("docs/matrix/*.jsonl.xz"))}
+
+
 def readme_row(fault: str, name: str, release: str, cases: str) -> str:
-    headers = {path: next(results.stream(path)) for path in sorted(ROOT.glob("docs/matrix/*.jsonl.xz"))}
     path, backend = next(
         (path, backend)
-        for path, header in headers.items()
+        for path, header in published_headers().items()
         for backend in header.backends
         if backend.name == name and (backend.version or "").startswith(release) and not header.model
     )
@@ -74,10 +79,22 @@ def readme() -> str:
     return re.sub(r"(?s)(?<=<!-- findings -->\n).*?(?=<!-- /findings -->)", lambda _: table, text)
 
 
+def where_seen(entry: expectations.Entry) -> list[tuple[str, str]]:
+    """The entry points and builds of the published rows that the entry names."""
+    published = (row for header in published_headers().values() if not header.model for row in header.backends)
+    rows = [row for row in published if not row.absent and entry.applies_to(row)]
+    entry_points = dict.fromkeys(row.entry_point or row.name for row in rows)
+    devices = dict.fromkeys(row.device for row in rows)
+    caveats = dict.fromkeys(warning.rstrip(".") for row in rows for warning in row.warnings)
+    facts = [("Where", f"{'; '.join(entry_points)}, on {' and '.join(devices)}.")] if rows else []
+    return facts + [("About this build", f"{caveat}.") for caveat in caveats]
+
+
 def section(library: str, entry: expectations.Entry) -> str:
     known = entry.known
     blocks = [f"## {library}: {markdown_text(known.headline)}"]
-    blocks += [f"**{name}.** {markdown_text(said)}" for name, said in known_facts(known, library)]
+    facts = [*known_facts(known, library), *where_seen(entry)]
+    blocks += [f"**{name}.** {markdown_text(said)}" for name, said in facts]
     path = ROOT / "scripts" / "upstream" / f"{known.fault}.py"
     if not path.exists():
         command = confirming_command(known, entry.backends[0])

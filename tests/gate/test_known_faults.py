@@ -1,5 +1,6 @@
 """A known fault is written once, and everything that tells of it comes from there."""
 
+import re
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -98,3 +99,15 @@ def test_the_readmes_findings_have_their_entries_titles():
     headlines = runpy.run_path(str(ROOT / "scripts/findings_pages.py"))["HEADLINES"]
     for row, (fault, name, _, cases) in zip(rows, headlines, strict=True):
         assert f"`{name}`" in row and f"| {titles[fault]} |" in row and cases in row
+
+
+def test_the_entries_agree_that_no_model_makes_a_call_without_keys():
+    without_keys = re.compile("no sequence has a key|call with no keys|called with no keys")
+    answers = [entry.known.sent for entry in expectations.shipped() if without_keys.search(entry.known.trigger)]
+    assert len(answers) > 5 and not any(answers)
+
+
+def test_an_issue_in_upstream_md_names_its_entry_point_and_the_caveats_of_its_build():
+    sections = (ROOT / "docs/upstream.md").read_text().split("\n## ")[1:]
+    assert all("**Where.**" in section for section in sections)
+    assert all("**About this build.**" in section for section in sections if section.startswith("vllm:"))
