@@ -13,6 +13,7 @@ from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, mark_of
 from attn_conformance.reports.records import DECLINED, Verdict
+from attn_conformance.reports.releases import with_library
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, predecessors
 from attn_conformance.reports.text import one_line, plural
@@ -100,7 +101,16 @@ def upgrade_of(old: Row, new: Row) -> Upgrade:
         ran = {verdict.case for verdict in new.verdicts}
         diff.changes = [change for change in diff.changes if change.verdict.case in ran]
         diff.notes.append(f"The profile went from {before} to {after}, so a fix shows only on a case that both ran.")
+        diff.notes += [_not_compared(cause, old) for cause in old.causes if ran.isdisjoint(cause.cases)]
     return Upgrade(old, new, _shifts(diff, old.verdicts, old.causes, new.causes), diff.widened + diff.notes)
+
+
+def _not_compared(cause: Cause, old: Row) -> str:
+    known = cause.smallest.known
+    note = f"Not compared, since the later run has none of its cases: {title_of(cause.smallest):.300}".rstrip(".")
+    if known and known.fixed:
+        return f"{note}. It is on record as fixed in {with_library(known.fixed, old.info.library)}."
+    return f"{note}."
 
 
 def upgrades_among(rows: Sequence[Row]) -> list[Upgrade]:

@@ -101,11 +101,6 @@ class SeenFault:
         } - failed
         return str(trigger_of(failed, passed, self.title, clauses))
 
-    @cached_property
-    def worst(self) -> Verdict | None:
-        sized = [part.worst for _, cause in self.sightings for part in cause.parts if part.worst]
-        return max(sized, key=lambda verdict: verdict.error or 0, default=None)
-
 
 def findings_of(rows: Sequence[Row]) -> list[SeenFault]:
     findings = []

@@ -21,6 +21,7 @@ from attn_conformance.reports.issue import UNTRIED, issue_text
 from attn_conformance.reports.known_words import known_facts, sent_words
 from attn_conformance.reports.marks import LOOKS, NOT_RUN, Bucket, Mark, mark_of
 from attn_conformance.reports.records import Known, Verdict
+from attn_conformance.reports.releases import with_library
 from attn_conformance.reports.rows import Row
 from attn_conformance.reports.text import abridged, web_link
 from attn_conformance.reports.traits import WORDS, traits_of
@@ -59,16 +60,12 @@ def _finding(finding: SeenFault) -> dict[str, Any]:
     known = finding.smallest.known
     return {
         "id": finding.id,
-        "mark": finding.mark,
         "tier": finding.tier,
         "title": _abridged(finding.title),
         "trigger": finding.trigger,
         "cases": len({verdict.case for verdict in finding.verdicts}),
-        "worst": finding.worst and (error_words(finding.worst.error or 0), finding.worst.case),
         "reason": known and known.title and _abridged(known.reason),
         "sent": known and sent_words(known),
-        "fixedIn": finding.fixed_in,
-        "links": [*dict.fromkeys(filter(None, (web_link(each.link) for _, each in finding.entries)))],
     }
 
 
@@ -80,6 +77,7 @@ def _upgrade(upgrade: Upgrade, places: Places) -> dict[str, Any]:
             "outcome": shift.verdicts[0].outcome,
             "clause": " ".join(sorted({verdict.clause for verdict in shift.verdicts})),
             "title": _abridged(shift.title),
+            "model": upgrade.new.model,
             "steps": _steps(sorted({places[verdict.case, verdict.family] for verdict in shift.verdicts})),
         }
         for shift in upgrade.shifts
@@ -152,6 +150,7 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, SeenFaul
     elif bucket.cause:
         pictured = next((verdict for verdict in verdicts if verdict.picture and verdict.picture.shows_a_fault), None)
         scripted = next((verdict for verdict in verdicts if verdict.script), None)
+        unscripted = next((verdict for verdict in verdicts if verdict.trial and not verdict.script), None)
         data |= {
             "fault": faults[id(bucket.cause)].id,
             "perhaps": bucket.perhaps,
@@ -160,8 +159,9 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, SeenFaul
             "known": first.known and _known(first.known, row.info.library),
             "details": [_detail(verdict) for verdict in verdicts[:DETAILED_CASES]],
             "picture": pictured and pictured.picture and {**asdict(pictured.picture), "case": pictured.case},
+            "worst": _worst(verdicts),
             "script": scripted and _script_and_trial(scripted),
-            "unscripted": not scripted and next((verdict.trial for verdict in verdicts if verdict.trial), None),
+            "unscripted": unscripted and {"case": unscripted.case, "trial": unscripted.trial},
             "issue": _issue(row, bucket, faults[id(bucket.cause)]),
         }
     elif bucket.mark == Mark.VARIES:
@@ -172,7 +172,19 @@ def _bucket(row: Row, bucket: Bucket, places: Places, faults: dict[int, SeenFaul
 
 
 def _known(known: Known, library: str) -> dict[str, Any]:
-    return {"headline": known.headline, "facts": known_facts(known, library), "link": web_link(known.link)}
+    return {
+        "headline": known.headline,
+        "facts": known_facts(known, library),
+        "link": web_link(known.link),
+        "fixedIn": known.fixed and with_library(known.fixed, library),
+    }
+
+
+def _worst(verdicts: list[Verdict]) -> dict[str, Any] | None:
+    worst = max(verdicts, key=lambda verdict: verdict.error or 0)
+    if not worst.error:
+        return None
+    return {"size": worst.error, "words": error_words(worst.error), "case": worst.case}
 
 
 def _issue(row: Row, bucket: Bucket, fault: SeenFault) -> dict[str, str] | None:

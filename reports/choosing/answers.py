@@ -22,6 +22,7 @@ class RowAnswers:
     is_offered: bool  # a model's run is not, where the same release of its backend has another row to speak for it
     by_features: list[Line]
     by_model: dict[str, list[Line]]
+    model_devices: dict[str, str]  # where each model that it has a run of was run
     evidence: RowEvidence
     faults: list[RowFault]
 
@@ -51,14 +52,17 @@ def answers_for(rows: Sequence[Row], deviations_of: DeviationsOf, cards: Mapping
         evidence = RowEvidence(row.verdicts, paged=row.info.layout == "paged")
         by_features = [*_of_the_run(row), *feature_lines(evidence, faults, needs)]
         by_model = {}
+        model_devices = {}
         for name, model in models.items() if is_offered else ():
             run = model_runs.get(title(model))
             as_run = (run and run.run.header.model) or model  # two runs of a model can describe it differently
             by_model[name] = [*_of_the_run(run), *model_lines(as_run, run, evidence, faults)]
+            if run:
+                model_devices[name] = run.info.device
         if row.only_merges:
             by_features = [_ONLY_MERGES, *(line for line in by_features if line.fault)]
             by_model = {name: [_ONLY_MERGES] for name in by_model}
-        answers.append(RowAnswers(row, is_offered, by_features, by_model, evidence, faults))
+        answers.append(RowAnswers(row, is_offered, by_features, by_model, model_devices, evidence, faults))
     return Answers(needs, models, answers)
 
 

@@ -46,9 +46,10 @@ def model_lines(model: ModelInfo, run: Row | None, corpus: RowEvidence, faults: 
 
 def _refusal(layer: LayerInfo, model: ModelInfo, corpus: RowEvidence) -> str | None:
     # Each phase comes in several forms, so a kernel need not take a causal flag.
-    needs = needs_met_by(f"q=1,kv=1,dtype={model.dtypes[0]},{layer.terms}", False) - {"causal", *PHASES}
+    call = f"q=1,kv=1,dtype={model.dtypes[0]},{layer.terms}"
+    needs = needs_met_by(call, False) - {"causal", *PHASES}
     for need in sorted(needs, key=lambda need: ("=" in need, need)):
-        if not corpus.tally(need).judged and (reason := corpus.why_declined(need)):
+        if not corpus.tally(need).judged and (reason := corpus.why_declined(need, dv=case_of(call).dv)):
             return f"{layer.name.capitalize()} layers, with {words_for(need)}: declined ({reason})."
     return None
 
@@ -90,7 +91,9 @@ def _of_layer(layer: str, need: str, phases: dict[str, Reach], calls: dict[str, 
     keys = most_keys(judged[own_name])
     longer = [case for case in own.given if most_keys([case]) > keys]
     if judged[own_name] and longer:
-        sentences.append(f"Not judged past {keys:,} keys ({own.why_not(longer)}).")
+        # The count above it also holds prompts in chunks, which may have got further.
+        subject = "A prompt in one piece is not" if own_name == "prefill" and len(phases) > 1 else "Not"
+        sentences.append(f"{subject} judged past {keys:,} keys ({own.why_not(longer)}).")
     if not tally.right:
         return " ".join(sentences), Rank.FAULTY
     return " ".join(sentences), Rank.PARTLY if longer else Rank.SAFE

@@ -111,11 +111,14 @@ class RowEvidence:
         """The needs that every judged case had."""
         return frozenset.intersection(*(met for met, _ in self._alike)) if self._alike else frozenset()
 
-    def why_declined(self, need: str) -> str | None:
-        """A reason that is about this need, and not about something else that its cases happen to have."""
+    def why_declined(self, need: str, *, dv: int | None = None) -> str | None:
+        """A reason that is about this need, and not about something else that its cases happen to have.
+
+        Most cases give V the head dim of Q. With `dv`, a head dim counts as declined only beside that one of V.
+        """
         if need in RESULTS:
             return self._why_no_result(need)
-        return self._why_no_case(need)
+        return self._why_no_case(need, dv if need.startswith("d=") else None)
 
     def declined_groups(self) -> dict[str, str]:
         """The sizes of a group of heads that it never ran, each as a need, with the reason."""
@@ -129,7 +132,7 @@ class RowEvidence:
         reasons = Counter(verdict.message for verdict in plain or of_it)
         return _brief(reasons.most_common(1)[0][0]) if reasons else None
 
-    def _why_no_case(self, need: str) -> str | None:
+    def _why_no_case(self, need: str, dv: int | None = None) -> str | None:
         only_with_it = [why for why, shared in self._shared.items() if need in shared]
         only_with_it.sort(key=lambda why: (len(why), why))
         if not only_with_it:
@@ -142,7 +145,10 @@ class RowEvidence:
         # Otherwise it takes a control: a case without the need that was judged, and asks the same in all else.
         controls = {_all_but(need, case) for case in self.calls if need not in needs_met_by(case, self._paged)}
         for why in sorted(only_with_it, key=lambda why: -len(self._declined_cases[why])):
-            if any(_all_but(need, case) in controls for case in self._declined_cases[why]):
+            declined = self._declined_cases[why]
+            if dv and all(case_of(case).dv != dv for case in declined):
+                continue
+            if any(_all_but(need, case) in controls for case in declined):
                 return _brief(why)
         return None
 

@@ -42,6 +42,7 @@ def packed_answers(answers: Answers, upgrades: Sequence[Upgrade]) -> dict[str, A
         missed = [fault for fault in own.faults if not fault.failures]
         return {
             "lines": {subject: [*map(lines.place, each)] for subject, each in by_subject.items()},
+            "modelDevices": own.model_devices,
             "support": backend_view.support_of(own, answers.needs),
             "spotChecks": backend_view.spot_checks_of(own.row),
             "relatives": backend_view.relatives_of(own.row, answers),

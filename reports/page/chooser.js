@@ -54,7 +54,9 @@ function choiceOf(row, model, questions) {
   const all = row.answers.lines[model].map((place) => answers.lines[place]);
   const shown = all.filter((line) => questions.some((question) => isShown(line, question)));
   const outside = all.filter((line) => line.fault && !shown.includes(line));
-  return { row, rank: Math.max(0, ...shown.map((line) => line.rank)), shown, outside };
+  const { modelDevices } = row.answers;
+  const device = Object.hasOwn(modelDevices, model) ? modelDevices[model] : row.device;
+  return { row, device, rank: Math.max(0, ...shown.map((line) => line.rank)), shown, outside };
 }
 
 function drawChooser(view) {
@@ -95,14 +97,14 @@ function faultList(lines, view) {
   return el("ul", { class: "faults" }, lines.map(item));
 }
 
-function choiceCard({ row, rank, shown, outside }, view) {
+function choiceCard({ row, device, rank, shown, outside }, view) {
   const lines = rank === DECLINED ? shown.filter((line) => line.rank === DECLINED) : shown;
   const faults = lines.filter((line) => line.fault);
   const applying = faults.filter((line) => !line.fault.is_unusual);
   const folded = (some, words) =>
     some.length > 0 && el("details", {}, el("summary", {}, `${plural(some.length, "fault")} ${words}`), faultList(some, view));
   const name = el("a", { href: backendLink(row), class: "name" }, row.name);
-  const about = [row.version, row.underneath.startsWith("cuDNN ") && row.underneath, row.device].filter(Boolean);
+  const about = [row.version, row.underneath.startsWith("cuDNN ") && row.underneath, device].filter(Boolean);
   const head = el("div", {}, name, rowBadges(row), el("div", { class: "muted" }, about.join(" · ")));
   const body = el(
     "div",

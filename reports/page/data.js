@@ -20,7 +20,10 @@ async function unpack(text) {
   });
   const buckets = unpackBuckets(packed.buckets);
   let start = 0;
-  for (const row of packed.rows) row.buckets = buckets.slice(start, (start += row.buckets));
+  for (const row of packed.rows) {
+    row.buckets = buckets.slice(start, (start += row.buckets));
+    for (const bucket of row.buckets) bucket.model = row.model;
+  }
   packed.rows.forEach((row, position) => (row.answers = packed.answers.rows[position]));
   for (const shift of packed.upgrades.flatMap((upgrade) => upgrade.shifts)) shift.cases = placesOf(shift.steps);
   return packed;
@@ -79,7 +82,7 @@ function matchesTerm(item, term) {
 }
 
 const hyphenated = (text) => text.toLowerCase().replace(/[\s_]+/g, "-");
-const rowNames = (row) => hyphenated(`${row.name}/${row.library}/${row.model}`);
+const rowNames = (row) => hyphenated(`${row.name}/${row.library}`);
 const releasesOf = (row) => [row.version ?? "", row.underneath_release.split(" ").at(-1)];
 const namesRow = (row, term) =>
   rowNames(row).includes(hyphenated(term)) || (term.includes(".") && releasesOf(row).some((each) => each.startsWith(term)));
@@ -90,7 +93,9 @@ function joinedNames(words) {
   for (const word of words) {
     const joined = hyphenated(`${terms.at(-1)} ${word}`);
     const isName = (row) =>
-      hyphenated(row.library).startsWith(joined) || (/^\d+$/.test(word) && `${rowNames(row)}-`.includes(`${joined}-`));
+      hyphenated(row.library).startsWith(joined) ||
+      hyphenated(row.model).startsWith(joined) ||
+      (/^\d+$/.test(word) && `${rowNames(row)}-`.includes(`${joined}-`));
     if (terms.length && data.rows.some(isName)) terms.push(`${terms.pop()}-${word}`);
     else terms.push(word);
   }
@@ -100,7 +105,7 @@ function joinedNames(words) {
 const diagnoses = new Set(data.rows.flatMap((row) => row.buckets.map((bucket) => bucket.diagnosis)));
 const parsedQueries = new Map();
 
-// A word that names no backend and no case is a topic: a clause, a diagnosis, or a word of a fault's title.
+// A word that names no backend and no case is a topic: a clause, a diagnosis, a model, or a word about a fault.
 // So is a diagnosis such as `nan`, though some cases have it as a value.
 function parsedQuery(query = "") {
   if (!parsedQueries.has(query)) {
@@ -116,8 +121,12 @@ function parsedQuery(query = "") {
 }
 
 function isAbout(bucket, topic) {
-  const title = bucket.title ?? findingById.get(bucket.fault)?.title ?? "";
-  return `${bucket.clause} ${bucket.diagnosis ?? ""} ${title}`.toLowerCase().includes(topic);
+  const finding = findingById.get(bucket.fault);
+  const names = [bucket.clause, bucket.diagnosis, bucket.title ?? finding?.title, bucket.model];
+  if (hyphenated(names.join("/")).includes(hyphenated(topic))) return true;
+  // In longer text a topic must start a word, or "lse" would find "else".
+  const longer = hyphenated(`/${finding?.sent ?? ""}/${bucket.known?.link?.split("/").at(-1) ?? ""}`);
+  return longer.includes(`-${hyphenated(topic)}`) || longer.includes(`/${hyphenated(topic)}`);
 }
 
 function searchWords(query) {
@@ -125,6 +134,8 @@ function searchWords(query) {
     .toLowerCase()
     .replace(/\s*=\s*/g, "=")
     .replace(/flash[\s_-]?attention-?/g, "flash-attn ")
+    .replace(/(?<![\w-])pytorch/g, "torch")
+    .replace(/llama[.\s-]?cpp/g, "ggml")
     .replace(/b?float\d\d/g, (name) => DTYPE_NAMES[name] ?? name)
     .split(/[\s,]+/)
     .filter(Boolean);

@@ -49,6 +49,15 @@ function perhapsFact(buckets) {
   return ["Perhaps the same fault", unsure.length > 0 && [extent, caseId(smallestIn(unsure))]];
 }
 
+// A filter can leave a bucket without its worst case, and the worst of the others is then not known.
+function worstFact(buckets) {
+  const sized = buckets.map((bucket) => bucket.worst).filter(Boolean);
+  sized.sort((a, b) => b.size - a.size);
+  const [worst] = sized;
+  return ["Worst case", worst && isKept(worst.case, buckets) && [caseId(worst.case), `, ${worst.words}`]];
+}
+
+// One fault has another kind, report and fix in each library, so a card has only those of the rows that it lists.
 function findingCard(finding, seen, view) {
   const buckets = seen.flatMap((sighting) => sighting.buckets);
   const places = placesIn(buckets);
@@ -61,7 +70,9 @@ function findingCard(finding, seen, view) {
   const pictures = buckets.map((bucket) => bucket.picture).filter((each) => each && isKept(each.case, buckets));
   const picture = pictures.find((each) => each.kind === "mask") ?? pictures[0];
   const isCounted = places.size < finding.cases && !finding.reason;
-  const links = listed(finding.links.map(upstream), " ");
+  const [{ mark }] = [...(sure.length ? sure : buckets)].sort(worstFirst);
+  const recorded = (field) => [...new Set(sure.map((bucket) => bucket.known?.[field]).filter(Boolean))];
+  const links = listed(recorded("link").map(upstream), " ");
   const text = el(
     "div",
     {},
@@ -71,16 +82,16 @@ function findingCard(finding, seen, view) {
       ["Backends", [...grouped(seen, ({ row }) => row.name).values()].map((group) => backendVersions(group, view))],
       ["Trigger", [finding.trigger, isCounted && " That counts every backend, unfiltered."]],
       ["Sent by models", finding.sent],
-      ["Fixed in", finding.fixedIn.join(", ")],
+      ["Fixed in", recorded("fixedIn").join(", ")],
       ["Breaks", clauses.join(", ")],
       ["Smallest case", caseId(smallest)],
-      ["Worst case", finding.worst && [caseId(finding.worst[1]), `, ${finding.worst[0]}`]],
+      worstFact(buckets),
       perhapsFact(buckets),
-      ["Upstream", links.length ? links : finding.mark === "bug" && "No report is linked."],
+      ["Upstream", links.length ? links : mark === "bug" && "No report is linked."],
     ]),
   );
   const body = el("div", { class: "beside" }, text, picture && drawPicture(picture, smallest));
-  const node = card(finding.mark, data.looks[finding.mark].label, [...endings], places.size, body);
+  const node = card(mark, data.looks[mark].label, [...endings], places.size, body);
   node.classList.add("finding");
   return node;
 }

@@ -5,8 +5,8 @@ const LISTED = 100;
 
 const caseAt = (bucket, i) => data.cases[bucket.cases[i]].id;
 const shellWord = (word) => (/^[\w=,:+./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-// Diagnoses come as clauses. A first word such as dQ keeps its case.
-const sentence = (text) => text?.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
+// Diagnoses come as clauses. A first word such as dQ, or a result's name such as lse, keeps its case.
+const sentence = (text) => text?.replace(/^(?!(?:out|lse|d[qkv]|dbias|dsinks) )[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
 const facts = (pairs) =>
   el(
     "dl",
@@ -159,7 +159,7 @@ function upstream(link) {
 }
 
 function reproBlock(row, script, smallest, { clause, unscripted }) {
-  if (!script && unscripted) return el("div", { class: "repro muted" }, unscripted);
+  if (!script && unscripted) return el("div", { class: "repro muted" }, unscripted.trial);
   const blocks = [];
   if (script) {
     const text = el("pre", { tabindex: 0 }, script.text);
@@ -167,7 +167,9 @@ function reproBlock(row, script, smallest, { clause, unscripted }) {
     const trial = el("div", { class: "muted" }, script.trial);
     blocks.push(el("div", { class: "repro" }, el("details", {}, summary, trial, text), copyButton("Copy script", text)));
   }
-  if (script?.case !== smallest) {
+  if (unscripted?.case === smallest) {
+    blocks.push(el("div", { class: "repro muted" }, `On the smallest case: ${unscripted.trial}`));
+  } else if (script?.case !== smallest) {
     const check = `--backend ${shellWord(row.source)} --case ${shellWord(smallest)} --clause ${clause}`;
     const command = caseId(`attn-conformance repro ${check}`);
     blocks.push(el("div", { class: "repro" }, el("p", {}, command), copyButton("Copy command", command)));

@@ -236,3 +236,30 @@ def test_the_chooser_keeps_its_needs_and_names_those_that_it_cannot_take(visit):
     assert "f-right" in words(page.locator('[data-rank="0"]'))
     page.goto(page.url.replace("Tiny", "Llama-3.1-8B,d=7"))
     page.get_by_text("Left out, since no run here has it: model=Llama-3.1-8B, d=7").wait_for()
+
+
+@pytest.mark.parametrize(("dv", "rank"), [(192, Rank.DECLINED), (128, Rank.UNTESTED)])
+def test_a_head_dim_rules_out_a_model_only_beside_the_models_head_dim_of_v(dv, rank):
+    wide = verdict(PLAIN.replace("d=16", "d=192"), "completes", "unsupported", message="no V of head dim 192")
+    model = ModelInfo("Wide", 1, 2, 32, ("fp32",), (LayerInfo("full", 1, f"h=2,d=192,dv={dv}", 2, 32),))
+    elsewhere = run(backends=(backend("other"),), model=model)
+    own = answers_of([run(verdict(PLAIN, "output"), wide), elsewhere]).rows[0]
+    assert ask(own, model="Wide")[0] == rank
+
+
+def test_a_limit_on_whole_prompts_is_not_said_of_prompts_in_chunks():
+    def on(lengths, phase, *check):
+        return verdict(f"{lengths},dtype=bf16,{FULL}", *check, family=f"full/{phase}", message="too long")
+
+    verdicts = [on("q=8,kv=8", "prefill", "output"), on("q=32,kv=32", "prefill", "completes", "unsupported")]
+    (own,) = answers_of([run(*verdicts, on("q=4,kv=32", "chunked-prefill", "output"), model=MODEL)]).rows
+    said = "on 2 of 2 cases. A prompt in one piece is not judged past 8 keys (too long)."
+    assert any(text.endswith(said) for text in texts(own, "prefill", model="Tiny"))
+
+
+def test_a_models_answer_names_the_device_of_that_models_run(visit):
+    corpus = run(verdict(PLAIN, "output", backend="f-right"), backends=(backend("f-right", device="H100"),))
+    page = visit([corpus, model_run("f-right")], view="view=choose")
+    assert "1.9 · H100" in words(page.locator(".choice"))
+    page.get_by_label("Model", exact=True).select_option("Tiny")
+    assert "1.9 · H200" in words(page.locator(".choice"))

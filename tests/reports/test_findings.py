@@ -128,3 +128,12 @@ def test_a_new_release_of_what_lies_underneath_is_a_change():
     runs = [run(backends=(backend(underneath_release=f"cuDNN {release}"),)) for release in ("9.26.0", "9.3.0")]
     (upgrade,) = upgrades_among(rows_of(runs))
     assert upgrade.span == "1.9 on cuDNN 9.3.0 → 1.9 on cuDNN 9.26.0"
+
+
+def test_a_fault_whose_cases_another_profile_leaves_out_is_named_as_not_compared():
+    known = Known(Kind.BUG, "Keys go missing.", title="It drops keys", fixed="2")
+    old = run(verdict(WINDOW, "output", "fail", known=known), verdict(PLAIN, "lse", "fail", "lse-base-2"))
+    new = run(verdict(PLAIN, "lse"), backends=(backend(version="2"),), profile="gate")
+    assert upgrade_of(*rows_of([old, new])).notes[1:] == [
+        "Not compared, since the later run has none of its cases: It drops keys. It is on record as fixed in alpha 2."
+    ]

@@ -25,7 +25,7 @@ def test_a_slight_error_and_a_gross_one_are_two_blocks_and_the_gross_one_leads()
     first, second = printed(*slight, wrong(PLAIN, 0.5))
     assert "off by 50% of the right value, on this case" in first and PLAIN in first
     assert "off by 0.5% of the right value" in second and "on 8 cases" in second
-    assert [each.worst.error for each in findings_of(rows_of([run(*slight, wrong(PLAIN, 0.5))]))] == [0.5, 0.005]
+    assert [each.smallest.error for each in findings_of(rows_of([run(*slight, wrong(PLAIN, 0.5))]))] == [0.5, 0.005]
 
 
 def test_so_are_two_results_of_one_call():

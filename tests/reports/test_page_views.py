@@ -2,10 +2,10 @@
 
 import pytest
 
-from attn_conformance.reports.records import Kind, Known, Picture
+from attn_conformance.reports.records import Kind, Known, ModelInfo, Picture
 
 from .browsing import ALPHA, cell, open_cell, open_view, visible_rows, words
-from .samples import BOTH, LINK, PLAIN, SCRIPT, WINDOW, backend, kernels, run, verdict
+from .samples import BOTH, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, kernels, run, verdict
 
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
 
@@ -259,3 +259,53 @@ def test_targets_on_a_phone_take_a_finger(visit):
     page.keyboard.press("Enter")
     page.locator("#supports").wait_for()
     assert page.evaluate(too_small) == []
+
+
+def test_a_card_has_the_kind_fix_link_and_worst_case_of_the_rows_that_it_lists(visit):
+    shared = {"fault": "f", "title": "It drops keys"}
+    mended = Known(Kind.BUG, "Keys go missing.", LINK, fixed="2.0", **shared)
+    lasting = Known(Kind.UNDOCUMENTED, "Keys go missing.", **shared)
+    failures = (
+        verdict(PLAIN, "output", "fail", known=mended, error=0.5),
+        verdict(WINDOW, "output", "fail", known=mended, error=0.05),
+        verdict(WINDOW, "output", "fail", known=lasting, error=0.1, backend="beta-op"),
+    )
+    page = visit([run(*failures, backends=(backend(), backend("beta-op")))], view="")
+    card = page.locator("#findings .finding")
+    assert all(text in words(card) for text in ("Fixed in alpha 2.0", f"Worst case {PLAIN}", "Upstream"))
+    page.select_option("[name=library]", "beta")
+    assert f"Worst case {WINDOW}, off by 10%" in words(page.locator("#findings .finding.undocumented"))
+    assert "Fixed in" not in words(card) and "Upstream" not in words(card)
+    page.select_option("[name=library]", "alpha")
+    page.select_option("[name=dtype]", "fp16")
+    assert "Fixed in alpha 2.0" in words(card) and PLAIN not in words(card)
+
+
+def test_search_finds_a_library_a_model_and_a_report_by_the_names_that_people_use(visit):
+    link = "https://github.com/owner/project/issues/2842"
+    known = Known(Kind.BUG, "Wrong.", link, sent=True, senders="Gemma 3 does, and nothing else.")
+    rows = backend("torch-flash"), backend("ggml-flash"), backend("other-flash")
+    verdicts = [verdict(PLAIN, "output", backend=row.name) for row in rows[:2]]
+    corpus = run(*verdicts, verdict(PLAIN, "output", "fail", known=known, backend="other-flash"), backends=rows)
+    gemma = ModelInfo("gemma-3-1b", 1, 1, 8, ("fp32",), ())
+    of_a_model = run(verdict(PLAIN, "output", backend="mine"), backends=(backend("mine"),), model=gemma)
+    page = visit([corpus, of_a_model])
+    for query, found in [
+        ("PyTorch", ["torch-flash"]),
+        ("llama.cpp", ["ggml-flash"]),
+        ("gemma", ["other-flash", "mine"]),
+        ("Gemma 3", ["other-flash", "mine"]),
+        ("2842", ["other-flash"]),
+        ("lse", []),
+    ]:
+        page.fill("[name=q]", query)
+        assert [key.partition("@")[0] for key in visible_rows(page)] == found, query
+
+
+def test_no_command_is_offered_for_a_case_whose_script_passed(visit):
+    fault = {"diagnosis": "nan", "explanation": "dq is NaN"}
+    passed = verdict(WINDOW, "grad", "fail", trial="It passed in a fresh process.", **fault)
+    page = visit([run(passed, verdict(LONG_WINDOW, "grad", "fail", script=SCRIPT, **fault))])
+    said = words(open_cell(page, ALPHA, "grad"))
+    assert "On the smallest case: It passed in a fresh process." in said and "Copy script" in said
+    assert "Copy command" not in said and "Dq" not in said
