@@ -31,7 +31,8 @@ _PASTED = {
     "\xa0": "the line has a no-break space",
 }
 _TOP_KEYS = ("deviation", "format", "locked")
-_LISTS = ("backend", "clause", "outcome", "diagnosis", "cases", "arch")
+_LISTS = ("backend", "clause", "outcome", "diagnosis", "result", "cases", "arch")
+_RESULTS = ("out", "lse", "dq", "dk", "dv")
 # These describe a fault, so of the entries that name one `fault`, only one has them.
 _WORDS = ("title", "reason", "trigger", "cause", "sent", "senders")
 _KEYS = (*_LISTS, *_WORDS, "versions", "kind", "link", "fault", "seen", "fixed", "confirm")
@@ -45,6 +46,7 @@ class Entry:
     clauses: tuple[str, ...]
     outcomes: tuple[str, ...]
     diagnoses: tuple[str, ...]
+    results: tuple[str, ...]  # the one that holds the element which a failure names
     cases: tuple[Selector, ...]
     versions: SpecifierSet | None
     arches: tuple[str, ...]
@@ -83,6 +85,8 @@ class Entry:
         if verdict.outcome not in (self.outcomes or by_default):
             return False
         if self.diagnoses and verdict.diagnosis not in self.diagnoses:
+            return False
+        if self.results and not (verdict.element and verdict.element.where.partition("[")[0] in self.results):
             return False
         return self.selects(verdict)
 
@@ -227,6 +231,7 @@ def _entry(table: dict[str, Any], path: Path, line: int) -> Entry:
         clauses=words("clause", Clause, required=True),
         outcomes=words("outcome", BROKEN),
         diagnoses=words("diagnosis", (*DIAGNOSES, *SPOT_DIAGNOSES, *OVERRUNS)),
+        results=words("result", _RESULTS),
         cases=values("cases", Selector.parse),
         versions=next(iter(values("versions", SpecifierSet)), None),
         arches=values("arch", lambda arch: arch.strip().lower().replace("_", "")),

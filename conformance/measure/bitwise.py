@@ -97,6 +97,8 @@ def measure(comparison: Comparison, step: str, when: Sequence[str]) -> Measure:
         bad = other_calls.newly_wrong(comparison, each.name, x)
         miss = comparison.miss(each.name, bad, x, f"went wrong {when[each.call]}")
         misses.append(miss and miss.leading(step=step, which=(each.call,)))
+    # A wrong output speaks first, whichever call gave it, so that a known fault of the LSE cannot hide it.
+    misses.sort(key=lambda miss: not (miss and miss.name == "out"))
     if wrong := first_of(misses):
         return Measure(wrong)
     if not found:

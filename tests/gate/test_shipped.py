@@ -11,7 +11,7 @@ from attn_conformance.gate import expectations, lock, shipped
 from attn_conformance.gate.ruling import Gate, Standing
 from attn_conformance.reports import results
 from attn_conformance.reports.clauses import Clause
-from attn_conformance.reports.records import Outcome, Verdict
+from attn_conformance.reports.records import Element, Outcome, Verdict
 from attn_conformance.settings import Settings
 
 FAILED, PASSED, DECLINED, UNSEEN = [case.id for case in corpus.select("smoke") if case.dtype == "bf16"][:4]
@@ -111,3 +111,18 @@ def test_every_published_row_that_has_a_deviation_is_recorded():
         published = {(b.name, b.version, b.arch) for b in backends if any(e.applies_to(b) for e in entries)}
         recorded = {(each.name, each.version, each.arch) for each in lock.read(lock.path_for(path))}
         assert published <= recorded, "run scripts/record_shipped.py on it"
+
+
+@pytest.mark.parametrize("name", ["flash-attn-2-varlen-paged", "cudnn-paged"])
+@pytest.mark.parametrize(
+    ("clause", "diagnosis"), [("batch-invariant", "batch-wrong"), ("decode-invariant", "decode-wrong")]
+)
+def test_a_known_fault_of_the_lse_does_not_excuse_a_wrong_output(name, clause, diagnosis):
+    def is_excused(element):
+        case = "q=1+9,kv=32+32,h=4/2,d=64,dtype=fp16"
+        failure = Verdict(name, case, Clause(clause), Outcome.FAIL, diagnosis=diagnosis, element=element)
+        return any(entry.matches_name(name) and entry.covers(failure) for entry in expectations.shipped())
+
+    assert is_excused(Element("lse[seq=0, query=0, head=1]", "1", "2"))
+    assert not is_excused(Element("out[seq=0, query=0, head=1, dim=0]", "1", "2"))
+    assert not is_excused(None)
