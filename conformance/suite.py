@@ -158,7 +158,7 @@ class _Tester:
         kept = finished_verdicts(Path(settings.out), header, takers) if settings.resume else []
         for verdict in kept:
             self._resumed[verdict.case].append(verdict)
-        self._unscripted = unscripted_failures(Path(settings.out), kept)
+        self._unscripted = unscripted_failures(Path(settings.out), kept, all_scripts=settings.all_scripts)
         self._own_unscripted: list[Verdict] = []  # of the tests that this process has had
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))
@@ -282,7 +282,8 @@ class _Collector:
         self._cases = 0
         suite.discard_earlier()
         takers = {case: set(names) for case, names in first["takers"].items()}
-        recorder = Recorder(Path(suite.settings.out), header, suite.settings.resume, takers)
+        settings = suite.settings
+        recorder = Recorder(Path(settings.out), header, settings.resume, takers, all_scripts=settings.all_scripts)
         self._recorder = resources.enter_context(recorder)
         self._abandoned: dict[str, str] = {}
         self._compiled = Compiled()

@@ -52,7 +52,13 @@ def run(arguments: Namespace) -> int:
             agenda = draw_up(plan, pool)
             header = plan.header(pool.infos, teams=pool.teams)
             recorder = resources.enter_context(
-                Recorder(Path(settings.out), header, settings.resume, agenda.fitted_takers())
+                Recorder(
+                    Path(settings.out),
+                    header,
+                    settings.resume,
+                    agenda.fitted_takers(),
+                    all_scripts=settings.all_scripts,
+                )
             )
         session = Session(pool, gate, plan.clauses, plan.named, agenda=agenda)
         try:

@@ -42,9 +42,12 @@ def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str
     return [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
 
 
-def unscripted_failures(folder: Path, kept: list[Verdict]) -> list[Verdict]:
-    """Of the verdicts that are kept from an earlier attempt, those that it had yet to give a script."""
-    if not kept or results.read(folder).is_whole:
+def unscripted_failures(folder: Path, kept: list[Verdict], *, all_scripts: bool) -> list[Verdict]:
+    """Of the verdicts that are kept from an earlier attempt, those that it had yet to give a script.
+
+    An attempt that finished has all that it was asked for, but `all_scripts` may ask for more.
+    """
+    if not kept or (results.read(folder).is_whole and not all_scripts):
         return []
     return awaiting_scripts(kept)
 
@@ -71,18 +74,26 @@ class Stopwatch:
 
 
 class Recorder:
-    def __init__(self, folder: Path, header: Header, resume: bool = False, takers: Mapping[str, set[str]] = {}) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        header: Header,
+        resume: bool = False,
+        takers: Mapping[str, set[str]] = {},
+        *,
+        all_scripts: bool = False,
+    ) -> None:
         self.path = folder / results.FILE_NAME
         self.notes = []
         with ExitStack() as resources:
             resources.enter_context(held(folder))
             kept = finished_verdicts(folder, header, takers) if resume else []
             self.done = {verdict.case for verdict in kept}
-            self.unscripted = unscripted_failures(folder, kept)
+            self.unscripted = unscripted_failures(folder, kept, all_scripts=all_scripts)
             if kept:
                 earlier = results.read(self.path)
                 header = replace(header, started=earlier.header.started)
-                is_whole = not earlier.partial and len(kept) == len(earlier.verdicts)
+                is_whole = not earlier.partial and len(kept) == len(earlier.verdicts) and not self.unscripted
                 self.notes.append(_kept_note(len(self.done), header, is_whole=is_whole))
             write_atomically({self.path: results.encode(header) + "".join(map(results.encode, kept))})
             self._file = resources.enter_context(self.path.open("ab", buffering=0))

@@ -68,6 +68,7 @@ class Session:
 
         It comes after `scripts`, which would give the second run's own verdicts.
         """
+        self._give_up.clear()  # every case has been judged, and these few would look like a streak
         scripted = []
         kept = {(failure.case, failure.failure_kind): failure for failure in failures if of_known or _is_news(failure)}
         for case, family, name in dict.fromkeys((each.case, each.family, each.backend) for each in kept.values()):
@@ -154,7 +155,7 @@ class Session:
             return
         if not any(verdict.outcome in DIED for verdict in verdicts):
             self._evidence.note_call(backend, case)
-        if reason := self._give_up[name].count(case, red):
+        if name in self._give_up and (reason := self._give_up[name].count(case, red)):
             self.abandoned[name] = reason
 
     def _on_earlier_case(self, blame: Blame) -> Verdict:

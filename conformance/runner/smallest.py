@@ -23,7 +23,7 @@ class Smallest:
 
 
 def awaiting_scripts(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """The smallest failure of each kind whose script has not been tried. A hang is not waited for again."""
+    """The smallest failure of each kind whose script has not been tried. A hang gets none, to spare the wait."""
     failures = [verdict for verdict in verdicts if verdict.outcome in BROKEN and verdict.outcome != Outcome.TIMEOUT]
     tried = {verdict.failure_kind for verdict in failures if verdict.trial}
     smallest = Smallest()

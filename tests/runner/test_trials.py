@@ -8,6 +8,8 @@ import pytest
 
 from attn_conformance.backends.memory import ran_out
 from attn_conformance.cli import main
+from attn_conformance.reports.records import Outcome
+from attn_conformance.runner import giving_up
 from attn_conformance.runner.plan import Plan
 from attn_conformance.settings import Settings
 
@@ -43,6 +45,38 @@ def test_resuming_scripts_an_earlier_failure_and_never_changes_it(write_kernel, 
     larger, smallest = failures(judge_cases(kernel, cases, "--clause=output", "--resume"))
     assert larger.case == OTHER and not larger.script
     assert smallest == (before if factor == "2" else replace(before, script=None, trial=""))
+
+
+def test_the_cases_that_run_again_for_scripts_make_no_streak_of_crashes(
+    write_kernel, judge_cases, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(giving_up.MAX_IN_A_ROW, Outcome.CRASH, 2)
+    body = """
+    if q.shape[1] == 3: os.abort()
+    out = right(q, k, v)[0]
+    if q.shape[1] != 5: return out
+    if out.requires_grad: out.register_hook(lambda dout: os.abort())
+    return 2 * out"""
+    kernel = write_kernel(body, "scale", "backward=True")
+    cases = [SMALL, OTHER, "q=5,kv=9,h=2,d=16,dtype=fp32", "q=6,kv=9,h=2,d=16,dtype=fp32"]
+    judge_cases(kernel, cases, "--clause=output")
+    path = tmp_path / "out" / "results.jsonl"
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(line for line in lines[:-1] if '"trial"' not in line))
+    resumed = judge_cases(kernel, cases, "--clause=output", "--resume")
+    assert resumed.run.is_whole and {each.outcome for each in failures(resumed) if each.script} == {"crash", "fail"}
+
+
+def test_all_scripts_adds_them_to_a_finished_run(write_kernel, judge_cases, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "scripts_known_faults", property(lambda plan: plan.all_scripts))
+    known = tmp_path / "known.toml"
+    known.write_text('[[deviation]]\nbackend = "mine"\nclause = "output"\nreason = "It doubles."\n')
+    run = write_kernel("return 2 * right(q, k, v)[0]", "scale"), [SMALL], "--clause=output", f"--expectations={known}"
+    (before,) = failures(judge_cases(*run))
+    resumed = judge_cases(*run, "--resume", "--all-scripts")
+    (after,) = failures(resumed)
+    assert before.known and not before.script and after.script and "nothing was run" not in resumed.printed
+    assert resumed.run.is_whole and replace(after, script=None, trial="") == before
 
 
 @pytest.mark.parametrize("asked", [False, True])
