@@ -1,7 +1,6 @@
 """FlashInfer. Every entry point is forward only. Those with an LSE return it in base 2, as [T, H]."""
 
 import inspect
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -9,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_conformance.backends.adapters.engines import engine_table, padded_with_pages
-from attn_conformance.backends.adapters.translations import (
-    HALF,
-    custom_mask_limits,
-    flash_window,
-    flat_mask,
-    mla_shape,
-    saying,
+from attn_conformance.backends.adapters.engines import engine_table
+from attn_conformance.backends.adapters.flashinfer_limits import (
+    GATE_MODULES,
+    fa2_variant,
+    fa3_limits,
+    is_argument_check,
+    module_variant,
+    prefill_limits,
+    xqa_limits,
+    xqa_variant,
 )
+from attn_conformance.backends.adapters.translations import HALF, flash_window, flat_mask, mla_shape
 from attn_conformance.backends.base import About, Library, Unsupported
 from attn_conformance.backends.function import kernel
 from attn_conformance.cases.case import Case, Window
@@ -29,7 +31,6 @@ FLASHINFER = Library(
     "pip install flashinfer-python",
     prebuilt=("flashinfer_jit_cache", "flashinfer_cubin"),
 )
-GATE_MODULES = 7  # a module of the prefill kernel takes minutes of processor time
 
 
 @cache
@@ -352,53 +353,6 @@ def merge_states(outs: Tensor, lses: Tensor) -> Any:
     return out, lse.T
 
 
-def module_variant(case: Case) -> Hashable:
-    windowed = case.window is not None and case.window[0] is not None
-    fp8 = bool(case.fp8), case.e5m2
-    return case.dtype, case.d, case.dv, windowed, bool(case.softcap), fp8, case.views[1] == case.views[2]
-
-
-def _prefill_limits(case: Case) -> str | None:
-    if case.d != case.dv and (case.d, case.dv) != (192, 128):
-        return "takes no V with a head dim of its own, except 192 with 128"
-    return custom_mask_limits(case)
-
-
-def _fa2_variant(case: Case) -> Hashable:
-    """It refuses other head dims before it compiles anything."""
-    return None if case.d % 64 or case.dv % 64 else module_variant(case)
-
-
-def _fa3_limits(case: Case) -> str | None:
-    """From the static assertions of its source."""
-    return "does not compile for a V of head dim 192" if case.dv == 192 else _prefill_limits(case)
-
-
-is_argument_check = saying(
-    "does not support sinks",
-    "must be positive multiples of 64",
-    "kv_len must be greater than or equal to qo_len",
-    "Unsupported group_size",
-    "Buffer overflow when allocating memory",  # the caller chooses the size of the workspace
-    "Invalid head_dim|requires head_group_ratio",
-    "k/v strides differs|must have identical strides|K and V must have same",
-)
-
-
-def _xqa_variant(case: Case) -> Hashable:
-    return module_variant(case), case.page, case.heads // case.kv_heads
-
-
-def _xqa_limits(case: Case) -> str | None:
-    """From the static assertions of its source: a group's heads, padded to 16, are one tile of at most 16 KiB."""
-    group = case.heads // case.kv_heads
-    rows = group + -group % 16
-    width = 1 << (case.d - 1).bit_length()
-    if rows not in (16, 32, 64) or rows * width * 2 > 2**14:
-        return "does not compile for groups of this many heads"
-    return padded_with_pages(case)
-
-
 def _planned(case: Case) -> dict[str, Any]:
     if case.mask:
         raise Unsupported("this adapter has no graph buffers for a custom mask")
@@ -432,8 +386,8 @@ def _row(
 
 
 _prefill = partial(_row, conflicts=(("mask", "causal"),), in_graph=_planned)
-_fa2 = partial(_prefill, lacks=["lookahead"], declines=_prefill_limits, variant=_fa2_variant)
-_fa3 = partial(_prefill, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256), declines=_fa3_limits)
+_fa2 = partial(_prefill, lacks=["lookahead"], declines=prefill_limits, variant=fa2_variant)
+_fa3 = partial(_prefill, lacks=["lookahead", "mask", "fp8"], head_dims=(64, 128, 192, 256), declines=fa3_limits)
 _HEAD_DIMS = (64, 128, 256, 512)
 
 _fa2(partial(paged, backend="fa2"), "paged-fa2", "BatchPrefillWithPagedKVCacheWrapper(backend='fa2')", "paged")
@@ -485,8 +439,8 @@ _row(
     "xqa",
     "xqa_batch_decode_with_kv_cache",
     "paged",
-    _xqa_variant,
-    declines=_xqa_limits,
+    xqa_variant,
+    declines=xqa_limits,
     lacks=["dv"],
     page_sizes=(16, 32, 64, 128),
     graph=True,

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from attn_conformance.backends.adapters.engines import ON_THE_INTERPRETER, too_slow_to_interpret
-from attn_conformance.backends.adapters.flashinfer import GATE_MODULES, is_argument_check, module_variant
+from attn_conformance.backends.adapters.flashinfer_limits import GATE_MODULES, is_argument_check, module_variant
 from attn_conformance.backends.adapters.served.steps import Room, interpreted
 from attn_conformance.backends.adapters.translations import HALF, first_of, mla_shape
 from attn_conformance.backends.base import About
