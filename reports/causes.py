@@ -21,6 +21,11 @@ _UNSIZED = 0.05
 Call = dict[Clause, Verdict]  # one backend's failures on one case
 
 
+def worst_of(verdicts: Iterable[Verdict]) -> Verdict | None:
+    """The first of those with the largest error, if any error was measured."""
+    return max((v for v in verdicts if v.error is not None), key=lambda v: v.error or 0, default=None)
+
+
 @dataclass(frozen=True)
 class Cause:
     """One fault of one backend, such as an ignored window that breaks `mask`, `output` and `lse` on 90 cases."""
@@ -39,8 +44,8 @@ class Cause:
 
     @cached_property
     def worst(self) -> Verdict | None:
-        """The smallest case among those with the largest error, if any error was measured."""
-        return max((v for v in self.verdicts if v.error is not None), key=lambda v: v.error or 0, default=None)
+        """The smallest case among those with the largest error."""
+        return worst_of(self.verdicts)
 
     @property
     def gravity(self) -> int:

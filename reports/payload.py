@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from attn_conformance.reports.case_ids import case_of, size_of
+from attn_conformance.reports.causes import worst_of
 from attn_conformance.reports.changes import SORTS, Upgrade
 from attn_conformance.reports.choosing.answers import Answers
 from attn_conformance.reports.choosing.packing import packed_answers
@@ -181,8 +182,8 @@ def _known(known: Known, library: str) -> dict[str, Any]:
 
 
 def _worst(verdicts: list[Verdict]) -> dict[str, Any] | None:
-    worst = max(verdicts, key=lambda verdict: verdict.error or 0)
-    if not worst.error:
+    worst = worst_of(verdicts)
+    if worst is None or not worst.error:
         return None
     return {"size": worst.error, "words": error_words(worst.error), "case": worst.case}
 
