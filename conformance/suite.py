@@ -158,7 +158,10 @@ class _Tester:
         kept = finished_verdicts(Path(settings.out), header, takers) if settings.resume else []
         for verdict in kept:
             self._resumed[verdict.case].append(verdict)
-        self._unscripted = unscripted_failures(Path(settings.out), kept, all_scripts=settings.all_scripts)
+        self._unscripted: list[Verdict] = []
+        if kept:
+            earlier = results.read(Path(settings.out))
+            self._unscripted = unscripted_failures(earlier, kept, all_scripts=settings.all_scripts)
         self._own_unscripted: list[Verdict] = []  # of the tests that this process has had
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))

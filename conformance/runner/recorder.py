@@ -42,12 +42,12 @@ def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str
     return [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
 
 
-def unscripted_failures(folder: Path, kept: list[Verdict], *, all_scripts: bool) -> list[Verdict]:
+def unscripted_failures(earlier: results.Run, kept: list[Verdict], *, all_scripts: bool) -> list[Verdict]:
     """Of the verdicts that are kept from an earlier attempt, those that it had yet to give a script.
 
     An attempt that finished has all that it was asked for, but `all_scripts` may ask for more.
     """
-    if not kept or (results.read(folder).is_whole and not all_scripts):
+    if earlier.is_whole and not all_scripts:
         return []
     return awaiting_scripts(kept)
 
@@ -89,9 +89,10 @@ class Recorder:
             resources.enter_context(held(folder))
             kept = finished_verdicts(folder, header, takers) if resume else []
             self.done = {verdict.case for verdict in kept}
-            self.unscripted = unscripted_failures(folder, kept, all_scripts=all_scripts)
+            self.unscripted: list[Verdict] = []
             if kept:
                 earlier = results.read(self.path)
+                self.unscripted = unscripted_failures(earlier, kept, all_scripts=all_scripts)
                 header = replace(header, started=earlier.header.started)
                 is_whole = not earlier.partial and len(kept) == len(earlier.verdicts) and not self.unscripted
                 self.notes.append(_kept_note(len(self.done), header, is_whole=is_whole))
