@@ -78,6 +78,21 @@ def test_only_rounding_may_vary(write_kernel, judge_cases, diagnosis):
     assert finished.status == 1 and finished.failures() == {(clause, diagnosis)}
 
 
+WRONG_LSE_AND_THEN_OUTPUT = """
+out, lse = right(q, k, v, scale=scale, causal=causal, mask=mask)
+first = state.setdefault("first", q[0].clone())
+if len(q) == 1: return out, lse + 1
+return (out if torch.equal(q[0], first) else out + 1), lse
+"""
+
+
+def test_a_wrong_output_in_a_later_batch_speaks_before_a_wrong_lse(write_kernel, judge_cases):
+    finished = judge_cases(write_kernel(WRONG_LSE_AND_THEN_OUTPUT, KEYWORDS), [BATCH], "--clause=batch-invariant")
+    [failure] = [verdict for verdict in finished.run.verdicts if verdict.outcome == "fail"]
+    assert failure.diagnosis == "batch-wrong"
+    assert failure.element.where.startswith("out[")
+
+
 def test_decode_is_compared_with_prefill_and_fails_nothing(write_kernel, judge_cases):
     kernel = write_kernel(nudged("q.shape[1] == 1"), KEYWORDS, "deterministic=True, batch_invariant=True")
     finished = judge_cases(kernel, [ONE])
