@@ -10,7 +10,7 @@ from attn_conformance.gate.ruling import Ruling, Standing
 from attn_conformance.reports.across_backends import Distinct, distinct
 from attn_conformance.reports.aims import aims_lines
 from attn_conformance.reports.case_ids import size_of
-from attn_conformance.reports.causes import Cause
+from attn_conformance.reports.causes import Cause, worst_of
 from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.issue import mask_drawing
 from attn_conformance.reports.known_words import known_facts, known_line
@@ -108,10 +108,9 @@ def _reach(problem: Distinct, history: Mapping[Verdict, str], verbose: bool) -> 
 
 
 def _worst(problem: Distinct, verbose: bool) -> Iterator[str]:
-    sized = [cause.worst for cause in (problem.cause, *problem.elsewhere) if cause.worst]
-    if not sized:
+    worst = worst_of(cause.worst for cause in (problem.cause, *problem.elsewhere) if cause.worst)
+    if worst is None:
         return
-    worst = max(sized, key=lambda verdict: verdict.error or 0)
     smallest = problem.cause.smallest
     place = "this case" if worst.case == smallest.case else worst.case
     if worst.backend != smallest.backend:
