@@ -25,7 +25,7 @@ from attn_conformance.reports.text import log_text, one_line
 from attn_conformance.runner import forkserver
 from attn_conformance.runner.plan import Plan
 from attn_conformance.runner.progress import Progress
-from attn_conformance.runner.recorder import Recorder, Stopwatch, finished_verdicts, now, unscripted_failures
+from attn_conformance.runner.recorder import Recorder, Stopwatch, earlier_attempt, now
 from attn_conformance.runner.smallest import as_if_in_turn
 from attn_conformance.settings import NAMES, resolve, seconds
 
@@ -155,13 +155,12 @@ class _Tester:
         takers = self._agenda.fitted_takers() if settings.resume else {}
         # This is large, so only the first report carries it. Those of one xdist worker arrive in order.
         self._unsent = {"takers": {case: sorted(names) for case, names in takers.items()}}
-        kept = finished_verdicts(Path(settings.out), header, takers) if settings.resume else []
-        for verdict in kept:
-            self._resumed[verdict.case].append(verdict)
+        attempt = earlier_attempt(Path(settings.out), header, takers) if settings.resume else None
         self._unscripted: list[Verdict] = []
-        if kept:
-            earlier = results.read(Path(settings.out))
-            self._unscripted = unscripted_failures(earlier, kept, all_scripts=settings.all_scripts)
+        if attempt:
+            for verdict in attempt.kept:
+                self._resumed[verdict.case].append(verdict)
+            self._unscripted = attempt.unscripted_failures(all_scripts=settings.all_scripts)
         self._own_unscripted: list[Verdict] = []  # of the tests that this process has had
         self._hinted: set[str] = set()
         self._log = resources.enter_context(_uncaptured_stderr(suite.config))

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
 from attn_conformance.cases.user_input import InputError
 from attn_conformance.gate.stale_files import held
@@ -21,14 +22,30 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str]] = {}) -> list[Verdict]:
-    """From an earlier attempt at the same run, the verdicts of the cases that each backend given them finished.
+class Attempt(NamedTuple):
+    """An earlier attempt at the same run."""
+
+    run: results.Run
+    kept: list[Verdict]  # of the cases that each backend given them finished
+
+    def unscripted_failures(self, *, all_scripts: bool) -> list[Verdict]:
+        """Of the verdicts that are kept, those that it had yet to give a script.
+
+        An attempt that finished has all that it was asked for, but `all_scripts` may ask for more.
+        """
+        if self.run.is_whole and not all_scripts:
+            return []
+        return awaiting_scripts(self.kept)
+
+
+def earlier_attempt(folder: Path, header: Header, takers: Mapping[str, set[str]]) -> Attempt | None:
+    """None if the folder holds no finished case.
 
     `takers` has, by id, the backends that are given each fitted case. Any other case has a verdict of every backend.
     """
     path = folder / results.FILE_NAME
     if not path.exists() or not path.stat().st_size:
-        return []
+        return None
     earlier = results.read(path)
     for name in ("command", "revision", "profile", "filters", "shard", "backends", "model"):
         if getattr(earlier.header, name) != getattr(header, name):
@@ -39,17 +56,8 @@ def finished_verdicts(folder: Path, header: Header, takers: Mapping[str, set[str
         backends[verdict.case].add(verdict.backend)
     if earlier.closing is None and backends:
         backends.popitem()  # the last case may have been cut short
-    return [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
-
-
-def unscripted_failures(earlier: results.Run, kept: list[Verdict], *, all_scripts: bool) -> list[Verdict]:
-    """Of the verdicts that are kept from an earlier attempt, those that it had yet to give a script.
-
-    An attempt that finished has all that it was asked for, but `all_scripts` may ask for more.
-    """
-    if earlier.is_whole and not all_scripts:
-        return []
-    return awaiting_scripts(kept)
+    kept = [verdict for verdict in earlier.verdicts if backends[verdict.case] == takers.get(verdict.case, usable)]
+    return Attempt(earlier, kept) if kept else None
 
 
 def _kept_note(cases: int, header: Header, *, is_whole: bool) -> str:
@@ -87,12 +95,12 @@ class Recorder:
         self.notes = []
         with ExitStack() as resources:
             resources.enter_context(held(folder))
-            kept = finished_verdicts(folder, header, takers) if resume else []
+            attempt = earlier_attempt(folder, header, takers) if resume else None
+            kept = attempt.kept if attempt else []
             self.done = {verdict.case for verdict in kept}
-            self.unscripted: list[Verdict] = []
-            if kept:
-                earlier = results.read(self.path)
-                self.unscripted = unscripted_failures(earlier, kept, all_scripts=all_scripts)
+            self.unscripted = attempt.unscripted_failures(all_scripts=all_scripts) if attempt else []
+            if attempt:
+                earlier = attempt.run
                 header = replace(header, started=earlier.header.started)
                 is_whole = not earlier.partial and len(kept) == len(earlier.verdicts) and not self.unscripted
                 self.notes.append(_kept_note(len(self.done), header, is_whole=is_whole))
