@@ -1,4 +1,4 @@
-"""Appends verdicts to the results file as they come, so that a killed run loses at most its current case."""
+"""Appends verdicts to the results file as they come, so that a killed run keeps the cases that it has judged."""
 
 import time
 from collections import defaultdict

@@ -217,6 +217,8 @@ def test_a_killed_run_is_readable_leaves_no_orphan_and_resumes(write_kernel, jud
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # tests in a script's background ignore it
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heed) as run:
         wait_for((tmp_path / "hung").exists)
+        # The worker runs ahead, so it may hang before the cases that it has finished are judged.
+        wait_for(lambda: CASES[1] in {verdict.case for verdict in results.read(tmp_path / "out").verdicts})
         second = judge_cases(kernel, CASES)
         children = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(how)
