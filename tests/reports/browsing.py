@@ -21,6 +21,12 @@ def open_cell(page, row, column):
     return page.locator("#panel")
 
 
+def close_panel(page, key="Escape"):
+    page.keyboard.press(key)
+    # The address changes a frame after the panel goes, and would undo a click made in between.
+    page.wait_for_url(lambda url: "row=" not in url)
+
+
 def open_view(page, name):
     page.get_by_role("navigation").get_by_role("link", name=name).click()
     page.locator("#views [aria-current]", has_text=name).wait_for()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.payload import DETAILED_CASES
 
-from .browsing import ALPHA, BETA, NEWER, cell, open_cell, open_view, visible_rows, words
+from .browsing import ALPHA, BETA, NEWER, cell, close_panel, open_cell, open_view, visible_rows, words
 from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, hostile, mixed, run, upgraded, verdict
 
 
@@ -87,7 +87,8 @@ def test_other_cells_explain_themselves(visit):
     page = visit()
     for column, text in [("output", "at most 25%"), ("grad", "1 no backward"), ("lse", "Not run")]:
         assert text in words(open_cell(page, ALPHA, column))
-        page.get_by_role("button", name="Close").click()
+        page.get_by_role("button", name="Close").focus()
+        close_panel(page, "Enter")
     open_cell(page, ALPHA, "merge").get_by_role("link", name="empty-lse").click()
     page.get_by_text("The LSE is +inf.", exact=True).wait_for()
     assert "Also breaks merge" in words(page.locator("#panel"))
@@ -104,7 +105,7 @@ def test_bits_that_vary_are_explained_and_are_no_failure(visit):
     assert panel.locator(".card").count() == 2 and panel.locator(".card.pass").count() == 1
     for text in ("2 cases", f"not a failure: {said['explanation']}.", f"On {WINDOW}: {said['message']}"):
         assert text in words(panel.locator(".card.varies"))
-    page.keyboard.press("Escape")
+    close_panel(page)
     page.check("[name=new]")
     assert visible_rows(page) == []
 
@@ -151,8 +152,7 @@ def test_keyboard(visit):
     for key in ("ArrowUp", "ArrowDown", "End", "ArrowLeft", "Enter"):
         page.keyboard.press(key)
     assert words(page.locator("#panel[open] h2")) == "alpha-flash / batch-invariant"
-    page.keyboard.press("Escape")
-    page.wait_for_url(lambda url: "cell=" not in url)
+    close_panel(page)
     assert page.locator(":focus").get_attribute("aria-label") == "alpha-flash 1.10, batch-invariant: not run"
 
 
@@ -188,11 +188,11 @@ def test_hostile_text_stays_text(visit):
     page.locator('#matrix [data-column="merge"] a.bug').click()
     assert page.locator("#panel .diagnosis").text_content() == HOSTILE
     assert page.locator("#panel pre").first.text_content() == HOSTILE
-    page.keyboard.press("Escape")
+    close_panel(page)
     page.get_by_text("Case families").click()
     page.locator("#matrix a.bug").click()
     page.locator("#panel[open]").wait_for()
-    page.keyboard.press("Escape")
+    close_panel(page)
     for name in ("Findings", "Choose a kernel", "What changed", "Backends"):
         open_view(page, name)
     page.locator("#conventions a.name").first.click()

@@ -4,7 +4,7 @@ import pytest
 
 from attn_conformance.reports.records import Kind, Known, ModelInfo, Picture
 
-from .browsing import ALPHA, cell, open_cell, open_view, visible_rows, words
+from .browsing import ALPHA, cell, close_panel, open_cell, open_view, visible_rows, words
 from .samples import BOTH, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, kernels, run, verdict
 
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
@@ -136,12 +136,12 @@ def test_the_keyboard_reaches_a_finding_and_scrolls_only_its_panel(visit):
     page.keyboard.press("End")
     page.wait_for_function("() => document.querySelector('#panel .body').scrollTop > 0")
     assert page.evaluate("scrollY") == behind
-    page.keyboard.press("Escape")
-    page.wait_for_url(lambda url: "fault=" not in url)
+    close_panel(page)
     assert link.evaluate("link => link === document.activeElement")
     page.locator("#views a").first.focus()
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
+    page.get_by_label("paged KV").wait_for()  # unlike a click, a key press does not wait for the view to be drawn
     page.get_by_label("paged KV").press("Space")
     page.wait_for_url(lambda url: url.endswith("#view=choose&needs=page"))
 
