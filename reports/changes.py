@@ -39,7 +39,8 @@ SORT_OF = {
     Move.LOST: Sort("No longer judged", "loss of coverage", "losses of coverage"),
 }
 PENDING = Sort("Found by a newer suite", "fault that a newer suite found", "faults that a newer suite found")
-SORTS = (*SORT_OF.values(), PENDING)
+NARROWED = Sort("Still fails, on fewer cases", "fault on fewer cases", "faults on fewer cases")
+SORTS = (*SORT_OF.values(), NARROWED, PENDING)
 _FIX = SORT_OF[Move.FIXED]
 _ALWAYS_COUNTED = (SORT_OF[Move.REGRESSED], _FIX)
 
@@ -49,13 +50,17 @@ class Shift(NamedTuple):
 
     sort: Sort
     verdicts: list[Verdict]  # smallest case first: the new ones if they fail, or else the old
-    cause: Cause | None  # the old row's for a fix; None for lost coverage
+    cause: Cause | None  # the old row's if the checks pass now; None for lost coverage
     note: str
     telling: Verdict  # the one that shows the fault best
 
     @property
     def title(self) -> str:
         return title_of(self.telling) if self.cause else ""
+
+    @property
+    def passes_now(self) -> bool:
+        return self.sort in (_FIX, NARROWED)
 
     @property
     def cases(self) -> int:
@@ -139,7 +144,7 @@ def _block(shift: Shift) -> Iterator[str]:
     yield one_line(f"{shift.sort.heading}: {first.backend}: {shift.title or shift.note:.300}{look}")
     yield f"  {clauses} on {plural(shift.cases, 'case')}, from {first.case}"
     if shift.cause:
-        details = [shift.note] if shift.sort == _FIX else [first.message, shift.note]
+        details = [shift.note] if shift.passes_now else [first.message, shift.note]
         yield from (f"  {one_line(detail):.300}" for detail in details if detail not in ("", shift.title))
 
 
@@ -163,12 +168,12 @@ def _fixes(changes: dict[Check, Change], before: list[Cause], after: list[Cause]
         mended = [verdict for verdict in verdicts if _check(verdict) in fixed]
         if not mended:
             continue
-        # A fix of some cases must not read as a fix of the fault.
         still = {verdict.case for verdict in verdicts if _check(verdict) in failing}
         unjudged = {verdict.case for verdict in verdicts} - still - {verdict.case for verdict in mended}
         left = {"Still failing": still, "No longer judged": unjudged}
         note = " ".join(f"{words}: {plural(len(cases), 'case')}." for words, cases in left.items() if cases)
-        yield Shift(_FIX, sorted(mended, key=_place), cause, note, mended[0])
+        sort = NARROWED if still else _FIX
+        yield Shift(sort, sorted(mended, key=_place), cause, note, mended[0])
 
 
 def _worsenings(changes: dict[Check, Change], after: list[Cause]) -> Iterator[Shift]:

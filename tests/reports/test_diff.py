@@ -51,6 +51,20 @@ def test_text_has_a_block_for_each_cause_and_counts_those():
     ]
 
 
+def test_a_cause_that_still_fails_on_some_case_is_no_fix():
+    fault = ("output", "fail", "window-ignored")
+    old = run(*(verdict(case, *fault, explanation="no window") for case in (LONG_WINDOW, WINDOW)))
+    new = run(verdict(LONG_WINDOW, *fault, explanation="no window"), verdict(WINDOW, "output"))
+    assert diff_text(old, new).splitlines() == [
+        "Still fails, on fewer cases: alpha-flash: no window [window-ignored]",
+        f"  `output` on 1 case, from {WINDOW}",
+        "  Still failing: 1 case.",
+        "",
+        "0 regressions, 0 fixes, 1 fault on fewer cases.",
+    ]
+    assert not compare(old, new).is_worse
+
+
 def test_equal_runs_give_one_line():
     assert diff_text(mixed(), mixed()) == "0 regressions, 0 fixes."
 

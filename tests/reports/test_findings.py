@@ -94,12 +94,12 @@ def test_only_a_check_that_did_not_fail_before_is_a_regression():
     upgrade = upgrade_of(*rows_of([old, new]))
     assert [(shift.sort.heading, shift.verdicts[0].case, shift.cases, shift.note) for shift in upgrade.shifts] == [
         ("Regression", held, 1, ""),
-        ("Fix", mended, 1, "Still failing: 1 case. No longer judged: 1 case."),
         ("Declined before, fails now", declined, 1, ""),
         ("Failed before, in another way", altered, 1, ""),
         ("No longer judged", dropped, 1, "Declined: no"),
+        ("Still fails, on fewer cases", mended, 1, "Still failing: 1 case. No longer judged: 1 case."),
     ]
-    assert upgrade.summary.startswith("1 regression, 1 fix, ")
+    assert upgrade.summary.startswith("1 regression, 0 fixes, ")
 
 
 def test_a_case_that_another_profile_leaves_out_is_no_loss_of_the_release():
