@@ -21,10 +21,14 @@ def open_cell(page, row, column):
     return page.locator("#panel")
 
 
-def close_panel(page, key="Escape"):
-    page.keyboard.press(key)
+def close_panel(page):
+    page.keyboard.press("Escape")
+    wait_until_closed(page)
+
+
+def wait_until_closed(page):
     # The address changes a frame after the panel goes, and would undo a click made in between.
-    page.wait_for_url(lambda url: "row=" not in url)
+    page.wait_for_url(lambda url: not any(part in url for part in ("row=", "cell=", "fault=")))
 
 
 def open_view(page, name):

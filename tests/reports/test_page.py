@@ -5,7 +5,18 @@ from dataclasses import replace
 from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.payload import DETAILED_CASES
 
-from .browsing import ALPHA, BETA, NEWER, cell, close_panel, open_cell, open_view, visible_rows, words
+from .browsing import (
+    ALPHA,
+    BETA,
+    NEWER,
+    cell,
+    close_panel,
+    open_cell,
+    open_view,
+    visible_rows,
+    wait_until_closed,
+    words,
+)
 from .samples import HOSTILE, LINK, LONG_WINDOW, PLAIN, SCRIPT, WINDOW, backend, hostile, mixed, run, upgraded, verdict
 
 
@@ -87,8 +98,8 @@ def test_other_cells_explain_themselves(visit):
     page = visit()
     for column, text in [("output", "at most 25%"), ("grad", "1 no backward"), ("lse", "Not run")]:
         assert text in words(open_cell(page, ALPHA, column))
-        page.get_by_role("button", name="Close").focus()
-        close_panel(page, "Enter")
+        page.get_by_role("button", name="Close").click()
+        wait_until_closed(page)
     open_cell(page, ALPHA, "merge").get_by_role("link", name="empty-lse").click()
     page.get_by_text("The LSE is +inf.", exact=True).wait_for()
     assert "Also breaks merge" in words(page.locator("#panel"))
