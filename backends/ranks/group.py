@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -26,24 +25,29 @@ def new_interpreter(connection: Connection) -> None:
     program = (
         "import pickle, sys",
         "from multiprocessing.connection import Connection",
-        f"connection = Connection({connection.fileno()})",
+        f"connection = Connection({inherited(connection)})",
         f"sys.path[:] = {sys.path!r}",
         "serve, *arguments = pickle.loads(connection.recv_bytes())",
         "serve(connection, *arguments)",
     )
-    os.set_inheritable(connection.fileno(), True)
     os.execv(sys.executable, [sys.executable, "-c", "\n".join(program)])
 
 
-def nameless_file() -> Any:
-    """A worker ends by being killed, and would leave a file with a name behind."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115
+def inherited(file: Any) -> int:
+    """The descriptor, which a new interpreter then has too."""
     os.set_inheritable(file.fileno(), True)
-    return file
+    return int(file.fileno())
 
 
-def path_of(file: Any) -> str:
-    return f"/proc/self/fd/{file.fileno()}"
+def stack_behind(probe: Connection) -> list[tuple[str, int, str]]:
+    """Empty if the rank has died, or is in a call that holds the GIL."""
+    with suppress(EOFError, OSError):
+        while probe.poll():  # answers that came too late
+            probe.recv()
+        probe.send(None)
+        if probe.poll(0.2):
+            return list(probe.recv())
+    return []
 
 
 class RankDied(Exception):
@@ -61,15 +65,20 @@ class Group:
     """A process for each rank. One that fails may leave the others waiting for it, so they are then all ended."""
 
     def __init__(self, function: Any, ranks: int, device_type: str) -> None:
-        self.store = nameless_file()
-        self.stacks = [nameless_file() for _ in range(ranks)]
+        # A worker ends by being killed, and would leave a file with a name behind.
+        self.store = tempfile.TemporaryFile()  # noqa: SIM115
         self.connections: list[Connection] = []
+        self.probes: list[Connection] = []  # on which a rank says where it is
         self.pids: list[int] = []
         self.forgotten: list[int] = []  # the calls that will have no backward pass
         self.calls = 0
         atexit.register(self.end)
-        for rank, stack in enumerate(self.stacks):
-            self.start(function, rank, ranks, device_type, path_of(self.store), path_of(stack))
+        store = f"/proc/self/fd/{inherited(self.store)}"
+        for rank in range(ranks):
+            ours, theirs = Pipe()
+            self.probes.append(ours)
+            with theirs:
+                self.start(function, rank, ranks, device_type, store, inherited(theirs))
         self.answers(torch.device("cpu"))
 
     def start(self, function: Any, *arguments: Any) -> None:
@@ -109,8 +118,9 @@ class Group:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         self.pids = []
-        for file in (self.store, *self.stacks):
-            file.close()
+        self.store.close()
+        for probe in self.probes:
+            probe.close()
 
     def ask(self, number: int, shards: list[list[Any]], options: dict[str, Any] | None, device: Any) -> list[Any]:
         """The forward pass of the call with this number, or without `options` its backward pass."""
@@ -157,15 +167,11 @@ class Group:
     def whereabouts(self, answered: dict[int, Any]) -> str:
         """The line of its own code that each rank is at. Those in a collective wait for the one that is not."""
         said = []
-        for rank, pid in enumerate(self.pids):
-            stack = Path(path_of(self.stacks[rank]))
+        for rank, probe in enumerate(self.probes):
             if rank in answered:
                 said.append(f"rank {rank} has returned")
                 continue
-            stack.write_text("")
-            os.kill(pid, signal.SIGUSR1)
-            time.sleep(0.05)
-            frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.read_text())
+            frames = stack_behind(probe)
             own = [
                 f"{Path(file).name}:{line}"
                 for file, line, _ in frames

@@ -1,12 +1,13 @@
 """What runs in each rank's process. Repro scripts copy all of this."""
 
-import faulthandler
+import gc
 import importlib.util
 import io
 import os
-import signal
 import sys
+import threading
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -74,12 +75,29 @@ def sendable(x: Any) -> Any:
     return x.detach().clone().requires_grad_(x.requires_grad)
 
 
+def stack_of(thread: int) -> list[tuple[str, int, str]]:
+    """The file, the line and the function of each frame, innermost first."""
+    collecting = gc.isenabled()
+    gc.disable()  # a collection within the next call can deadlock Python 3.11
+    innermost = sys._current_frames()[thread]
+    if collecting:
+        gc.enable()
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(innermost)]
+
+
+def tell_whereabouts(probe: Connection, thread: int) -> None:
+    """A signal would cut the kernel's system calls short, and a handler that reads running frames can crash."""
+    with suppress(EOFError, OSError):
+        while True:
+            probe.recv()
+            probe.send(stack_of(thread))
+
+
 def serve_rank(
-    connection: Connection, function: Any, rank: int, ranks: int, device_type: str, store: str, stack_file: str
+    connection: Connection, function: Any, rank: int, ranks: int, device_type: str, store: str, probe: int
 ) -> None:
     """Answers each request with its result, or else with the exception and where it was raised."""
-    stack = Path(stack_file).open("a")  # noqa: SIM115
-    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+    threading.Thread(target=tell_whereabouts, args=(Connection(probe), threading.get_ident()), daemon=True).start()
     device = join_group(rank, ranks, device_type, store)
     calls: dict[int, tuple[list[Tensor], list[Any]]] = {}  # those whose backward pass may still be asked for
     send(connection, (None, None))
