@@ -12,7 +12,7 @@ from attn_conformance.reports.diff import Diff, compare
 from attn_conformance.reports.error_sizes import error_words
 from attn_conformance.reports.joining import faults_of
 from attn_conformance.reports.marks import TROUBLE, mark_of
-from attn_conformance.reports.records import DECLINED, Verdict
+from attn_conformance.reports.records import DECLINED, Outcome, Verdict
 from attn_conformance.reports.releases import with_library
 from attn_conformance.reports.results import Run
 from attn_conformance.reports.rows import Row, predecessors
@@ -25,12 +25,13 @@ class Sort(NamedTuple):
     heading: str
     one: str  # these two follow a count
     many: str
+    tone: str = "none"  # the page's class for the heading
 
 
 SORT_OF = {
-    Move.REGRESSED: Sort("Regression", "regression", "regressions"),
-    Move.FIXED: Sort("Fix", "fix", "fixes"),
-    Move.GROWN: Sort("Failed before, far worse now", "fault that has grown", "faults that have grown"),
+    Move.REGRESSED: Sort("Regression", "regression", "regressions", "bug"),
+    Move.FIXED: Sort("Fix", "fix", "fixes", "pass"),
+    Move.GROWN: Sort("Failed before, far worse now", "fault that has grown", "faults that have grown", "bug"),
     Move.TAKEN_ON: Sort(
         "Declined before, fails now", "fault on cases it declined before", "faults on cases it declined before"
     ),
@@ -39,7 +40,7 @@ SORT_OF = {
     Move.LOST: Sort("No longer judged", "loss of coverage", "losses of coverage"),
 }
 PENDING = Sort("Found by a newer suite", "fault that a newer suite found", "faults that a newer suite found")
-NARROWED = Sort("Still fails, on fewer cases", "fault on fewer cases", "faults on fewer cases")
+NARROWED = Sort("Mended on some checks", "fault mended on some checks", "faults mended on some checks")
 SORTS = (*SORT_OF.values(), NARROWED, PENDING)
 _FIX = SORT_OF[Move.FIXED]
 _ALWAYS_COUNTED = (SORT_OF[Move.REGRESSED], _FIX)
@@ -162,18 +163,28 @@ def _shifts(diff: Diff, old_verdicts: list[Verdict], before: list[Cause], after:
 
 def _fixes(changes: dict[Check, Change], before: list[Cause], after: list[Cause]) -> Iterator[Shift]:
     fixed = {check for check, change in changes.items() if change.move == Move.FIXED}
+    lost = {check for check, change in changes.items() if change.move == Move.LOST}
+    blunt = {check for check in fixed if changes[check].verdict.outcome == Outcome.UNJUDGED}
     failing = {_check(verdict) for cause in after for verdict in _all_of(cause)}
     for cause in before:
         verdicts = _all_of(cause)
         mended = [verdict for verdict in verdicts if _check(verdict) in fixed]
         if not mended:
             continue
-        still = {verdict.case for verdict in verdicts if _check(verdict) in failing}
-        unjudged = {verdict.case for verdict in verdicts} - still - {verdict.case for verdict in mended}
-        left = {"Still failing": still, "No longer judged": unjudged}
+        still = _cases_among(verdicts, failing)
+        unjudged = {verdict.case for verdict in verdicts} - still - _cases_among(verdicts, fixed)
+        left = {
+            "Still failing": still,
+            "No longer judged": unjudged | _cases_among(verdicts, lost),
+            "Within a budget too blunt to prove it right": _cases_among(verdicts, blunt),
+        }
         note = " ".join(f"{words}: {plural(len(cases), 'case')}." for words, cases in left.items() if cases)
-        sort = NARROWED if still else _FIX
+        sort = NARROWED if still or _cases_among(verdicts, lost) else _FIX
         yield Shift(sort, sorted(mended, key=_place), cause, note, mended[0])
+
+
+def _cases_among(verdicts: list[Verdict], checks: set[Check]) -> set[str]:
+    return {verdict.case for verdict in verdicts if _check(verdict) in checks}
 
 
 def _worsenings(changes: dict[Check, Change], after: list[Cause]) -> Iterator[Shift]:

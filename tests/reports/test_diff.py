@@ -56,13 +56,32 @@ def test_a_cause_that_still_fails_on_some_case_is_no_fix():
     old = run(*(verdict(case, *fault, explanation="no window") for case in (LONG_WINDOW, WINDOW)))
     new = run(verdict(LONG_WINDOW, *fault, explanation="no window"), verdict(WINDOW, "output"))
     assert diff_text(old, new).splitlines() == [
-        "Still fails, on fewer cases: alpha-flash: no window [window-ignored]",
+        "Mended on some checks: alpha-flash: no window [window-ignored]",
         f"  `output` on 1 case, from {WINDOW}",
         "  Still failing: 1 case.",
         "",
-        "0 regressions, 0 fixes, 1 fault on fewer cases.",
+        "0 regressions, 0 fixes, 1 fault mended on some checks.",
     ]
     assert not compare(old, new).is_worse
+
+
+@pytest.mark.parametrize(
+    ("outcome", "heading", "note"),
+    [
+        ("pass", "Fix", None),
+        ("unjudged", "Fix", "Within a budget too blunt to prove it right: 1 case."),
+        ("fail", "Mended on some checks", "Still failing: 1 case."),
+        ("unsupported", "Mended on some checks", "No longer judged: 1 case."),
+    ],
+)
+def test_a_fix_claims_no_more_than_was_judged(outcome, heading, note):
+    fault = ("fail", "window-ignored")
+    old = run(verdict(WINDOW, "output", *fault), verdict(WINDOW, "mask", *fault))
+    now = fault if outcome == "fail" else [outcome]
+    new = run(verdict(WINDOW, "output"), verdict(WINDOW, "mask", *now))
+    first, _, *notes = diff_text(old, new).split("\n\n")[-2].splitlines()
+    assert first.startswith(f"{heading}: ")
+    assert notes == ([f"  {note}"] if note else [])
 
 
 def test_equal_runs_give_one_line():

@@ -97,7 +97,7 @@ def test_only_a_check_that_did_not_fail_before_is_a_regression():
         ("Declined before, fails now", declined, 1, ""),
         ("Failed before, in another way", altered, 1, ""),
         ("No longer judged", dropped, 1, "Declined: no"),
-        ("Still fails, on fewer cases", mended, 1, "Still failing: 1 case. No longer judged: 1 case."),
+        ("Mended on some checks", mended, 1, "Still failing: 1 case. No longer judged: 1 case."),
     ]
     assert upgrade.summary.startswith("1 regression, 0 fixes, ")
 
