@@ -1,10 +1,8 @@
 """Context-parallel kernels: the example of a ring, faults planted in it, and ranks that fail."""
 
-import ctypes
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -14,8 +12,7 @@ import torch
 from attn_conformance import kernel
 from attn_conformance.backends import discovery
 from attn_conformance.backends.function import Kernel
-from attn_conformance.backends.ranks import joining, serving
-from attn_conformance.backends.ranks.group import Group
+from attn_conformance.backends.ranks import joining
 from attn_conformance.cases import corpus, shards
 from attn_conformance.cases.tailoring import Wanted
 from attn_conformance.cases.user_input import InputError
@@ -71,6 +68,31 @@ def failing(q, k, v, *, mask):
             case 8: mask.logical_not_()
     torch.distributed.barrier()
     return torch.zeros_like(q)
+"""
+PESTERED = """
+import ctypes, time, torch
+from attn_conformance.backends.ranks.group import Group, send
+
+def slow(q, k, v):
+    until = time.monotonic() + 2
+    match torch.distributed.get_rank():
+        case 0:
+            while time.monotonic() < until:
+                sum(map(lambda n: sum(each for each in range(n)), range(99)))
+        case 1:  # -1 if a signal cuts it short
+            q = q + ctypes.CDLL(None).usleep(2_000_000)
+        case 2:  # holds the GIL
+            q = q + ctypes.PyDLL(None).usleep(2_000_000)
+    return q
+
+group = Group(slow, 3, "cpu")
+for connection in group.connections:
+    send(connection, (1, [], [torch.zeros(1)] * 3, {}))
+places = set()
+while not all(connection.poll() for connection in group.connections):
+    places.update(group.whereabouts({}).split("; "))
+print(*(out.item() for (out,), _ in group.answers("cpu")))
+print(*places, sep="\\n")
 """
 
 
@@ -139,37 +161,13 @@ def test_a_rank_that_fails_is_named_and_leaves_no_process(tmp_path, judge_cases)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(ranks, 2)[1])
 
 
-def busy_in_python(q, k, v):
-    until = time.monotonic() + 1.5
-    while time.monotonic() < until:
-        sum(map(lambda n: sum(each for each in range(n)), range(9)))  # noqa: C417
-    return q
-
-
-def waits_in_c(q, k, v):
-    return q + ctypes.CDLL(None).usleep(1_500_000)  # -1 if a signal cuts it short
-
-
-def holds_the_gil(q, k, v):
-    return q + ctypes.PyDLL(None).usleep(1_500_000)
-
-
-@pytest.mark.parametrize(
-    ("function", "place"),
-    [(busy_in_python, "test_ranks.py"), (waits_in_c, "test_ranks.py"), (holds_the_gil, "an unknown place")],
-)
-def test_asking_where_a_rank_is_does_not_disturb_it(function, place):
-    group = Group(function, 1, "cpu")
-    said = []
-    try:
-        serving.send(group.connections[0], (1, [], [torch.zeros(1)] * 3, {}))
-        while not group.connections[0].poll():
-            said.append(group.whereabouts({}))
-        (((out,), _),) = group.answers("cpu")
-    finally:
-        group.end()
-    assert out == 0
-    assert any(line.startswith(f"rank 0 is at {place}") for line in said)
+def test_asking_where_a_rank_is_does_not_disturb_it(tmp_path):
+    """In a new interpreter, since this one has threads and so cannot safely fork."""
+    done = subprocess.run([sys.executable, written(tmp_path, PESTERED)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    results, *places = done.stdout.splitlines()
+    assert results == "0.0 0.0 0.0"
+    assert {"rank 0 is at mine.py:10", "rank 1 is at mine.py:12", "rank 2 is at an unknown place"} <= {*places}
 
 
 def test_the_example_of_the_docs_runs_in_new_interpreters_as_beside_a_gpu(tmp_path, monkeypatch):
