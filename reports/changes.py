@@ -172,14 +172,15 @@ def _fixes(changes: dict[Check, Change], before: list[Cause], after: list[Cause]
         if not mended:
             continue
         still = _cases_among(verdicts, failing)
+        given_up = _cases_among(verdicts, lost)
         unjudged = {verdict.case for verdict in verdicts} - still - _cases_among(verdicts, fixed)
         left = {
             "Still failing": still,
-            "No longer judged": unjudged | _cases_among(verdicts, lost),
+            "No longer judged": unjudged | given_up,
             "Within a budget too blunt to prove it right": _cases_among(verdicts, blunt),
         }
         note = " ".join(f"{words}: {plural(len(cases), 'case')}." for words, cases in left.items() if cases)
-        sort = NARROWED if still or _cases_among(verdicts, lost) else _FIX
+        sort = NARROWED if still or given_up else _FIX
         yield Shift(sort, sorted(mended, key=_place), cause, note, mended[0])
 
 
