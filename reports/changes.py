@@ -164,7 +164,7 @@ def _shifts(diff: Diff, old_verdicts: list[Verdict], before: list[Cause], after:
 def _fixes(changes: dict[Check, Change], before: list[Cause], after: list[Cause]) -> Iterator[Shift]:
     fixed = {check for check, change in changes.items() if change.move == Move.FIXED}
     lost = {check for check, change in changes.items() if change.move == Move.LOST}
-    blunt = {check for check in fixed if changes[check].verdict.outcome == Outcome.UNJUDGED}
+    unproved = {check for check in fixed if changes[check].verdict.outcome == Outcome.UNJUDGED}
     failing = {_check(verdict) for cause in after for verdict in _all_of(cause)}
     for cause in before:
         verdicts = _all_of(cause)
@@ -177,7 +177,7 @@ def _fixes(changes: dict[Check, Change], before: list[Cause], after: list[Cause]
         left = {
             "Still failing": still,
             "No longer judged": unjudged | given_up,
-            "Within a budget too blunt to prove it right": _cases_among(verdicts, blunt),
+            "Not proved right": _cases_among(verdicts, unproved),
         }
         note = " ".join(f"{words}: {plural(len(cases), 'case')}." for words, cases in left.items() if cases)
         sort = NARROWED if still or given_up else _FIX

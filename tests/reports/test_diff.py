@@ -69,7 +69,8 @@ def test_a_cause_that_still_fails_on_some_case_is_no_fix():
     ("outcome", "heading", "note"),
     [
         ("pass", "Fix", None),
-        ("unjudged", "Fix", "Within a budget too blunt to prove it right: 1 case."),
+        ("unjudged", "Fix", "Not proved right: 1 case."),
+        (None, "Fix", "Not proved right: 1 case."),
         ("fail", "Mended on some checks", "Still failing: 1 case."),
         ("unsupported", "Mended on some checks", "No longer judged: 1 case."),
     ],
@@ -78,7 +79,8 @@ def test_a_fix_claims_no_more_than_was_judged(outcome, heading, note):
     fault = ("fail", "window-ignored")
     old = run(verdict(WINDOW, "output", *fault), verdict(WINDOW, "mask", *fault))
     now = fault if outcome == "fail" else [outcome]
-    new = run(verdict(WINDOW, "output"), verdict(WINDOW, "mask", *now))
+    mask = [verdict(WINDOW, "mask", *now)] if outcome else []
+    new = run(verdict(WINDOW, "output"), *mask)
     first, _, *notes = diff_text(old, new).split("\n\n")[-2].splitlines()
     assert first.startswith(f"{heading}: ")
     assert notes == ([f"  {note}"] if note else [])
