@@ -17,7 +17,7 @@ from attn_conformance.repro import program, versions
 from attn_conformance.repro.kernel_file import read_kernel_file
 from attn_conformance.repro.other_results import CacheWriter, KeptSetWriter, LearnedWriter
 from attn_conformance.repro.spot_checks import GraphWriter, GuardedWriter, SameBitsWriter, StreamWriter
-from attn_conformance.repro.writer import Writer
+from attn_conformance.repro.writer import EarlierWriter, Writer
 
 _DOCSTRING = '"""Calls an attention kernel on one case, and fails if the kernel gets it wrong."""'
 # By the field of `Replay` that asks for each.
@@ -66,7 +66,13 @@ def script(
         kernel_file=kernel_file,
     )
     plain = partial(
-        Writer, backend=backend, source=source, tolerances={}, saved="", hang_seconds=0.0, kernel_file=kernel_file
+        EarlierWriter,
+        backend=backend,
+        source=source,
+        tolerances={},
+        saved="",
+        hang_seconds=0.0,
+        kernel_file=kernel_file,
     )
     before = [*earlier, *replay.earlier(backend, case)]
     _start_with(writer, [plain(case=each, lead=Lead(FORWARD_STEP.name), replay=Replay(loss="out")) for each in before])

@@ -133,3 +133,12 @@ class Writer(CallWriter):
             check = f"torch.testing.assert_close({compared}, rtol=0, atol={limit})"
             self.add(f'judged = ~right["{name}"].isnan()')
             self.add(f"if lse is not None:\n    {check}" if name == "lse" else check)
+
+
+class EarlierWriter(Writer):
+    """Writes a call that is made only for what it leaves behind."""
+
+    def differentiate(self) -> None:
+        self.imports.add("import contextlib")
+        self.add("with contextlib.suppress(Exception):  # a refused backward pass can leave state behind too")
+        self.add("    torch.autograd.grad(out, inputs, dout_in, materialize_grads=True)")

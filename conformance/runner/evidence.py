@@ -31,6 +31,7 @@ class _Failure(NamedTuple):
     backend: Description
     case: Case
     calls_before: int  # of its backend
+    after: tuple[Case, ...]  # the calls that it is known to need
 
 
 def _traits(case: Case) -> set[object]:
@@ -51,7 +52,9 @@ class Evidence:
         """After its verdicts. A later fault may turn out to need this call."""
         self._calls[backend.info.name].append(case)
 
-    def attach(self, verdict: Verdict, finding: Finding, backend: Description, case: Case) -> Verdict:
+    def attach(
+        self, verdict: Verdict, finding: Finding, backend: Description, case: Case, after: tuple[Case, ...] = ()
+    ) -> Verdict:
         """Adds the picture. The script waits, since a smaller case may follow and each trial takes a new process."""
         lead = finding.lead
         if lead is None or not self._smallest.offer(verdict, case):
@@ -63,7 +66,7 @@ class Evidence:
                 picture = self.pool.clerk(backend).ask(request)
         verdict = replace(verdict, picture=picture)
         calls_before = len(self._calls[verdict.backend])
-        self._unscripted[verdict.failure_kind] = _Failure(verdict, lead, backend, case, calls_before)
+        self._unscripted[verdict.failure_kind] = _Failure(verdict, lead, backend, case, calls_before, after)
         return verdict
 
     def scripts(self, wanted: Callable[[Verdict], bool]) -> list[Verdict]:
@@ -81,11 +84,13 @@ class Evidence:
 
     def _scripted(self, failure: _Failure) -> Verdict:
         standalone = self.standalone
-        script, trial = self._tried(failure, (), standalone=standalone)
+        script, trial = self._tried(failure, failure.after, standalone=standalone)
         if trial.ending and not trial.shows_the_fault and standalone and not failure.backend.info.built_in:
             standalone = False  # a copy of the kernel's file may lack what lies beside the file itself
-            script, trial = self._tried(failure, (), standalone=standalone)
-        for earlier in () if trial.ending else self._earlier_calls(failure):
+            script, trial = self._tried(failure, failure.after, standalone=standalone)
+        # What crashed in the run may be refused in a process that has not refused it before.
+        may_need_more = not trial.ending or (failure.verdict.outcome == Outcome.CRASH and not trial.shows_the_fault)
+        for earlier in self._earlier_calls(failure) if may_need_more else ():
             longer, longer_trial = self._tried(failure, earlier, standalone=standalone)
             if longer_trial.shows_the_fault:
                 script = longer

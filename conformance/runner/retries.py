@@ -27,7 +27,8 @@ class Blame:
 
     backend: str
     case: Case
-    finding: Finding
+    finding: Finding  # its lead points into the next call
+    next_case: Case
 
 
 class Retries:
@@ -99,7 +100,7 @@ class Retries:
         replayed = self._afresh([(Job(case), self._backends[name]), (job, backend)])
         if any(stop.outcome in DIED for stop in replayed.answer.stops.values()):
             message = f"the call returned, and left the process so that the next call fails: {death.message}"
-            return alone, Blame(name, case, Finding(Outcome.CRASH, message))
+            return alone, Blame(name, case, Finding(Outcome.CRASH, message, lead=death.lead), job.case)
         message = f"passed in a fresh worker, and gave `{death.outcome}` after other cases: {death.message}"
         return alone | {clause: replace(death, outcome=Outcome.UNSTABLE, message=message)}, None
 

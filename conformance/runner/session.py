@@ -142,7 +142,7 @@ class Session:
             verdicts.append(verdict)
         self._count(backend, job.case, verdicts)
         if blame:
-            verdicts.append(self._on_earlier_case(blame))
+            verdicts.append(self._on_earlier_case(blame, backend))
         return verdicts
 
     def _count(self, backend: Description, case: Case, verdicts: list[Verdict]) -> None:
@@ -158,7 +158,10 @@ class Session:
         if name in self._give_up and (reason := self._give_up[name].count(case, red)):
             self.abandoned[name] = reason
 
-    def _on_earlier_case(self, blame: Blame) -> Verdict:
+    def _on_earlier_case(self, blame: Blame, next_backend: Description) -> Verdict:
         family = self._families.get(blame.case, "")
         verdict = blame.finding.verdict(blame.backend, blame.case.id, STEPS[FORWARD_STEP], family)
-        return self.gate.label(verdict, self.backends[blame.backend].info)
+        verdict = self.gate.label(verdict, self.backends[blame.backend].info)
+        if next_backend.info.name != blame.backend:  # a script calls one kernel
+            return verdict
+        return self._evidence.attach(verdict, blame.finding, next_backend, blame.next_case, after=(blame.case,))

@@ -1,5 +1,6 @@
 """A script is offered only after it has shown its fault in a fresh process."""
 
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -99,6 +100,29 @@ def test_the_earlier_call_is_one_that_differs_in_the_same_tensor(write_kernel, j
     cases = [f"{SMALL},views={each}+plain" for each in (*views, "plain+plain+strided")]
     (failure,) = failures(judge_cases(kernel, cases, "--clause=output"))
     assert f"earlier call in the same process: {cases[2]}\n" in failure.script
+
+
+@pytest.mark.parametrize("is_known", [True, False], ids=["known", "blamed on the earlier case"])
+def test_a_script_goes_on_after_the_refused_backward_pass_that_its_crash_needs(
+    write_kernel, judge_cases, tmp_path, is_known
+):
+    body = """
+    def backward(gradient):
+        if state.setdefault("plan", gradient) is not gradient: os.abort()
+        raise Unsupported("no plan for this shape")
+    q = q.clone()
+    if q.requires_grad: q.register_hook(backward)
+    return right(q, k, v)"""
+    known = tmp_path / "known.toml"
+    entry = '[[deviation]]\nbackend = "mine"\nclause = "completes"\noutcome = "crash"\nreason = "It aborts."\n'
+    known.write_text(entry if is_known else "")
+    kernel = write_kernel(body, "scale", "backward=True")
+    finished = judge_cases(kernel, [SMALL, OTHER], "--clause=grad", f"--expectations={known}")
+    (crash,) = (verdict for verdict in finished.run.verdicts if verdict.outcome == "crash")
+    assert crash.case == (OTHER if is_known else SMALL)
+    assert f"earlier call in the same process: {SMALL}\n" in crash.script
+    done = subprocess.run([sys.executable, "-c", crash.script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == -signal.SIGABRT
 
 
 def test_the_script_of_a_dirty_workspace_makes_the_larger_call(write_kernel, judge_cases):
