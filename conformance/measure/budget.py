@@ -150,7 +150,7 @@ class Budget(Terms):
         """Returns the budget of the block's output, before its last rounding."""
         b_out = per_query(weights.b_probs, self.v[:, :, block.keys])
         if self.largest_code:
-            b_out += self.underflow_of_codes(weights.probs, weights.underflow)
+            b_out += self.underflow_of_codes(block, weights.probs, weights.underflow)
         if self.int8:
             gained = weights.probs if weights.gain is None else weights.probs * weights.gain
             b_out += per_query(gained, self.int8.of_v[:, :, block.keys])
@@ -169,9 +169,14 @@ class Budget(Terms):
             self.totals["lse"][:, :, block.rows] += self.int8.of_lse(block)
         return b_out
 
-    def underflow_of_codes(self, probs: Tensor, underflow: Tensor) -> Tensor:
+    def _largest_weight(self, block: Block, probs: Tensor) -> Tensor:
+        """Weights are rounded before they are normalised, beside the largest, which may be a sink's."""
+        of_the_sink = self.size(1 - block.probs.sum(-1, keepdim=True))
+        return torch.maximum(probs.amax(-1, keepdim=True), of_the_sink)
+
+    def underflow_of_codes(self, block: Block, probs: Tensor, underflow: Tensor) -> Tensor:
         """A kernel may put V's scale on each weight, before the row is normalised, and round that for the codes."""
-        return self.largest_code * probs.amax(-1, keepdim=True) * underflow.sum(-1, keepdim=True)
+        return self.largest_code * self._largest_weight(block, probs) * underflow.sum(-1, keepdim=True)
 
     def _add_output_loss(
         self, block: Block, weights: _Weights, *, b_out: Tensor, dout: Tensor, dlogits: Tensor
@@ -214,9 +219,7 @@ class Budget(Terms):
         lost = self.q.new_full((1, 1, 1, 1), self.eta)
         lost = lost if block.visible is None else lost * block.visible
         if self.flush:
-            # Weights are rounded before they are normalised, beside the largest, which may be a sink's.
-            largest = torch.maximum(probs.amax(-1, keepdim=True), self.size(1 - block.probs.sum(-1, keepdim=True)))
-            lost = torch.minimum(probs, self.flush * largest).add_(lost)
+            lost = torch.minimum(probs, self.flush * self._largest_weight(block, probs)).add_(lost)
         return lost.expand(-1, -1, *block.probs.shape[2:])
 
     def probability_errors(

@@ -107,7 +107,7 @@ class OutputRow:
         fixed += arithmetic.eta * (1 + sizes.sum(0)).norm()
         fixed += arithmetic.out_floor * math.sqrt(len(self.out))
         if arithmetic.largest_code:
-            underflow = budget.underflow_of_codes(block.probs, budget.underflow(block, block.probs))
+            underflow = budget.underflow_of_codes(block, block.probs, budget.underflow(block, block.probs))
             fixed += underflow[self.index].squeeze() * math.sqrt(len(self.out))
         narrow = arithmetic.us + arithmetic.stored
         if narrow:  # dequantising can shrink all the keys alike, which acts as another scale

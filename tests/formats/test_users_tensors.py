@@ -45,6 +45,23 @@ def test_dequantising_in_16_bits_is_right_on_any_data_and_hides_no_fault(kind, d
     assert checked(given, out=given["out"] * 1.08).status == "wrong"
 
 
+@pytest.mark.parametrize("sink", [-30.0, 6.0, 9.0])
+def test_weights_that_carry_vs_scale_may_underflow_beside_a_sink(sink):
+    stored = KVFormat.named("int8")
+    q, k, v = noise(torch.float16)
+    k, v = stored.encode(k.float()), stored.encode(v.float() / 8)
+    codes = v[..., :-4].view(torch.int8).float()
+    scales = v[..., -4:].contiguous().view(torch.float32)[..., 0].mT[:, :, None]
+    logits = torch.einsum("bqhd,bkhd->bhqk", q.float(), stored.decode(k).float()) / 8
+    peak = logits.amax(3, keepdim=True).clamp(min=sink)
+    weights = (logits - peak).exp()
+    total = weights.sum(3, keepdim=True) + (sink - peak).exp()
+    out = torch.einsum("bhqk,bkhd->bqhd", (weights * scales).half().float() / total, codes).half()
+    options = {"kv_format": stored, "sinks": torch.full((2,), sink)}
+    assert check_attention(out, q, k, v, **options).status != "wrong"
+    assert check_attention(-out, q, k, v, **options).status == "wrong"
+
+
 @pytest.mark.parametrize("stored", [KVFormat.named("q8_0"), OWN], ids=["q8_0", "own"])
 def test_a_scale_from_another_head_is_named(stored):
     q, k, v = noise()
