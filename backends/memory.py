@@ -40,6 +40,16 @@ def free_memory_holds(byte: int, device: torch.device, room: int = 0) -> Iterato
         _mallopt(_M_PERTURB, 0)
 
 
+def leave_nan_in_free_memory(device: str) -> None:
+    """All ones is NaN in every float format, where a NaN of float32 would read as 0 in half of a 16-bit result."""
+    if device != "cpu":
+        sizes = [2**power for power in range(9, 25)] * 8
+        held = [torch.full((size,), 0xFF, dtype=torch.uint8, device=device) for size in sizes]
+        del held
+    elif mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_PERTURB, 0x100)  # from here on, glibc fills each new block with all ones
+
+
 def finish_on_device() -> None:
     """Raises what a kernel left pending. A failed launch is only reported at the next launch, so this makes one."""
     torch.ones(1, device="cuda")

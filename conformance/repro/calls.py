@@ -11,6 +11,7 @@ from typing import Any
 from attn_conformance.backends import call, extending, formats
 from attn_conformance.backends.base import Backend
 from attn_conformance.backends.extension import own_copies, tensors_in
+from attn_conformance.backends.memory import leave_nan_in_free_memory
 from attn_conformance.backends.ranks.joining import across_ranks
 from attn_conformance.cases import Case, tensors, variations
 from attn_conformance.cases.kv_formats import CUSTOM
@@ -232,8 +233,7 @@ class CallWriter(Program):
                 self.add(f"watched += {self.define(tensors_in)}(arguments).values()")
             self.add("before = [x.detach().clone() for x in watched]")
         if replay.dirty_memory:
-            self.add("# This leaves NaN in free memory.")
-            self.add("[torch.full((2**n,), math.nan, device=device) for n in range(7, 23) for _ in range(8)]")
+            self.add(f"{self.define(leave_nan_in_free_memory)}(device)")
         statement = f"returned = {self.call(given)}"
         if replay.calls > 1:
             statement = f"for _ in range({replay.calls}):\n    " + statement.replace("\n", "\n    ")

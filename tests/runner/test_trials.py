@@ -125,6 +125,13 @@ def test_a_script_goes_on_after_the_refused_backward_pass_that_its_crash_needs(
     assert done.returncode == -signal.SIGABRT
 
 
+def test_the_script_of_an_unwritten_result_leaves_nan_for_every_dtype(write_kernel, judge_cases):
+    body = "out = torch.empty_like(q)\nout[:, :-1] = right(q, k, v)[0][:, :-1]\nreturn out"
+    finished = judge_cases(write_kernel(body, "scale"), ["q=40,kv=7,h=2,d=16,dtype=fp16"], "--clause=output")
+    (failure,) = failures(finished)
+    assert failure.diagnosis == "uninitialised" and failure.trial.endswith("got nan")
+
+
 def test_the_script_of_a_dirty_workspace_makes_the_larger_call(write_kernel, judge_cases):
     body = """
     state["most"] = max(state.get("most", 0), k.shape[1])
