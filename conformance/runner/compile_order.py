@@ -21,6 +21,7 @@ from attn_conformance.runner.supervisor import Worker
 
 JOBS_VARIABLE = "ATTN_CONFORMANCE_COMPILE_JOBS"
 _BYTES_PER_JOB = 6 * 2**30  # one FlashInfer module runs several nvcc processes
+_BYTES_PER_COMPILER = 4 * 2**30  # nvcc takes 2.6 GB on a kernel for Hopper, and the workers need room too
 _GPU_BYTES_PER_JOB = 3 * 2**30  # a worker takes about 1 GiB; the rest is left for the cases
 _BYTES_PER_SHARER = 2 * 2**30  # it starts no compiler, and gets no large case
 _MOST_SHARING = 8
@@ -111,7 +112,10 @@ def _share_variants(pool: Pool, main: Worker, variants: Variants, share: float) 
     if len(variants) < 2:
         return
     jobs = min(round(share * _jobs(main)), len(variants))
-    team = [main, *(pool.add_helper(main) for _ in range(jobs - 1))]
+    # Left alone, each build starts a compiler for every core, and together they run the machine out of memory.
+    compilers = min(2 * CORES, psutil.virtual_memory().available // _BYTES_PER_COMPILER)
+    for_each = max(2, int(share * compilers) // max(1, jobs))
+    team = [main, *(pool.add_helper(main, compilers=for_each) for _ in range(jobs - 1))]
     # The first variant is the main worker's, which has already started.
     for place, (name, served) in enumerate(variants):
         pool.assign([team[place]] if place < len(team) else team, name, served)

@@ -104,6 +104,7 @@ class Attempt(Request[int]):
     fatal: dict[str, Stop] = {}  # steps that are known to end the process, and are not run again
     declined: dict[str, Stop] = {}  # steps that are left out, with what stands for their results
     problem: Problem | None = None  # in place of the case's own; its results come back whatever its size
+    compilers: int | None = None  # the most that a build may run at once
 
 
 class Guarded(Struct):

@@ -155,9 +155,9 @@ class Pool:
     def lane_for(self, name: str, case: Case) -> Lane:
         return self._lanes.get((name, case)) or self._main_lanes[name]
 
-    def add_helper(self, worker: Worker) -> Worker:
+    def add_helper(self, worker: Worker, *, compilers: int | None = None) -> Worker:
         """One more worker for the same backends, which lasts as long as the run."""
-        self.helpers.append(Worker(worker.launcher, self.timeout))
+        self.helpers.append(Worker(worker.launcher, self.timeout, compilers=compilers))
         return self.helpers[-1]
 
     def start_helpers(self) -> None:

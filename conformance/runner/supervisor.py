@@ -61,9 +61,10 @@ class Worker:
     It takes one request at a time: through `queue`, or directly while that is idle.
     """
 
-    def __init__(self, launcher: Launcher, timeout: float) -> None:
+    def __init__(self, launcher: Launcher, timeout: float, *, compilers: int | None = None) -> None:
         self.launcher = launcher
         self.timeout = timeout
+        self.compilers = compilers  # the most that a build may run at once
         self.names: list[str] = []
         self.queue = ThreadPoolExecutor(1)
         self._process: Process | None = None
@@ -136,7 +137,7 @@ class Worker:
 
     def _attempt(self, request: messages.Attempt) -> Report:
         declined = self.launcher.declined_steps[request.name]
-        request = msgspec.structs.replace(request, declined=dict(declined))
+        request = msgspec.structs.replace(request, declined=dict(declined), compilers=self.compilers)
         # Large cases get longer: a second for each billion multiplications.
         timeout = self.timeout + request.case.scores * request.case.d / 1e9
         report = Report(earlier=self._last)

@@ -260,6 +260,8 @@ class Server:
 
     @answer.register
     def _attempt(self, request: messages.Attempt) -> int:
+        if request.compilers:
+            os.environ.setdefault("MAX_JOBS", str(request.compilers))  # which FlashInfer and torch give to ninja
         backend = self._overridden(request)
         if stop := _declined(backend, request.case):
             self._held.append(messages.Stopped(FORWARD_STEP.name, stop))

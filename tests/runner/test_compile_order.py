@@ -1,6 +1,7 @@
 from collections import Counter
 from threading import Event
 
+import psutil
 import pytest
 
 from attn_conformance.backends import discovery
@@ -40,6 +41,23 @@ def test_variants_compile_side_by_side_and_that_is_no_hang(judge_cases, tmp_path
     assert finished.status == 0 and finished.outcomes("output") == dict.fromkeys(cases, "pass")
     builders = [path.read_text() for path in tmp_path.glob("*.built")]
     assert len(builders) == 3 and len(set(builders)) > 1
+
+
+@pytest.mark.parametrize(
+    ("gib", "given", "limits"), [(48, None, ["None", "4", "4"]), (16, None, ["None", "2", "2"]), (16, "9", ["9"] * 3)]
+)
+def test_builds_side_by_side_share_the_memory(judge_cases, tmp_path, monkeypatch, gib, given, limits):
+    monkeypatch.setenv(compile_order.JOBS_VARIABLE, "3")
+    monkeypatch.setattr(compile_order, "CORES", 16)
+    memory = psutil.virtual_memory()._replace(available=gib * 2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    if given:
+        monkeypatch.setenv("MAX_JOBS", given)
+    notes_its_limit = "cached.with_suffix('.limit').write_text(str(os.environ.get('MAX_JOBS')))"
+    (tmp_path / "jit.py").write_text(SLOW_TO_COMPILE.replace("time.sleep(2)", notes_its_limit))
+    judge_cases(str(tmp_path / "jit.py"), [f"q=3,kv=8,h=2,d={d},dtype=fp32" for d in (16, 32, 64)], "--clause=output")
+    assert [(tmp_path / f"{d}.limit").read_text() for d in (16, 32, 64)] == limits
 
 
 @pytest.mark.parametrize("options", [(), ("--fail-fast",)])
