@@ -38,6 +38,8 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "group>16": lambda case: case.heads > 16 * case.kv_heads,
     "odd-group": lambda case: (case.heads // case.kv_heads).bit_count() > 1,
     "kv%128=64": lambda case: any(kv % 128 == 64 for kv in case.kv),
+    "kv%8>0": lambda case: any(kv % 8 for kv in case.kv),
+    "d<dv": lambda case: case.d < case.dv,
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),
     "no-queries": lambda case: 0 in case.q,
     "decode": lambda case: max(case.q) == 1,

@@ -12,6 +12,7 @@ from attn_conformance.gate import expectations, lock
 from attn_conformance.gate.expectations import Entry
 from attn_conformance.reports.baseline import Change, Held, Move
 from attn_conformance.reports.case_ids import case_of
+from attn_conformance.reports.clauses import Clause
 from attn_conformance.reports.error_sizes import ErrorSize
 from attn_conformance.reports.files import write_atomically
 from attn_conformance.reports.records import BROKEN, DECLINED, BackendInfo, Outcome, Verdict
@@ -35,6 +36,9 @@ def objection(entry: Entry, verdict: Verdict, backend: BackendInfo, revision: in
     # A fault that comes and goes strikes other cases in each run. Only an entry that names `unstable` covers it.
     # Whether a spot check fails can depend on the GPU's size, which decides how keys are split.
     if verdict.outcome == Outcome.UNSTABLE or verdict.clause.declared.spot_check:
+        return None
+    # A kernel that gives other values from call to call passes by luck, so a recorded pass promises nothing.
+    if Clause.DETERMINISTIC in entry.clauses:
         return None
     failures = _failures_under(entry, backend.name)
     # Memory that a kernel never writes holds something else in each run, which can even be the right answer.

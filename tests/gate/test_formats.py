@@ -99,6 +99,8 @@ def test_selectors(text, selected):
     ("term", "inside", "outside"),
     [
         ("kv%128=64", "q=1+1,kv=5+192,h=2,d=16", "q=1+1,kv=128+65,h=2,d=16"),
+        ("kv%8>0", "q=1+1,kv=8+12,h=2,d=16", "q=1+1,kv=8+24,h=2,d=16"),
+        ("d<dv", "q=1,kv=8,h=2,d=16,dv=48", "q=1,kv=8,h=2,d=48,dv=16"),
         ("logits<-88", "q=1+1,kv=5+9,h=2,d=16,logits=-89", "q=1+1,kv=5+9,h=2,d=16,logits=-88"),
         ("kv_heads*d<32", "q=1,kv=9,h=8/2,d=8", "q=1,kv=9,h=2,d=16"),
         ("group>16", "q=1,kv=9,h=34/2,d=8", "q=1,kv=9,h=32/2,d=8"),

@@ -210,6 +210,29 @@ def narrow_values_wrong(b):
     return far_from(b.call(q, k, v)[0], textbook(q, k, v)[0])
 
 
+def wide_values_cut(b):
+    from flash_attn_interface import flash_attn_with_kvcache
+
+    q, k, v = b.qkv(20, 256, d=48)
+    q, k = (x[..., :16].contiguous() for x in (q, k))
+    want = textbook(q, k, v)[0]
+    control_wrong, control_gap = far_from(flash_attn_with_kvcache(q, k, v, cache_seqlens=256), want)
+    table = torch.arange(16, dtype=torch.int32, device=b.device)[None]
+    pages = (x.view(16, 16, *x.shape[2:]) for x in (k, v))
+    wrong, gap = far_from(flash_attn_with_kvcache(q, *pages, page_table=table, cache_seqlens=256), want)
+    return wrong and not control_wrong, f"{gap}, and without a page table {control_gap}"
+
+
+def odd_bias_raises(b):
+    def attend(queries, keys):
+        q, k, v = b.qkv(queries, keys, d=64)
+        b.call(q, k, v, bias=q.new_zeros(1, 2, queries, keys))
+
+    attend(40, 16)
+    attend(41, 9)
+    return raises(lambda: attend(40, 9), ["check_supported"])
+
+
 def many_heads_raises(b):
     """`merge_states` takes another kernel unless there are more queries than states."""
     b.call(*b.qkv(5, 20, heads=(64, 1)))
@@ -255,7 +278,7 @@ def low_logits_in_decode_dk_nan(b):
 
 def head_dim_160_wrong(b):
     def compared(d):
-        inputs = b.qkv(20, 70, d=d)
+        inputs = b.qkv(70, 70, d=d)
         return far_from(b.call(*inputs, causal=True)[0], textbook(*inputs, right=0)[0])
 
     wrong, gap = compared(160)
@@ -326,3 +349,32 @@ def open_window_wrong_in_a_batch_or_group(b):
     batch = compared(batch=2)
     group = compared(heads=(4, 1))
     return batch[0] and group[0] and not alone[0], f"{batch[1]} in a batch, {group[1]} in a group, {alone[1]} alone"
+
+
+def fp8_keys_of_192_vary(b):
+    """The same call 50 times, each after a product of other matrices."""
+    import flashinfer
+
+    q, k, v = (x[0] for x in b.qkv(177, 177, d=192))
+    cache = [x[:, None].contiguous().to(torch.float8_e4m3fn) for x in (k, v[..., :128])]
+    layout = "HND" if "hnd" in b.name else "NHD"
+    if layout == "HND":
+        cache = [x.view(177, 2, 1, -1) for x in cache]
+    ends = torch.tensor([0, 177], dtype=torch.int32, device=b.device)
+    pages = ends, torch.arange(177, dtype=torch.int32, device=b.device), ends.new_ones(1)
+    options = {"causal": True, "window_left": 127, "logits_soft_cap": 2.0, "head_dim_vo": 128}
+    if "fixed" in b.name:
+        options["fixed_split_size"] = 2048
+    space = torch.zeros(2**27, dtype=torch.uint8, device=b.device)
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+        space, layout, backend="auto" if "auto" in b.name else "fa2"
+    )
+    wrapper.plan(ends, *pages, 2, 2, 192, 1, q_data_type=q.dtype, kv_data_type=torch.float8_e4m3fn, **options)
+    outs = []
+    for size in range(50):
+        other = size * torch.randn(2048, 2048, device=b.device, dtype=q.dtype)
+        torch.mm(other, other)
+        outs.append(wrapper.run(q, tuple(cache)))
+    outs = torch.stack(outs)
+    varies, gap = far_from(outs, outs[:1].double(), by=0.01)
+    return varies, f"against the first call, another is {gap}"
