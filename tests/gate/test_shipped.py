@@ -73,7 +73,7 @@ def test_pytorchs_slight_gradient_error_does_not_excuse_a_gross_one(version):
     assert gate.status(replace(slight, ratio=200, error=2), backend) == Standing.NEW
 
 
-@pytest.mark.parametrize(("d", "standing"), [(192, Standing.KNOWN), (64, Standing.NEW)])
+@pytest.mark.parametrize(("d", "standing"), [(192, Standing.KNOWN), (128, Standing.NEW)])
 def test_a_fault_whose_values_vary_is_known_where_the_recorded_run_was_lucky(d, standing):
     run = results.read(ROOT / "docs/matrix/flashinfer-0.7.8.jsonl.xz")
     backend, verdicts = next(each for each in run.by_backend() if each[0].name == "flashinfer-paged-fa2")
