@@ -39,7 +39,7 @@ _SHAPES: dict[str, Callable[[Case], bool]] = {
     "odd-group": lambda case: (case.heads // case.kv_heads).bit_count() > 1,
     "kv%128=64": lambda case: any(kv % 128 == 64 for kv in case.kv),
     "kv%8>0": lambda case: any(kv % 8 for kv in case.kv),
-    "d<dv": lambda case: case.d < case.dv,
+    "d<dv<=64": lambda case: case.d < case.dv <= 64,
     "no-keys": lambda case: 0 in case.kv or 0 in (case.parts or ()),
     "no-queries": lambda case: 0 in case.q,
     "decode": lambda case: max(case.q) == 1,
