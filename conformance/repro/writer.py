@@ -64,7 +64,11 @@ class Writer(CallWriter):
         self.add("if torch.cuda.is_initialized():\n    torch.cuda.synchronize()")
 
     def differentiate(self) -> None:
-        self.add(f"dq, dk, dv = torch.autograd.grad({self.loss}, inputs, d{self.loss}_in, materialize_grads=True)")
+        self.add(f"dq, dk, dv = {self.gradients()}")
+
+    def gradients(self) -> str:
+        """The expression that runs the backward pass."""
+        return f"torch.autograd.grad({self.loss}, inputs, d{self.loss}_in, materialize_grads=True)"
 
     # The reference and the assertions
 
@@ -141,4 +145,4 @@ class EarlierWriter(Writer):
     def differentiate(self) -> None:
         self.imports.add("import contextlib")
         self.add("with contextlib.suppress(Exception):  # a refused backward pass can leave state behind too")
-        self.add("    torch.autograd.grad(out, inputs, dout_in, materialize_grads=True)")
+        self.add(f"    {self.gradients()}")

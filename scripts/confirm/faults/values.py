@@ -298,30 +298,53 @@ def noncausal_window_races(b):
     return seen, f"distinct results in 60 calls, by group: {racing}, and {controls}"
 
 
-def fp8_keys_of_192_wrong(b, **plan):
+def _planned_fp8_call(b, q, k, v, *, page, pages_per_part, **plan):
+    """A function that runs FlashInfer's paged prefill on one request, with head dims of 192 and 128."""
     import flashinfer
 
+    layout = "HND" if "hnd" in b.name else "NHD"
+    backend = "auto" if "auto" in b.name else "fa2"
+    if "fixed" in b.name:
+        plan["fixed_split_size"] = pages_per_part
+    cache = tuple(x[0].unflatten(0, (-1, page)) for x in (k, v))
+    pages = len(cache[0])
+    if layout == "HND":
+        cache = tuple(x.transpose(1, 2).clone(memory_format=torch.contiguous_format) for x in cache)
+    lists = [0, q.shape[1]], [0, pages], range(pages), [page]
+    tables = [torch.tensor(x, dtype=torch.int32, device=b.device) for x in lists]
+    space = torch.zeros(2**27, dtype=torch.uint8, device=b.device)
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, layout, backend=backend)
+    wrapper.plan(*tables, 2, 2, 192, page, head_dim_vo=128, q_data_type=q.dtype, kv_data_type=k.dtype, **plan)
+    return lambda: wrapper.run(q[0], cache)
+
+
+def fp8_keys_of_192_wrong(b, **plan):
     q, k, _ = b.qkv(37, 48, d=192)
     v = b.qkv(37, 48)[2]
     k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
-    space = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
-    layout = "HND" if "hnd" in b.name else "NHD"
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-        space, layout, backend="auto" if "auto" in b.name else "fa2"
-    )
-    if "fixed" in b.name:
-        plan["fixed_split_size"] = 128
-    tables = [torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([0, 37], [0, 3], [0, 1, 2], [16])]
-    wrapper.plan(*tables, 2, 2, 192, 16, head_dim_vo=128, q_data_type=q.dtype, kv_data_type=k.dtype, **plan)
-    cache = k.view(3, 16, 2, 192), v.view(3, 16, 2, 128)
-    if layout == "HND":
-        cache = tuple(x.transpose(1, 2).contiguous() for x in cache)
-    return far_from(wrapper.run(q[0], cache)[None], textbook(q, k.float(), v.float())[0])
+    attend = _planned_fp8_call(b, q, k, v, page=16, pages_per_part=128, **plan)
+    return far_from(attend()[None], textbook(q, k.float(), v.float())[0])
 
 
 def capped_fp8_keys_of_192_wrong(b):
     """In the module that `gate` asks for, with a window and a softcap that change nothing here."""
     return fp8_keys_of_192_wrong(b, window_left=127, logits_soft_cap=100.0)
+
+
+def fp8_keys_of_192_vary(b):
+    """The same call 50 times, each after a product of other matrices."""
+    q, k, v = b.qkv(177, 177, d=192)
+    k, v = (x.contiguous().to(torch.float8_e4m3fn) for x in (k, v[..., :128]))
+    plan = {"causal": True, "window_left": 127, "logits_soft_cap": 2.0}
+    attend = _planned_fp8_call(b, q, k, v, page=1, pages_per_part=2048, **plan)
+    outs = []
+    for size in range(50):
+        other = size * torch.randn(2048, 2048, device=b.device, dtype=q.dtype)
+        torch.mm(other, other)
+        outs.append(attend())
+    outs = torch.stack(outs)
+    varies, gap = far_from(outs, outs[:1].double(), by=0.01)
+    return varies, f"against the first call, another is {gap}"
 
 
 def lone_query_scale_of_0_or_less_nan(b):
@@ -349,32 +372,3 @@ def open_window_wrong_in_a_batch_or_group(b):
     batch = compared(batch=2)
     group = compared(heads=(4, 1))
     return batch[0] and group[0] and not alone[0], f"{batch[1]} in a batch, {group[1]} in a group, {alone[1]} alone"
-
-
-def fp8_keys_of_192_vary(b):
-    """The same call 50 times, each after a product of other matrices."""
-    import flashinfer
-
-    q, k, v = (x[0] for x in b.qkv(177, 177, d=192))
-    cache = [x[:, None].contiguous().to(torch.float8_e4m3fn) for x in (k, v[..., :128])]
-    layout = "HND" if "hnd" in b.name else "NHD"
-    if layout == "HND":
-        cache = [x.view(177, 2, 1, -1) for x in cache]
-    ends = torch.tensor([0, 177], dtype=torch.int32, device=b.device)
-    pages = ends, torch.arange(177, dtype=torch.int32, device=b.device), ends.new_ones(1)
-    options = {"causal": True, "window_left": 127, "logits_soft_cap": 2.0, "head_dim_vo": 128}
-    if "fixed" in b.name:
-        options["fixed_split_size"] = 2048
-    space = torch.zeros(2**27, dtype=torch.uint8, device=b.device)
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-        space, layout, backend="auto" if "auto" in b.name else "fa2"
-    )
-    wrapper.plan(ends, *pages, 2, 2, 192, 1, q_data_type=q.dtype, kv_data_type=torch.float8_e4m3fn, **options)
-    outs = []
-    for size in range(50):
-        other = size * torch.randn(2048, 2048, device=b.device, dtype=q.dtype)
-        torch.mm(other, other)
-        outs.append(wrapper.run(q, tuple(cache)))
-    outs = torch.stack(outs)
-    varies, gap = far_from(outs, outs[:1].double(), by=0.01)
-    return varies, f"against the first call, another is {gap}"
